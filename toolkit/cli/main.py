@@ -1,0 +1,94 @@
+"""The `toolkit` command, and the one place where errors become messages and exit codes."""
+
+import signal
+import sys
+from contextlib import closing
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+import click
+
+from toolkit import __version__, progress
+from toolkit.cli.output import printable
+from toolkit.cli.reporter import make_reporter
+from toolkit.errors import SystemFault, explain, suggest
+
+# In the order of the work, which is how --help lists them.
+_COMMANDS = ("detect", "setup", "list", "get", "run", "bench", "eval", "clean")
+
+
+def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
+    if value:
+        context.meta["debug"] = True
+
+
+_debug_option = click.Option(
+    ["--debug"],
+    is_flag=True,
+    expose_value=False,
+    callback=_remember_debug,
+    help="Show a traceback on failure.",
+)
+
+
+class _Toolkit(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, _COMMANDS)}")
+        command: click.Command = import_module(f"toolkit.cli.{cmd_name}").command
+        if _debug_option not in command.params:
+            command.params.append(_debug_option)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with closing(make_reporter()) as reporter, progress.reporting_to(reporter):
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            sys.exit(128 + signal.SIGINT)
+        except Exception as error:
+            known = explain(error) or SystemFault(
+                f"Unexpected {type(error).__name__}: {str(error)[:500]}",
+                "Run the command again with --debug to see where.",
+            )
+            if ctx.meta.get("debug"):
+                import traceback
+
+                traceback.print_exc()
+            prefix = click.style("Error:", fg="red", bold=True)
+            click.echo(f"{prefix} {printable(known.message)}", err=True)
+            if known.hint:
+                click.echo(printable(known.hint), err=True)
+            sys.exit(known.exit_code)
+
+
+@click.group(
+    cls=_Toolkit,
+    params=[_debug_option],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="toolkit")
+def cli() -> None:
+    """Find the fastest accurate way to run a model on this CPU.
+
+    Every command does the earlier steps that it needs. Start with `toolkit bench resnet50`.
+    """
+
+
+def _exit_cleanly(number: int, _: FrameType | None) -> None:
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    # Unwinding stops the workers and removes half-written files.
+    signal.signal(signal.SIGTERM, _exit_cleanly)
+    cli(prog_name="toolkit")

@@ -1,0 +1,73 @@
+"""What commands print on stdout: one JSON document, or text for people."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+
+_PIPE_WIDTH = 100
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    click.echo(json.dumps({"schema": 1, **document}, indent=2, allow_nan=False))
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def print_text(text: str = "") -> None:
+    """Print a paragraph, wrapped between words only, so that paths stay whole."""
+    import textwrap
+
+    for line in printable(text).split("\n"):
+        click.echo(textwrap.fill(line, _width(), break_long_words=False, break_on_hyphens=False))
+
+
+def print_fields(fields: Iterable[tuple[str, str]]) -> None:
+    """Print names and values in two columns."""
+    import textwrap
+
+    pairs = list(fields)
+    indent = max(len(name) for name, _ in pairs) + 2
+    for name, value in pairs:
+        lines = textwrap.wrap(
+            printable(value), _width() - indent, break_long_words=False, break_on_hyphens=False
+        )
+        click.echo(click.style(name.ljust(indent), bold=True) + f"\n{' ' * indent}".join(lines))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int | None = None
+) -> None:
+    """Print a table. Columns after the first `text_columns` hold numbers and align right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, header in enumerate(headers):
+        number = text_columns is not None and index >= text_columns
+        table.add_column(
+            Text(header), justify="right" if number else "left", no_wrap=number, overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=_width(), highlight=False).print(table)
+
+
+def human_size(size: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def _width() -> int:
+    import shutil
+
+    return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else _PIPE_WIDTH

@@ -1,0 +1,77 @@
+"""Every error that a user is meant to read, and the exit code that goes with it."""
+
+import errno
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ToolkitError(Exception):
+    """A failure with a cause (`message`) and a next step (`hint`)."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.hint}".strip()
+
+
+class GateError(ToolkitError):
+    """A measurement missed a limit that the user set."""
+
+    exit_code = 1
+
+
+class InputError(ToolkitError):
+    """An argument, a model or a data file is at fault."""
+
+    exit_code = 2
+
+
+class SystemFault(ToolkitError):
+    """The environment is at fault: network, disk, packages or a crashed runtime."""
+
+    exit_code = 3
+
+
+def from_exit_code(code: int, message: str, hint: str) -> ToolkitError:
+    """Rebuild an error that crossed a process boundary."""
+    return {1: GateError, 2: InputError}.get(code, SystemFault)(message, hint)
+
+
+def disk_full(place: object = None) -> SystemFault:
+    return SystemFault(
+        f"The disk is full (writing {place})." if place else "The disk is full.",
+        "Free some space (`toolkit clean` empties the cache), or set TOOLKIT_HOME to a folder "
+        "on a larger disk.",
+    )
+
+
+def explain(error: BaseException) -> ToolkitError | None:
+    """The readable form of an error, or None if it is a bug rather than a circumstance."""
+    if isinstance(error, ToolkitError):
+        return error
+    if isinstance(error, MemoryError):
+        return SystemFault("Out of memory.", "Use a smaller batch, or allow more memory.")
+    if not isinstance(error, OSError) or error.errno is None:
+        return None
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return disk_full(error.filename)
+    place = f": {error.filename}" if error.filename else ""
+    return SystemFault(
+        f"{error.strerror}{place}.",
+        "Check the path and its permissions. TOOLKIT_HOME sets where toolkit keeps its state.",
+    )
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A hint that names the nearest of `choices`, or else lists them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.55)
+    if nearest:
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    names = list(by_folded.values())
+    return f"Choose from: {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"

@@ -1,0 +1,91 @@
+"""Where state lives, and how to write it so that a kill or a second process loses nothing."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from toolkit import progress
+
+
+def home() -> Path:
+    """The folder that holds all of toolkit's state."""
+    if chosen := os.environ.get("TOOLKIT_HOME"):
+        return Path(chosen).expanduser().absolute()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("cpu-inference-toolkit")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def value_digest(value: object) -> str:
+    """The SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def size_on_disk(path: Path) -> int:
+    if not path.is_dir() or path.is_symlink():
+        return path.lstat().st_size
+    return sum(
+        Path(folder, name).lstat().st_size for folder, _, names in os.walk(path) for name in names
+    )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a spare path beside `destination`; what is made there replaces it on success."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    spare = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+    old = spare.with_suffix(".old")
+    try:
+        yield spare
+        # A rename cannot replace a folder, nor put a folder in place of a file.
+        if destination.exists() and (destination.is_dir() or spare.is_dir()):
+            destination.rename(old)
+        spare.replace(destination)
+    finally:
+        if old.exists() and not destination.exists():
+            old.rename(destination)
+        remove(spare)
+        remove(old)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with staged(path) as spare, spare.open("wb") as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def locked(name: str, waiting_for: str) -> Iterator[None]:
+    """Hold the lock `name` against other processes. The system frees it if this one dies."""
+    from filelock import FileLock, Timeout
+
+    folder = home() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / f"{name}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        with progress.step(f"Waiting for another toolkit process that is {waiting_for}"):
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

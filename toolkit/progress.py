@@ -1,0 +1,76 @@
+"""How long work tells whoever is watching. Silent unless a `Reporter` is installed."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+from typing import Protocol
+
+_log = logging.getLogger("toolkit")
+_step_ids = count()
+
+
+class Reporter(Protocol):
+    def note(self, text: str, warning: bool) -> None: ...
+    def begin(self, step: int, title: str, total: float | None) -> None: ...
+    def update(self, step: int, advance: float, detail: str) -> None: ...
+    def end(self, step: int, ok: bool) -> None: ...
+
+
+class Advance(Protocol):
+    def __call__(self, amount: float = 1, detail: str = "") -> None: ...
+
+
+class _LogReporter:
+    def note(self, text: str, warning: bool) -> None:
+        _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+
+    def begin(self, step: int, title: str, total: float | None) -> None:
+        _log.info("%s", title)
+
+    def update(self, step: int, advance: float, detail: str) -> None:
+        pass
+
+    def end(self, step: int, ok: bool) -> None:
+        pass
+
+
+_reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
+
+
+def current() -> Reporter:
+    return _reporter.get() or _LogReporter()
+
+
+@contextmanager
+def reporting_to(reporter: Reporter) -> Iterator[None]:
+    token = _reporter.set(reporter)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+def note(text: str) -> None:
+    current().note(text, False)
+
+
+def warn(text: str) -> None:
+    current().note(text, True)
+
+
+@contextmanager
+def step(title: str, total: float | None = None) -> Iterator[Advance]:
+    """Show one piece of work while it lasts. Yields a function that advances it."""
+    reporter, step_id, ok = current(), next(_step_ids), False
+
+    def advance(amount: float = 1, detail: str = "") -> None:
+        reporter.update(step_id, amount, detail)
+
+    reporter.begin(step_id, title, total)
+    try:
+        yield advance
+        ok = True
+    finally:
+        reporter.end(step_id, ok)
