@@ -1,0 +1,170 @@
+"""Decoding a photo to upright 8-bit RGB."""
+
+import io
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from toolkit.data.text_files import unreadable
+from toolkit.errors import InputError
+
+# Pillow's own threshold, above which it warns of a decompression bomb.
+MAX_PIXELS = 89_478_485
+
+# Named, because among Pillow's other formats is PostScript, which it hands to Ghostscript.
+_FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "ICO", "PSD", "TGA"]
+if find_spec("PIL.AvifImagePlugin"):
+    _FORMATS.insert(-1, "AVIF")
+_DECODED = "jpg jpeg jpe jfif mpo png apng webp tif tiff bmp gif ppm pgm pbm pnm pfm jp2 j2k avif"
+_NOT_DECODED = "heic heif hif jxl exr hdr dcm dng cr2 cr3 nef arw orf raf rw2"
+PHOTO_SUFFIXES = frozenset(f".{name}" for name in f"{_DECODED} ico psd tga {_NOT_DECODED}".split())
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0"
+    rb"|....ftyp(?:hei[cx]|mif1|avif)",
+    re.DOTALL,
+)
+_UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_warnings_lock = threading.RLock()
+
+
+def looks_like_photo(path: Path) -> bool:
+    """Whether a file has a photo's suffix or first bytes, even if it cannot be decoded."""
+    if path.suffix.lower() in PHOTO_SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return bool(_SIGNATURE.match(stream.read(16)))
+
+
+def open_photo(path: str | Path) -> Image.Image:
+    """Decode a photo in full, to upright 8-bit RGB."""
+    try:
+        stream = Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise unreadable(path, error) from error
+    with stream:
+        if not stream.peek(1):
+            raise InputError(f"{path} is empty, not a photo.", "Replace or remove it.")
+        try:
+            with _quietly():
+                image = Image.open(stream, formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return to_rgb(image)
+        except MemoryError:
+            raise
+        # Pillow's decoders report damage with many kinds of exception besides OSError.
+        except Exception as error:
+            raise _undecodable(Path(path), error) from error
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """The image upright and in 8-bit RGB. One that is so already is returned, not copied."""
+    if image.format == "TIFF":
+        with _quietly():
+            image.load()
+    else:
+        image.load()
+    turn = _uprighting(image)
+    result = _flatten(image)
+    if turn is not None:
+        result = result.transpose(turn)
+    if result is not image:
+        # The orientation must not be applied twice, and the profile describes other pixels.
+        result.info = {}
+    return result
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence Pillow's remarks on metadata. The lock is there because filters are global."""
+    with _warnings_lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def _uprighting(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose copies every photo, and fails on metadata that it cannot write back.
+    # Damaged metadata does not make the pixels unreadable.
+    with _quietly(), suppress(Exception):
+        return _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _deep_grey_to_8_bits(image).convert("RGB")
+    if image.has_transparency_data:
+        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        page = Image.new("RGB", image.size, "white")
+        page.paste(layer, mask=layer)
+        return page
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        from PIL import ImageCms
+
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            if shown := ImageCms.profileToProfile(
+                image, io.BytesIO(profile), srgb, outputMode="RGB"
+            ):
+                return shown
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit, 32-bit or float grey, which Pillow's `convert` would clip at 255."""
+    values = np.asarray(image).astype(np.float64)
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    black, white = _black_and_white(low, high, image.mode == "F")
+    levels = np.nan_to_num(((values - black) * (255 / (white - black))).clip(0, 255)).round()
+    # Pillow inverts a TIFF whose zero is white only at depths up to 8 bits.
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels.astype(np.uint8))
+
+
+def _black_and_white(low: float, high: float, floating: bool) -> tuple[float, float]:
+    if floating and low >= 0 and high <= 1:
+        return 0, 1
+    if low < 0 or high > 65535 or (floating and high < 16):
+        return (low, high) if high > low else (low, low + abs(low))
+    # Sensors store 8, 10 or 12 bits in 16-bit files; on the full scale those are all but black.
+    return 0, next(white for white in (255, 1023, 4095, 65535) if high <= white)
+
+
+def _undecodable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, Image.DecompressionBombError):
+        return InputError(
+            f"{path} is larger than the limit of {MAX_PIXELS:,} pixels.", "Scale it down."
+        )
+    suffix = path.suffix.lower()[1:]
+    if suffix in _NOT_DECODED.split():
+        return InputError(
+            f"{path} is in a format that cannot be decoded ({suffix.upper()}).",
+            "Convert it to JPEG or PNG.",
+        )
+    if isinstance(error, UnidentifiedImageError):
+        return InputError(
+            f"{path} is damaged, or not a photo in a known format.",
+            "Remove it, or replace it with a JPEG, PNG, WebP or TIFF file.",
+        )
+    return InputError(f"{path} is damaged: {str(error).rstrip('.')}.", "Replace or remove it.")

@@ -1,0 +1,196 @@
+"""Matching the labels of a data set to the classes of a model."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+
+from toolkit import progress
+from toolkit.data.examples import Examples
+from toolkit.data.text_files import excerpt
+from toolkit.errors import InputError, suggest
+
+WORDNET_ID = re.compile(r"(n\d{8})(?:$|[\s,:;_-]+)", re.IGNORECASE)
+
+_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2}|\.0*)?")
+_USE_MAP = "Map labels to classes with --label-map LABEL=CLASS."
+
+
+def class_indices(
+    examples: Examples,
+    class_names: Sequence[str] | None,
+    class_count: int,
+    label_map: Mapping[str, str] | None = None,
+) -> list[int]:
+    """Each example's class index, for a model with these classes."""
+    if examples.labels is None:
+        raise InputError(
+            *examples.why_unlabelled or (f"{examples.source} has no labels.", "Give labelled data.")
+        )
+    classes = _Classes(class_names or (), class_count)
+    places = dict(examples.label_places)
+    for label in examples.labels:
+        places.setdefault(label, str(examples.source))
+    indices = _mapped(places, label_map or {}, classes)
+    rest = {label: place for label, place in places.items() if label not in indices}
+    indices |= _unmapped(rest, classes)
+    return [indices[label] for label in examples.labels]
+
+
+@cache
+def imagenet_ids() -> tuple[str, ...]:
+    """The WordNet ids of ImageNet-1k, in class order."""
+    return tuple(files("toolkit.data").joinpath("imagenet_ids.txt").read_text("ascii").split())
+
+
+class _Classes:
+    """A model's classes, looked up by name or WordNet id."""
+
+    def __init__(self, names: Sequence[str], count: int) -> None:
+        if names and len(names) != count:
+            raise InputError(
+                f"The model has {count:,} classes but {len(names):,} class names.",
+                "Give --labels a file with one name for each class, and no header.",
+            )
+        self.count = count
+        self.names = [_without_id(name) for name in names]
+        self.background_first = count == 1001 and (
+            not names or bool(re.search("background|dummy|^label_0$", names[0], re.IGNORECASE))
+        )
+        self._by_id: dict[str, list[int]] = {}
+        # From the strictest reading to the loosest. Case alone tells ImageNet's "Cardigan", a
+        # dog, from its "cardigan".
+        self._by_name: list[dict[str, list[int]]] = [{}, {}, {}, {}]
+        for index, name in enumerate(names):
+            if wordnet := WORDNET_ID.match(name):
+                self._by_id.setdefault(wordnet[1].lower(), []).append(index)
+            bare = self.names[index]
+            synonyms = [synonym for synonym in bare.split(",") if synonym.strip()] or [bare]
+            readings = (
+                {_spaced(bare)},
+                {_spaced(synonyms[0])},
+                {_folded(bare), _folded(synonyms[0])},
+                set(map(_folded, synonyms)),
+            )
+            for lookup, keys in zip(self._by_name, readings, strict=True):
+                for key in keys:
+                    lookup.setdefault(key, []).append(index)
+        if not self._by_id and count in (1000, 1001):
+            self._by_id = {own: [at] for at, own in enumerate(imagenet_ids(), count - 1000)}
+
+    def find(self, label: str, where: str) -> int | None:
+        """The class that `label` names, if any."""
+        if wordnet := WORDNET_ID.match(label):
+            found = self._by_id.get(wordnet[1].lower(), [])
+        else:
+            keys = (_spaced(label), _spaced(label), _folded(label), _folded(label))
+            matches = (lookup.get(key) for lookup, key in zip(self._by_name, keys, strict=True))
+            found = next(filter(None, matches), [])
+        if len(found) > 1:
+            rivals = " and ".join(f"{at} ({excerpt(self.names[at])})" for at in found[:4])
+            raise InputError(
+                f"The label {excerpt(label)} ({where}) fits more than one class: {rivals}.",
+                f"Choose by index, as in --label-map '{label}={found[0]}'.",
+            )
+        return found[0] if found else None
+
+    def no_match(self, label: str, where: str, others: int = 0) -> InputError:
+        if not label:
+            return InputError(f"A label is missing ({where}).", "Fill it in or delete the row.")
+        if WORDNET_ID.match(label):
+            advice = (
+                "It is not among the model's WordNet ids."
+                if self._by_id
+                else "The model's classes have no WordNet ids; --labels can give them."
+            )
+        elif _number(label) is not None:
+            advice = f"The model's class indices run from 0 to {self.count - 1}."
+        elif self.names:
+            advice = suggest(label, (name.split(",")[0] for name in self.names))
+        else:
+            advice = "The model's classes have no names; --labels can give them."
+        also = f" Nor do {others:,} more." if others > 1 else " Nor does one more." * others
+        return InputError(
+            f"The label {excerpt(label)} ({where}) matches no class of the model.{also}",
+            f"{advice} {_USE_MAP}",
+        )
+
+
+def _mapped(
+    places: Mapping[str, str], label_map: Mapping[str, str], classes: _Classes
+) -> dict[str, int]:
+    targets = {}
+    for key, target in label_map.items():
+        where = f"given for {key!r} in --label-map"
+        index = classes.find(target, where)
+        if index is None:
+            index = _number(target)
+        if index is None or not 0 <= index < classes.count:
+            raise classes.no_match(target, where)
+        targets[key] = index
+    loosely = {_folded(key): key for key in targets}
+    keys = {label: label if label in targets else loosely.get(_folded(label)) for label in places}
+    indices = {label: targets[key] for label, key in keys.items() if key is not None}
+    if targets and not indices:
+        progress.warn("--label-map changes nothing: none of its labels is in the data.")
+    return indices
+
+
+def _unmapped(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
+    """Read all the labels as names and ids, or else all of them as indices."""
+    found = {label: classes.find(label, place) for label, place in places.items()}
+    named = {label: index for label, index in found.items() if index is not None}
+    if len(named) == len(places):
+        return named
+    numbers = {
+        label: number
+        for label in places
+        if (number := _number(label)) is not None and 0 <= number < classes.count
+    }
+    if unknown := [label for label in places if label not in named and label not in numbers]:
+        raise classes.no_match(unknown[0], places[unknown[0]], len(unknown) - 1)
+    if names := [label for label, index in named.items() if numbers.get(label) != index]:
+        index = next(label for label in places if label not in named)
+        raise InputError(
+            f"The labels mix class names, such as {excerpt(names[0])} ({places[names[0]]}), with "
+            f"numbers that name no class, such as {index!r} ({places[index]}).",
+            f"Use only names or only indices. {_USE_MAP}",
+        )
+    shift = _background_shift(numbers, places) if classes.background_first else 0
+    return {label: number + shift for label, number in numbers.items()}
+
+
+def _background_shift(numbers: Mapping[str, int], places: Mapping[str, str]) -> int:
+    """1 if the labels count ImageNet's classes from 0, while the model's 0 is the background."""
+    if 1000 in numbers.values():
+        return 0
+    if 0 in numbers.values():
+        progress.warn("The model's class 0 is the background, so labels 0 to 999 mean 1 to 1000.")
+        return 1
+    label, number = next(iter(numbers.items()))
+    raise InputError(
+        f"The model has 1,001 classes, with the background first, so the label {label!r} "
+        f"({places[label]}) may mean class {number} or {number + 1}.",
+        f"Label the data with WordNet ids or class names. {_USE_MAP}",
+    )
+
+
+def _number(label: str) -> int | None:
+    match = _NUMBER.fullmatch(label.strip())
+    return int(match[1]) if match else None
+
+
+def _without_id(name: str) -> str:
+    wordnet = WORDNET_ID.match(name)
+    return (wordnet and name[wordnet.end() :]) or name
+
+
+def _spaced(name: str) -> str:
+    # macOS stores the accents of folder names decomposed.
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split())
+
+
+def _folded(name: str) -> str:
+    number = _number(name)
+    return _spaced(name).casefold() if number is None else str(number)

@@ -1,0 +1,84 @@
+"""Listing photos: one file, a folder, a folder of class folders, or a list."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from toolkit import progress
+from toolkit.data.examples import Examples
+from toolkit.data.images import looks_like_photo
+from toolkit.data.photo_lists import read_photo_list
+from toolkit.data.text_files import unreadable
+from toolkit.errors import InputError
+
+# What macOS's zip and Synology's indexer leave beside photos, under the photos' own names.
+_LITTER = ("__MACOSX", "@eaDir")
+_HOW_TO_LABEL = "Put each photo in a folder named for its class, or give a `path label` list."
+
+
+def read_photos(path: Path) -> Examples:
+    """List the photos that `path` stands for, without decoding any."""
+    try:
+        if stat.S_ISDIR(path.stat().st_mode):
+            return _read_folder(path)
+        if not looks_like_photo(path):
+            return read_photo_list(path)
+    except OSError as error:
+        raise unreadable(error.filename or path, error) from error
+    why = (f"{path} is a single photo with no label.", _HOW_TO_LABEL)
+    return Examples(path, (str(path.absolute()),), why_unlabelled=why)
+
+
+def _read_folder(folder: Path) -> Examples:
+    root = folder.absolute()
+    photos = list(_walk(root, frozenset(root.resolve().parents)))
+    if not photos:
+        raise InputError(
+            f"{folder} holds no photos.",
+            "Give a folder of JPEG, PNG, WebP or TIFF files, or of class folders that hold them.",
+        )
+    inputs = tuple(map(str, photos))
+    parts = [photo.parts[len(root.parts) :] for photo in photos]
+    loose = [names[0] for names in parts if len(names) == 1]
+    if len(loose) == len(photos):
+        why = (f"{folder} has no class folders, so its photos have no labels.", _HOW_TO_LABEL)
+        return Examples(folder, inputs, why_unlabelled=why)
+    if loose:
+        why = (
+            f"{folder} has photos outside its class folders, with no label: {_some(loose)}.",
+            "Move them into a class folder, or out of the data.",
+        )
+        return Examples(folder, inputs, why_unlabelled=why)
+    labels = tuple(names[0] for names in parts)
+    places = {label: f"the folder {folder / label}" for label in dict.fromkeys(labels)}
+    if bare := [own.name for own in _entries(root) if own.is_dir() and own.name not in places]:
+        progress.warn(f"These folders of {folder} hold no photos: {_some(bare)}.")
+    return Examples(folder, inputs, labels=labels, label_places=places)
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        return
+    for entry in _entries(folder):
+        path = folder / entry.name
+        if entry.is_dir():
+            yield from _walk(path, above | {real})
+        elif entry.is_file():
+            if looks_like_photo(path):
+                yield path
+        elif entry.is_symlink() and not path.exists():
+            if looks_like_photo(path):
+                raise InputError(f"{path} is a broken link.", "Restore its photo, or delete it.")
+            progress.warn(f"Skipping {path}, which is a broken link.")
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        shown = [own for own in entries if own.name[0] != "." and own.name not in _LITTER]
+    return sorted(shown, key=lambda entry: entry.name)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
