@@ -1,0 +1,29 @@
+"""The way in: this machine, or a capture of another."""
+
+import os
+from pathlib import Path
+
+from toolkit.errors import SystemFault
+from toolkit.hardware.captures import read_capture
+from toolkit.hardware.linux import read_linux
+from toolkit.hardware.machine import Machine
+from toolkit.hardware.trees import Folder
+
+
+def detect(capture: str | os.PathLike[str] | None = None) -> Machine:
+    """Describe this machine as the calling process may use it now, or the one in `capture`."""
+    return read_live(Path("/")) if capture is None else read_capture(os.fspath(capture))
+
+
+def read_live(root: Path) -> Machine:
+    if not (root / "proc/cpuinfo").exists():
+        from toolkit.hardware.portable import read_portable
+
+        return read_portable()
+    get_affinity = getattr(os, "sched_getaffinity", lambda _: ())
+    try:
+        return read_linux(Folder(root), arch=os.uname().machine, affinity=get_affinity(0))
+    except ValueError as error:
+        raise SystemFault(
+            f"Cannot read this machine's CPU: {error}.", "Check how /proc and /sys are mounted."
+        ) from error
