@@ -59,7 +59,7 @@ def _fields(machine: "Machine") -> Iterator[tuple[str, object]]:
     yield "Architecture", machine.arch
     yield "Microarchitecture", machine.microarch or "unknown"
     yield "EPYC generation", machine.generation
-    yield "Features", ", ".join(features) or "none that speed up inference"
+    yield "Features", ", ".join(features) or "none of note"
     yield "Sockets", machine.sockets
     yield "NUMA nodes", machine.numa_nodes
     yield "L3 groups", machine.l3_groups

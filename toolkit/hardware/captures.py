@@ -89,7 +89,7 @@ def _unpack(data: bytes) -> bytes:
 def _read_tree(tree: LinkedTree) -> Machine:
     root = capture_root(tree)
     if root is None:
-        raise ValueError("it holds no proc/cpuinfo")
+        raise ValueError("its proc/cpuinfo is missing or empty")
     return read_linux(root)
 
 

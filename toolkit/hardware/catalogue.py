@@ -87,7 +87,7 @@ OPTIONAL_FLAGS = frozenset(
 )  # fmt: skip
 
 # Flags that tell one microarchitecture from its parent by themselves, so they stay required.
-DEFINING_FLAGS = {"skylake": ("clflushopt",), "westmere": ("aes",)}
+DEFINING_FLAGS = {"skylake": ("clflushopt",), "westmere": ("aes",), "zen2": ("clwb",)}
 
 # Spellings of archspec, py-cpuinfo and Arm's manuals, with the kernel's.
 KERNEL_SPELLINGS = {
@@ -111,6 +111,7 @@ KERNEL_SPELLINGS = {
     "fhm": "asimdfhm",
     "lse": "atomics",
     "rdm": "asimdrdm",
+    "sha256": "sha2",
 }
 
 # The features that decide how fast a model runs: a name for people, and the flags that give it.

@@ -54,7 +54,7 @@ def plan_layout(
         if threads is None:
             instances, threads = _one_for_each_l3(cores, budget)
         else:
-            fitting = len(_best_slots(cores, threads)) or budget
+            fitting = len(_best_slots(cores, threads)) or len(cores) // threads
             instances = max(1, min(fitting, budget // threads))
     elif threads is None:
         widths = range(min(default_threads(machine), budget // instances), 0, -1)
@@ -162,10 +162,13 @@ def _place(machine: Machine, cores: list[_Core], instances: int, threads: int) -
             why = f"an instance of {threads} threads would cross NUMA nodes"
         return Layout(instances, threads, None, f"Not pinned: {why}.")
     notes = []
-    fits_one_l3 = threads <= max(Counter((core.node, core.l3) for core in cores).values())
-    if fits_one_l3 and any(len({core.l3 for core in slot}) > 1 for slot in slots):
+    if _cross_l3(slots) and not _cross_l3(choices[0]):
         notes.append("Some instances cross L3 groups, as too few fit within one.")
     if any(core.efficiency for slot in slots for core in slot):
         notes.append("Some threads run on efficiency cores.")
     cpus = tuple(tuple(sorted(core.cpu for core in slot)) for slot in slots)
     return Layout(instances, threads, cpus, " ".join(notes))
+
+
+def _cross_l3(slots: list[_Slot]) -> bool:
+    return any(len({core.l3 for core in slot}) > 1 for slot in slots)

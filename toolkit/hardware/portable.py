@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from toolkit.hardware.identity import identify, kernel_spelling, named_machine
+from toolkit.hardware.identity import identify, kernel_spelling, known_flags, named_machine
 from toolkit.hardware.machine import Machine
 from toolkit.hardware.text import read_fields, whole_number
 
@@ -31,16 +31,16 @@ def describe(arch: str, info: Mapping[str, Any], sysctl: Mapping[str, str]) -> M
     """A Machine from py-cpuinfo's answer and macOS's `sysctl hw`."""
     brand = info.get("brand_raw") or ""
     # py-cpuinfo finds no flags on Apple's chips.
-    optional = [
-        match[1]
+    optional = known_flags() & {
+        kernel_spelling(match[1])
         for key, value in sysctl.items()
         if value == "1" and (match := re.fullmatch(r"hw\.optional\.arm\.(\w+)", key))
-    ]
+    }
     machine = identify(
         arch,
         vendor="Apple" if brand.startswith("Apple") else info.get("vendor_id_raw"),
         model_name=brand,
-        flags=map(kernel_spelling, [*info.get("flags", ()), *optional]),
+        flags=[*map(kernel_spelling, info.get("flags", ())), *optional],
         family=info.get("family"),
         model=info.get("model"),
     )

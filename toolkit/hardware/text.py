@@ -8,7 +8,7 @@ from toolkit.hardware.identity import known_flags
 
 _FLAG_KEYS = ("flags", "features")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_MORE_FLAGS = re.compile(r"[a-z0-9_\s]+")
+_MORE_FLAGS = re.compile(r"[a-z0-9_\s]+|\s{8}.+")
 _MORE_CPUS = re.compile(r"[0-9,\s-]+")
 
 
@@ -24,7 +24,7 @@ def decode(data: bytes) -> str:
     else:
         encoding = "utf-8-sig"
     text = _COLOUR.sub("", data.decode(encoding, errors="replace"))
-    return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ").strip("\0\x1a")
+    return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ").replace("\0", "")
 
 
 def read_fields(text: str) -> list[tuple[str, str]]:
@@ -69,7 +69,7 @@ def _unwrap_flags(lines: list[str], vocabulary: frozenset[str]) -> str:
         left, right = before.split()[-1], after.split()[0]
         if left + right in vocabulary:
             inside_word = True
-        elif left in vocabulary and right in vocabulary:
+        elif left in vocabulary or right in vocabulary:
             inside_word = False
         else:
             inside_word = cut_anywhere and width == max(widths) and _indent(after) == margin
