@@ -41,7 +41,7 @@ class _Reading(NamedTuple):
 
 
 def find_header(source: Path, text: str, expected: Iterable[str]) -> Header:
-    """The early line with the most `expected` names, or else the first with the usual width."""
+    """The early line with the most `expected` names; among equals, the first of the usual width."""
     keys = {name_key(name) for name in expected}
     candidates = []
     for number, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1):
@@ -56,14 +56,13 @@ def find_header(source: Path, text: str, expected: Iterable[str]) -> Header:
             f"{source} has nothing in its first {HEADER_WITHIN_LINES} lines.",
             "Delete the empty rows at the top.",
         )
-    best = max(candidates, key=lambda header: header.recognised)
-    if best.recognised:
-        return best
     shapes = Counter((header.separator, len(header.names)) for header in candidates)
-    return max(
-        candidates,
-        key=lambda header: (shapes[header.separator, len(header.names)], len(header.names)),
-    )
+
+    def likelihood(header: Header) -> tuple[int, int, int]:
+        width = len(header.names)
+        return header.recognised, shapes[header.separator, width], width
+
+    return max(candidates, key=likelihood)
 
 
 def parse_table(source: Path, text: str, header: Header) -> Table:
@@ -172,19 +171,23 @@ def _choose(source: Path, header: Header, quoted: _Reading, literal: _Reading) -
         )
     if joined:
         return literal
-    return quoted if _quoted_by_a_writer([row.cells for row in literal.rows]) else literal
+    return quoted if _quoted_by_a_writer(source, literal.rows) else literal
 
 
-def _quoted_by_a_writer(rows: Sequence[Sequence[str]]) -> bool:
-    wrapped = [_WHOLLY_QUOTED.fullmatch(cell) for row in rows for cell in row if '"' in cell]
-    if not all(wrapped):
+def _quoted_by_a_writer(source: Path, rows: Sequence[_Row]) -> bool:
+    marked = [(row.line, cell) for row in rows for cell in row.cells if '"' in cell]
+    if not all(_WHOLLY_QUOTED.fullmatch(cell) for _, cell in marked):
         return False
-    if any(match and '""' in match[1] for match in wrapped):
+    if any('""' in cell[1:-1] for _, cell in marked):
         return True
     # A writer quotes a whole column, or else just its cells with commas, as Excel does.
-    for column in zip(*rows, strict=True):
-        kinds = {('"' in cell, "," in cell) for cell in column if cell}
-        if len({has_quotes for has_quotes, _ in kinds}) > 1 and any(a != b for a, b in kinds):
+    for column in zip(*(row.cells for row in rows), strict=True):
+        quotes = [cell.startswith('"') for cell in column if cell]
+        if any(quotes) and not all(quotes) and quotes != ["," in cell for cell in column if cell]:
+            progress.warn(
+                f"{source}, line {marked[0][0]}, has a field in quotes while others like it have "
+                "none. Keeping such quotes as part of the text."
+            )
             return False
     return True
 

@@ -129,7 +129,8 @@ def _flatten(image: Image.Image) -> Image.Image:
 
 def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
     """Scale 16-bit, 32-bit or float grey, which Pillow's `convert` would clip at 255."""
-    values = np.asarray(image).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        values = np.asarray(image).astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     black, white = _black_and_white(low, high, image.mode == "F")

@@ -13,7 +13,8 @@ from toolkit.errors import InputError, suggest
 
 WORDNET_ID = re.compile(r"(n\d{8})(?:$|[\s,:;_-]+)", re.IGNORECASE)
 
-_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2}|\.0*)?")
+# "1,0" is a spreadsheet's decimal comma, while "1,000" may be a thousand.
+_NUMBER = re.compile(r"[+-]?\d{1,15}(?:,00?|(?:\.\d*)?(?:[eE][+-]?\d\d?)?)")
 _USE_MAP = "Map labels to classes with --label-map LABEL=CLASS."
 
 
@@ -109,7 +110,10 @@ class _Classes:
         elif self.names:
             advice = suggest(label, (name.split(",")[0] for name in self.names))
         else:
-            advice = "The model's classes have no names; --labels can give them."
+            advice = (
+                f"The model's classes are 0 to {self.count - 1} and have no names; --labels can "
+                "give them."
+            )
         also = f" Nor do {others:,} more." if others > 1 else " Nor does one more." * others
         return InputError(
             f"The label {excerpt(label)} ({where}) matches no class of the model.{also}",
@@ -177,8 +181,10 @@ def _background_shift(numbers: Mapping[str, int], places: Mapping[str, str]) -> 
 
 
 def _number(label: str) -> int | None:
-    match = _NUMBER.fullmatch(label.strip())
-    return int(match[1]) if match else None
+    if not _NUMBER.fullmatch(label.strip()):
+        return None
+    value = float(label.replace(",", "."))
+    return int(value) if value.is_integer() else None
 
 
 def _without_id(name: str) -> str:
@@ -188,7 +194,7 @@ def _without_id(name: str) -> str:
 
 def _spaced(name: str) -> str:
     # macOS stores the accents of folder names decomposed.
-    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split())
 
 
 def _folded(name: str) -> str:

@@ -75,8 +75,12 @@ def _decode(path: Path, content: bytes) -> str:
     declared = _wide_or_marked_encoding(content)
     encoding = declared or "utf-8"
     lenient = content.decode(encoding, "ignore")
-    if re.search("[\x00-\x06]", lenient[:4096]) or "\0" in lenient:
-        raise InputError(f"{path} is a binary file, not text.", "Check that it is the right file.")
+    if control := re.search("[\x01-\x06]", lenient[:4096]) or re.search("\0", lenient):
+        line = lenient.count("\n", 0, control.start()) + 1
+        raise InputError(
+            f"{path} is binary or damaged: line {line} has the control character {control[0]!r}.",
+            "Check that it is the right file, and save it as plain text.",
+        )
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from itertools import chain
 from pathlib import Path
 
+from toolkit import progress
 from toolkit.data.delimited import Header, find_header, parse_table
 from toolkit.data.examples import Examples, with_labels
 from toolkit.data.tables import LABEL_NAMES, Table, named_column, positions, usual_column
@@ -37,7 +38,7 @@ class Columns:
     label: str | None = None
 
 
-def read_texts(path: Path, columns: Columns = Columns()) -> Examples:  # noqa: B008
+def read_texts(path: Path, columns: Columns = Columns()) -> Examples:
     """The texts of a TSV or CSV file with a header, or of a .txt file with one a line."""
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson"):
@@ -118,6 +119,11 @@ def _one_text_a_line(path: Path, text: str) -> Examples:
                 f"{csv.field_size_limit():,} characters.",
                 "Put one text on each line.",
             )
+    if all("\t" in line for _, line in lines):
+        progress.warn(
+            f"Reading each line of {path} as one text, tabs and all. If it is a table, give it a "
+            "header such as `sentence` and `label`."
+        )
     return Examples(
         path,
         tuple(line for _, line in lines),
