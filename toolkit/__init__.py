@@ -1,3 +1,52 @@
 """Find the fastest accurate way to run a model on a CPU."""
 
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from toolkit.errors import GateError, InputError, SystemFault, ToolkitError
+    from toolkit.hardware import detect
+    from toolkit.inference.model import load
+    from toolkit.measure.bench import bench
+    from toolkit.measure.evaluate import evaluate
+    from toolkit.runners.setup import setup
+    from toolkit.zoo.get import get
+
 __version__ = "0.1.0"
+__all__ = [
+    "GateError",
+    "InputError",
+    "SystemFault",
+    "ToolkitError",
+    "bench",
+    "detect",
+    "evaluate",
+    "get",
+    "load",
+    "setup",
+]
+
+# Both libraries read these as they are imported. Workers inherit them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# Imported on first use: `toolkit --help` and a worker must not pay for all of them.
+_MODULES = {
+    "bench": "measure.bench",
+    "detect": "hardware",
+    "evaluate": "measure.evaluate",
+    "get": "zoo.get",
+    "load": "inference.model",
+    "setup": "runners.setup",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    return getattr(import_module(f"toolkit.{_MODULES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

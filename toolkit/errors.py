@@ -50,12 +50,16 @@ def disk_full(place: object = None) -> SystemFault:
     )
 
 
+def out_of_memory() -> SystemFault:
+    return SystemFault("Out of memory.", "Use a smaller batch, or allow more memory.")
+
+
 def explain(error: BaseException) -> ToolkitError | None:
     """The readable form of an error, or None if it is a bug rather than a circumstance."""
     if isinstance(error, ToolkitError):
         return error
     if isinstance(error, MemoryError):
-        return SystemFault("Out of memory.", "Use a smaller batch, or allow more memory.")
+        return out_of_memory()
     if not isinstance(error, OSError) or error.errno is None:
         return None
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -65,6 +69,20 @@ def explain(error: BaseException) -> ToolkitError | None:
         f"{error.strerror}{place}.",
         "Check the path and its permissions. TOOLKIT_HOME sets where toolkit keeps its state.",
     )
+
+
+def unexpected(error: BaseException) -> ToolkitError:
+    """The readable form of any error at all."""
+    return explain(error) or SystemFault(
+        f"Unexpected {type(error).__name__}: {first_words(error)}",
+        "Run the command again with --debug to see where.",
+    )
+
+
+def first_words(error: BaseException) -> str:
+    """The start of a library's message, on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:400]} ..."
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,15 +1,18 @@
 """Where state lives, and how to write it so that a kill or a second process loses nothing."""
 
+import fcntl
 import hashlib
 import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from toolkit import progress
+from toolkit.errors import SystemFault
 
 
 def home() -> Path:
@@ -89,3 +92,41 @@ def locked(name: str, waiting_for: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def using_home() -> Iterator[None]:
+    """Keep `toolkit clean` from deleting what this process works with. Any number may hold it."""
+    with ExitStack() as stack:
+        # A home that cannot be written cannot be cleaned either.
+        with suppress(OSError):
+            fcntl.flock(stack.enter_context(_usage_lock()), fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def owning_home() -> Iterator[None]:
+    with _usage_lock() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SystemFault(
+                f"Another toolkit process is using {home()}.", "Try again when it has finished."
+            ) from None
+        yield
+
+
+def _usage_lock() -> BinaryIO:
+    (home() / "locks").mkdir(parents=True, exist_ok=True)
+    return (home() / "locks" / "home.lock").open("ab")
+
+
+def has_passed(check: object) -> bool:
+    """Whether the check that this JSON value describes was recorded as passed."""
+    return (home() / "checks" / value_digest(check)).exists()
+
+
+def record_pass(check: object) -> None:
+    # Where this cannot be written, the check just runs again next time.
+    with suppress(OSError):
+        write_atomically(home() / "checks" / value_digest(check), json.dumps(check))

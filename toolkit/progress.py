@@ -1,11 +1,11 @@
 """How long work tells whoever is watching. Silent unless a `Reporter` is installed."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 _log = logging.getLogger("toolkit")
 _step_ids = count()
@@ -74,3 +74,23 @@ def step(title: str, total: float | None = None) -> Iterator[Advance]:
         ok = True
     finally:
         reporter.end(step_id, ok)
+
+
+@contextmanager
+def relayed() -> Iterator[Callable[..., None]]:
+    """Yield a function that replays another process's Reporter calls on this one's."""
+    reporter = current()
+    open_steps: dict[int, int] = {}
+
+    def relay(method: str, first: Any, *rest: Any) -> None:
+        if method == "begin":
+            open_steps[first] = next(_step_ids)
+        if method != "note":
+            first = open_steps.pop(first) if method == "end" else open_steps[first]
+        getattr(reporter, method)(first, *rest)
+
+    try:
+        yield relay
+    finally:
+        for step_id in open_steps.values():
+            reporter.end(step_id, False)

@@ -2,17 +2,16 @@
 
 import signal
 import sys
-from contextlib import closing
 from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import click
 
-from toolkit import __version__, progress
+from toolkit import __version__
 from toolkit.cli.output import printable
-from toolkit.cli.reporter import make_reporter
-from toolkit.errors import SystemFault, explain, suggest
+from toolkit.cli.reporter import showing_progress
+from toolkit.errors import suggest, unexpected
 
 # In the order of the work, which is how --help lists them.
 _COMMANDS = ("detect", "setup", "list", "get", "run", "bench", "eval", "clean")
@@ -48,7 +47,7 @@ class _Toolkit(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with closing(make_reporter()) as reporter, progress.reporting_to(reporter):
+            with showing_progress():
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
@@ -56,10 +55,7 @@ class _Toolkit(click.Group):
             click.echo("Interrupted.", err=True)
             sys.exit(128 + signal.SIGINT)
         except Exception as error:
-            known = explain(error) or SystemFault(
-                f"Unexpected {type(error).__name__}: {str(error)[:500]}",
-                "Run the command again with --debug to see where.",
-            )
+            known = unexpected(error)
             if ctx.meta.get("debug"):
                 import traceback
 

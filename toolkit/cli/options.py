@@ -1,7 +1,130 @@
 """Options and option groups, each declared once."""
 
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
 import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """`a,b,c`. With `numbers`, each is a whole number from 1 up, or one of `words`."""
+
+    name = "list"
+
+    def __init__(self, *, numbers: bool = False, words: tuple[str, ...] = ()) -> None:
+        self._numbers, self._words = numbers, words
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        items = [item.strip() for item in str(value).split(",") if item.strip()]
+        if not items:
+            self.fail("the list is empty.", param, ctx)
+        if not self._numbers:
+            return items
+        for item in items:
+            if item not in self._words and not re.fullmatch(r"0*[1-9][0-9]{0,6}", item):
+                allowed = " or ".join(["a whole number from 1 to 9,999,999", *self._words])
+                self.fail(f"{item!r} is not {allowed}.", param, ctx)
+        return [item if item in self._words else int(item) for item in items]
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|m|h)", str(value))
+        if not match or not float(match[1]):
+            self.fail(f"{value!r} is not a duration with a unit, such as 30s or 2m.", param, ctx)
+        return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    shapes = {}
+    for value in filter(None, ",".join(values).split(",")):
+        name, _equals, sizes = value.rpartition("=")
+        if not name or not re.fullmatch(r"[1-9][0-9]{0,6}(x[1-9][0-9]{0,6})*", sizes):
+            raise click.BadParameter(f"{value!r} is not of the form NAME=1x3x224x224.")
+        shapes[name] = tuple(map(int, sizes.split("x")))
+    return shapes
+
+
+def _group(*options: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
 )
+target_option = click.option(
+    "--target", metavar="CAPTURE", help="Choose for this CPU: a capture, or a name such as zen4."
+)
+backends_option = click.option(
+    "--backend",
+    type=CommaList(),
+    metavar="NAME,...",
+    help="Any of onnxruntime, openvino, torch, torch-compile.",
+)
+calibration_option = click.option(
+    "--calibration", metavar="PATH", help="Photos or an .npz file, to set int8's scales."
+)
+
+# These reach the Python API unchanged, as keyword arguments.
+model_options = _group(
+    click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
+    click.option("--task", help="image-classification or text-classification."),
+    click.option("--labels", metavar="FILE", help="The classes' names, one a line."),
+    click.option("--input-name", metavar="NAME", help="The input that takes the data."),
+    click.option("--output-name", metavar="NAME", help="The output that holds the scores."),
+    click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=_shapes,
+        metavar="NAME=1x3x224x224",
+        help="An input's size, where the model leaves it free.",
+    ),
+    click.option(
+        "--preprocess",
+        metavar="RECIPE",
+        help="imagenet, imagenet-bicubic, a preprocessor_config.json or a tokenizer.json.",
+    ),
+    click.option(
+        "--max-length", type=click.IntRange(4, 1 << 20), metavar="N", help="Cut texts to N tokens."
+    ),
+    click.option("--trust-pickle", is_flag=True, help="Load a torch program, which can run code."),
+)
+
+
+def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hands the command `columns` and `label_map`, if it has a use for that."""
+
+    @_group(
+        click.option("--text-column", metavar="NAME", help="A table's column of texts."),
+        click.option("--text-pair-column", metavar="NAME", help="The second text of each pair."),
+        click.option("--label-column", metavar="NAME", help="A table's column of labels."),
+        click.option(
+            "--label-map", metavar="A=B,...", help="The model's class for each label in the data."
+        ),
+    )
+    @wraps(function)
+    def with_columns(**arguments: Any) -> Any:
+        from inspect import signature
+
+        from toolkit.data import Columns, parse_label_map
+
+        names = ("text_column", "text_pair_column", "label_column")
+        arguments["columns"] = Columns(*(arguments.pop(name) for name in names))
+        label_map = arguments.pop("label_map")
+        if label_map and "label_map" in signature(function).parameters:
+            arguments["label_map"] = parse_label_map(label_map)
+        return function(**arguments)
+
+    return with_columns

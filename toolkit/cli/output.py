@@ -57,7 +57,10 @@ def print_table(
         )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=_width(), highlight=False).print(table)
+    console = Console(width=_width(), highlight=False)
+    with console.capture() as capture:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 def human_size(size: float) -> str:

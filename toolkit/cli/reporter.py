@@ -3,12 +3,15 @@
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import click
 
 from toolkit.cli.output import printable
+from toolkit.progress import reporting_to
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -127,5 +130,8 @@ def _start_bars() -> "Progress":
     return bars
 
 
-def make_reporter() -> LineReporter | BarReporter:
-    return BarReporter() if sys.stderr.isatty() else LineReporter()
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    reporter: BarReporter | LineReporter = BarReporter() if sys.stderr.isatty() else LineReporter()
+    with closing(reporter), reporting_to(reporter):
+        yield

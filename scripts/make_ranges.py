@@ -1,0 +1,39 @@
+"""Write the activation ranges that a convolutional zoo entry ships.
+
+    python scripts/make_ranges.py resnet50 PHOTOS --data "1,000 ImageNet photos, one for each class"
+
+PHOTOS are real photos like those that the model was trained on, and none that it is scored on.
+"""
+
+import json
+from pathlib import Path
+
+import click
+
+import toolkit
+from toolkit.cli.reporter import showing_progress
+from toolkit.data import Columns
+from toolkit.files import write_atomically
+from toolkit.optimize.calibration import read_calibration
+from toolkit.optimize.quantize import calibrate
+from toolkit.zoo.manifests import FOLDER, entries
+
+
+@click.command(help=__doc__)
+@click.argument("name", type=click.Choice([e.name for e in entries().values() if e.ranges]))
+@click.argument("photos", type=click.Path(exists=True, path_type=Path))
+@click.option("--data", required=True, help="What the photos are, as users will read it.")
+def main(name: str, photos: Path, data: str) -> None:
+    entry = entries()[name]
+    with showing_progress():
+        bundle = toolkit.get(name, variant="float").bundle
+        ranges = calibrate(bundle, read_calibration(photos, bundle, Columns()))
+    head = json.dumps({"format_version": 1, "revision": entry.revision, "data": data}, indent=2)
+    lines = ",\n".join(f"    {json.dumps(key)}: {json.dumps(pair)}" for key, pair in ranges.items())
+    path = FOLDER / str(entry.ranges)
+    write_atomically(path, f'{head[:-2]},\n  "ranges": {{\n{lines}\n  }}\n}}\n')
+    click.echo(f"Wrote {len(ranges)} ranges to {path}")
+
+
+if __name__ == "__main__":
+    main()

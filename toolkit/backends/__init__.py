@@ -1,0 +1,81 @@
+"""One file for each runtime, imported on demand. Each has an `open_session`."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from toolkit.builds.catalog import BUILDS, Build
+from toolkit.bundle import variant_named
+from toolkit.errors import InputError, suggest
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+class Session(Protocol):
+    def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    # Every call will have the same shapes, which a compiler can use.
+    fixed_shapes: bool = False
+    # Slower int8 kernels that cannot overflow on a CPU without VNNI.
+    exact_int8: bool = False
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    build: Build
+    format: str
+    variants: tuple[str, ...]
+    has_exact_int8: bool = False
+    # Set on a backend that compiles at run time: the one that runs the same file without.
+    compiles: str | None = None
+
+    def import_runtime(self) -> ModuleType:
+        return import_module(f"{__name__}.{self.name.replace('-', '_')}")
+
+    def open(self, model: Path, settings: Settings) -> Session:
+        session: Session = self.import_runtime().open_session(model, settings)
+        return session
+
+    def refusal(self, variant: str) -> InputError | None:
+        if variant_named(variant) in self.variants:
+            return None
+        return InputError(f"{self.name} does not run {variant}.", "Use onnxruntime for it.")
+
+    def missing_tool(self) -> str | None:
+        compiler = os.environ.get("CXX", "c++")
+        if self.compiles and not shutil.which(compiler):
+            return f"{self.name} needs a C++ compiler, and {compiler} was not found."
+        return None
+
+
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("onnxruntime", BUILDS["onnxruntime"], "onnx", ("float", "int8"), True),
+        Backend("openvino", BUILDS["openvino"], "onnx", ("float", "int8")),
+        Backend("torch", BUILDS["torch"], "torch", ("float",)),
+        Backend("torch-compile", BUILDS["torch"], "torch", ("float",), compiles="torch"),
+    )
+}
+
+
+def backend_named(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise InputError(f"There is no backend named {name!r}.", suggest(name, BACKENDS))
+    return BACKENDS[name]
+
+
+def default_backend(model_format: str) -> Backend:
+    return next(backend for backend in BACKENDS.values() if backend.format == model_format)

@@ -1,0 +1,136 @@
+"""Opening a Bundle on a backend, only where it is shown to give the right answers."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NoReturn
+
+from toolkit import progress
+from toolkit.backends import BACKENDS, Backend, Session, Settings
+from toolkit.backends.reference import read_cases, replay
+from toolkit.builds.environments import Environment, running
+from toolkit.bundle import Bundle
+from toolkit.errors import (
+    InputError,
+    SystemFault,
+    ToolkitError,
+    explain,
+    first_words,
+    out_of_memory,
+)
+from toolkit.files import has_passed, record_pass
+from toolkit.hardware import Machine, default_threads, detect
+
+# One flipped rounding sets off others, so sound int8 runtimes differ by up to about 0.1. A model
+# whose sums overflow into nonsense is near 1.
+FLOAT_TOLERANCE = 0.01
+INT8_TOLERANCE = 0.2
+
+
+def cpu_kind(machine: Machine) -> list[str]:
+    """What decides which kernels a runtime picks."""
+    return [machine.arch, machine.name, *machine.features]
+
+
+def blame_the_model(action: str, error: Exception) -> NoReturn:
+    """Runtimes raise all sorts of errors about a model or its inputs; give them one form."""
+    if isinstance(error, ToolkitError):
+        raise error
+    cause = first_words(error)
+    if isinstance(error, ImportError):
+        raise SystemFault(
+            f"The runtime does not import: {cause}.",
+            "Run `toolkit clean --builds`, then `toolkit setup`.",
+        ) from error
+    if re.search(r"bad_alloc|(to|can't) allocate", cause):
+        raise out_of_memory() from error
+    raise explain(error) or InputError(
+        f"Could not {action}: {cause}",
+        "Check the model file and its inputs' shapes, or try another --backend.",
+    ) from error
+
+
+@contextmanager
+def blaming_the_model(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        blame_the_model(action, error)
+
+
+def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    if _lacks_target_features(bundle, detect()):
+        if not backend.has_exact_int8:
+            raise SystemFault(
+                f"{_made_for(bundle)}, so its int8 sums could overflow on {backend.name}.",
+                "Get it for this CPU: `toolkit get model MODEL --variant int8`, with no --target.",
+            )
+        progress.warn(f"{_made_for(bundle)}. It runs on slower kernels that cannot overflow.")
+        settings = replace(settings, exact_int8=True)
+    with blaming_the_model(f"load {bundle.info.name} on {backend.name}"):
+        return backend.open(bundle.model_path, settings)
+
+
+def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    """Open a Bundle, replaying its reference outputs if this kind of CPU has not run it yet."""
+    session = open_unchecked(bundle, backend, settings)
+    _check(bundle, backend, None if backend.compiles else session)
+    return session
+
+
+def is_checked(bundle: Bundle, backend: Backend, environment: Environment | None) -> bool:
+    return has_passed(_identity(bundle, backend, environment))
+
+
+def check(bundle: Bundle, backend_name: str) -> None:
+    """Refuse a Bundle that does not reproduce its reference outputs here."""
+    _check(bundle, BACKENDS[backend_name], None)
+
+
+def reference_deviation(bundle: Bundle, backend_name: str) -> float:
+    return _deviation(bundle, BACKENDS[backend_name], None)
+
+
+def _deviation(bundle: Bundle, backend: Backend, session: Session | None) -> float:
+    session = session or open_unchecked(bundle, backend, Settings(default_threads(detect())))
+    with blaming_the_model(f"run {bundle.info.name} on {backend.name}"):
+        return replay(session, read_cases(bundle.path))
+
+
+def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
+    # Compiling for each reference shape would take minutes, so the uncompiled program answers.
+    backend = BACKENDS[backend.compiles or backend.name]
+    identity = _identity(bundle, backend, running(backend.build))
+    if has_passed(identity):
+        return
+    found = _deviation(bundle, backend, session)
+    is_float = bundle.info.variant == "float"
+    tolerance = FLOAT_TOLERANCE if is_float else INT8_TOLERANCE
+    if found > tolerance:
+        raise SystemFault(
+            f"{bundle.info.name} ({bundle.info.variant}) gives wrong answers with {backend.name} "
+            f"on this CPU: they differ from its reference outputs by {found:.2f} of their spread, "
+            f"and the tolerance is {tolerance}.",
+            "Try another --backend."
+            if is_float
+            else "8-bit weights overflow on x86 without VNNI. Quantize the float model for this "
+            "CPU: `toolkit get model FLOAT_MODEL --variant int8`.",
+        )
+    record_pass(identity)
+
+
+def _identity(bundle: Bundle, backend: Backend, environment: Environment | None) -> list[object]:
+    versions = dict(environment.versions) if environment else None
+    name = backend.compiles or backend.name
+    return ["replay", bundle.checksum, name, versions, cpu_kind(detect())]
+
+
+def _lacks_target_features(bundle: Bundle, machine: Machine) -> bool:
+    wanted = bundle.info.target.any_features if bundle.info.target else ()
+    return bool(wanted) and not any(flag in machine for flag in wanted)
+
+
+def _made_for(bundle: Bundle) -> str:
+    target = bundle.info.target.name if bundle.info.target else "another CPU"
+    return f"{bundle.info.name} has 8-bit weights for {target}, and this CPU has no VNNI"

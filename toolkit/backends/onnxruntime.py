@@ -1,0 +1,35 @@
+"""ONNX Runtime's CPU provider."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from numpy.typing import NDArray
+
+from toolkit.backends import Settings, Tensors
+
+
+def session_options(settings: Settings) -> Any:
+    options = onnxruntime.SessionOptions()
+    # Left at 0, the pool follows the host's cores, whatever the quota, and pins itself to them.
+    options.intra_op_num_threads = settings.threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    if settings.exact_int8:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
+class _Session:
+    def __init__(self, model: str | bytes, settings: Settings) -> None:
+        self._session = onnxruntime.InferenceSession(
+            model, session_options(settings), providers=["CPUExecutionProvider"]
+        )
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
+        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+
+def open_session(model: Path | bytes, settings: Settings) -> _Session:
+    return _Session(model if isinstance(model, bytes) else str(model), settings)

@@ -1,0 +1,39 @@
+"""OpenVINO's CPU plugin, reading ONNX."""
+
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from toolkit.backends import Settings, Tensors
+
+# Importing openvino sends a usage event, unless this module refuses to import.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+import openvino  # noqa: E402
+
+
+class _Session:
+    def __init__(self, model: Path, settings: Settings) -> None:
+        config = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "NUM_STREAMS": 1,
+            "INFERENCE_NUM_THREADS": settings.threads,
+            "ENABLE_HYPER_THREADING": True,
+            "ENABLE_CPU_PINNING": False,
+            # It would otherwise turn to bf16 or f16 wherever the CPU has them.
+            "INFERENCE_PRECISION_HINT": "f32",
+        }
+        compiled = openvino.Core().compile_model(str(model), "CPU", config)
+        self._request = compiled.create_infer_request()
+        self._one_at_a_time = threading.Lock()
+
+    def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
+        with self._one_at_a_time:
+            results = self._request.infer(dict(inputs))
+        return {name: value for port, value in results.items() for name in port.get_names()}
+
+
+def open_session(model: Path, settings: Settings) -> _Session:
+    return _Session(model, settings)

@@ -1,0 +1,149 @@
+"""Where each build lives: the running Python if it has the packages, else a folder of its own."""
+
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from toolkit import progress
+from toolkit.builds import pip
+from toolkit.builds.catalog import Build
+from toolkit.builds.commands import run_command
+from toolkit.errors import InputError, SystemFault
+from toolkit.files import home, locked, remove, value_digest, write_atomically
+
+_READY_FILE = "ready"
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    path: Path
+    version: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    build: Build
+    python: Path
+    versions: Mapping[str, str]
+    # None when this is the environment that toolkit itself runs in.
+    folder: Path | None = None
+
+
+def interpreter(path: str | Path | None = None) -> Interpreter:
+    """The Python that environments are made from; by default the running one."""
+    if path is None:
+        return Interpreter(Path(sys.executable), ".".join(map(str, sys.version_info[:3])))
+    found = shutil.which(path)
+    script = "import sys; print('Python', '.'.join(map(str, sys.version_info[:3])))"
+    try:
+        lines = run_command([found, "-I", "-c", script]).lines if found else ()
+    except OSError:
+        lines = ()
+    if not found or not lines or not lines[-1].startswith("Python 3"):
+        raise InputError(
+            f"{path} is not a working Python 3 interpreter.",
+            "Give --python the path of one, such as /usr/bin/python3.",
+        )
+    return Interpreter(Path(found).absolute(), lines[-1].split()[1])
+
+
+def wrong_python(build: Build, python: Interpreter) -> str | None:
+    if python.version in SpecifierSet(build.pythons):
+        return None
+    return f"It needs Python {build.pythons}, not {python.version}."
+
+
+def running(build: Build) -> Environment | None:
+    """The running Python, if it already holds this build."""
+    versions = _versions(build.accepts or build.packages, sys.path)
+    return Environment(build, Path(sys.executable), versions) if versions else None
+
+
+def find(build: Build, python: Interpreter | None = None) -> Environment | None:
+    """An environment that is ready: the last one installed, else the running Python."""
+    ready = [f / _READY_FILE for f in _folders(build) if (f / _READY_FILE).is_file()]
+    for marker in sorted(ready, key=lambda path: path.stat().st_mtime, reverse=True):
+        environment = _open(build, marker.parent)
+        if environment and (python is None or marker.read_text() == str(python)):
+            return environment
+    return running(build) if python is None else None
+
+
+def install(
+    build: Build, python: Interpreter | None = None, wheels: Path | None = None
+) -> Environment:
+    """Find the build's environment, or make it."""
+    if environment := find(build, python):
+        return environment
+    base = python or interpreter()
+    if reason := wrong_python(build, base):
+        raise SystemFault(
+            f"The {build.name} build cannot be installed. {reason}",
+            "Run `toolkit setup --python PATH` with another interpreter.",
+        )
+    with locked(f"build-{build.name}", f"installing {build.name}"):
+        if environment := find(build, python):
+            return environment
+        for leftover in _folders(build):
+            if not (leftover / _READY_FILE).is_file() or not _open(build, leftover):
+                remove(leftover)
+        # A new name each time: the pip of a killed run may still be writing to the last one.
+        folder = home() / "envs" / f"{_prefix(build)}-{secrets.token_hex(3)}"
+        try:
+            return _create(build, base, folder, wheels)
+        except BaseException:
+            remove(folder)
+            raise
+
+
+def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None) -> Environment:
+    folder.mkdir(parents=True)
+    with progress.step(f"Installing the {build.name} build") as advance:
+        made = run_command([python.path, "-I", "-m", "venv", "--without-pip", folder])
+        if not made.ok:
+            raise SystemFault(
+                f"{python.path} could not make a virtual environment: {' '.join(made.lines[-1:])}",
+                "Mend that, or choose another interpreter with `toolkit setup --python`.",
+            )
+        pip.install(build, folder, wheels, advance)
+    remove(folder / "scratch")
+    environment = _open(build, folder)
+    if environment is None:
+        raise SystemFault(
+            f"pip installed the {build.name} build somewhere other than {folder}.",
+            "Remove `target`, `prefix` or `root` from pip's configuration.",
+        )
+    write_atomically(folder / _READY_FILE, str(python))
+    return environment
+
+
+def _prefix(build: Build) -> str:
+    return f"{build.name}-{value_digest(build.requirements())[:8]}"
+
+
+def _folders(build: Build) -> list[Path]:
+    return list((home() / "envs").glob(f"{_prefix(build)}-*"))
+
+
+def _open(build: Build, folder: Path) -> Environment | None:
+    python = folder / "bin" / "python"
+    versions = _versions(build.packages, map(str, folder.glob("lib/python*/site-packages")))
+    return Environment(build, python, versions, folder) if versions and python.exists() else None
+
+
+def _versions(requirements: Iterable[str], search: Iterable[str]) -> dict[str, str] | None:
+    """The installed version of each requirement, or None if any is not met."""
+    path, versions = list(search), {}
+    for requirement in map(Requirement, requirements):
+        found = next(iter(metadata.distributions(name=requirement.name, path=path)), None)
+        if found is None or not requirement.specifier.contains(found.version, prereleases=True):
+            return None
+        versions[requirement.name] = found.version
+    return versions

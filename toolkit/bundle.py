@@ -1,0 +1,251 @@
+"""A Bundle: a self-contained folder with a model, how to feed it, and `bundle.json`."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from toolkit.errors import InputError, suggest
+from toolkit.files import file_digest, value_digest, write_atomically
+
+FORMAT_VERSION = 1
+INFO_FILE = "bundle.json"
+LABELS_FILE = "labels.json"
+REFERENCE_FILE = "reference.npz"
+TOKENIZER_FILE = "tokenizer.json"
+MAX_INFO_BYTES = 1 << 20
+
+VARIANTS = ("float", "int8")
+MODEL_FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
+
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+_Rgb = tuple[float, float, float]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class TensorSpec(Record):
+    """An input or output. A dimension that can vary is given by its name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def fixed(self, axis: int) -> int | None:
+        size = self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else None
+        return size if isinstance(size, int) else None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.dtype}, {'x'.join(map(str, self.shape)) or 'scalar'})"
+
+
+class ImageRecipe(Record):
+    """Resize, crop the centre, then (pixel * scale - mean) / std."""
+
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
+    crop: tuple[PositiveInt, PositiveInt] | None
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    scale: float
+    mean: _Rgb
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        side = self.crop or self.resize
+        return (side, side) if isinstance(side, int) else side
+
+
+class TextRecipe(Record):
+    """How to call `tokenizer.json`."""
+
+    max_length: PositiveInt
+    pad_id: int = 0
+
+
+class Source(Record):
+    name: str
+    revision: str | None = None
+    license: str | None = None
+
+
+class Target(Record):
+    """The CPU that a recipe was chosen for. One of `any_features` keeps its sums in range."""
+
+    name: str
+    any_features: tuple[str, ...] = ()
+
+
+class Quantization(Record):
+    recipe: str
+    weight_bits: int | None = None
+    calibration: str | None = None
+    rows_singly: bool = False
+
+
+class Accuracy(Record):
+    """What a changed model lost against float, in points, and on which data."""
+
+    data: str
+    metric: str
+    samples: int
+    value: float
+    drop: float
+    drop_low: float
+    drop_high: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.metric} {self.value:.1f}, a drop of {self.drop:.1f} points "
+            f"({self.drop_low:.1f} to {self.drop_high:.1f}) on {self.samples:,} samples of "
+            f"{self.data}"
+        )
+
+
+class BundleInfo(Record):
+    """The content of `bundle.json`."""
+
+    format_version: Literal[1] = 1
+    name: str
+    variant: str
+    format: str
+    model_file: FileName
+    source: Source
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    task: str | None = None
+    input_name: str | None = None
+    output_name: str | None = None
+    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    image: ImageRecipe | None = None
+    text: TextRecipe | None = None
+    convolutional: bool = False
+    quantization: Quantization | None = None
+    target: Target | None = None
+    parent: str | None = None
+    accuracy: Accuracy | None = None
+    files: dict[FileName, str] = {}
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not self.inputs or not self.outputs:
+            raise ValueError("a model needs at least one input and one output")
+        if self.format not in MODEL_FILES:
+            raise ValueError(f"this toolkit has no format {self.format!r}")
+        return self
+
+    @property
+    def main_input(self) -> TensorSpec:
+        return next((s for s in self.inputs if s.name == self.input_name), self.inputs[0])
+
+    @property
+    def main_output(self) -> TensorSpec:
+        return next((s for s in self.outputs if s.name == self.output_name), self.outputs[0])
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    info: BundleInfo
+
+    @property
+    def model_path(self) -> Path:
+        return self.path / self.info.model_file
+
+    @property
+    def checksum(self) -> str:
+        """Identifies what the Bundle computes; evidence added later leaves it unchanged."""
+        described = self.info.model_dump(mode="json", exclude={"accuracy"}, exclude_defaults=True)
+        return value_digest(described)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum((self.path / name).stat().st_size for name in [INFO_FILE, *self.info.files])
+
+    def labels(self) -> tuple[str, ...] | None:
+        if LABELS_FILE not in self.info.files:
+            return None
+        return tuple(json.loads((self.path / LABELS_FILE).read_bytes()))
+
+    def copy_files(self, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in self.info.files.keys() - set(skip):
+            shutil.copyfile(self.path / name, folder / name)
+
+
+def variant_named(name: str) -> str:
+    if name not in VARIANTS:
+        raise InputError(f"There is no variant named {name!r}.", suggest(name, VARIANTS))
+    return name
+
+
+def write_labels(folder: Path, labels: tuple[str, ...]) -> None:
+    write_atomically(folder / LABELS_FILE, json.dumps(labels, indent=0, ensure_ascii=False))
+
+
+def write_info(folder: Path, info: BundleInfo) -> None:
+    write_atomically(folder / INFO_FILE, info.model_dump_json(indent=2) + "\n")
+
+
+def seal(folder: Path, info: BundleInfo) -> Bundle:
+    """Make a Bundle of `folder` by recording the checksum of every file in it."""
+    names = sorted(path.name for path in folder.iterdir() if path.name != INFO_FILE)
+    info = info.model_copy(update={"files": {name: file_digest(folder / name) for name in names}})
+    write_info(folder, info)
+    return Bundle(folder, info)
+
+
+def open_bundle(folder: Path, shown_as: Path | None = None) -> Bundle:
+    """Read a Bundle and verify its files against their checksums."""
+    shown_as = shown_as or folder
+    info = _read_info(folder / INFO_FILE, shown_as)
+    needed = {info.model_file, REFERENCE_FILE, *([TOKENIZER_FILE] if info.text else [])}
+    for name in sorted(needed | info.files.keys()):
+        if not (folder / name).is_file():
+            raise _damaged(shown_as, f"{name} is missing")
+        if file_digest(folder / name) != info.files.get(name):
+            raise _damaged(shown_as, f"{name} does not match its checksum")
+    return Bundle(folder.absolute(), info)
+
+
+def _read_info(path: Path, folder: Path) -> BundleInfo:
+    if not path.is_file():
+        raise _damaged(folder, f"{INFO_FILE} is missing")
+    if path.stat().st_size > MAX_INFO_BYTES:
+        raise _damaged(folder, f"{INFO_FILE} is over the limit of {MAX_INFO_BYTES:,} bytes")
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        raise _damaged(folder, f"{INFO_FILE} is not valid JSON") from None
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"The Bundle {folder} has format version {version}; this toolkit reads up to "
+            f"{FORMAT_VERSION}.",
+            "Upgrade toolkit.",
+        )
+    try:
+        return BundleInfo.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the document"
+        raise _damaged(folder, f"in {INFO_FILE}, {place}: {problem['msg']}") from None
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"The Bundle {folder} is damaged: {cause}.",
+        "Copy it again from its origin, or remake it with `toolkit get model`.",
+    )

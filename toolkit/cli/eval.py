@@ -1,0 +1,78 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from toolkit.cli import options
+from toolkit.cli.output import print_json, print_table, print_text
+from toolkit.errors import GateError
+
+if TYPE_CHECKING:
+    from toolkit.measure.results import EvalResult, EvalRow
+    from toolkit.measure.statistics import Estimate
+
+
+@click.command("eval")
+@click.argument("model")
+@click.option(
+    "--data",
+    required=True,
+    metavar="PATH",
+    help="A folder of class folders, a `path label` list, or a TSV or CSV file.",
+)
+@click.option(
+    "--variant",
+    type=options.CommaList(),
+    metavar="NAME,...",
+    help="float, int8. By default a Bundle's own, otherwise float.",
+)
+@options.backends_option
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Score a seeded sample of N.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if a row loses more.")
+@click.option("--baseline", metavar="MODEL", help="What to compare with. By default, float.")
+@options.calibration_option
+@options.model_options
+@options.data_options
+@options.json_option
+def command(
+    model: str, data: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any
+) -> None:
+    """Measure accuracy, and what a variant loses against float."""
+    from toolkit.measure.evaluate import evaluate
+
+    result = evaluate(model, data, label_map=label_map, **arguments)
+    if as_json:
+        print_json(result.to_json())
+    else:
+        _print_result(result)
+    if result.passed is False:
+        drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda p: p[0])
+        raise GateError(
+            f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points, and "
+            f"--max-drop is {result.max_drop:g}.",
+            "Use the baseline, calibrate on data more like this, or allow a larger drop.",
+        )
+
+
+def _print_result(result: "EvalResult") -> None:
+    baseline, first = result.baseline, result.rows[0]
+    rows = list(result.rows) if baseline in (None, *result.rows) else [baseline, *result.rows]
+    shown = [row for row in rows if row]
+    print_text(f"{first.model} on {first.samples:,} samples of {result.data}")
+    print_text("In points, with 95% intervals.\n")
+    names = ["model"] * (len({row.model for row in shown}) > 1) + ["backend", "variant"]
+    table = [[*(getattr(row, name) for name in names), *_figures(row, baseline)] for row in shown]
+    headings = [*names, *first.metrics, *(["drop", "agreement"] if baseline else [])]
+    print_table(headings, table, text_columns=len(names))
+    if result.passed:
+        print_text(f"\nPassed: no row loses more than {result.max_drop:g}.")
+
+
+def _figures(row: "EvalRow", baseline: "EvalRow | None") -> list[str]:
+    figures = [_interval(estimate, "-") for estimate in row.metrics.values()]
+    if row == baseline:
+        return [*figures, "baseline"]
+    return [*figures, _interval(row.drop, " to "), f"{row.agreement:.1f}"] if row.drop else figures
+
+
+def _interval(estimate: "Estimate", between: str) -> str:
+    return f"{estimate.value:.1f} ({estimate.low:.1f}{between}{estimate.high:.1f})"

@@ -1,0 +1,61 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from toolkit.cli import options
+from toolkit.cli.output import human_size, print_fields, print_json
+
+if TYPE_CHECKING:
+    from toolkit.zoo.get import GetResult
+
+
+@click.command("get")
+@click.argument("words", nargs=-1, required=True, metavar="[model] MODEL")
+@click.option("--variant", help="float or int8. By default, the one that suits the CPU.")
+@click.option("--format", help="onnx (the default) or torch.")
+@options.target_option
+@options.calibration_option
+@click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare .onnx file.")
+@click.option("--force", is_flag=True, help="Replace an --output that exists.")
+@options.model_options
+@options.data_options
+@options.json_option
+def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Fetch, export and quantize a model.
+
+    MODEL is a zoo name, an .onnx file, a Bundle, or a Hugging Face folder or id.
+    """
+    names = words[1:] if words[0] == "model" else words
+    if len(names) != 1:
+        raise click.UsageError("Give one MODEL, as in `toolkit get model resnet50`.")
+    from toolkit.zoo.get import get
+
+    result = get(names[0], **arguments)
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print_fields((name, value) for name, value in _fields(result) if value)
+
+
+def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
+    info = result.bundle.info
+    source, made = info.source, info.quantization
+    origin = [source.name, source.revision and source.revision[:10], source.license]
+    fields: list[tuple[str, str | None]] = [
+        ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
+        ("Why", result.reason),
+        ("Source", ", ".join(filter(None, origin))),
+    ]
+    if made:
+        weights = {
+            7: "7 bits, as 8 could overflow without VNNI; right on any CPU",
+            8: f"8 bits, which {info.target and info.target.name} sums without overflow",
+        }
+        unmeasured = "not measured; `toolkit eval` compares it with float on your data"
+        fields += [
+            ("Recipe", made.recipe),
+            ("Weights", weights.get(made.weight_bits or 0)),
+            ("Calibration", made.calibration),
+            ("Accuracy", str(result.accuracy or unmeasured)),
+        ]
+    return [*fields, ("Path", str(result.path))]

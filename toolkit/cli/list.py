@@ -1,0 +1,24 @@
+import click
+
+from toolkit.cli.options import json_option
+from toolkit.cli.output import print_json, print_table
+
+
+@click.command("list")
+@click.option("--task", help="Only the models for this task.")
+@json_option
+def command(task: str | None, as_json: bool) -> None:
+    """List the models in the zoo."""
+    from toolkit.tasks import task_name
+    from toolkit.zoo.manifests import entries
+
+    wanted = task and task_name(task)
+    models = [entry.to_json() for entry in entries().values() if wanted in (None, entry.task)]
+    if as_json:
+        print_json({"models": models})
+        return
+    rows = [
+        (m["name"], m["task"], ",".join(m["variants"]), m["license"], m["description"])
+        for m in models
+    ]
+    print_table(("name", "task", "variants", "licence", "description"), rows)

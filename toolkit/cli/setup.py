@@ -1,0 +1,48 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from toolkit.cli.options import backends_option, json_option, target_option
+from toolkit.cli.output import print_json, print_table, print_text
+from toolkit.errors import SystemFault
+
+if TYPE_CHECKING:
+    from toolkit.runners.setup import BuildChoice
+
+
+@click.command("setup")
+@backends_option
+@target_option
+@click.option("--python", metavar="PATH", help="Make the environments from this interpreter.")
+@click.option("--wheels", metavar="DIR", help="Install from this folder alone, with no network.")
+@click.option("--dry-run", is_flag=True, help="Say what would be installed, and stop.")
+@json_option
+def command(
+    backend: list[str] | None,
+    target: str | None,
+    python: str | None,
+    wheels: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Install and prove the framework builds that suit this CPU."""
+    from toolkit.runners.setup import setup
+
+    result = setup(backend or (), target=target, python=python, wheels=wheels, dry_run=dry_run)
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print_text(f"Builds for {result.machine.summary()}\n")
+        rows = [(b.name, _version(b), _state(b), b.reason) for b in result.builds]
+        print_table(("build", "version", "state", "why"), rows)
+    if errors := [build.error for build in result.builds if build.error]:
+        raise SystemFault("\n".join(errors))
+
+
+def _version(build: "BuildChoice") -> str:
+    return next(iter(build.versions.values()), build.packages[0].partition("==")[2])
+
+
+def _state(build: "BuildChoice") -> str:
+    state = {"planned": "in", "present": "already there"}.get(build.status, build.status)
+    return f"{state}, proven" if build.proven and not build.error else state

@@ -1,0 +1,1 @@
+"""Speed, accuracy, and the statistics behind both."""

@@ -1,0 +1,215 @@
+"""`toolkit bench`: expand a sweep into candidates, race them, and compare them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+
+from toolkit import progress
+from toolkit.backends import Backend
+from toolkit.builds.environments import Environment
+from toolkit.bundle import Bundle
+from toolkit.data import Columns
+from toolkit.errors import InputError, ToolkitError
+from toolkit.files import using_home
+from toolkit.hardware import Machine, detect, plan_layout
+from toolkit.measure.choices import Names, as_list, backends_for, variants_named
+from toolkit.measure.race import Candidate, Entrant, race
+from toolkit.measure.results import BenchResult, BenchRow, Percentiles
+from toolkit.measure.statistics import clear_winner, paired_ratio
+from toolkit.measure.timing import length_axis
+from toolkit.runners.ready import ready_environment
+from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.store import accuracy_of
+from toolkit.zoo.variants import Int8Options, in_variant
+
+Instances = int | Literal["auto"]
+
+DEFAULT_LENGTH = 128
+MAX_ROWS = 256
+# A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
+MAX_KEPT_SAMPLES = 5000
+
+
+@dataclass(frozen=True)
+class _Program:
+    """A model in one variant on one backend: ready to run, or with the reason why not."""
+
+    model: str
+    backend: Backend
+    variant: str
+    ready: tuple[Bundle, Environment] | ToolkitError
+
+
+@using_home()
+def bench(
+    models: ModelName | Sequence[ModelName],
+    *,
+    backend: Names = None,
+    variant: Names = None,
+    batch: int | Sequence[int] = 1,
+    seq_len: int | Sequence[int] | None = None,
+    threads: int | Sequence[int] | None = None,
+    instances: Instances | Sequence[Instances] = 1,
+    duration: float = 5.0,
+    timeout: float = 120.0,
+    calibration: str | Path | None = None,
+    columns: Columns | None = None,
+    **model_options: Any,
+) -> BenchResult:
+    """Time every combination for `duration` seconds each. By default, float races int8.
+
+    A candidate that fails is a row with an `error`. If all fail, the first error is raised.
+    """
+    sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
+    _check_sweep(sweep, duration, timeout)
+    variants, machine = variants_named(variant), detect()
+    options = Int8Options(machine, calibration, columns or Columns())
+    origins = [resolve(model, ModelOptions(**model_options)) for model in as_list(models)]
+    pairs = [(origin, runtime) for origin in origins for runtime in backends_for(origin, backend)]
+    if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
+        raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
+    programs = [program for pair in pairs for program in _programs(*pair, variants, options)]
+
+    rows: list[BenchRow] = []
+    errors: list[ToolkitError] = []
+    winners = []
+    # Lengths are different jobs, so each has a race of its own, which also saves memory.
+    for length in sweep[0]:
+        plans = [
+            _plan(program, machine, length, size, width, count)
+            for size, program, width, count in product(sweep[1], programs, *sweep[2:])
+        ]
+        runnable = [plan for _, plan in plans if isinstance(plan, Candidate)]
+        entrants = iter(race(runnable, duration, timeout) if runnable else ())
+        heat = []
+        for row, plan in plans:
+            entrant = next(entrants) if isinstance(plan, Candidate) else None
+            error = entrant.error if entrant else plan
+            if isinstance(error, ToolkitError):
+                errors.append(error)
+                heat.append(replace(row, error=str(error)))
+            elif entrant:
+                heat.append(_measured(row, entrant))
+        rates = {i: row.round_throughputs for i, row in enumerate(heat) if not row.error}
+        winners.append(clear_winner(rates))
+        rows += _with_speedups(heat)
+    if len(errors) == len(rows):
+        raise errors[0]
+    return BenchResult(machine=machine, winner=winners[0], rows=tuple(rows))
+
+
+def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> None:
+    for name, values in zip(("seq_len", "batch", "threads", "instances"), sweep, strict=True):
+        unset = {"instances": "auto", "batch": 1}.get(name)
+        for value in values:
+            if value != unset and not (isinstance(value, int) and value >= 1):
+                raise InputError(f"{name} cannot be {value!r}.", "Use whole numbers from 1 up.")
+    if not (0 < duration < math.inf and 0 < timeout < math.inf):
+        raise InputError("The duration and the timeout must be above zero.", "They are in seconds.")
+
+
+def _programs(
+    origin: Origin, backend: Backend, variants: list[str], options: Int8Options
+) -> Iterator[_Program]:
+    # A model that cannot be read is the user's to mend first. A backend's trouble is one row's.
+    if origin.format or backend.format == "onnx":
+        origin.bundle()
+    try:
+        base, environment = origin.bundle(backend.format), ready_environment(backend)
+    except ToolkitError as error:
+        yield from (_Program(origin.name, backend, v, error) for v in variants or ["float"])
+        return
+    own = base.info.variant
+    for variant in variants or (backend.variants if own == "float" else [own]):
+        try:
+            if refusal := backend.refusal(variant):
+                raise refusal
+            ready = in_variant(base, variant, options), environment
+            yield _Program(origin.name, backend, variant, ready)
+        except ToolkitError as error:
+            if variants or options.calibration or not isinstance(error, InputError):
+                yield _Program(origin.name, backend, variant, error)
+            else:
+                progress.note(f"{variant} is left out. {error}")
+
+
+def _plan(
+    program: _Program,
+    machine: Machine,
+    length: int | None,
+    batch: int,
+    threads: int | None,
+    instances: Instances,
+) -> tuple[BenchRow, Candidate | ToolkitError]:
+    row = BenchRow(
+        model=program.model,
+        backend=program.backend.name,
+        variant=program.variant,
+        batch=batch,
+        seq_len=length,
+        threads=threads,
+        instances=instances if isinstance(instances, int) else None,
+    )
+    try:
+        layout = plan_layout(machine, threads, instances)
+        row = replace(row, threads=layout.threads, instances=layout.instances, cpus=layout.cpus)
+        if isinstance(program.ready, ToolkitError):
+            return row, program.ready
+        bundle, environment = program.ready
+        length = _length_for(bundle, length)
+    except InputError as error:
+        return row, error
+    if layout.note and machine.core_groups:
+        progress.note(layout.note)
+    row = replace(
+        row,
+        seq_len=length,
+        build=dict(environment.versions),
+        bundle_checksum=bundle.checksum,
+        accuracy=accuracy_of(bundle),
+    )
+    label = f"{program.backend.name} {program.variant}"
+    return row, Candidate(label, bundle, program.backend, environment, layout, batch, length)
+
+
+def _length_for(bundle: Bundle, asked: int | None) -> int | None:
+    info = bundle.info
+    tokens = next(filter(length_axis, info.inputs), None)
+    if tokens is None:
+        if asked:
+            raise InputError(f"{info.name} takes no tokens.", "Leave out --seq-len.")
+        return None
+    limit = info.text.max_length if info.text else math.inf
+    if asked and asked > limit:
+        raise InputError(f"{info.name} takes at most {limit} tokens.", "Lower --seq-len.")
+    return asked or tokens.fixed(1) or int(min(DEFAULT_LENGTH, limit))
+
+
+def _measured(row: BenchRow, entrant: Entrant) -> BenchRow:
+    milliseconds = 1000 * np.array(entrant.latencies)
+    kept = milliseconds[:: math.ceil(len(milliseconds) / MAX_KEPT_SAMPLES)]
+    return replace(
+        row,
+        latency_ms=Percentiles(*np.percentile(milliseconds, [50, 90, 99]).tolist()),
+        throughput=fmean(entrant.rates),
+        peak_rss_bytes=entrant.peak_rss_bytes,
+        load_seconds=entrant.load_seconds,
+        samples_ms=tuple(kept.round(5).tolist()),
+        round_throughputs=tuple(entrant.rates),
+    )
+
+
+def _with_speedups(rows: list[BenchRow]) -> Iterator[BenchRow]:
+    first: dict[int, BenchRow] = {}
+    for row in rows:
+        if row.error:
+            yield row
+        else:
+            reference = first.setdefault(row.batch, row).round_throughputs
+            yield replace(row, speedup=paired_ratio(row.round_throughputs, reference))

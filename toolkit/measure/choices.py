@@ -1,0 +1,28 @@
+"""The lists that bench and eval take, and the backends and variants that they expand to."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from toolkit.backends import Backend, backend_named, default_backend
+from toolkit.bundle import variant_named
+from toolkit.zoo.resolve import Origin
+
+Names = str | Sequence[str] | None
+
+
+def as_list(values: object) -> list[Any]:
+    """One value, or several, as a list."""
+    return list(values) if isinstance(values, list | tuple | range) else [values]
+
+
+def variants_named(names: Names) -> list[str]:
+    return [variant_named(name) for name in _split(names)]
+
+
+def backends_for(origin: Origin, names: Names) -> list[Backend]:
+    named = [backend_named(name) for name in _split(names)]
+    return named or [default_backend(origin.format or "onnx")]
+
+
+def _split(names: Names) -> Iterable[str]:
+    return names.split(",") if isinstance(names, str) else names or ()

@@ -1,0 +1,201 @@
+"""`toolkit eval`: accuracy on labelled data, and the paired drop against a baseline."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit import progress
+from toolkit.backends import Backend, default_backend
+from toolkit.bundle import Accuracy, Bundle
+from toolkit.data import Columns, Examples, class_indices
+from toolkit.errors import InputError
+from toolkit.files import using_home
+from toolkit.hardware import default_threads, detect
+from toolkit.measure.choices import Names, backends_for, variants_named
+from toolkit.measure.results import EvalResult, EvalRow
+from toolkit.measure.scoring import best_classes
+from toolkit.measure.statistics import Estimate, paired_drop, proportion
+from toolkit.runners.process import Worker
+from toolkit.runners.ready import ready_environment
+from toolkit.tasks import task_of
+from toolkit.tasks.classify import class_count
+from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.store import record_accuracy
+from toolkit.zoo.variants import Int8Options, in_variant
+
+
+@dataclass(frozen=True)
+class _Run:
+    bundle: Bundle
+    backend: Backend
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.bundle.checksum, self.backend.name
+
+
+@dataclass(frozen=True)
+class _Scored:
+    run: _Run
+    build: Mapping[str, str]
+    predicted: NDArray[np.int64]
+    # For each metric, which examples count as right.
+    right: dict[str, NDArray[np.bool_]]
+
+
+@using_home()
+def evaluate(
+    model: ModelName,
+    data: str | Path,
+    *,
+    variant: Names = None,
+    backend: Names = None,
+    limit: int | None = None,
+    max_drop: float | None = None,
+    baseline: ModelName | None = None,
+    columns: Columns | None = None,
+    label_map: Mapping[str, str] | None = None,
+    calibration: str | Path | None = None,
+    **model_options: Any,
+) -> EvalResult:
+    """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
+    if max_drop is not None and not 0 <= max_drop < math.inf:
+        raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
+    variants, columns = variants_named(variant), columns or Columns()
+    options = Int8Options(detect(), calibration, columns)
+    described = ModelOptions(**model_options)
+    origin = resolve(model, described)
+    backends = backends_for(origin, backend)
+    other = None if baseline is None else resolve(baseline, described.for_baseline(baseline))
+    for refusal in (runtime.refusal(name) for runtime in backends for name in variants):
+        if refusal:
+            raise refusal
+
+    task = origin.task_type()
+    examples = task.read(Path(data), columns).sample(limit)
+    first = origin.bundle(backends[0].format)
+    expected = class_indices(examples, first.labels(), class_count(first), label_map)
+    if calibration and Path(calibration).resolve() == Path(data).resolve():
+        progress.warn("--calibration and --data are the same, which flatters int8.")
+
+    runs = [
+        _Run(in_variant(origin.bundle(runtime.format), name, options), runtime)
+        for runtime in backends
+        for name in variants or [None]  # type: ignore[list-item]
+    ]
+    reference = _baseline(runs, _Run(first, backends[0]), other)
+    if reference is None and max_drop is not None:
+        raise _no_baseline(first)
+    if other and reference:
+        _check_comparable(reference.bundle, first)
+
+    scored: dict[tuple[str, str], _Scored] = {}
+    for run in filter(None, [reference, *runs]):
+        if run.key not in scored:
+            scored[run.key] = _score(run, examples, expected, task.metrics)
+    against = scored[reference.key] if reference else None
+    rows = tuple(_row(scored[run.key], against) for run in runs)
+    for run, row in zip(runs, rows, strict=True):
+        if reference and run.bundle.info.parent == reference.bundle.checksum:
+            _remember(run.bundle, row, Path(data))
+    drops = [row.drop.value for row in rows if row.drop]
+    return EvalResult(
+        machine=options.machine,
+        data=str(data),
+        max_drop=max_drop,
+        passed=None if max_drop is None else max(drops) <= max_drop,
+        baseline=_row(against, against) if against else None,
+        rows=rows,
+        expected=tuple(expected),
+    )
+
+
+def _baseline(runs: list[_Run], own: _Run, other: Origin | None) -> _Run | None:
+    if other:
+        bundle = other.bundle()
+        return _Run(bundle, default_backend(bundle.info.format))
+    is_alone = all(run.key == own.key for run in runs)
+    return own if own.bundle.info.variant == "float" and not is_alone else None
+
+
+def _no_baseline(bundle: Bundle) -> InputError:
+    info = bundle.info
+    return InputError(
+        f"--max-drop has no baseline to compare {info.name} ({info.variant}) with.",
+        "Add --variant int8, or name another model with --baseline."
+        if info.variant == "float"
+        else "Name the float model with --baseline.",
+    )
+
+
+def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
+    task_of(baseline)
+    if (baseline.info.task, class_count(baseline)) != (bundle.info.task, class_count(bundle)):
+        raise InputError(
+            f"The baseline {baseline.info.name} and {bundle.info.name} do not have the same task "
+            "and classes.",
+            "Give --baseline the model that this one was made from.",
+        )
+    theirs, ours = ([name.casefold() for name in b.labels() or ()] for b in (baseline, bundle))
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        raise InputError(
+            f"The baseline {baseline.info.name} has the same classes in another order.",
+            "Give --baseline the model that this one was made from.",
+        )
+
+
+def _score(run: _Run, examples: Examples, expected: list[int], metrics: dict[str, int]) -> _Scored:
+    environment = ready_environment(run.backend)
+    with Worker(environment, default_threads(detect())) as worker:
+        job = (run.bundle, run.backend.name, examples, max(metrics.values()))
+        best = np.array(worker.send(best_classes, *job).result())
+    found = best == np.array(expected)[:, None]
+    right = {name: found[:, :k].any(axis=1) for name, k in metrics.items()}
+    return _Scored(run, dict(environment.versions), best[:, 0], right)
+
+
+def _row(scored: _Scored, baseline: _Scored | None) -> EvalRow:
+    total = len(scored.predicted)
+    metrics = {name: proportion(int(hits.sum()), total) for name, hits in scored.right.items()}
+    metric = next(iter(metrics))
+    drop = agreement = None
+    if baseline is scored:
+        drop, agreement = Estimate(0.0, 0.0, 0.0), 100.0
+    elif baseline:
+        ours, theirs = scored.right[metric], baseline.right[metric]
+        drop = paired_drop(int((theirs & ~ours).sum()), int((ours & ~theirs).sum()), total)
+        agreement = 100 * int((scored.predicted == baseline.predicted).sum()) / total
+    bundle = scored.run.bundle
+    return EvalRow(
+        model=bundle.info.name,
+        backend=scored.run.backend.name,
+        variant=bundle.info.variant,
+        metric=metric,
+        **vars(metrics[metric]),
+        samples=total,
+        drop=drop,
+        agreement=agreement,
+        metrics=metrics,
+        build=scored.build,
+        bundle_checksum=bundle.checksum,
+        predicted=tuple(scored.predicted.tolist()),
+    )
+
+
+def _remember(bundle: Bundle, row: EvalRow, data: Path) -> None:
+    assert row.drop
+    accuracy = Accuracy(
+        data="/".join(data.resolve().parts[-2:]),
+        metric=row.metric,
+        samples=row.samples,
+        value=row.value,
+        drop=row.drop.value,
+        drop_low=row.drop.low,
+        drop_high=row.drop.high,
+    )
+    record_accuracy(bundle, accuracy)

@@ -1,0 +1,116 @@
+"""Timing candidates against each other in interleaved rounds."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from toolkit import progress
+from toolkit.backends import Backend
+from toolkit.backends.loading import check, is_checked
+from toolkit.builds.environments import Environment
+from toolkit.bundle import Bundle
+from toolkit.errors import SystemFault, ToolkitError
+from toolkit.hardware import Layout
+from toolkit.measure import timing
+from toolkit.runners.process import Worker
+
+_TURN_SECONDS = 0.25
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 200
+# Compiling a model takes minutes where loading one takes seconds.
+_COMPILE_ALLOWANCE = 10
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    bundle: Bundle
+    backend: Backend
+    environment: Environment
+    layout: Layout
+    batch: int
+    length: int | None
+
+
+@dataclass
+class Entrant:
+    """A candidate in the race, and what has been measured of it so far."""
+
+    candidate: Candidate
+    error: ToolkitError | None = None
+    load_seconds: float = 0.0
+    peak_rss_bytes: int = 0
+    latencies: list[float] = field(default_factory=list)
+    # Items a second in each round, over all instances.
+    rates: list[float] = field(default_factory=list)
+    workers: list[Worker] = field(default_factory=list)
+
+    def stop(self) -> None:
+        while self.workers:
+            self.workers.pop().close()
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except ToolkitError as error:
+            self.error = error
+            self.stop()
+
+
+def race(candidates: Sequence[Candidate], seconds: float, timeout: float) -> list[Entrant]:
+    """Give each candidate `seconds` of timing, a turn at a time, while the others are idle."""
+    entrants = [Entrant(candidate) for candidate in candidates]
+    rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
+    try:
+        with progress.step("Loading and warming up", len(entrants)) as advance:
+            for entrant in entrants:
+                advance(0, entrant.candidate.label)
+                with entrant.failing_alone():
+                    _start(entrant, timeout)
+                advance()
+        # A new order in each round, so that no candidate always follows the same one.
+        order, shuffle = [e for e in entrants if not e.error], random.Random(0).shuffle
+        with progress.step(f"Timing in {rounds} rounds", rounds * len(order)) as advance:
+            for _ in range(rounds):
+                shuffle(order)
+                for entrant in order:
+                    if not entrant.error:
+                        with entrant.failing_alone():
+                            _take_turn(entrant, seconds / rounds, timeout)
+                    advance()
+    finally:
+        for entrant in entrants:
+            entrant.stop()
+    return entrants
+
+
+def _start(entrant: Entrant, timeout: float) -> None:
+    candidate = entrant.candidate
+    bundle, backend, layout = candidate.bundle, candidate.backend, candidate.layout
+    if psutil.virtual_memory().available < 2 * bundle.size_bytes * layout.instances:
+        raise SystemFault(
+            "There is not enough free memory to load it beside the other candidates.",
+            "Race fewer at a time.",
+        )
+    # In a process of its own, so that the replay adds nothing to the candidate's peak memory.
+    if not is_checked(bundle, backend, candidate.environment):
+        with Worker(candidate.environment, layout.threads) as worker:
+            worker.send(check, bundle, backend.name).result(timeout)
+    for cpus in layout.cpus or [None] * layout.instances:
+        entrant.workers.append(Worker(candidate.environment, layout.threads, cpus))
+    settings = (bundle, backend.name, layout.threads, candidate.batch, candidate.length)
+    replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
+    patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
+    entrant.load_seconds = max(reply.result(patience) for reply in replies)
+
+
+def _take_turn(entrant: Entrant, seconds: float, timeout: float) -> None:
+    replies = [worker.send(timing.take_turn, seconds) for worker in entrant.workers]
+    turns = [reply.result(seconds + timeout) for reply in replies]
+    entrant.latencies += [latency for turn in turns for latency in turn.latencies]
+    calls_a_second = sum(len(turn.latencies) / turn.seconds for turn in turns)
+    entrant.rates.append(entrant.candidate.batch * calls_a_second)
+    entrant.peak_rss_bytes = sum(turn.peak_rss_bytes for turn in turns)

@@ -1,0 +1,111 @@
+"""The far end of a bench: one instance of one candidate, in its own process."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.backends import BACKENDS, Settings, Tensors
+from toolkit.backends.loading import blaming_the_model, open_unchecked
+from toolkit.backends.reference import read_cases
+from toolkit.backends.shapes import conform
+from toolkit.bundle import Bundle, TensorSpec
+
+_WARM_UP_CALLS = 3
+_WARM_UP_SECONDS = 0.3
+_SETTLE_STEP, _SETTLE_LIMIT = 0.01, 2.0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One instance's share of one round."""
+
+    latencies: list[float]
+    seconds: float
+    peak_rss_bytes: int
+
+
+def length_axis(spec: TensorSpec) -> bool:
+    """Whether this input is a table of tokens, whose second axis `--seq-len` sets."""
+    return len(spec.shape) == 2 and not spec.dtype.startswith("float")
+
+
+def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
+    """The first reference input, repeated to size. Dense kernels take as long on any values."""
+    tensors = {}
+    first = read_cases(bundle.path)[0].inputs
+    for spec in bundle.info.inputs:
+        value = first[spec.name]
+        if length and length_axis(spec):
+            value = np.resize(value[0], (1, length))
+        tensors[spec.name] = np.resize(value, (batch, *value.shape[1:])) if value.ndim else value
+    return conform(bundle.info, tensors)
+
+
+_call: Callable[[], object]
+
+
+def start(bundle: Bundle, backend_name: str, threads: int, batch: int, length: int | None) -> float:
+    """Load and warm up. Returns the seconds from the start of loading to the first answer."""
+    global _call
+    inputs = timing_inputs(bundle, batch, length)
+    backend = BACKENDS[backend_name]
+    with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
+        backend.import_runtime()
+        began = time.perf_counter()
+        session = open_unchecked(bundle, backend, Settings(threads, fixed_shapes=True))
+        _call = partial(session.infer, inputs)
+        _call()
+        load_seconds = time.perf_counter() - began
+        repeat(_call, _WARM_UP_SECONDS, _WARM_UP_CALLS)
+    settle()
+    return load_seconds
+
+
+def take_turn(seconds: float) -> Turn:
+    latencies, elapsed = timed_turn(_call, seconds)
+    return Turn(latencies, elapsed, peak_rss_bytes())
+
+
+def timed_turn(call: Callable[[], object], seconds: float) -> tuple[list[float], float]:
+    # The last candidate's weights fill the caches, and this one's threads are asleep.
+    first, _ = repeat(call, 0, 1)
+    # A call that outlasts the turn hides that cost, and is too dear to throw away.
+    result = (first, first[0]) if first[0] > seconds else repeat(call, seconds, 1)
+    settle()
+    return result
+
+
+def repeat(call: Callable[[], object], seconds: float, at_least: int) -> tuple[list[float], float]:
+    latencies: list[float] = []
+    began = last = time.perf_counter()
+    while last - began < seconds or len(latencies) < at_least:
+        call()
+        now = time.perf_counter()
+        latencies.append(now - last)
+        last = now
+    return latencies, last - began
+
+
+def settle() -> None:
+    """Wait until this process's threads stop spinning, so that the next one has the cores."""
+    deadline = time.monotonic() + _SETTLE_LIMIT
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(_SETTLE_STEP)
+        if time.process_time() - used < _SETTLE_STEP / 10:
+            return
+
+
+def peak_rss_bytes() -> int:
+    # On Linux, getrusage would also count what the parent held when it started this process.
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

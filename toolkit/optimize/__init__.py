@@ -1,0 +1,1 @@
+"""Bundle -> Bundle: export and quantize. Nothing here takes a timing."""

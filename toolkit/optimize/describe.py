@@ -1,0 +1,162 @@
+"""What a user says about a model, and saving it in the model's Bundle."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from toolkit.bundle import (
+    TOKENIZER_FILE,
+    Bundle,
+    BundleInfo,
+    TensorSpec,
+    TextRecipe,
+    write_labels,
+)
+from toolkit.data import read_class_names
+from toolkit.errors import InputError, suggest
+from toolkit.files import file_digest
+from toolkit.tasks import task_name, task_of
+from toolkit.tasks.classify import class_count
+from toolkit.tasks.image_recipes import NAMED_RECIPES, recipe_from_config
+from toolkit.tasks.text_classification import read_tokenizer
+
+_MAX_CONFIG_BYTES = 1 << 20
+_DEFAULT_MAX_LENGTH = 512
+_PAD_TOKENS = ("[PAD]", "<pad>")
+
+
+@dataclass(frozen=True)
+class Description:
+    """The options that describe a model. Each overrides what the model says of itself."""
+
+    task: str | None = None
+    labels: str | Path | None = None
+    input_name: str | None = None
+    output_name: str | None = None
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    preprocess: str | Path | None = None
+    max_length: int | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """The options that are set, with each file replaced by its content."""
+        given = {name: value for name, value in vars(self).items() if value}
+        if self.task:
+            given["task"] = task_name(self.task)
+        if self.labels:
+            given["labels"] = read_class_names(Path(self.labels))
+        if self.preprocess and self.preprocess not in NAMED_RECIPES:
+            given["preprocess"] = file_digest(_preprocess_file(self.preprocess))
+        return given
+
+
+def apply_description(folder: Path, info: BundleInfo, description: Description) -> BundleInfo:
+    """Write the described labels and tokenizer into `folder`, and return the amended `info`."""
+    changes: dict[str, Any] = {"inputs": _reshaped(info.inputs, description.shapes)}
+    if description.labels:
+        write_labels(folder, read_class_names(Path(description.labels)))
+    if description.input_name:
+        changes["input_name"] = _spec_named(description.input_name, info.inputs, "input").name
+    if description.output_name:
+        changes["output_name"] = _spec_named(description.output_name, info.outputs, "output").name
+    if description.preprocess:
+        changes |= _preprocessing(folder, description.preprocess, info)
+    if description.task:
+        changes["task"] = task_name(description.task)
+    info = info.model_copy(update=changes)
+    if description.max_length:
+        if info.text is None:
+            raise InputError(
+                f"--max-length is for text, and {info.name} has no tokenizer.",
+                "Leave it out, or give --preprocess a tokenizer.json.",
+            )
+        text = info.text.model_copy(update={"max_length": description.max_length})
+        info = info.model_copy(update={"text": text})
+    return info
+
+
+def check_description(bundle: Bundle) -> None:
+    """Refuse a description that does not fit the model."""
+    if bundle.info.image or bundle.info.text:
+        task_of(bundle)
+    labels = bundle.labels()
+    if labels and len(labels) != (count := class_count(bundle)):
+        raise InputError(
+            f"There are {len(labels):,} labels, but {bundle.info.name} scores {count:,} classes.",
+            "Give --labels one name for each class, in the model's order.",
+        )
+
+
+def _preprocess_file(preprocess: str | Path) -> Path:
+    path = Path(preprocess)
+    if path.is_dir():
+        inside = (path / name for name in (TOKENIZER_FILE, "preprocessor_config.json"))
+        path = next((file for file in inside if file.is_file()), path)
+    if not path.is_file():
+        raise InputError(
+            f"--preprocess {preprocess} is not a recipe, a preprocessor_config.json or a "
+            "tokenizer.json.",
+            suggest(str(preprocess), NAMED_RECIPES),
+        )
+    return path
+
+
+def _preprocessing(folder: Path, preprocess: str | Path, info: BundleInfo) -> dict[str, Any]:
+    recipe = NAMED_RECIPES.get(str(preprocess))
+    if recipe is None:
+        path = _preprocess_file(preprocess)
+        config = _small_json_object(path)
+        if config is None or "model" in config:
+            tokenizer = read_tokenizer(path)
+            shutil.copyfile(path, folder / TOKENIZER_FILE)
+            text = TextRecipe(
+                max_length=info.text.max_length if info.text else _DEFAULT_MAX_LENGTH,
+                pad_id=next(filter(None, map(tokenizer.token_to_id, _PAD_TOKENS)), 0),
+            )
+            return {"text": text, "task": info.task or "text-classification"}
+        recipe = recipe_from_config(config, path)
+    return {"image": recipe, "task": info.task or "image-classification"}
+
+
+def _small_json_object(path: Path) -> dict[str, Any] | None:
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        return None
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise InputError(
+            f"{path} is not a JSON object.",
+            "Give --preprocess a preprocessor_config.json or a tokenizer.json.",
+        )
+    return document
+
+
+def _spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
+    for spec in specs:
+        if spec.name == name:
+            return spec
+    raise InputError(
+        f"The model has no {side} named {name!r}.", f"Its {side}s are {', '.join(map(str, specs))}."
+    )
+
+
+def _reshaped(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
+) -> tuple[TensorSpec, ...]:
+    """The inputs with their free dimensions filled in. The batch axis stays free."""
+    specs = {spec.name: spec for spec in inputs}
+    for name, shape in shapes.items():
+        spec = _spec_named(name, inputs, "input")
+        if len(shape) != len(spec.shape) or any(
+            spec.fixed(axis) not in (None, size) for axis, size in enumerate(shape)
+        ):
+            raise InputError(
+                f"The shape {'x'.join(map(str, shape))} does not fit the input {spec}.",
+                "Give --shape a size for every axis, keeping those that are fixed.",
+            )
+        specs[name] = spec.model_copy(update={"shape": (*spec.shape[:1], *shape[1:])})
+    return tuple(specs.values())

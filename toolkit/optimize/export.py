@@ -1,0 +1,237 @@
+"""A Hugging Face model folder -> a float Bundle. This runs in the torch build.
+
+The Bundle's reference outputs are the source model's own, at shapes that the trace never saw, so
+replaying them checks the export.
+"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from toolkit.backends import Tensors
+from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.reference import record_cases, write_cases
+from toolkit.bundle import (
+    MODEL_FILES,
+    TOKENIZER_FILE,
+    Bundle,
+    BundleInfo,
+    Source,
+    TensorSpec,
+    TextRecipe,
+    seal,
+    write_labels,
+)
+from toolkit.errors import InputError, explain, first_words
+from toolkit.optimize.graph import all_nodes
+from toolkit.optimize.onnx_files import is_convolutional
+from toolkit.tasks import task_of
+from toolkit.tasks.image_classification import made_up_photo
+from toolkit.tasks.image_recipes import apply_recipe, recipe_from_config
+
+_OPSET = 20
+_OUTPUT = "logits"
+# Tracing takes a dimension of 1 for a constant. No reference case has these sizes.
+_TRACE_BATCH, _TRACE_LENGTH = 2, 9
+_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+
+
+def export(
+    checkpoint: Path, folder: Path, name: str, task: str, source: Source, model_format: str
+) -> Bundle:
+    from toolkit.backends.torch import TorchSession
+
+    try:
+        model = _load_model(checkpoint, task, model_format)
+        is_image = task == "image-classification"
+        feeding = _image_parts(checkpoint) if is_image else _text_parts(checkpoint, folder, model)
+    except Exception as error:
+        raise explain(error) or InputError(
+            f"{source.name} could not be loaded: {first_words(error)}",
+            "It needs config.json, intact safetensors weights, and its tokenizer or "
+            "preprocessor_config.json.",
+        ) from error
+    config = model.config
+    write_labels(folder, tuple(str(config.id2label[index]) for index in range(config.num_labels)))
+    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    info = BundleInfo(
+        name=name,
+        variant="float",
+        format=model_format,
+        model_file=MODEL_FILES[model_format],
+        source=source,
+        task=task,
+        outputs=(TensorSpec(name=_OUTPUT, dtype="float32", shape=("batch", config.num_labels)),),
+        activation="sigmoid" if independent else "softmax",
+        **feeding,
+    )
+    draft, module = Bundle(folder, info), _with_named_tensors(model)
+    inputs = task_of(draft).reference_inputs()
+    write_cases(folder, record_cases(TorchSession(module), inputs))
+    example = _trace_example(inputs[1])
+    with blaming_the_model(f"export {name}"):
+        if model_format == "torch":
+            _write_torch(module, example, draft)
+        else:
+            info = info.model_copy(update={"convolutional": _write_onnx(module, example, draft)})
+    return seal(folder, info)
+
+
+def _load_model(checkpoint: Path, task: str, model_format: str) -> Any:
+    import torch
+    import transformers
+
+    options = {**_LOCAL, "use_safetensors": True, "dtype": torch.float32}
+    if model_format == "onnx":
+        # The fused attention operator is exported with guards against NaN that cost time.
+        options["attn_implementation"] = "eager"
+    loader = {
+        "image-classification": transformers.AutoModelForImageClassification,
+        "text-classification": transformers.AutoModelForSequenceClassification,
+    }[task]
+    model, report = loader.from_pretrained(checkpoint, output_loading_info=True, **options)
+    # transformers fills what is missing with random numbers.
+    if missing := sorted(k for k in report["missing_keys"] if "num_batches_tracked" not in k):
+        raise ValueError(f"its weights lack {missing[0]}, so it is not trained for {task}.")
+    return model.eval().requires_grad_(False)
+
+
+def _image_parts(checkpoint: Path) -> dict[str, Any]:
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil", **_LOCAL)
+    recipe = recipe_from_config(processor.to_dict(), "its preprocessor_config.json")
+    photo = made_up_photo(0)
+    theirs = np.asarray(processor(photo)["pixel_values"][0])
+    ours = apply_recipe(recipe, photo).transpose(2, 0, 1)
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-4):
+        raise InputError(
+            f"{type(processor).__name__} does more to a photo than resize, crop and scale it.",
+            "Export the model to ONNX yourself, with those steps in the graph.",
+        )
+    spec = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", *ours.shape))
+    return {"image": recipe, "inputs": (spec,)}
+
+
+def _text_parts(checkpoint: Path, folder: Path, model: Any) -> dict[str, Any]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, **_LOCAL)
+    # Given no vocabulary file, transformers makes a tokenizer of only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError("its tokenizer's vocabulary is missing.")
+    tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE))
+    names = ["input_ids", "attention_mask"]
+    if "token_type_ids" in tokenizer.model_input_names and hasattr(model.config, "type_vocab_size"):
+        names.append("token_type_ids")
+    positions = getattr(model.config, "max_position_embeddings", 512)
+    text = TextRecipe(
+        max_length=min(tokenizer.model_max_length, positions), pad_id=tokenizer.pad_token_id or 0
+    )
+    specs = (TensorSpec(name=name, dtype="int64", shape=("batch", "length")) for name in names)
+    return {"text": text, "inputs": tuple(specs)}
+
+
+def _with_named_tensors(model: Any) -> Any:
+    """By position, inputs can reach the wrong parameters without any error."""
+    import torch
+
+    class Named(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        # Spelt out, as torch.export cannot give free dimensions to **inputs.
+        def forward(
+            self,
+            pixel_values: Any = None,
+            input_ids: Any = None,
+            attention_mask: Any = None,
+            token_type_ids: Any = None,
+        ) -> dict[str, Any]:
+            given = {
+                "pixel_values": pixel_values,
+                "input_ids": input_ids,
+                "attention_mask": attention_mask,
+                "token_type_ids": token_type_ids,
+            }
+            inputs = {name: value for name, value in given.items() if value is not None}
+            return {_OUTPUT: self.model(**inputs).logits}
+
+    return Named().eval()
+
+
+def _trace_example(padded_batch: Tensors) -> dict[str, Any]:
+    import torch
+
+    example = {name: value[:_TRACE_BATCH] for name, value in padded_batch.items()}
+    return {
+        name: torch.tensor(value[:, :_TRACE_LENGTH] if value.ndim == 2 else value).contiguous()
+        for name, value in example.items()
+    }
+
+
+def _trace(module: Any, example: dict[str, Any], info: BundleInfo) -> Any:
+    import torch
+
+    free = {
+        spec.name: {
+            a: torch.export.Dim.DYNAMIC for a in range(len(spec.shape)) if not spec.fixed(a)
+        }
+        for spec in info.inputs
+    }
+    return torch.export.export(module, (), example, dynamic_shapes=free)
+
+
+def _write_torch(module: Any, example: dict[str, Any], draft: Bundle) -> None:
+    import torch
+
+    program = _trace(module, example, draft.info)
+    # Stack traces hold this machine's paths.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    with draft.model_path.open("wb") as stream:
+        torch.export.save(program, stream)
+
+
+def _write_onnx(module: Any, example: dict[str, Any], draft: Bundle) -> bool:
+    import torch
+
+    model = torch.onnx.export(
+        _trace(module, example, draft.info),
+        input_names=list(example),
+        output_names=[_OUTPUT],
+        opset_version=_OPSET,
+        verbose=False,
+    ).model_proto
+    _tidy(model, draft.info)
+    draft.model_path.write_bytes(model.SerializeToString())
+    return is_convolutional(model)
+
+
+def _tidy(model: onnx.ModelProto, info: BundleInfo) -> None:
+    """Drop the exporter's notes, and give tensors the steady names that activation ranges use."""
+    graph = model.graph
+    del graph.value_info[:], graph.metadata_props[:]
+    for item in (*graph.input, *graph.output, *graph.initializer, *all_nodes(graph)):
+        del item.metadata_props[:]
+    specs = {spec.name: spec for spec in (*info.inputs, *info.outputs)}
+    for value in (*graph.input, *graph.output):
+        for dim, size in zip(
+            value.type.tensor_type.shape.dim, specs[value.name].shape, strict=True
+        ):
+            if isinstance(size, str) and dim.dim_param:
+                dim.dim_param = size
+    seen: Counter[str] = Counter()
+    names = {}
+    for node in graph.node:
+        for name in node.output:
+            if name and name != _OUTPUT:
+                names[name] = f"{node.op_type}.{seen[node.op_type]}"
+                seen[node.op_type] += 1
+    for node in all_nodes(graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]

@@ -1,0 +1,1 @@
+"""Names and files -> Bundles, by chaining export and optimize jobs; and the store."""

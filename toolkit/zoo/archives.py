@@ -1,0 +1,86 @@
+"""Bundles outside the store: writing one to `--output`, and reading one from a zip."""
+
+import shutil
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from toolkit.bundle import INFO_FILE, Bundle, open_bundle, write_info
+from toolkit.errors import InputError
+from toolkit.files import file_digest, home, staged
+from toolkit.zoo.store import accuracy_of, stored
+
+MAX_ZIP_BYTES = 8 << 30
+MAX_ZIP_FILES = 100
+
+_MODEL_SUFFIXES = {".onnx": "onnx", ".pt2": "torch"}
+
+
+def format_of_output(output: Path) -> str | None:
+    return _MODEL_SUFFIXES.get(output.suffix.lower())
+
+
+def check_output(output: Path, force: bool, model: Path) -> None:
+    """Refuse, before any work is done, an output that would destroy something."""
+    if not output.exists():
+        return
+    keep = (Path.cwd(), Path.home(), home(), model)
+    if output.is_dir() and (
+        held := [p for p in keep if p.resolve().is_relative_to(output.resolve())]
+    ):
+        raise InputError(
+            f"Replacing {output} would delete {held[0]}.", "Give --output a folder of its own."
+        )
+    if not output.is_dir() and not output.is_file():
+        raise InputError(f"{output} is not a file or a folder.", "Give --output another path.")
+    if not force and (output.is_file() or any(output.iterdir())):
+        raise InputError(f"{output} already exists.", "Add --force to replace it.")
+
+
+def write_output(bundle: Bundle, output: Path) -> None:
+    """Write a folder, a .zip, or the bare model file, as the suffix says."""
+    info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
+    with staged(output.resolve()) as spare:
+        if format_of_output(output):
+            shutil.copyfile(bundle.model_path, spare)
+        elif output.suffix.lower() == ".zip":
+            with zipfile.ZipFile(spare, "w") as archive:
+                archive.writestr(INFO_FILE, info.model_dump_json(indent=2))
+                for name in info.files:
+                    archive.write(bundle.path / name, name)
+        else:
+            bundle.copy_files(spare)
+            write_info(spare, info)
+
+
+def from_zip(path: Path) -> Bundle:
+    def unpack(folder: Path) -> Bundle:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                for member in _bundle_members(path, archive):
+                    # Only the last part of a name is used, so nothing lands outside the folder.
+                    target = folder / PurePosixPath(member.filename).name
+                    with archive.open(member) as source, target.open("wb") as copy:
+                        shutil.copyfileobj(source, copy)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise InputError(f"{path} is damaged: {error}.", "Copy it again.") from None
+        return open_bundle(folder, shown_as=path)
+
+    return stored(path.stem, ["zip", file_digest(path)], unpack)
+
+
+def _bundle_members(path: Path, archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    files = {PurePosixPath(m.filename): m for m in archive.infolist() if not m.is_dir()}
+    roots = [name.parent for name in files if name.name == INFO_FILE]
+    if len(roots) != 1:
+        raise InputError(
+            f"{path} holds {len(roots)} Bundles, not one.",
+            "Unpack it, and give the path of the model inside.",
+        )
+    members = [m for name, m in files.items() if name.parent == roots[0] and name.name != ".."]
+    if len(members) > MAX_ZIP_FILES or sum(m.file_size for m in members) > MAX_ZIP_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {MAX_ZIP_FILES} files or {MAX_ZIP_BYTES >> 30} GiB.",
+            "If you trust it, unpack it and give the folder.",
+        )
+    return members

@@ -1,0 +1,102 @@
+"""Hugging Face checkpoints, from the zoo, the Hub or a folder -> float Bundles."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from toolkit.backends import BACKENDS, default_backend
+from toolkit.backends.loading import reference_deviation
+from toolkit.bundle import Bundle, Source
+from toolkit.errors import InputError, SystemFault
+from toolkit.files import file_digest
+from toolkit.optimize.export import export
+from toolkit.runners.ready import run_job
+from toolkit.zoo import hub
+from toolkit.zoo.manifests import Entry
+from toolkit.zoo.store import stored
+
+# Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
+EXPORT_VERSION = 1
+EXPORT_TOLERANCE = 1e-3
+
+_HEADS = {
+    "ForImageClassification": "image-classification",
+    "ForSequenceClassification": "text-classification",
+}
+
+
+def from_entry(entry: Entry, model_format: str) -> Bundle:
+    source = Source(name=entry.source, revision=entry.revision, license=entry.license)
+
+    def fetch() -> Path:
+        return hub.download_pinned(entry.source, entry.revision, entry.files)
+
+    return _exported(entry.name, entry.task, source, entry.files, fetch, model_format)
+
+
+def from_hub(repository: str, revision: str | None, model_format: str) -> Bundle:
+    # Refuse a model of another kind before fetching its weights.
+    _task_of(hub.download_checkpoint(repository, revision, ("config.json",)), repository)
+    folder = hub.download_checkpoint(repository, revision, hub.CHECKPOINT_PATTERNS)
+    return from_folder(folder, Source(name=repository, revision=folder.name), model_format)
+
+
+def from_folder(folder: Path, source: Source, model_format: str) -> Bundle:
+    task = _task_of(folder, source.name)
+    files = {path for pattern in hub.CHECKPOINT_PATTERNS for path in folder.glob(pattern)}
+    if not any(path.suffix == ".safetensors" for path in files):
+        raise InputError(
+            f"{source.name} has no model.safetensors.",
+            "Save it with transformers' save_pretrained; pickled weights are not loaded.",
+        )
+    checksums = {path.name: file_digest(path) for path in files}
+    name = source.name.rsplit("/", 1)[-1]
+    return _exported(name, task, source, checksums, lambda: folder, model_format)
+
+
+def _task_of(folder: Path, shown_name: str) -> str:
+    try:
+        architecture = str(json.loads((folder / "config.json").read_bytes())["architectures"][0])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(
+            f"{shown_name} has no config.json that names its architecture.",
+            "Save it with transformers' save_pretrained, or export it to ONNX.",
+        ) from None
+    for head, task in _HEADS.items():
+        if architecture.endswith(head):
+            return task
+    raise InputError(
+        f"{shown_name} is a {architecture}; only image and text classifiers can be exported.",
+        "Export it to ONNX yourself, and give toolkit the .onnx file.",
+    )
+
+
+def _exported(
+    name: str,
+    task: str,
+    source: Source,
+    checksums: dict[str, str],
+    fetch: Callable[[], Path],
+    model_format: str,
+) -> Bundle:
+    def make(folder: Path) -> Bundle:
+        checkpoint = fetch()
+        bundle = run_job(
+            f"Exporting {name} to {model_format}",
+            BACKENDS["torch"],
+            export,
+            *(checkpoint, folder, name, task, source, model_format),
+        )
+        backend = default_backend(model_format)
+        title = "Checking the export against the source model"
+        found = run_job(title, backend, reference_deviation, bundle, backend.name)
+        if not found <= EXPORT_TOLERANCE:
+            raise SystemFault(
+                f"The export of {name} is wrong: at new shapes it differs from the source model by "
+                f"{found:.2g} of the outputs' spread, and the tolerance is {EXPORT_TOLERANCE}.",
+                "Export it to ONNX yourself, and give toolkit the .onnx file.",
+            )
+        return bundle
+
+    recipe = ["export", EXPORT_VERSION, model_format, name, source.model_dump(), checksums]
+    return stored(f"{name} float {model_format}", recipe, make)

@@ -1,0 +1,54 @@
+"""The store: Bundles under TOOLKIT_HOME, each keyed by the content that it was made from."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from toolkit import progress
+from toolkit.bundle import Accuracy, Bundle, open_bundle
+from toolkit.errors import InputError
+from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
+
+
+def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle:
+    """The Bundle that `recipe` identifies. If it is absent or damaged, `make` fills a new folder.
+
+    `label` only makes the folder's name readable.
+    """
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[:60]}-{value_digest(recipe)[:16]}"
+    folder = home() / "store" / name
+    with suppress(InputError):
+        return open_bundle(folder)
+    with locked(name, f"making {label}"):
+        with suppress(InputError):
+            return open_bundle(folder)
+        if folder.exists():
+            progress.warn(f"The stored {label} is damaged, so it is being made again.")
+        for leftover in folder.parent.glob(f".{name}.*"):
+            remove(leftover)
+        with staged(folder) as spare:
+            spare.mkdir()
+            info = make(spare).info
+    return Bundle(folder, info)
+
+
+def record_accuracy(bundle: Bundle, accuracy: Accuracy) -> None:
+    """Keep a measurement beside the store, unless one on more samples is there already."""
+    known = accuracy_of(bundle)
+    if known is None or known.samples <= accuracy.samples:
+        with suppress(OSError):
+            write_atomically(_evidence_file(bundle), accuracy.model_dump_json())
+
+
+def accuracy_of(bundle: Bundle) -> Accuracy | None:
+    try:
+        return Accuracy.model_validate_json(_evidence_file(bundle).read_bytes())
+    except (OSError, ValidationError):
+        return bundle.info.accuracy
+
+
+def _evidence_file(bundle: Bundle) -> Path:
+    return home() / "evidence" / f"{bundle.checksum}.json"
