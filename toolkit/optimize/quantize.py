@@ -16,6 +16,7 @@ from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal
 from toolkit.errors import InputError
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration, measure_ranges
+from toolkit.optimize.first_token import keep_first_token
 from toolkit.optimize.graph import all_nodes, opset
 from toolkit.optimize.import_onnx import record_references
 from toolkit.optimize.onnx_files import read_model
@@ -74,6 +75,7 @@ def quantize(
             )
     if data and (count := quantize_convolutions(model, ranges, bits)):
         steps.append(f"static scales for {_plural(count, 'convolution')}")
+    first_only = keep_first_token(model)
     if count := quantize_products(model, bits):
         steps.append(f"per-row scales for {_plural(count, 'matrix product')}")
     if not steps:
@@ -81,6 +83,8 @@ def quantize(
             f"{info.name} has no float32 convolution or large matrix product to quantize.",
             "Use --variant float.",
         )
+    if first_only:
+        steps.append(f"the last {first_only} for the first token only")
 
     quantization = Quantization(recipe=", ".join(steps), weight_bits=bits, calibration=data)
     changes = {"quantization": quantization, "target": target, "parent": bundle.checksum}

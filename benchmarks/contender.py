@@ -1,0 +1,88 @@
+"""One side of a speed benchmark, in its own process. The peers use none of toolkit's code.
+
+    python contender.py KIND MODEL INPUTS.npz THREADS
+
+For each line of seconds on stdin, it runs that long and prints the median seconds a call.
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def source_model(checkpoint: str, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    import torch
+    import transformers
+
+    kind = "Image" if "pixel_values" in inputs else "Sequence"
+    model = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(checkpoint)
+    return model.eval(), {name: torch.from_numpy(value) for name, value in inputs.items()}
+
+
+def write_plain_export(checkpoint: str, inputs: dict[str, Any], path: Path) -> None:
+    """torch.onnx.export with its defaults, and free dimensions."""
+    import torch
+
+    model, tensors = source_model(checkpoint, {k: v.repeat(2, 0) for k, v in inputs.items()})
+    free = {0: "batch"} if "pixel_values" in inputs else {0: "batch", 1: "length"}
+    shapes = dict.fromkeys(tensors, free)
+    torch.onnx.export(model, (), path, kwargs=tensors, dynamic_shapes=shapes, verbose=False)
+
+
+def prepare(kind: str, model: str, inputs: dict[str, Any], threads: int) -> Callable[[], object]:
+    if kind == "toolkit":
+        import toolkit
+
+        loaded = toolkit.load(model, threads=threads)
+        return lambda: loaded.infer(inputs)
+    if kind == "onnxruntime":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(model, options)
+        return lambda: session.run(None, inputs)
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    module, tensors = source_model(model, inputs)
+    return lambda: module(**tensors)
+
+
+def median_seconds(call: Callable[[], object], seconds: float) -> float:
+    call()
+    times: list[float] = []
+    while sum(times) < seconds or len(times) < 3:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    # Thread pools spin for a while after a call, which would slow whoever is next.
+    for _ in range(200):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            break
+    return statistics.median(times)
+
+
+def main(kind: str, model: str, inputs_file: str, last: str) -> None:
+    inputs = dict(np.load(inputs_file))
+    if kind == "export":
+        write_plain_export(model, inputs, Path(last))
+        return
+    call = prepare(kind, model, inputs, int(last))
+    for line in sys.stdin:
+        print(median_seconds(call, float(line)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

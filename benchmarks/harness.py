@@ -1,0 +1,42 @@
+"""What the benchmarks share: interleaved rounds, and printing a ratio against its target."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+
+import toolkit
+from toolkit.measure.statistics import paired_ratio
+
+
+def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Take each measure once a round, in a new order each time."""
+    samples: dict[str, list[float]] = {name: [] for name in measures}
+    order, shuffle = list(measures), random.Random(0).shuffle
+    for _ in range(rounds):
+        shuffle(order)
+        for name in order:
+            samples[name].append(measures[name]())
+    return samples
+
+
+def heading(title: str) -> None:
+    print(f"\n{title}  [{toolkit.detect().summary()}]", flush=True)
+
+
+def report(
+    label: str,
+    values: Sequence[float],
+    references: Sequence[float],
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> bool:
+    """Print values / references with its 95% interval. Returns whether the target is met."""
+    ratio = paired_ratio(values, references)
+    met = (at_least or 0) <= ratio.value <= (at_most or ratio.value)
+    target = f"at least {at_least:.3g}" if at_least else at_most and f"at most {at_most:.3g}"
+    verdict = f"  {target}: {'met' if met else 'MISSED'}" if target else ""
+    print(
+        f"  {label:<44}{ratio.value:7.3f} ({ratio.low:.3f} to {ratio.high:.3f}){verdict}",
+        flush=True,
+    )
+    return met

@@ -1,0 +1,129 @@
+"""int8 against ONNX Runtime float and torch eager, and `infer` against a bare session.
+
+    python benchmarks/speed.py
+
+Batch 1, the same threads on all sides. Run it on an otherwise idle machine.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import heading, interleave, report
+
+import toolkit
+from toolkit.backends import BACKENDS, Tensors
+from toolkit.bundle import Bundle
+from toolkit.hardware import default_threads
+from toolkit.measure.timing import timing_inputs
+from toolkit.runners.ready import ready_environment
+from toolkit.tasks.text_classification import TextClassification
+from toolkit.zoo.hub import download_pinned
+from toolkit.zoo.manifests import entries
+
+CONTENDER = Path(__file__).with_name("contender.py")
+SHORT_SENTENCE = "It is a lovely film with a big heart."
+THREADS = default_threads(toolkit.detect())
+
+
+@dataclass(frozen=True)
+class Side:
+    kind: str
+    model: Path
+
+    def command(self, inputs: Path, last: object) -> list[str]:
+        in_torch = self.kind in ("torch", "export")
+        python = ready_environment(BACKENDS["torch"]).python if in_torch else sys.executable
+        return [str(part) for part in (python, CONTENDER, self.kind, self.model, inputs, last)]
+
+
+def race(
+    sides: Mapping[str, Side], inputs: Path, rounds: int, seconds: float
+) -> dict[str, list[float]]:
+    def turn(process: "subprocess.Popen[str]") -> float:
+        assert process.stdin and process.stdout
+        print(seconds, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with ExitStack() as stack:
+        turns = {}
+        for name, side in sides.items():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = subprocess.Popen(side.command(inputs, THREADS), text=True, **pipes)
+            turns[name] = partial(turn, stack.enter_context(process))
+            turns[name]()
+        times = interleave(turns, rounds)
+    medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
+    print(f"  {', '.join(medians)}")
+    return times
+
+
+def compare(
+    title: str, bundle: Bundle, inputs: Tensors, folder: Path, targets: Mapping[str, float]
+) -> list[bool]:
+    entry = entries()[bundle.info.name]
+    checkpoint = download_pinned(entry.source, entry.revision, entry.files)
+    saved, plain = folder / "inputs.npz", folder / f"{entry.name}.onnx"
+    np.savez(saved, **inputs)
+    if not plain.exists():
+        command = Side("export", checkpoint).command(saved, plain)
+        subprocess.run(command, check=True, capture_output=True)
+
+    heading(f"{title}, {THREADS} threads")
+    ours = Side("toolkit", bundle.path)
+    peers = {
+        "ONNX Runtime float": Side("onnxruntime", plain),
+        "torch eager": Side("torch", checkpoint),
+    }
+    times = race({"int8": ours, "copy": ours, **peers}, saved, rounds=50, seconds=0.2)
+    met = [
+        report(f"speed against {peer}", times[peer], times["int8"], at_least=targets.get(peer))
+        for peer in peers
+    ]
+    report("control: against its own copy", times["copy"], times["int8"])
+    if "overhead" in targets:
+        bare = Side("onnxruntime", bundle.model_path)
+        times = race({"infer": ours, "bare": bare, "copy": bare}, saved, rounds=200, seconds=0.05)
+        label = "time of infer against a bare session"
+        met.append(report(label, times["infer"], times["bare"], at_most=targets["overhead"]))
+        report("control: a bare session against its copy", times["copy"], times["bare"])
+    return met
+
+
+def main() -> bool:
+    resnet, bert = (toolkit.get(n, variant="int8").bundle for n in ("resnet50", "distilbert-sst2"))
+    short = TextClassification(bert).prepare([SHORT_SENTENCE])
+    cases = [
+        (
+            "resnet50",
+            resnet,
+            timing_inputs(resnet, 1, None),
+            {"ONNX Runtime float": 1.6, "torch eager": 3, "overhead": 1.03},
+        ),
+        (
+            "distilbert-sst2, 128 tokens",
+            bert,
+            timing_inputs(bert, 1, 128),
+            {"ONNX Runtime float": 1.6},
+        ),
+        (
+            f"distilbert-sst2, a sentence of {short['input_ids'].size} tokens",
+            bert,
+            short,
+            {"torch eager": 5, "overhead": 1.03},
+        ),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        met = [compare(*case[:3], Path(folder), case[3]) for case in cases]
+    return all(map(all, met))
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
