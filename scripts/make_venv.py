@@ -1,0 +1,53 @@
+"""Install this checkout into a virtual environment, for the Makefile.
+
+python scripts/make_venv.py FOLDER [EXTRA]
+"""
+
+import subprocess
+import sys
+import venv
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def pip_for(folder: Path) -> list[str]:
+    """Debian and Ubuntu ship a Python that cannot put pip in an environment; use theirs then."""
+    python = str(folder / "bin" / "python")
+    has_own = any(folder.glob("lib/python*/site-packages/pip"))
+    can_add = find_spec("ensurepip") is not None
+    if not (has_own or can_add or find_spec("pip")):
+        sys.exit("This Python has no pip. On Debian or Ubuntu: apt install python3-venv")
+    if not has_own:
+        venv.create(folder, symlinks=True, with_pip=can_add)
+    return (
+        [python, "-m", "pip"]
+        if has_own or can_add
+        else [sys.executable, "-m", "pip", "--python", python]
+    )
+
+
+def main(folder: str, extra: str = "") -> int:
+    print(f"Installing toolkit into {folder} ...", flush=True)
+    project = f".[{extra}]" if extra else "."
+    command = [
+        *pip_for(Path(folder)),
+        "install",
+        "--disable-pip-version-check",
+        "--editable",
+        project,
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as pip:
+        lines = []
+        for line in pip.stdout or ():
+            lines.append(line)
+            if line.startswith(("Collecting", "Installing")):
+                print(" ", " ".join(line.split()[:2]).replace("collected", "packages"), flush=True)
+    if pip.returncode:
+        sys.stderr.writelines(lines[-20:])
+    return pip.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

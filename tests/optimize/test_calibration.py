@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from tests import models
+from toolkit.errors import InputError
+from toolkit.optimize.calibration import measure_ranges
+
+
+def range_of(rows):
+    model = models.dense(np.eye(rows.shape[1], 1))
+    inputs = ({"x": row[None].astype(np.float32)} for row in rows)
+    return measure_ranges(model, ["x"], inputs, len(rows))["x"]
+
+
+def squared_error(values, low, high):
+    step = (high - low) / 255
+    return np.mean((np.clip(np.rint(values / step) * step, low, high) - values) ** 2)
+
+
+def test_an_even_spread_is_not_clipped():
+    rows = np.random.default_rng(0).uniform(-2, 6, (20, 500))
+    assert range_of(rows) == pytest.approx((-2, 6), rel=0.01)
+
+
+def test_a_long_tail_is_clipped_about_where_brute_force_would():
+    rows = np.random.default_rng(0).exponential(1, (200, 20_000))
+    low, high = range_of(rows)
+    best = min(squared_error(rows, 0, limit) for limit in np.linspace(8, rows.max(), 12))
+    assert low == 0
+    assert squared_error(rows, low, high) < 1.05 * best < squared_error(rows, 0, rows.max())
+
+
+def test_the_order_of_samples_does_not_matter():
+    rows = np.random.default_rng(0).normal(size=(30, 100)) * np.arange(1, 31)[:, None]
+    assert range_of(rows) == range_of(rows[::-1])
+
+
+def test_nan_is_reported():
+    with pytest.raises(InputError, match="NaN"):
+        range_of(np.array([[1.0, np.nan]]))

@@ -1,0 +1,93 @@
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+import toolkit
+from tests import models
+from toolkit.data import Columns
+from toolkit.errors import InputError
+from toolkit.inference.predict import run
+
+DEFAULTS = {"variant": None, "backend": None, "calibration": None, "columns": Columns()}
+
+
+@pytest.mark.parametrize("keep", [0, 40, 900])
+def test_a_cut_off_file_is_reported(colours, tmp_path, keep):
+    (tmp_path / "cut.onnx").write_bytes(colours.model.read_bytes()[:keep])
+    with pytest.raises(InputError, match=r"cut\.onnx is damaged"):
+        toolkit.get(tmp_path / "cut.onnx")
+
+
+def test_an_unknown_operator_is_named(tmp_path):
+    model = models.build([models.node("Frobnicate", ["x"], ["y"])], {"x": [1]}, {"y": [1]}, {})
+    with pytest.raises(InputError, match="Frobnicate"):
+        toolkit.get(models.save(model, tmp_path / "odd.onnx"))
+
+
+def test_weights_in_a_second_file_are_part_of_the_key(tmp_path):
+    def answer(factor):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        model = models.dense(np.eye(32) * factor)
+        onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+        return toolkit.load(tmp_path / "m.onnx").infer({"x": np.ones((1, 32))})["y"][0, 0]
+
+    assert [answer(2), answer(3)] == [2, 3]
+    (tmp_path / "weights").unlink()
+    with pytest.raises(InputError, match="weights, which is missing"):
+        toolkit.get(tmp_path / "m.onnx")
+
+
+def test_a_free_image_size_is_asked_for(tmp_path):
+    path = models.save(models.colour_net(side="side"), tmp_path / "free.onnx")
+    with pytest.raises(InputError, match="--shape photo=1x3x224x224"):
+        toolkit.get(path)
+    got = toolkit.get(path, shapes={"photo": (1, 3, 20, 24)})
+    assert got.bundle.info.inputs[0].shape == ("batch", 3, 20, 24)
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ({"input_name": "image"}, "no input named 'image'.*photo"),
+        ({"output_name": "logits"}, "no output named 'logits'.*scores"),
+        ({"preprocess": "imagenet"}, "224x224.*batchx3x16x16"),
+        ({"preprocess": "imagnet"}, "Did you mean 'imagenet'"),
+        ({"task": "image-clasification"}, "Did you mean 'image-classification'"),
+        ({"shapes": {"photo": (1, 3, 8, 8)}}, "does not fit"),
+        ({"max_length": 9}, "no tokenizer"),
+    ],
+)
+def test_a_description_that_does_not_fit_is_refused(colours, description, message):
+    with pytest.raises(InputError, match=message):
+        toolkit.get(colours.model, **description)
+
+
+def test_labels_must_be_as_many_as_the_classes(colours, words):
+    with pytest.raises(InputError, match=r"2 labels.*3 classes"):
+        toolkit.get(colours.model, labels=words.description["labels"])
+
+
+def test_preprocessing_is_never_guessed(colours):
+    with pytest.raises(InputError, match="--preprocess"):
+        run(colours.model, [str(colours.data)], 1, task="image-classification", **DEFAULTS)
+
+
+def test_a_model_that_ends_in_softmax_is_not_given_another(colours, tmp_path):
+    model = models.colour_net(batch=2)
+    model.graph.node.append(models.node("Softmax", ["scores"], ["shares"]))
+    model.graph.output[0].name = "shares"
+    ours, plain = (
+        run(path, [str(colours.data / "green")] * 2, 3, **colours.description, **DEFAULTS)[-1]
+        for path in (models.save(model, tmp_path / "soft.onnx"), colours.model)
+    )
+    assert [c.score for c in ours.top] == pytest.approx([c.score for c in plain.top], abs=1e-6)
+
+
+def test_a_file_with_whole_batch_scales_is_int8_and_runs_rows_singly(words, tmp_path):
+    path = tmp_path / "dynamic.onnx"
+    quantize_dynamic(words.model, path, reduce_range=True)
+    assert toolkit.get(path).variant == "int8"
+    texts = ["good film", "the film was not warm and not funny", "dull"]
+    together = run(path, texts, 1, **words.description, **DEFAULTS)
+    assert together == [run(path, [t], 1, **words.description, **DEFAULTS)[0] for t in texts]

@@ -1,0 +1,82 @@
+import logging
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import toolkit
+from tests import models
+from toolkit.data import Columns, Examples
+from toolkit.errors import InputError
+from toolkit.tasks import task_of
+from toolkit.tasks.image_recipes import NAMED_RECIPES, apply_recipe, recipe_from_config
+from toolkit.tasks.text_classification import TextClassification
+
+COMMON = {"resample": 3, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+@pytest.mark.parametrize(
+    ("config", "resize", "crop"),
+    [
+        ({"size": 224, "crop_pct": 0.875}, 256, (224, 224)),
+        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, (384, 384), None),
+        ({"size": {"height": 32, "width": 48}}, (32, 48), None),
+        (
+            {"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 200},
+            256,
+            (200, 200),
+        ),
+    ],
+)
+def test_hugging_face_recipes(config, resize, crop):
+    recipe = recipe_from_config(COMMON | config, "here")
+    assert (recipe.resize, recipe.crop, recipe.resample) == (resize, crop, "bicubic")
+
+
+def test_an_incomplete_recipe_names_what_it_lacks():
+    with pytest.raises(InputError, match="it has no 'image_mean'"):
+        recipe_from_config({"size": 224, "resample": 2}, "here")
+
+
+@pytest.mark.parametrize("size", [(1, 60_000), (500, 375), (7, 7)])
+def test_any_photo_comes_out_at_the_models_size(size):
+    pixels = apply_recipe(NAMED_RECIPES["imagenet"], Image.new("RGB", size, (255, 0, 0)))
+    assert pixels.shape == (224, 224, 3)
+    assert pixels[100, 100] == pytest.approx([0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225])
+
+
+def test_a_channels_last_model_gets_its_layout(colours, tmp_path):
+    nodes = [models.node("ReduceMean", ["x"], ["y"], axes=[1, 2], keepdims=0)]
+    model = models.build(nodes, {"x": ["n", 16, 16, 3]}, {"y": ["n", 3]}, {})
+    path = models.save(model, tmp_path / "last.onnx")
+    assert toolkit.evaluate(path, colours.data, **colours.description).rows[0].value == 90
+
+
+def test_text_batches_are_grouped_by_length_and_cover_every_row(text_bundle):
+    texts = tuple(" ".join(["good"] * (1 + 7 * row % 10)) for row in range(2000))
+    lengths, padding = {}, 0
+    for rows, inputs in task_of(text_bundle).batches(Examples(text_bundle.path, texts), 8):
+        lengths |= dict(zip(rows, inputs["attention_mask"].sum(axis=1), strict=True))
+        padding += (inputs["input_ids"] == 0).sum()
+    assert [lengths[row] for row in range(2000)] == [len(text.split()) + 2 for text in texts]
+    assert padding < 200
+
+
+def test_a_cut_text_is_warned_of(text_bundle, caplog):
+    bundle = toolkit.get(text_bundle.path, variant="float", max_length=5).bundle
+    examples = Examples(bundle.path, ("good " * 9, "bad"))
+    with caplog.at_level(logging.WARNING):
+        ((_, inputs),) = task_of(bundle).batches(examples, 8)
+    np.testing.assert_array_equal(inputs["input_ids"], [[2, 10, 3, 0, 0], [2, 9, 9, 9, 3]])
+    assert "1 of 2 texts were cut to 5 tokens" in caplog.text
+
+
+def test_sentences_are_told_from_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "good").mkdir()
+    (tmp_path / "my rows.txt").write_text("one\ntwo\n")
+    given = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
+    found = TextClassification.from_arguments(given, Columns()).inputs
+    assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
+    with pytest.raises(InputError, match=r"missing\.tsv"):
+        TextClassification.from_arguments(["missing.tsv"], Columns())
