@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from toolkit.measure.evaluate import evaluate
     from toolkit.runners.setup import setup
     from toolkit.zoo.get import get
+    from toolkit.zoo.images import build, dockerfile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
     "SystemFault",
     "ToolkitError",
     "bench",
+    "build",
     "detect",
+    "dockerfile",
     "evaluate",
     "get",
     "load",
@@ -34,7 +37,9 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Imported on first use: `toolkit --help` and a worker must not pay for all of them.
 _MODULES = {
     "bench": "measure.bench",
+    "build": "zoo.images",
     "detect": "hardware",
+    "dockerfile": "zoo.images",
     "evaluate": "measure.evaluate",
     "get": "zoo.get",
     "load": "inference.model",

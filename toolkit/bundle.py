@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -86,6 +87,9 @@ class Target(Record):
 
     name: str
     any_features: tuple[str, ...] = ()
+
+    def suits(self, features: Collection[str]) -> bool:
+        return not self.any_features or any(flag in features for flag in self.any_features)
 
 
 class Quantization(Record):
@@ -173,6 +177,10 @@ class Bundle:
     @property
     def size_bytes(self) -> int:
         return sum((self.path / name).stat().st_size for name in [INFO_FILE, *self.info.files])
+
+    def at(self, path: Path) -> "Bundle":
+        """The same Bundle, as one who sees its folder at `path` knows it."""
+        return Bundle(path, self.info)
 
     def labels(self) -> tuple[str, ...] | None:
         if LABELS_FILE not in self.info.files:

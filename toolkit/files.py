@@ -14,6 +14,13 @@ from typing import BinaryIO
 from toolkit import progress
 from toolkit.errors import SystemFault
 
+PACKAGE = Path(__file__).resolve().parent
+
+
+def shipped_folder(name: str) -> Path:
+    """A wheel holds `model_zoo` and `templates` inside the package; a checkout holds them beside."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
 
 def home() -> Path:
     """The folder that holds all of toolkit's state."""

@@ -8,7 +8,19 @@ import pytest
 import toolkit
 from toolkit.files import using_home
 
-COMMANDS = ["detect", "setup", "list", "get", "run", "bench", "eval", "clean"]
+COMMANDS = [
+    "detect",
+    "setup",
+    "list",
+    "get",
+    "run",
+    "bench",
+    "eval",
+    "exec",
+    "dockerfile",
+    "build",
+    "clean",
+]
 
 
 def test_help_lists_every_command_and_imports_nothing_heavy():
@@ -113,7 +125,7 @@ def test_the_widest_bench_table_fits_100_columns_with_every_figure_whole(capsys)
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
     assert printed.count("12.3x (11.1-13.5)") == printed.count("34568") == len(rows)
-    assert printed.count("torch-compile") >= len(rows) / 2
+    assert "a-model-with-a-very-long-name-indeed, torch-compile" in printed
     assert "No winner" in printed
 
 

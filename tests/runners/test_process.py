@@ -11,7 +11,7 @@ from toolkit import progress
 from toolkit.builds.catalog import BUILDS
 from toolkit.builds.environments import running
 from toolkit.errors import InputError, SystemFault
-from toolkit.runners.process import Worker
+from toolkit.runners.process import ProcessWorker
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +48,7 @@ class Recorder:
 @pytest.fixture
 def worker(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with Worker(running(BUILDS["onnxruntime"]), 1) as started:
+    with ProcessWorker(running(BUILDS["onnxruntime"]), 1) as started:
         yield started
 
 
@@ -78,7 +78,7 @@ def test_a_busy_worker_and_its_children_end_with_a_killed_parent():
     script = (
         "import logging; logging.basicConfig(level='INFO')\n"
         "from tests.runners.test_process import *\n"
-        "Worker(running(BUILDS['onnxruntime']), 1).send(sleeping).result()"
+        "ProcessWorker(running(BUILDS['onnxruntime']), 1).send(sleeping).result()"
     )
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(

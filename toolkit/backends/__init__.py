@@ -78,4 +78,8 @@ def backend_named(name: str) -> Backend:
 
 
 def default_backend(model_format: str) -> Backend:
-    return next(backend for backend in BACKENDS.values() if backend.format == model_format)
+    """The one that an image or `toolkit exec` has named, if it fits; else the first that does."""
+    fitting = {
+        name: backend for name, backend in BACKENDS.items() if backend.format == model_format
+    }
+    return fitting.get(os.environ.get("TOOLKIT_BACKEND", "")) or next(iter(fitting.values()))

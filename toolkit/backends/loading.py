@@ -60,7 +60,7 @@ def blaming_the_model(action: str) -> Iterator[None]:
 
 
 def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
-    if _lacks_target_features(bundle, detect()):
+    if bundle.info.target and not bundle.info.target.suits(detect().features):
         if not backend.has_exact_int8:
             raise SystemFault(
                 f"{_made_for(bundle)}, so its int8 sums could overflow on {backend.name}.",
@@ -124,11 +124,6 @@ def _identity(bundle: Bundle, backend: Backend, environment: Environment | None)
     versions = dict(environment.versions) if environment else None
     name = backend.compiles or backend.name
     return ["replay", bundle.checksum, name, versions, cpu_kind(detect())]
-
-
-def _lacks_target_features(bundle: Bundle, machine: Machine) -> bool:
-    wanted = bundle.info.target.any_features if bundle.info.target else ()
-    return bool(wanted) and not any(flag in machine for flag in wanted)
 
 
 def _made_for(bundle: Bundle) -> str:

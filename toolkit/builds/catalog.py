@@ -50,22 +50,25 @@ class Build:
     name: str
     packages: tuple[str, ...]
     purpose: Callable[[Machine], str]
+    # What it takes to make models, which an image does without.
+    tools: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     arches: tuple[str, ...] = ("x86_64", "aarch64")
     # Each of these flags must be present on x86.
     x86_needs: tuple[str, ...] = ("sse4_2",)
     pythons: str = ">=3.11"
     cpu_wheel: CpuWheel | None = None
-    # Versions that will do in the user's own environment, where they are looser than `packages`.
+    # Versions that will do in the user's own environment, where they are looser than the pins.
     accepts: tuple[str, ...] | None = None
 
-    def requirements(self, platform: str = sys.platform) -> tuple[str, ...]:
+    def runtime(self, platform: str = sys.platform) -> tuple[str, ...]:
+        """What it takes to run a model."""
+        plain = self.cpu_wheel.requirement if self.cpu_wheel and platform == "linux" else None
+        return tuple(f"{pin}+cpu" if pin == plain else pin for pin in self.packages)
+
+    def requirements(self) -> tuple[str, ...]:
         """Everything that goes into this build's environment."""
-        packages = self.packages
-        if self.cpu_wheel and platform == "linux":
-            plain = self.cpu_wheel.requirement
-            packages = tuple(f"{p}+cpu" if p == plain else p for p in packages)
-        return (*packages, *WORKER_PACKAGES)
+        return (*self.runtime(), *self.tools, *WORKER_PACKAGES)
 
     def unsuited(self, machine: Machine) -> str | None:
         """Why this build cannot run on `machine`, or None if it can."""
@@ -98,21 +101,17 @@ BUILDS = {
     for build in (
         Build(
             "onnxruntime",
-            ("onnxruntime==1.32.0", "onnx==1.24.0"),
+            ("onnxruntime==1.32.0",),
             _onnxruntime_purpose,
+            tools=("onnx==1.24.0",),
             env={"ORT_DISABLE_TELEMETRY": "1"},
             accepts=("onnxruntime>=1.23", "onnx>=1.18"),
         ),
         Build(
             "torch",
-            (
-                "torch==2.13.0",
-                "transformers==5.27.1",
-                "onnx==1.24.0",
-                "onnxscript==0.7.2",
-                "onnx-ir==1.2.0",
-            ),
+            ("torch==2.13.0",),
             _torch_purpose,
+            tools=("transformers==5.27.1", "onnx==1.24.0", "onnxscript==0.7.2", "onnx-ir==1.2.0"),
             env={"TORCHINDUCTOR_FREEZING": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
             pythons=">=3.11,<3.15",
             cpu_wheel=CpuWheel("torch==2.13.0", "https://download.pytorch.org/whl/cpu"),

@@ -1,5 +1,6 @@
 """Where each build lives: the running Python if it has the packages, else a folder of its own."""
 
+import os
 import secrets
 import shutil
 import sys
@@ -60,9 +61,15 @@ def wrong_python(build: Build, python: Interpreter) -> str | None:
     return f"It needs Python {build.pythons}, not {python.version}."
 
 
+def in_image() -> bool:
+    """An image holds one build, without the tools that make models."""
+    return "TOOLKIT_IN_IMAGE" in os.environ
+
+
 def running(build: Build) -> Environment | None:
     """The running Python, if it already holds this build."""
-    versions = _versions(build.accepts or build.packages, sys.path)
+    wanted = build.packages if in_image() else build.accepts or (*build.packages, *build.tools)
+    versions = _versions(wanted, sys.path)
     return Environment(build, Path(sys.executable), versions) if versions else None
 
 
@@ -82,6 +89,11 @@ def install(
     """Find the build's environment, or make it."""
     if environment := find(build, python):
         return environment
+    if in_image():
+        raise SystemFault(
+            f"This image does not hold the {build.name} build.",
+            "Use its own backend, or build another image with --backend.",
+        )
     base = python or interpreter()
     if reason := wrong_python(build, base):
         raise SystemFault(
@@ -113,7 +125,6 @@ def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None
                 "Mend that, or choose another interpreter with `toolkit setup --python`.",
             )
         pip.install(build, folder, wheels, advance)
-    remove(folder / "scratch")
     environment = _open(build, folder)
     if environment is None:
         raise SystemFault(
@@ -134,7 +145,9 @@ def _folders(build: Build) -> list[Path]:
 
 def _open(build: Build, folder: Path) -> Environment | None:
     python = folder / "bin" / "python"
-    versions = _versions(build.packages, map(str, folder.glob("lib/python*/site-packages")))
+    versions = _versions(
+        (*build.packages, *build.tools), map(str, folder.glob("lib/python*/site-packages"))
+    )
     return Environment(build, python, versions, folder) if versions and python.exists() else None
 
 

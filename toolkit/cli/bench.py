@@ -4,26 +4,33 @@ import click
 
 from toolkit.cli import options
 from toolkit.cli.options import CommaList, Duration
-from toolkit.cli.output import human_size, print_json, print_table, print_text
+from toolkit.cli.output import (
+    human_size,
+    line_width,
+    print_json,
+    print_table,
+    print_text,
+    table_width,
+)
 
 if TYPE_CHECKING:
     from toolkit.measure.results import BenchResult, BenchRow
 
 _COUNTS = CommaList(numbers=True)
-# What can tell rows apart: the field, its heading, and how it reads when all rows share it.
-_SETTINGS = (
-    ("model", "model", "{}"),
-    ("backend", "backend", "on {}"),
-    ("variant", "variant", "{}"),
-    ("seq_len", "len", "{} tokens"),
-    ("batch", "batch", "batch {}"),
-    ("layout", "layout", "instances x threads {}"),
-)
+# What can tell rows apart: each one's heading in the table, and how it reads outside it.
+_SETTINGS = {
+    "model": ("model", "{}"),
+    "backend": ("backend", "{}"),
+    "variant": ("variant", "{}"),
+    "seq_len": ("len", "{} tokens"),
+    "batch": ("batch", "batch {}"),
+    "layout": ("layout", "layout {} (instances x threads)"),
+}
 _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load s")
 
 
 @click.command("bench")
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.argument("models", nargs=-1, metavar="MODEL...")
 @options.backends_option
 @click.option("--variant", type=CommaList(), metavar="NAME,...", help="By default float,int8.")
 @click.option("--batch", type=_COUNTS, default="1", metavar="N,...", help="Items a call (1).")
@@ -41,13 +48,15 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @click.option("--duration", type=Duration(), default="5s", help="Timing for each row (5s).")
 @click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
 @options.calibration_option
+@options.where_options
 @options.model_options
 @options.data_options
 @options.json_option
 def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Race models, variants, backends and thread layouts.
 
-    Every combination of the comma-separated lists is one row.
+    Every combination of the comma-separated lists is one row. With --image and no MODEL, it is
+    the image's own model.
     """
     from toolkit.measure.bench import bench
 
@@ -60,31 +69,35 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
 
 def print_result(result: "BenchResult") -> None:
     rows = result.rows
-    cells = [{name: _setting(row, name) for name, _, _ in _SETTINGS} for row in rows]
-    varied = [name for name in cells[0] if len({cell[name] for cell in cells}) > 1] or ["variant"]
-    shared = [
-        phrase.format(cells[0][name])
-        for name, _, phrase in _SETTINGS
-        if name not in varied and cells[0][name]
-    ]
-    print_text(f"{result.machine.summary()}\n{', '.join(shared)}\n")
+    cells = [{name: _setting(row, name) for name in _SETTINGS} for row in rows]
+    varied = [name for name in _SETTINGS if len({cell[name] for cell in cells}) > 1] or ["variant"]
+    names = [_phrase(cell, varied) for cell in cells]
+    marks = [f"{index}{'*' * (index == result.winner)}" for index in range(len(rows))]
 
-    names = [" ".join(filter(None, (cell[n] for n in varied))) for cell in cells]
-    headings = [heading for name, heading, _ in _SETTINGS if name in varied]
-    table = [
-        [
-            f"{index}{'*' if index == result.winner else ''}",
-            *(cell[n] for n in varied),
-            *_figures(row),
-        ]
-        for index, (cell, row) in enumerate(zip(cells, rows, strict=True))
-    ]
-    print_table(["#", *headings, *_FIGURES], table, text_columns=1 + len(varied))
-    print_text()
+    def table(columns: list[str]) -> list[list[str]]:
+        headings = ["#", *(_SETTINGS[name][0] for name in columns), *_FIGURES]
+        body = zip(marks, cells, rows, strict=True)
+        return [headings, *([m, *(c[n] for n in columns), *_figures(r)] for m, c, r in body)]
+
+    # Settings that do not fit beside the figures head a table each.
+    columns = list(varied)
+    while columns and table_width(table(columns)) > line_width():
+        columns.pop(0)
+    headings, *body = table(columns)
+    sections: dict[str, list[list[str]]] = {}
+    for cell, line in zip(cells, body, strict=True):
+        title = _phrase(cell, [name for name in _SETTINGS if name not in columns])
+        sections.setdefault(title, []).append(line)
+
+    print_text(result.machine.summary() + ", in a container" * (result.runner == "container"))
+    for title, lines in sections.items():
+        print_text(f"{title}\n")
+        print_table(headings, lines, text_columns=1 + len(columns))
+        print_text()
     if result.winner is None:
         print_text("No winner: the fastest rows are too close to tell apart.")
     elif sum(not row.error for row in rows) > 1:
-        among = f" at {rows[0].seq_len} tokens" if "seq_len" in varied and rows[0].seq_len else ""
+        among = " at the first length" * ("seq_len" in varied)
         print_text(f"* Most items a second{among}: row {result.winner}, {names[result.winner]}.")
     changed = (row for row in rows if row.variant != "float" and not row.error)
     for line in dict.fromkeys(map(_accuracy, changed)):
@@ -92,6 +105,10 @@ def print_result(result: "BenchResult") -> None:
     for index, row in enumerate(rows):
         if row.error:
             print_text(f"Row {index} failed: {row.error}")
+
+
+def _phrase(cell: dict[str, str], names: list[str]) -> str:
+    return ", ".join(_SETTINGS[name][1].format(cell[name]) for name in names if cell[name])
 
 
 def _setting(row: "BenchRow", name: str) -> str:

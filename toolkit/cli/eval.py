@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @click.command("eval")
-@click.argument("model")
+@click.argument("model", required=False)
 @click.option(
     "--data",
     required=True,
@@ -30,13 +30,21 @@ if TYPE_CHECKING:
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if a row loses more.")
 @click.option("--baseline", metavar="MODEL", help="What to compare with. By default, float.")
 @options.calibration_option
+@options.where_options
 @options.model_options
 @options.data_options
 @options.json_option
 def command(
-    model: str, data: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any
+    model: str | None,
+    data: str,
+    as_json: bool,
+    label_map: dict[str, str] | None = None,
+    **arguments: Any,
 ) -> None:
-    """Measure accuracy, and what a variant loses against float."""
+    """Measure accuracy, and what a variant loses against float.
+
+    With --image and no MODEL, it is the image's own model.
+    """
     from toolkit.measure.evaluate import evaluate
 
     result = evaluate(model, data, label_map=label_map, **arguments)

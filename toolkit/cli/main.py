@@ -14,7 +14,19 @@ from toolkit.cli.reporter import showing_progress
 from toolkit.errors import suggest, unexpected
 
 # In the order of the work, which is how --help lists them.
-_COMMANDS = ("detect", "setup", "list", "get", "run", "bench", "eval", "clean")
+_COMMANDS = (
+    "detect",
+    "setup",
+    "list",
+    "get",
+    "run",
+    "bench",
+    "eval",
+    "exec",
+    "dockerfile",
+    "build",
+    "clean",
+)
 
 
 def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:

@@ -72,11 +72,34 @@ backends_option = click.option(
     metavar="NAME,...",
     help="Any of onnxruntime, openvino, torch, torch-compile.",
 )
+backend_option = click.option(
+    "--backend", metavar="NAME", help="onnxruntime, openvino, torch or torch-compile."
+)
+variant_option = click.option(
+    "--variant", metavar="NAME", help="float or int8. By default a Bundle's own, otherwise float."
+)
+_base_image_option = click.option(
+    "--base-image",
+    metavar="REF",
+    help="What to build on. By default TOOLKIT_BASE_IMAGE, or the slim Python image.",
+)
 calibration_option = click.option(
     "--calibration", metavar="PATH", help="Photos or an .npz file, to set int8's scales."
 )
 
-# These reach the Python API unchanged, as keyword arguments.
+# These groups reach the Python API unchanged, as keyword arguments.
+image_options = _group(
+    variant_option, backend_option, target_option, _base_image_option, calibration_option
+)
+where_options = _group(
+    click.option("--container", is_flag=True, help="Run in an image, building it if need be."),
+    click.option("--image", metavar="REF", help="Run in this image, made by `toolkit build`."),
+    _base_image_option,
+    click.option("--cpus", type=float, metavar="N", help="Use no more than this many CPUs."),
+    click.option("--cpuset", metavar="0-3,8", help="Use only these CPUs."),
+    click.option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
+    click.option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
+)
 model_options = _group(
     click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
     click.option("--task", help="image-classification or text-classification."),

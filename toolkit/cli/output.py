@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -24,7 +25,9 @@ def print_text(text: str = "") -> None:
     import textwrap
 
     for line in printable(text).split("\n"):
-        click.echo(textwrap.fill(line, _width(), break_long_words=False, break_on_hyphens=False))
+        click.echo(
+            textwrap.fill(line, line_width(), break_long_words=False, break_on_hyphens=False)
+        )
 
 
 def print_fields(fields: Iterable[tuple[str, str]]) -> None:
@@ -35,7 +38,7 @@ def print_fields(fields: Iterable[tuple[str, str]]) -> None:
     indent = max(len(name) for name, _ in pairs) + 2
     for name, value in pairs:
         lines = textwrap.wrap(
-            printable(value), _width() - indent, break_long_words=False, break_on_hyphens=False
+            printable(value), line_width() - indent, break_long_words=False, break_on_hyphens=False
         )
         click.echo(click.style(name.ljust(indent), bold=True) + f"\n{' ' * indent}".join(lines))
 
@@ -57,10 +60,15 @@ def print_table(
         )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=_width(), highlight=False)
+    console = Console(width=line_width(), highlight=False)
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def table_width(rows: Sequence[Sequence[str]]) -> int:
+    """How wide `print_table` would make these rows, if nothing had to wrap."""
+    return sum(max(map(len, column)) + 2 for column in zip_longest(*rows, fillvalue="")) - 2
 
 
 def human_size(size: float) -> str:
@@ -70,7 +78,7 @@ def human_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def _width() -> int:
+def line_width() -> int:
     import shutil
 
     return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else _PIPE_WIDTH

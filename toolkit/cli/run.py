@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 @click.command("run")
 @click.argument("model")
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@click.option("--variant", help="float or int8. By default a Bundle's own, otherwise float.")
-@click.option("--backend", metavar="NAME", help="onnxruntime, openvino, torch or torch-compile.")
+@options.variant_option
+@options.backend_option
 @click.option(
     "--top-k", type=click.IntRange(1), default=5, metavar="N", help="Classes to show (default 5)."
 )

@@ -4,7 +4,13 @@ Workers import this before any framework, so third-party imports stay inside fun
 """
 
 from toolkit.hardware.detection import detect
-from toolkit.hardware.layouts import Layout, default_threads, plan_layout, propose_layouts
+from toolkit.hardware.layouts import (
+    Layout,
+    default_threads,
+    plan_layout,
+    propose_layouts,
+    thread_settings,
+)
 from toolkit.hardware.machine import CoreGroup, Machine
 from toolkit.hardware.pinning import pin
 from toolkit.hardware.saved import save_machine
@@ -19,4 +25,5 @@ __all__ = [
     "plan_layout",
     "propose_layouts",
     "save_machine",
+    "thread_settings",
 ]

@@ -172,3 +172,11 @@ def _place(machine: Machine, cores: list[_Core], instances: int, threads: int) -
 
 def _cross_l3(slots: list[_Slot]) -> bool:
     return any(len({core.l3 for core in slot}) > 1 for slot in slots)
+
+
+def thread_settings(threads: int) -> dict[str, str]:
+    """The variables that size the usual thread pools, which otherwise follow the host's cores."""
+    pools = ("TOOLKIT_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    return dict.fromkeys(
+        (*pools, "RAYON_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads)
+    )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
 from toolkit.backends.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle
-from toolkit.runners.process import Worker
+from toolkit.runners.process import ProcessWorker
 from toolkit.runners.ready import ready_environment
 
 
@@ -30,7 +30,9 @@ class RemoteSession:
     def __init__(self, bundle: Bundle, backend: Backend, settings: Settings) -> None:
         environment = ready_environment(backend)
         self._shared = _memory_file()
-        self._worker = Worker(environment, settings.threads, pass_fds=[self._shared.fileno()])
+        self._worker = ProcessWorker(
+            environment, settings.threads, pass_fds=[self._shared.fileno()]
+        )
         self._one_at_a_time = threading.Lock()
         self.close = weakref.finalize(self, _release, self._worker, self._shared, os.getpid())
         try:
@@ -45,7 +47,7 @@ class RemoteSession:
             return _read(self._shared, slots)
 
 
-def _release(worker: Worker, shared: IO[bytes], owner: int) -> None:
+def _release(worker: ProcessWorker, shared: IO[bytes], owner: int) -> None:
     # A forked child that exits must not take its parent's worker with it.
     if os.getpid() == owner:
         worker.close()

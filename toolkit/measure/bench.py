@@ -12,9 +12,9 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
 from toolkit.data import Columns
+from toolkit.deploy.places import Place, Runner, Where, runner_for
 from toolkit.errors import InputError, ToolkitError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
@@ -23,7 +23,7 @@ from toolkit.measure.race import Candidate, Entrant, race
 from toolkit.measure.results import BenchResult, BenchRow, Percentiles
 from toolkit.measure.statistics import clear_winner, paired_ratio
 from toolkit.measure.timing import length_axis
-from toolkit.runners.ready import ready_environment
+from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import accuracy_of
 from toolkit.zoo.variants import Int8Options, in_variant
@@ -43,12 +43,12 @@ class _Program:
     model: str
     backend: Backend
     variant: str
-    ready: tuple[Bundle, Environment] | ToolkitError
+    ready: tuple[Bundle, Place] | ToolkitError
 
 
 @using_home()
 def bench(
-    models: ModelName | Sequence[ModelName],
+    models: ModelName | Sequence[ModelName] = (),
     *,
     backend: Names = None,
     variant: Names = None,
@@ -60,7 +60,7 @@ def bench(
     timeout: float = 120.0,
     calibration: str | Path | None = None,
     columns: Columns | None = None,
-    **model_options: Any,
+    **other_options: Any,
 ) -> BenchResult:
     """Time every combination for `duration` seconds each. By default, float races int8.
 
@@ -68,14 +68,32 @@ def bench(
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
     _check_sweep(sweep, duration, timeout)
-    variants, machine = variants_named(variant), detect()
-    options = Int8Options(machine, calibration, columns or Columns())
-    origins = [resolve(model, ModelOptions(**model_options)) for model in as_list(models)]
-    pairs = [(origin, runtime) for origin in origins for runtime in backends_for(origin, backend)]
-    if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
-        raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
-    programs = [program for pair in pairs for program in _programs(*pair, variants, options)]
+    where = Where.taken_from(other_options)
+    variants, options = (
+        variants_named(variant),
+        Int8Options(detect(), calibration, columns or Columns()),
+    )
+    described = ModelOptions(**other_options)
+    origins = [resolve(model, described) for model in as_list(models)]
+    with runner_for(where) as runner:
+        if not origins:
+            origins = [origin_in_image(runner)]
+            variants = variants or [origins[0].bundle().info.variant]
+        pairs = [(origin, b) for origin in origins for b in backends_for(origin, backend, runner)]
+        if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
+            raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
+        programs = [p for pair in pairs for p in _programs(*pair, variants, options, runner)]
+        return _sweep(programs, sweep, runner, duration, timeout)
 
+
+def _sweep(
+    programs: list[_Program],
+    sweep: list[list[Any]],
+    runner: Runner,
+    duration: float,
+    timeout: float,
+) -> BenchResult:
+    machine = runner.machine
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
     winners = []
@@ -101,7 +119,13 @@ def bench(
         rows += _with_speedups(heat)
     if len(errors) == len(rows):
         raise errors[0]
-    return BenchResult(machine=machine, winner=winners[0], rows=tuple(rows))
+    return BenchResult(
+        machine=machine,
+        runner=runner.name,
+        image=next(filter(None, (row.image for row in rows)), None),
+        winner=winners[0],
+        rows=tuple(rows),
+    )
 
 
 def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> None:
@@ -115,13 +139,13 @@ def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> Non
 
 
 def _programs(
-    origin: Origin, backend: Backend, variants: list[str], options: Int8Options
+    origin: Origin, backend: Backend, variants: list[str], options: Int8Options, runner: Runner
 ) -> Iterator[_Program]:
     # A model that cannot be read is the user's to mend first. A backend's trouble is one row's.
     if origin.format or backend.format == "onnx":
         origin.bundle()
     try:
-        base, environment = origin.bundle(backend.format), ready_environment(backend)
+        base, place = origin.bundle(backend.format), runner.place(backend)
     except ToolkitError as error:
         yield from (_Program(origin.name, backend, v, error) for v in variants or ["float"])
         return
@@ -130,7 +154,7 @@ def _programs(
         try:
             if refusal := backend.refusal(variant):
                 raise refusal
-            ready = in_variant(base, variant, options), environment
+            ready = in_variant(base, variant, options), place
             yield _Program(origin.name, backend, variant, ready)
         except ToolkitError as error:
             if variants or options.calibration or not isinstance(error, InputError):
@@ -161,7 +185,7 @@ def _plan(
         row = replace(row, threads=layout.threads, instances=layout.instances, cpus=layout.cpus)
         if isinstance(program.ready, ToolkitError):
             return row, program.ready
-        bundle, environment = program.ready
+        bundle, place = program.ready
         length = _length_for(bundle, length)
     except InputError as error:
         return row, error
@@ -170,12 +194,13 @@ def _plan(
     row = replace(
         row,
         seq_len=length,
-        build=dict(environment.versions),
+        build=dict(place.versions),
+        image=place.image_id,
         bundle_checksum=bundle.checksum,
         accuracy=accuracy_of(bundle),
     )
     label = f"{program.backend.name} {program.variant}"
-    return row, Candidate(label, bundle, program.backend, environment, layout, batch, length)
+    return row, Candidate(label, bundle, program.backend, place, layout, batch, length)
 
 
 def _length_for(bundle: Bundle, asked: int | None) -> int | None:

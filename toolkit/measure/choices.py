@@ -5,6 +5,7 @@ from typing import Any
 
 from toolkit.backends import Backend, backend_named, default_backend
 from toolkit.bundle import variant_named
+from toolkit.deploy.places import Runner
 from toolkit.zoo.resolve import Origin
 
 Names = str | Sequence[str] | None
@@ -19,8 +20,8 @@ def variants_named(names: Names) -> list[str]:
     return [variant_named(name) for name in _split(names)]
 
 
-def backends_for(origin: Origin, names: Names) -> list[Backend]:
-    named = [backend_named(name) for name in _split(names)]
+def backends_for(origin: Origin, names: Names, runner: Runner) -> list[Backend]:
+    named = [backend_named(name) for name in _split(names or runner.own_backend)]
     return named or [default_backend(origin.format or "onnx")]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from toolkit import progress
 from toolkit.backends import Backend, default_backend
 from toolkit.bundle import Accuracy, Bundle
 from toolkit.data import Columns, Examples, class_indices
+from toolkit.deploy.places import Place, Where, runner_for
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
@@ -20,13 +21,14 @@ from toolkit.measure.choices import Names, backends_for, variants_named
 from toolkit.measure.results import EvalResult, EvalRow
 from toolkit.measure.scoring import best_classes
 from toolkit.measure.statistics import Estimate, paired_drop, proportion
-from toolkit.runners.process import Worker
-from toolkit.runners.ready import ready_environment
 from toolkit.tasks import task_of
 from toolkit.tasks.classify import class_count
+from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import record_accuracy
 from toolkit.zoo.variants import Int8Options, in_variant
+
+_MAX_FOLDERS = 16
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class _Run:
 @dataclass(frozen=True)
 class _Scored:
     run: _Run
-    build: Mapping[str, str]
+    place: Place
     predicted: NDArray[np.int64]
     # For each metric, which examples count as right.
     right: dict[str, NDArray[np.bool_]]
@@ -50,7 +52,7 @@ class _Scored:
 
 @using_home()
 def evaluate(
-    model: ModelName,
+    model: ModelName | None,
     data: str | Path,
     *,
     variant: Names = None,
@@ -61,43 +63,42 @@ def evaluate(
     columns: Columns | None = None,
     label_map: Mapping[str, str] | None = None,
     calibration: str | Path | None = None,
-    **model_options: Any,
+    **other_options: Any,
 ) -> EvalResult:
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
-    variants, columns = variants_named(variant), columns or Columns()
-    options = Int8Options(detect(), calibration, columns)
-    described = ModelOptions(**model_options)
-    origin = resolve(model, described)
-    backends = backends_for(origin, backend)
+    where = Where.taken_from(other_options)
+    variants, described = variants_named(variant), ModelOptions(**other_options)
+    options = Int8Options(detect(), calibration, columns or Columns())
+    origin = None if model is None else resolve(model, described)
     other = None if baseline is None else resolve(baseline, described.for_baseline(baseline))
-    for refusal in (runtime.refusal(name) for runtime in backends for name in variants):
-        if refusal:
-            raise refusal
-
-    task = origin.task_type()
-    examples = task.read(Path(data), columns).sample(limit)
-    first = origin.bundle(backends[0].format)
-    expected = class_indices(examples, first.labels(), class_count(first), label_map)
     if calibration and Path(calibration).resolve() == Path(data).resolve():
         progress.warn("--calibration and --data are the same, which flatters int8.")
 
-    runs = [
-        _Run(in_variant(origin.bundle(runtime.format), name, options), runtime)
-        for runtime in backends
-        for name in variants or [None]  # type: ignore[list-item]
-    ]
-    reference = _baseline(runs, _Run(first, backends[0]), other)
-    if reference is None and max_drop is not None:
-        raise _no_baseline(first)
-    if other and reference:
-        _check_comparable(reference.bundle, first)
+    with runner_for(where) as runner:
+        origin = origin or origin_in_image(runner)
+        backends = backends_for(origin, backend, runner)
+        for refusal in filter(None, (b.refusal(name) for b in backends for name in variants)):
+            raise refusal
+        task = origin.task_type()
+        examples = task.read(Path(data), options.columns).sample(limit)
+        own = _Run(origin.bundle(backends[0].format), backends[0])
+        expected = class_indices(examples, own.bundle.labels(), class_count(own.bundle), label_map)
+        runs = [
+            _Run(in_variant(origin.bundle(runtime.format), name, options), runtime)
+            for runtime in backends
+            for name in variants or [own.bundle.info.variant]
+        ]
+        reference = _baseline(runs, own, other)
+        if reference is None and max_drop is not None:
+            raise _no_baseline(own.bundle)
+        distinct = {run.key: run for run in filter(None, [reference, *runs])}
+        scored = {
+            key: _score(run, runner.place(run.backend), examples, expected, task.metrics)
+            for key, run in distinct.items()
+        }
 
-    scored: dict[tuple[str, str], _Scored] = {}
-    for run in filter(None, [reference, *runs]):
-        if run.key not in scored:
-            scored[run.key] = _score(run, examples, expected, task.metrics)
     against = scored[reference.key] if reference else None
     rows = tuple(_row(scored[run.key], against) for run in runs)
     for run, row in zip(runs, rows, strict=True):
@@ -105,7 +106,9 @@ def evaluate(
             _remember(run.bundle, row, Path(data))
     drops = [row.drop.value for row in rows if row.drop]
     return EvalResult(
-        machine=options.machine,
+        machine=runner.machine,
+        runner=runner.name,
+        image=rows[0].image,
         data=str(data),
         max_drop=max_drop,
         passed=None if max_drop is None else max(drops) <= max_drop,
@@ -118,7 +121,9 @@ def evaluate(
 def _baseline(runs: list[_Run], own: _Run, other: Origin | None) -> _Run | None:
     if other:
         bundle = other.bundle()
-        return _Run(bundle, default_backend(bundle.info.format))
+        _check_comparable(bundle, own.bundle)
+        fits = own.backend.format == bundle.info.format
+        return _Run(bundle, own.backend if fits else default_backend(bundle.info.format))
     is_alone = all(run.key == own.key for run in runs)
     return own if own.bundle.info.variant == "float" and not is_alone else None
 
@@ -149,14 +154,28 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
         )
 
 
-def _score(run: _Run, examples: Examples, expected: list[int], metrics: dict[str, int]) -> _Scored:
-    environment = ready_environment(run.backend)
-    with Worker(environment, default_threads(detect())) as worker:
-        job = (run.bundle, run.backend.name, examples, max(metrics.values()))
-        best = np.array(worker.send(best_classes, *job).result())
+def _score(
+    run: _Run, place: Place, examples: Examples, expected: list[int], metrics: dict[str, int]
+) -> _Scored:
+    bundle, threads = run.bundle, default_threads(place.machine)
+    photos = [Path(photo).resolve() for photo in examples.inputs] if bundle.info.image else []
+    with place.start(threads, [bundle.path, *_folders_of(photos)]) as worker:
+        if photos:
+            examples = replace(examples, inputs=tuple(str(worker.inside(p)) for p in photos))
+        job = (bundle.at(worker.inside(bundle.path)), run.backend.name, threads, examples)
+        best = np.array(worker.send(best_classes, *job, max(metrics.values())).result())
     found = best == np.array(expected)[:, None]
     right = {name: found[:, :k].any(axis=1) for name, k in metrics.items()}
-    return _Scored(run, dict(environment.versions), best[:, 0], right)
+    return _Scored(run, place, best[:, 0], right)
+
+
+def _folders_of(files: list[Path]) -> list[Path]:
+    """A few folders that hold them all. A thousand class folders would be too many mounts."""
+    folders = {file.parent for file in files}
+    while len(folders) > _MAX_FOLDERS:
+        depth = max(len(folder.parts) for folder in folders)
+        folders = {folder.parent if len(folder.parts) == depth else folder for folder in folders}
+    return sorted(folders)
 
 
 def _row(scored: _Scored, baseline: _Scored | None) -> EvalRow:
@@ -181,7 +200,8 @@ def _row(scored: _Scored, baseline: _Scored | None) -> EvalRow:
         drop=drop,
         agreement=agreement,
         metrics=metrics,
-        build=scored.build,
+        build=dict(scored.place.versions),
+        image=scored.place.image_id,
         bundle_checksum=bundle.checksum,
         predicted=tuple(scored.predicted.tolist()),
     )

@@ -9,13 +9,12 @@ import psutil
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.backends.loading import check, is_checked
-from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
+from toolkit.deploy.places import Place, replay_in
 from toolkit.errors import SystemFault, ToolkitError
 from toolkit.hardware import Layout
 from toolkit.measure import timing
-from toolkit.runners.process import Worker
+from toolkit.runners.channel import Worker
 
 _TURN_SECONDS = 0.25
 _MIN_ROUNDS, _MAX_ROUNDS = 8, 200
@@ -28,7 +27,7 @@ class Candidate:
     label: str
     bundle: Bundle
     backend: Backend
-    environment: Environment
+    place: Place
     layout: Layout
     batch: int
     length: int | None
@@ -96,12 +95,12 @@ def _start(entrant: Entrant, timeout: float) -> None:
             "Race fewer at a time.",
         )
     # In a process of its own, so that the replay adds nothing to the candidate's peak memory.
-    if not is_checked(bundle, backend, candidate.environment):
-        with Worker(candidate.environment, layout.threads) as worker:
-            worker.send(check, bundle, backend.name).result(timeout)
+    replay_in(candidate.place, bundle, backend, timeout)
     for cpus in layout.cpus or [None] * layout.instances:
-        entrant.workers.append(Worker(candidate.environment, layout.threads, cpus))
-    settings = (bundle, backend.name, layout.threads, candidate.batch, candidate.length)
+        worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
+        entrant.workers.append(worker)
+    seen = bundle.at(worker.inside(bundle.path))
+    settings = (seen, backend.name, layout.threads, candidate.batch, candidate.length)
     replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
     entrant.load_seconds = max(reply.result(patience) for reply in replies)

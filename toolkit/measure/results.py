@@ -35,6 +35,7 @@ class BenchRow:
     error: str | None = None
     cpus: tuple[tuple[int, ...], ...] | None = None
     build: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
     bundle_checksum: str | None = None
     accuracy: Accuracy | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
@@ -56,6 +57,7 @@ class EvalRow:
     # Every metric of the task, `metric` among them.
     metrics: Mapping[str, Estimate]
     build: Mapping[str, str]
+    image: str | None
     bundle_checksum: str
     predicted: tuple[int, ...] = field(repr=False)
 
@@ -64,6 +66,8 @@ class EvalRow:
 class _Result:
     machine: Machine
     runner: str = "process"
+    # The id of the first row's image.
+    image: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: to_jsonable_python(value) for name, value in vars(self).items()}

@@ -9,7 +9,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 # Two processes that run the same model differ by up to this much for as long as they live, from
 # where their memory happens to lie. No number of rounds averages that away.
-WINNING_MARGIN = 1.02
+WINNING_MARGIN = 1.03
 
 
 @dataclass(frozen=True)

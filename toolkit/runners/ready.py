@@ -1,6 +1,7 @@
 """From a backend's name to a worker that runs it: install its build if need be, and prove it."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import ParamSpec, TypeVar
 
 from toolkit import progress
@@ -12,7 +13,7 @@ from toolkit.errors import SystemFault, ToolkitError
 from toolkit.files import has_passed, record_pass
 from toolkit.hardware import default_threads, detect
 from toolkit.runners.probe import onnx_probe, run_probe
-from toolkit.runners.process import Worker
+from toolkit.runners.process import ProcessWorker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,11 +24,12 @@ _PROBE_SECONDS = 600
 def prove(backend: Backend, environment: Environment) -> None:
     """Run a small model in a child process, once for each environment and kind of CPU."""
     where = [str(environment.python), dict(environment.versions), cpu_kind(detect())]
-    if has_passed(proof := ["probe", backend.name, *where]):
+    # Writing the small model takes the onnx package, which only the base install is sure to have.
+    if not find_spec("onnx") or has_passed(proof := ["probe", backend.name, *where]):
         return
     with (
         progress.step(f"Proving {backend.name} on a small model"),
-        Worker(environment, 1) as worker,
+        ProcessWorker(environment, 1) as worker,
     ):
         try:
             worker.send(run_probe, backend.name, onnx_probe()).result(_PROBE_SECONDS)
@@ -59,5 +61,5 @@ def run_job(
 ) -> R:
     """Call `function` in a new process that has `backend`'s build and the default threads."""
     environment = ready_environment(backend)
-    with progress.step(title), Worker(environment, default_threads(detect())) as worker:
+    with progress.step(title), ProcessWorker(environment, default_threads(detect())) as worker:
         return worker.send(function, *args, **kwargs).result()

@@ -1,13 +1,15 @@
 """Bundles outside the store: writing one to `--output`, and reading one from a zip."""
 
 import shutil
+import stat
 import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
 from toolkit.bundle import INFO_FILE, Bundle, open_bundle, write_info
+from toolkit.deploy.templates import bundle_extras
 from toolkit.errors import InputError
-from toolkit.files import file_digest, home, staged
+from toolkit.files import file_digest, home, staged, write_atomically
 from toolkit.zoo.store import accuracy_of, stored
 
 MAX_ZIP_BYTES = 8 << 30
@@ -28,11 +30,9 @@ def check_output(output: Path, force: bool, model: Path) -> None:
     if output.is_dir() and (
         held := [p for p in keep if p.resolve().is_relative_to(output.resolve())]
     ):
-        raise InputError(
-            f"Replacing {output} would delete {held[0]}.", "Give --output a folder of its own."
-        )
+        raise InputError(f"Replacing {output} would delete {held[0]}.", "Name a folder of its own.")
     if not output.is_dir() and not output.is_file():
-        raise InputError(f"{output} is not a file or a folder.", "Give --output another path.")
+        raise InputError(f"{output} is not a file or a folder.", "Name another path.")
     if not force and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} already exists.", "Add --force to replace it.")
 
@@ -48,9 +48,20 @@ def write_output(bundle: Bundle, output: Path) -> None:
                 archive.writestr(INFO_FILE, info.model_dump_json(indent=2))
                 for name in info.files:
                     archive.write(bundle.path / name, name)
+                for name, text in bundle_extras(info).items():
+                    entry = zipfile.ZipInfo(name)
+                    entry.external_attr = (stat.S_IFREG | _mode(name)) << 16
+                    archive.writestr(entry, text)
         else:
             bundle.copy_files(spare)
             write_info(spare, info)
+            for name, text in bundle_extras(info).items():
+                write_atomically(spare / name, text)
+                (spare / name).chmod(_mode(name))
+
+
+def _mode(name: str) -> int:
+    return 0o755 if name.endswith(".sh") else 0o644
 
 
 def from_zip(path: Path) -> Bundle:

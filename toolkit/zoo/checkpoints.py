@@ -9,11 +9,10 @@ from toolkit.backends.loading import reference_deviation
 from toolkit.bundle import Bundle, Source
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import file_digest
-from toolkit.optimize.export import export
 from toolkit.runners.ready import run_job
 from toolkit.zoo import hub
 from toolkit.zoo.manifests import Entry
-from toolkit.zoo.store import stored
+from toolkit.zoo.store import making_models, stored
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
 EXPORT_VERSION = 1
@@ -80,6 +79,9 @@ def _exported(
     model_format: str,
 ) -> Bundle:
     def make(folder: Path) -> Bundle:
+        with making_models():
+            from toolkit.optimize.export import export
+
         checkpoint = fetch()
         bundle = run_job(
             f"Exporting {name} to {model_format}",

@@ -17,9 +17,13 @@ CHECKPOINT_PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
 
 def download_pinned(repository: str, revision: str, checksums: Mapping[str, str]) -> Path:
     """A folder with these files, each verified. What is already here needs no network."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _downloading(repository) as options:
+        if not all(
+            try_to_load_from_cache(repository, n, options["cache_dir"], revision) for n in checksums
+        ):
+            _fail_fast_offline(repository, next(iter(checksums)), revision)
         for name, checksum in checksums.items():
             path = Path(hf_hub_download(repository, name, revision=revision, **options))
             if file_digest(path) != checksum:
@@ -41,6 +45,18 @@ def download_checkpoint(repository: str, revision: str | None, patterns: tuple[s
     with _downloading(repository) as options:
         options |= {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"], "max_workers": 1}
         return Path(snapshot_download(repository, revision=revision, **options))
+
+
+def _fail_fast_offline(repository: str, name: str, revision: str) -> None:
+    """A download would go on retrying for half a minute."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+    except Exception as error:
+        # By name, as the HTTP library differs between releases. A retry may cure the others.
+        if type(error).__name__ == "ConnectError":
+            raise
 
 
 @contextmanager

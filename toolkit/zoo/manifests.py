@@ -3,14 +3,12 @@
 import json
 import tomllib
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.bundle import MODEL_FILES, VARIANTS, FileName, Record
+from toolkit.files import shipped_folder
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the folder inside the package; a checkout holds it beside.
-FOLDER = next(p for p in (_PACKAGE / "model_zoo", _PACKAGE.parent / "model_zoo") if p.is_dir())
+FOLDER = shipped_folder("model_zoo")
 
 
 class RangesFile(Record):

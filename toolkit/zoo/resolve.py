@@ -12,14 +12,12 @@ from toolkit.bundle import INFO_FILE, Bundle, Source, open_bundle, seal
 from toolkit.errors import InputError, suggest
 from toolkit.files import file_digest
 from toolkit.optimize.describe import Description, apply_description, check_description
-from toolkit.optimize.import_onnx import import_onnx
-from toolkit.optimize.onnx_files import external_files
 from toolkit.runners.ready import run_job
 from toolkit.tasks import TASKS, Task, task_of
 from toolkit.zoo import checkpoints
 from toolkit.zoo.archives import from_zip
 from toolkit.zoo.manifests import entries, entry_for
-from toolkit.zoo.store import stored
+from toolkit.zoo.store import making_models, stored
 
 ModelName = str | os.PathLike[str]
 
@@ -147,6 +145,10 @@ def _onnx_file(path: Path) -> Path | None:
 
 
 def _imported(file: Path, description: Description) -> Bundle:
+    with making_models():
+        from toolkit.optimize.import_onnx import import_onnx
+        from toolkit.optimize.onnx_files import external_files
+
     def make(folder: Path) -> Bundle:
         title = f"Reading {file.name}"
         bundle = run_job(title, BACKENDS["onnxruntime"], import_onnx, file, folder, description)

@@ -1,8 +1,8 @@
 """The store: Bundles under TOOLKIT_HOME, each keyed by the content that it was made from."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -33,6 +33,18 @@ def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle
             spare.mkdir()
             info = make(spare).info
     return Bundle(folder, info)
+
+
+@contextmanager
+def making_models() -> Iterator[None]:
+    """Around the import of what makes a Bundle, which an image does without."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This environment runs Bundles but cannot make them: it has no {error.name}.",
+            "Make the Bundle outside it with `toolkit get model --output DIR`, and give that.",
+        ) from error
 
 
 def record_accuracy(bundle: Bundle, accuracy: Accuracy) -> None:

@@ -10,11 +10,9 @@ from toolkit.bundle import Bundle, variant_named
 from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.hardware import Machine, detect
-from toolkit.optimize.calibration import read_calibration
-from toolkit.optimize.quantize import RECIPE_VERSION, ShippedRanges, quantize, target_for
 from toolkit.runners.ready import run_job
-from toolkit.zoo.manifests import entry_for
-from toolkit.zoo.store import stored
+from toolkit.zoo.manifests import RangesFile, entry_for
+from toolkit.zoo.store import making_models, stored
 
 
 @dataclass(frozen=True)
@@ -78,13 +76,18 @@ def in_variant(bundle: Bundle, variant: str | None, options: Int8Options) -> Bun
     if obstacle := int8_obstacle(bundle, options):
         raise obstacle
 
+    with making_models():
+        from toolkit.optimize.calibration import read_calibration
+        from toolkit.optimize.quantize import RECIPE_VERSION, ShippedRanges, quantize, target_for
+
     calibration = None
     if options.calibration is not None:
         calibration = read_calibration(Path(options.calibration), bundle, options.columns)
         if not info.convolutional:
             progress.note(f"{info.name} scales each row as it runs, so it needs no calibration.")
             calibration = None
-    shipped = None if calibration else _shipped_ranges(bundle)
+    file = None if calibration else _shipped_ranges(bundle)
+    shipped = ShippedRanges(file.data, file.ranges) if file else None
     scales = calibration.digest(bundle) if calibration else shipped and shipped.ranges
     target = target_for(options.machine)
 
@@ -96,8 +99,7 @@ def in_variant(bundle: Bundle, variant: str | None, options: Int8Options) -> Bun
     return stored(f"{info.name} int8", recipe, make)
 
 
-def _shipped_ranges(bundle: Bundle) -> ShippedRanges | None:
+def _shipped_ranges(bundle: Bundle) -> RangesFile | None:
     source = bundle.info.source
     entry = entry_for(source.name, source.revision) if source.revision else None
-    file = entry.read_ranges() if entry else None
-    return ShippedRanges(file.data, file.ranges) if file else None
+    return entry.read_ranges() if entry else None

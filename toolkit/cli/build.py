@@ -1,0 +1,40 @@
+import shlex
+from typing import Any
+
+import click
+
+from toolkit.cli import options
+from toolkit.cli.output import human_size, print_fields, print_json
+
+
+@click.command("build")
+@click.argument("model", required=False)
+@options.image_options
+@click.option("--tag", "tags", multiple=True, metavar="NAME", help="The image's name. Repeatable.")
+@click.option("--push", is_flag=True, help="Push each tag, with Docker's own credentials.")
+@click.option(
+    "--context", "--output", metavar="DIR", help="Only write the files, for another builder."
+)
+@click.option("--force", is_flag=True, help="Replace a --context folder that exists.")
+@options.model_options
+@options.data_options
+@options.json_option
+def command(model: str | None, as_json: bool, **arguments: Any) -> None:
+    """Build a container image for a backend, a CPU and perhaps a model."""
+    from toolkit.zoo.images import build
+
+    result = build(model, **arguments)
+    if as_json:
+        print_json(result.to_json())
+        return
+    by_hand = ["docker", "build", "--platform", result.platform, result.context or ""]
+    fields = [
+        ("Image", ", ".join(result.tags) + " (pushed)" * result.pushed),
+        ("Context", result.context),
+        ("Holds", f"{result.backend} for {result.target}, on {result.base_image}"),
+        ("Platform", result.platform),
+        ("Size", human_size(result.size_bytes)),
+        ("Digest", result.digest),
+        ("Next", f"docker run --rm {result.image}" if result.image else shlex.join(by_hand)),
+    ]
+    print_fields((name, value) for name, value in fields if value)

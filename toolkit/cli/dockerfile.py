@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolkit import progress
+from toolkit.cli import options
+
+
+@click.command("dockerfile")
+@click.argument("model", required=False)
+@options.image_options
+@click.option("--output", type=Path, metavar="PATH", help="A file or a folder; by default stdout.")
+@options.model_options
+@options.data_options
+def command(model: str | None, output: Path | None, **arguments: Any) -> None:
+    """Print the Dockerfile for a backend, a CPU and perhaps a model."""
+    from toolkit.files import write_atomically
+    from toolkit.zoo.images import dockerfile
+
+    text = dockerfile(model, **arguments)
+    if output is None:
+        click.echo(text, nl=False)
+        return
+    is_file = output.suffix or output.name.lower().endswith(("dockerfile", "containerfile"))
+    if output.is_dir() or not (is_file or output.exists()):
+        output /= "Dockerfile"
+    write_atomically(output, text)
+    progress.note(f"Wrote {output}. `toolkit build --context DIR` adds the files that it copies.")

@@ -1,0 +1,1 @@
+"""Build + Bundle -> Dockerfile and image; and where a job runs."""

@@ -1,0 +1,43 @@
+"""Rendering the files in `templates/`. Users' text goes through one of these filters."""
+
+import re
+import shlex
+from typing import Any
+
+from toolkit.bundle import BundleInfo
+from toolkit.files import shipped_folder
+
+
+def comment(text: str) -> str:
+    """On one line, and not ending in the backslash that would join the next one to it."""
+    return "".join(c if c.isprintable() else " " for c in text).rstrip("\\ ")
+
+
+def quoted(text: str) -> str:
+    """One value of a Dockerfile's ENV or LABEL, with nothing in it expanded."""
+    line = "".join(c if c.isprintable() else " " for c in text)
+    return '"' + re.sub(r'([\\"$])', r"\\\1", line) + '"'
+
+
+def render(template: str, **values: Any) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(shipped_folder("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"comment": comment, "quoted": quoted, "shell": shlex.join}
+    return environment.get_template(f"{template}.j2").render(values)
+
+
+def bundle_options(info: BundleInfo) -> list[str]:
+    """What makes a command take a Bundle as it is."""
+    return [f"--variant={info.variant}", *(["--trust-pickle"] if info.format != "onnx" else [])]
+
+
+def bundle_extras(info: BundleInfo) -> dict[str, str]:
+    """The scripts and the readme that go with a Bundle that is handed on."""
+    names = ("README.txt", "run_bench.sh", "run_eval.sh")
+    return {name: render(name, info=info, options=bundle_options(info)) for name in names}

@@ -1,0 +1,103 @@
+"""Gathering an image's wheels on the host, and locking them by hash."""
+
+import zipfile
+from collections.abc import Iterator
+from email.parser import BytesHeaderParser
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from toolkit import progress
+from toolkit.builds import pip
+from toolkit.builds.catalog import WORKER_PACKAGES, Build
+from toolkit.deploy.bases import Base
+from toolkit.errors import InputError, SystemFault
+from toolkit.files import file_digest, home, locked, remove, staged, value_digest
+
+LOCK_FILE = "requirements.txt"
+
+# The command line works inside an image too.
+_COMMAND_PACKAGES = ("click>=8.2", "rich>=13.9")
+_GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
+_OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+def gather(build: Build, base: Base, arch: str) -> Path:
+    """A folder with the wheels, their lock file, and pip. Once made, it keeps its versions."""
+    if f"{base.python}.0" not in SpecifierSet(build.pythons):
+        raise InputError(
+            f"The {build.name} build needs Python {build.pythons}; the base has {base.python}.",
+            "Choose another --base-image.",
+        )
+    wanted = [*build.runtime("linux"), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
+    name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
+    folder = home() / "wheels" / name
+    with locked(f"wheels-{name}", "gathering the same wheels"):
+        if (folder / LOCK_FILE).is_file() and (folder / LOCK_FILE).read_text() == _lock(folder):
+            return folder
+        for leftover in folder.parent.glob(f".{name}.*"):
+            remove(leftover)
+        title = f"Gathering {build.name} wheels for Python {base.python} on {arch}"
+        with progress.step(title) as advance, staged(folder) as spare:
+            spare.mkdir()
+            options = [f"--python-version={base.python}", "--implementation=cp"]
+            options += [f"--platform={tag}_{arch}" for tag in _platform_tags(base.glibc)]
+            pip.download(build, spare, wanted, options, advance)
+            # pip judges a dependency's conditions by this machine, not by the image.
+            while missing := set(_unmet(spare, base.python, arch)) - set(wanted):
+                wanted += sorted(missing)
+                pip.download(build, spare, wanted, options, advance)
+            next(spare.glob("pip-*.whl")).rename(spare / "pip.whl")
+            _refuse_gpu_packages(spare)
+            (spare / LOCK_FILE).write_text(_lock(spare))
+    return folder
+
+
+def _platform_tags(glibc: int) -> Iterator[str]:
+    for minor in range(glibc, 4, -1):
+        yield f"manylinux_2_{minor}"
+        if minor in _OLD_TAGS:
+            yield _OLD_TAGS[minor]
+
+
+def _wheels(folder: Path) -> dict[str, Path]:
+    return {parse_wheel_filename(path.name)[0]: path for path in sorted(folder.glob("*-*.whl"))}
+
+
+def _unmet(folder: Path, python: str, arch: str) -> Iterator[str]:
+    image = {
+        "python_version": python,
+        "python_full_version": f"{python}.0",
+        "platform_machine": arch,
+        "platform_system": "Linux",
+        "sys_platform": "linux",
+        "extra": "",
+    }
+    wheels = _wheels(folder)
+    for path in wheels.values():
+        with zipfile.ZipFile(path) as wheel:
+            inner = next(n for n in wheel.namelist() if n.split("/")[1:] == ["METADATA"])
+            needs = BytesHeaderParser().parsebytes(wheel.read(inner)).get_all("Requires-Dist", [])
+        for need in map(Requirement, needs):
+            applies = need.marker is None or need.marker.evaluate(image)
+            if applies and canonicalize_name(need.name) not in wheels:
+                yield f"{need.name}{need.specifier}"
+
+
+def _refuse_gpu_packages(folder: Path) -> None:
+    if found := [name for name in _wheels(folder) if name.startswith(_GPU_PREFIXES)]:
+        raise SystemFault(
+            f"pip's sources gave a build that needs the GPU package {found[0]}.",
+            "Remove the source of that build from pip's configuration.",
+        )
+
+
+def _lock(folder: Path) -> str:
+    lines = [
+        f"{name}=={parse_wheel_filename(path.name)[1]} --hash=sha256:{file_digest(path)}\n"
+        for name, path in _wheels(folder).items()
+    ]
+    installer = folder / "pip.whl"
+    return "".join(lines) + f"# pip.whl: {installer.exists() and file_digest(installer)}\n"

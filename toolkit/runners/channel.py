@@ -1,0 +1,130 @@
+"""Calling functions in a worker, wherever it runs."""
+
+import json
+import selectors
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from toolkit import progress
+from toolkit.errors import SystemFault, ToolkitError, from_exit_code
+from toolkit.hardware import thread_settings
+from toolkit.runners.protocol import Message, decode_value, encode_call, to_line
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def worker_settings(threads: int) -> dict[str, str]:
+    # NumPy only prepares inputs in a worker; its own pool would compete with the runtime's.
+    return {**thread_settings(threads), "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+
+
+class Reply(Generic[R]):
+    """The answer to a call that is still running."""
+
+    def __init__(self, worker: "Worker", function: Callable[..., R]) -> None:
+        self._worker, self._function = worker, function
+
+    def result(self, timeout: float | None = None) -> R:
+        value: R = decode_value(self._function, "return", self._worker.receive(timeout))
+        return value
+
+
+class Worker(ABC):
+    """Runs one call at a time. It ends with `close`, or when this process does."""
+
+    def __init__(self, name: str, replies: Any, resources: ExitStack) -> None:
+        """Takes over `resources`. `replies` is what `select` watches."""
+        self._name = name
+        self._buffer = bytearray()
+        self._closed = False
+        self._ready = resources.enter_context(selectors.DefaultSelector())
+        self._ready.register(replies, selectors.EVENT_READ)
+        self._resources = resources.pop_all()
+
+    @abstractmethod
+    def _write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _read(self) -> bytes | None:
+        """Some of its replies, perhaps none; None once it has ended."""
+
+    @abstractmethod
+    def _ending(self) -> ToolkitError:
+        """Why it ended."""
+
+    def inside(self, path: Path) -> Path:
+        """Where the worker finds one of this machine's paths."""
+        return path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._resources.close()
+
+    def send(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> Reply[R]:
+        if self._closed:
+            raise SystemFault(f"The {self._name} has ended.", "Load the model again.")
+        # If the worker has died, `receive` says how.
+        with suppress(ConnectionError):
+            self._write(to_line(encode_call(function, *args, **kwargs)))
+        return Reply(self, function)
+
+    def receive(self, timeout: float | None) -> Any:
+        """Wait for the running call's result, passing on its progress."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with progress.relayed() as relay:
+            try:
+                while "progress" in (message := self._next_message(deadline, timeout)):
+                    relay(*message["progress"])
+            except BaseException:
+                # Its late answer would be taken for that of the next call.
+                self.close()
+                raise
+        if "error" in message:
+            error = from_exit_code(*message["error"])
+            error.add_note(f"In the {self._name}:\n{message['traceback']}")
+            raise error
+        return message["result"]
+
+    def _next_message(self, deadline: float | None, timeout: float | None) -> Message:
+        while (end := self._buffer.find(b"\n")) < 0:
+            if not self._ready.select(None if deadline is None else deadline - time.monotonic()):
+                raise SystemFault(
+                    f"The {self._name} gave no answer in {timeout:.0f} s and was stopped.",
+                    "If the model is only slow, allow more with --timeout.",
+                )
+            chunk = self._read()
+            if chunk is None:
+                raise self._ending()
+            self._buffer += chunk
+        message: Message = self._decode(bytes(self._buffer[:end]))
+        del self._buffer[: end + 1]
+        return message
+
+    def _decode(self, line: bytes) -> Any:
+        return json.loads(line)
+
+    def _crash(self, code: int, log: bytes) -> SystemFault:
+        """`code` is the exit code, or minus the signal."""
+        if code == -signal.SIGKILL:
+            return SystemFault(
+                f"The {self._name} was killed, most likely for lack of memory.",
+                "Use a smaller batch or fewer candidates, or allow more memory.",
+            )
+        said = log[-300:].decode(errors="replace").strip().splitlines()[-1:]
+        how = signal.strsignal(-code) if -signal.NSIG < code < 0 else f"exit code {code}"
+        return SystemFault(
+            f"The {self._name} crashed ({': '.join([str(how), *said])}).",
+            "Try another --backend, or reinstall: `toolkit clean --builds`, then `toolkit setup`.",
+        )

@@ -1,0 +1,56 @@
+"""An image's entry point: check the CPU, fit the threads to the limits, and run the command.
+
+It imports no framework, nor NumPy, as those are what would die of an illegal instruction.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from toolkit.hardware import Machine, default_threads, detect, thread_settings
+
+
+def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
+    """Why this image cannot give right answers on `machine`."""
+    missing = [f for f in env.get("TOOLKIT_NEEDED_FEATURES", "").split() if f not in machine]
+    described = Path(env.get("TOOLKIT_MODEL", "/nowhere"), "bundle.json")
+    # A model that is mounted, not built in, is checked as it is loaded.
+    if described.is_file() and described.is_relative_to(Path(__file__).parents[2]):
+        wanted = (json.loads(described.read_bytes()).get("target") or {}).get("any_features")
+        if wanted and not any(flag in machine for flag in wanted):
+            missing.append(f"the VNNI that its model's 8-bit weights need ({wanted[0]})")
+    if not missing:
+        return None
+    return (
+        f"This image is for {env.get('TOOLKIT_TARGET')}, and this CPU ({machine.name}) lacks "
+        f"{', '.join(missing)}.\nRun it on such a CPU, or build one for this: `toolkit build "
+        "--target CAPTURE`, where CAPTURE is what `toolkit detect --save` writes here."
+    )
+
+
+def main() -> int:
+    machine = detect()
+    if reason := refusal(machine, os.environ):
+        print(f"Error: {reason}", file=sys.stderr)
+        return 3
+    expected = os.environ.get("TOOLKIT_TARGET_FEATURES", "").split()
+    if missing := [flag for flag in expected if flag not in machine]:
+        print(
+            f"Warning: this image is for {os.environ.get('TOOLKIT_TARGET')}, and this CPU "
+            f"({machine.name}) lacks {', '.join(missing)}. It runs, but on slower kernels.",
+            file=sys.stderr,
+        )
+    command = sys.argv[1:] or ["toolkit", "--help"]
+    try:
+        os.execvpe(command[0], command, {**thread_settings(default_threads(machine)), **os.environ})
+    except OSError as error:
+        print(
+            f"Error: {command[0]} cannot be run in this image: {error.strerror}.", file=sys.stderr
+        )
+        return 127
+
+
+if __name__ == "__main__":
+    sys.exit(main())
