@@ -59,7 +59,10 @@ def race(
             process = subprocess.Popen(side.command(inputs, THREADS), text=True, **pipes)
             turns[name] = partial(turn, stack.enter_context(process))
             turns[name]()
-        times = interleave(turns, rounds)
+        return interleave(turns, rounds)
+
+
+def print_medians(times: Mapping[str, list[float]]) -> None:
     medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
     print(f"  {', '.join(medians)}")
     return times
@@ -83,6 +86,7 @@ def compare(
         "torch eager": Side("torch", checkpoint),
     }
     times = race({"int8": ours, "copy": ours, **peers}, saved, rounds=50, seconds=0.2)
+    print_medians(times)
     met = [
         report(f"speed against {peer}", times[peer], times["int8"], at_least=targets.get(peer))
         for peer in peers
@@ -90,7 +94,12 @@ def compare(
     report("control: against its own copy", times["copy"], times["int8"])
     if "overhead" in targets:
         bare = Side("onnxruntime", bundle.model_path)
-        times = race({"infer": ours, "bare": bare, "copy": bare}, saved, rounds=200, seconds=0.05)
+        sides = {"infer": ours, "bare": bare, "copy": bare}
+        # A process keeps its luck for life, and that is as large as the effect sought. So each
+        # heat has new ones, and the interval is over the heats.
+        heats = [race(sides, saved, rounds=20, seconds=0.04) for _ in range(12)]
+        times = {name: [statistics.geometric_mean(h[name]) for h in heats] for name in sides}
+        print_medians(times)
         label = "time of infer against a bare session"
         met.append(report(label, times["infer"], times["bare"], at_most=targets["overhead"]))
         report("control: a bare session against its copy", times["copy"], times["bare"])
