@@ -22,7 +22,7 @@ lint: $(VENV)/has-lint
 
 benchmarks: $(VENV)/has-base
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds imagenet/ and sst2/."; exit 2; }
-	@missed=0; for name in speed startup accuracy memory; do \
+	@missed=0; for name in speed startup accuracy memory container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; exit $$missed
 
 $(VENV)/has-%: pyproject.toml

@@ -65,7 +65,6 @@ def race(
 def print_medians(times: Mapping[str, list[float]]) -> None:
     medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
     print(f"  {', '.join(medians)}")
-    return times
 
 
 def compare(

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -132,12 +133,14 @@ class BundleInfo(Record):
     task: str | None = None
     input_name: str | None = None
     output_name: str | None = None
-    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    # What turns an output into scores, for those where that is not a softmax.
+    activations: dict[str, Literal["sigmoid", "none"]] = {}
     image: ImageRecipe | None = None
     text: TextRecipe | None = None
     convolutional: bool = False
     quantization: Quantization | None = None
     target: Target | None = None
+    # The checksum of the float model file that this one was made from.
     parent: str | None = None
     accuracy: Accuracy | None = None
     files: dict[FileName, str] = {}
@@ -156,7 +159,15 @@ class BundleInfo(Record):
 
     @property
     def main_output(self) -> TensorSpec:
-        return next((s for s in self.outputs if s.name == self.output_name), self.outputs[0])
+        named = (spec for spec in self.outputs if spec.name == self.output_name)
+        scores = (spec for spec in self.outputs if spec.dtype.startswith("float"))
+        return next(chain(named, scores, self.outputs))
+
+    @property
+    def fixed_batch(self) -> int | None:
+        """The only batch size that the model takes, if it has one."""
+        spec = self.main_input
+        return spec.fixed(0) if len(spec.shape) > 1 else spec.fixed(0) and 1
 
 
 @dataclass(frozen=True)

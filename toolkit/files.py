@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from toolkit import progress
-from toolkit.errors import SystemFault
+from toolkit.errors import InputError, SystemFault
 
 PACKAGE = Path(__file__).resolve().parent
 
 
 def shipped_folder(name: str) -> Path:
-    """A wheel holds `model_zoo` and `templates` inside the package; a checkout holds them beside."""
+    """A wheel holds `model_zoo` and `templates` in the package; a checkout holds them beside."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
@@ -54,6 +54,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def check_parents(output: Path) -> None:
+    nearest = next((folder for folder in output.absolute().parents if folder.exists()), None)
+    if nearest and not nearest.is_dir():
+        raise InputError(f"{output} cannot be made, as {nearest} is a file.", "Name another path.")
 
 
 @contextmanager

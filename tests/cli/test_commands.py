@@ -52,6 +52,10 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
         (["eval", "resnet50", "--data", ".", "--backend", "torch", "--variant", "int8"], "int8"),
         (["run", "resnet50", "absent.jpg"], "absent.jpg"),
         (["run", "resnet50", "a.jpg", "--output", "a.xls"], ".csv"),
+        (["get", "resnet50", "--calibration", ""], "--calibration"),
+        (["get", "resnet50", "--output", "a.tar.gz"], ".zip"),
+        (["get", "resnet50", "--output", f"{__file__}/x"], "is a file"),
+        (["bench"], "No MODEL"),
         (["list", "--task", "dancing"], "image-classification"),
     ],
 )

@@ -60,6 +60,8 @@ def test_int8_is_compared_with_float_and_carries_the_result(colour_bundle, colou
 
 def test_a_gate_on_float_alone_is_no_gate(cli, colour_bundle, colours):
     cli("eval", colour_bundle.path, "--data", colours.data, "--max-drop", 1).refused(2, "baseline")
+    with pytest.raises(InputError, match="no baseline"):
+        toolkit.evaluate(colour_bundle.path, colours.data, baseline=colour_bundle.path, max_drop=0)
 
 
 def test_text_matches_a_bare_session_row_by_row(cli, words, tmp_path):

@@ -91,3 +91,60 @@ def test_a_file_with_whole_batch_scales_is_int8_and_runs_rows_singly(words, tmp_
     texts = ["good film", "the film was not warm and not funny", "dull"]
     together = run(path, texts, 1, **words.description, **DEFAULTS)
     assert together == [run(path, [t], 1, **words.description, **DEFAULTS)[0] for t in texts]
+
+
+def with_outputs(tmp_path, nodes, outputs, weights=None, batch="batch"):
+    """The colour model, with more nodes on its scores and other outputs."""
+    model = models.colour_net(batch)
+    extra = models.build(nodes, {}, outputs, weights or {}).graph
+    del model.graph.output[:]
+    for part in ("node", "output", "initializer"):
+        getattr(model.graph, part).extend(getattr(extra, part))
+    return models.save(model, tmp_path / "changed.onnx")
+
+
+def top_of(path, colours, colour, **options):
+    preprocess = colours.description["preprocess"]
+    photos = [str(colours.data / colour)]
+    return run(path, photos, 3, preprocess=preprocess, **options, **DEFAULTS)[0].top
+
+
+def test_each_output_has_its_own_activation(colours, tmp_path):
+    nodes = [
+        models.node("ArgMax", ["scores"], ["best_ids"], axis=1),
+        models.node("Softmax", ["scores"], ["soft"]),
+        models.node("Cast", ["soft"], ["shares"], to=1),
+    ]
+    outputs = {"best_ids": ["batch", 1], "shares": ["batch", 3], "scores": ["batch", 3]}
+    bundle = toolkit.get(with_outputs(tmp_path, nodes, outputs)).path
+    want = top_of(colours.model, colours, "blue")[0]
+    for name in (None, "scores"):
+        got = top_of(bundle, colours, "blue", output_name=name)[0]
+        assert (got.index, got.score) == (2, pytest.approx(want.score))
+    with pytest.raises(InputError, match="not one score for each class"):
+        top_of(bundle, colours, "blue", output_name="best_ids")
+
+
+def test_one_logit_is_two_classes(colours, tmp_path):
+    nodes = [models.node("MatMul", ["scores", "greenness"], ["logit"])]
+    weights = {"greenness": np.array([[-1.0], [1], [-1]])}
+    path = with_outputs(tmp_path, nodes, {"logit": ["batch", 1]}, weights)
+    red, green = (top_of(path, colours, colour) for colour in ("red", "green"))
+    assert (red[0].index, green[0].index) == (0, 1)
+    assert green[0].score + green[1].score == pytest.approx(1)
+
+
+def test_scores_without_a_batch_axis(colours, tmp_path):
+    path = with_outputs(tmp_path, [models.node("Squeeze", ["scores"], ["y"])], {"y": [3]}, batch=1)
+    assert top_of(path, colours, "green")[0].index == 1
+
+
+@pytest.mark.parametrize(("shape", "batch"), [([4, 8], 4), (["n", 8], 1), ([8], 1)])
+def test_bench_needs_only_the_file(tmp_path, shape, batch):
+    nodes = [
+        models.node("RandomNormalLike", ["x"], ["noise"]),
+        models.node("Add", ["noise", "shift"], ["y"]),
+    ]
+    model = models.build(nodes, {"x": shape, "shift": [8]}, {"y": shape}, {})
+    (row,) = toolkit.bench(models.save(model, tmp_path / "odd.onnx"), duration=0.08).rows
+    assert (row.batch, row.error) == (batch, None)

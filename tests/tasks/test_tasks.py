@@ -78,5 +78,6 @@ def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     given = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
     found = TextClassification.from_arguments(given, Columns()).inputs
     assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
-    with pytest.raises(InputError, match=r"missing\.tsv"):
-        TextClassification.from_arguments(["missing.tsv"], Columns())
+    for path in ("missing.tsv", "missing/rows.jsonl", "good/"):
+        with pytest.raises(InputError, match=path.strip("/")):
+            TextClassification.from_arguments([path], Columns())

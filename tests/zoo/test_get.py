@@ -106,6 +106,8 @@ def test_an_output_is_replaced_only_with_force_and_never_over_the_model(words, t
         toolkit.get(words.model, output=tmp_path)
     with pytest.raises(InputError, match="would delete"):
         toolkit.get(shutil.copy(words.model, tmp_path), output=tmp_path, force=True)
+    with pytest.raises(InputError, match="would delete"):
+        toolkit.get(words.model, calibration=tmp_path / "mine.txt", output=tmp_path, force=True)
     assert (tmp_path / "mine.txt").exists()
     assert toolkit.get(words.model, output=tmp_path, force=True).model_file.exists()
     assert not (tmp_path / "mine.txt").exists()

@@ -53,7 +53,7 @@ def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
             for side in (0, 1)
         )
         finite = np.isfinite(want)
-        if not np.array_equal(finite, np.isfinite(got)):
+        if not np.isfinite(got[finite]).all():
             return float("inf")
         if finite.any():
             want, got = want[finite], got[finite]

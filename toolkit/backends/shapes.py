@@ -22,7 +22,9 @@ def conform(info: BundleInfo, given: Mapping[str, ArrayLike]) -> Tensors:
         if value.dtype != spec.dtype:
             if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
                 raise _misfit(info, f"The input {spec.name} is {value.dtype}.")
-            value = value.astype(spec.dtype)
+            given_value, value = value, value.astype(spec.dtype)
+            if value.dtype.kind in "iu" and not np.array_equal(given_value, value):
+                raise _misfit(info, f"The input {spec.name} has values too large for its type.")
         # ONNX does not tell a scalar from a tensor of unknown rank.
         fits = not spec.shape or (
             value.ndim == len(spec.shape)

@@ -33,7 +33,7 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @click.argument("models", nargs=-1, metavar="MODEL...")
 @options.backends_option
 @click.option("--variant", type=CommaList(), metavar="NAME,...", help="By default float,int8.")
-@click.option("--batch", type=_COUNTS, default="1", metavar="N,...", help="Items a call (1).")
+@click.option("--batch", type=_COUNTS, metavar="N,...", help="Items a call (1).")
 @click.option("--seq-len", type=_COUNTS, metavar="N,...", help="Tokens an item, for text (128).")
 @click.option(
     "--threads", type=_COUNTS, metavar="N,...", help="For each instance. By default, fit the CPU."
@@ -81,8 +81,9 @@ def print_result(result: "BenchResult") -> None:
 
     # Settings that do not fit beside the figures head a table each.
     columns = list(varied)
-    while columns and table_width(table(columns)) > line_width():
-        columns.pop(0)
+    for name in ("model", "seq_len", "batch", "backend", "layout"):
+        if name in columns and table_width(table(columns)) > line_width():
+            columns.remove(name)
     headings, *body = table(columns)
     sections: dict[str, list[list[str]]] = {}
     for cell, line in zip(cells, body, strict=True):
@@ -100,8 +101,8 @@ def print_result(result: "BenchResult") -> None:
         among = " at the first length" * ("seq_len" in varied)
         print_text(f"* Most items a second{among}: row {result.winner}, {names[result.winner]}.")
     changed = (row for row in rows if row.variant != "float" and not row.error)
-    for line in dict.fromkeys(map(_accuracy, changed)):
-        print_text(line)
+    for sentence in dict.fromkeys(map(_accuracy, changed)):
+        print_text(sentence)
     for index, row in enumerate(rows):
         if row.error:
             print_text(f"Row {index} failed: {row.error}")

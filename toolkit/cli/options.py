@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from toolkit import progress
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -148,6 +150,8 @@ def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
         label_map = arguments.pop("label_map")
         if label_map and "label_map" in signature(function).parameters:
             arguments["label_map"] = parse_label_map(label_map)
+        elif label_map:
+            progress.warn("--label-map is not used: only eval reads labels.")
         return function(**arguments)
 
     return with_columns

@@ -58,7 +58,7 @@ def write_folder(context: Context, folder: Path) -> None:
 
 def write_tar(context: Context, stream: IO[bytes]) -> None:
     with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name in sorted({str(p) for name in context for p in PurePosixPath(name).parents[:-1]}):
+        for name in sorted({str(p) for file in context for p in PurePosixPath(file).parents[:-1]}):
             entry = tarfile.TarInfo(name)
             entry.type, entry.mode = tarfile.DIRTYPE, 0o755
             archive.addfile(entry)

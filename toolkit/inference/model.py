@@ -1,5 +1,6 @@
 """`toolkit.load`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from toolkit.bundle import Bundle
 from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.files import using_home
-from toolkit.hardware import default_threads, detect
+from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.variants import Int8Options, in_variant
@@ -72,8 +73,8 @@ def load(
     **model_options: Any,
 ) -> Model:
     """Load any MODEL: a Bundle in its own variant and anything else in float, unless asked."""
-    if threads is not None and threads < 1:
-        raise InputError(f"A model cannot run on {threads} threads.", "Use 1 or more.")
+    if threads is not None and not (isinstance(threads, int) and threads >= 1):
+        raise InputError(f"A model cannot run on {threads!r} threads.", "Use 1 or more.")
     origin = resolve(model, ModelOptions(**model_options))
     options = Int8Options(detect(), calibration, columns or Columns())
     return load_origin(origin, variant, backend, threads, options)
@@ -90,4 +91,10 @@ def load_origin(
     if variant and (refusal := runtime.refusal(variant)):
         raise refusal
     bundle = in_variant(origin.bundle(runtime.format), variant, options)
-    return Model(bundle, runtime, threads or default_threads(options.machine))
+    return Model(bundle, runtime, threads or _default_threads(options.machine))
+
+
+def _default_threads(machine: Machine) -> int:
+    """`toolkit exec --cpus` has no quota to show its limit by, so it names the count."""
+    named, fitted = os.environ.get("TOOLKIT_THREADS", ""), default_threads(machine)
+    return min(int(named), fitted) if named.isdecimal() and int(named) else fitted

@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit.data import Columns, Examples
 from toolkit.errors import InputError
-from toolkit.files import using_home, write_atomically
+from toolkit.files import check_parents, using_home, write_atomically
 from toolkit.hardware import detect
 from toolkit.inference.model import Model, load_origin
 from toolkit.tasks.classify import classify
@@ -77,6 +77,7 @@ def predict(model: Model, examples: Examples, top_k: int) -> list[Prediction]:
 
 
 def check_output(path: Path, inputs: Sequence[str]) -> None:
+    check_parents(path)
     if path.suffix.lower() not in _SUFFIXES or path.is_dir():
         raise InputError(
             f"Predictions cannot be written to {path}.",

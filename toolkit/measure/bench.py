@@ -52,7 +52,7 @@ def bench(
     *,
     backend: Names = None,
     variant: Names = None,
-    batch: int | Sequence[int] = 1,
+    batch: int | Sequence[int] | None = None,
     seq_len: int | Sequence[int] | None = None,
     threads: int | Sequence[int] | None = None,
     instances: Instances | Sequence[Instances] = 1,
@@ -130,11 +130,11 @@ def _sweep(
 
 def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> None:
     for name, values in zip(("seq_len", "batch", "threads", "instances"), sweep, strict=True):
-        unset = {"instances": "auto", "batch": 1}.get(name)
+        unset = "auto" if name == "instances" else None
         for value in values:
             if value != unset and not (isinstance(value, int) and value >= 1):
                 raise InputError(f"{name} cannot be {value!r}.", "Use whole numbers from 1 up.")
-    if not (0 < duration < math.inf and 0 < timeout < math.inf):
+    if not all(isinstance(t, int | float) and 0 < t < math.inf for t in (duration, timeout)):
         raise InputError("The duration and the timeout must be above zero.", "They are in seconds.")
 
 
@@ -167,7 +167,7 @@ def _plan(
     program: _Program,
     machine: Machine,
     length: int | None,
-    batch: int,
+    batch: int | None,
     threads: int | None,
     instances: Instances,
 ) -> tuple[BenchRow, Candidate | ToolkitError]:
@@ -175,7 +175,7 @@ def _plan(
         model=program.model,
         backend=program.backend.name,
         variant=program.variant,
-        batch=batch,
+        batch=batch or 1,
         seq_len=length,
         threads=threads,
         instances=instances if isinstance(instances, int) else None,
@@ -186,13 +186,14 @@ def _plan(
         if isinstance(program.ready, ToolkitError):
             return row, program.ready
         bundle, place = program.ready
-        length = _length_for(bundle, length)
+        length, batch = _length_for(bundle, length), _batch_for(bundle, batch)
     except InputError as error:
         return row, error
     if layout.note and machine.core_groups:
         progress.note(layout.note)
     row = replace(
         row,
+        batch=batch,
         seq_len=length,
         build=dict(place.versions),
         image=place.image_id,
@@ -201,6 +202,16 @@ def _plan(
     )
     label = f"{program.backend.name} {program.variant}"
     return row, Candidate(label, bundle, program.backend, place, layout, batch, length)
+
+
+def _batch_for(bundle: Bundle, asked: int | None) -> int:
+    info = bundle.info
+    if asked and info.fixed_batch not in (None, asked):
+        raise InputError(
+            f"{info.name} takes only a batch of {info.fixed_batch}: {info.main_input}.",
+            "Leave out --batch, or export it with a free batch size.",
+        )
+    return asked or info.fixed_batch or 1
 
 
 def _length_for(bundle: Bundle, asked: int | None) -> int | None:

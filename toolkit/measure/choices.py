@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from toolkit.backends import Backend, backend_named, default_backend
 from toolkit.bundle import variant_named
 from toolkit.deploy.places import Runner
@@ -13,6 +15,8 @@ Names = str | Sequence[str] | None
 
 def as_list(values: object) -> list[Any]:
     """One value, or several, as a list."""
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
     return list(values) if isinstance(values, list | tuple | range) else [values]
 
 

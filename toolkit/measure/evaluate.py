@@ -68,12 +68,15 @@ def evaluate(
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
+    if data == "":
+        raise InputError("--data is empty.", "Give it a folder or a file of labelled examples.")
     where = Where.taken_from(other_options)
     variants, described = variants_named(variant), ModelOptions(**other_options)
     options = Int8Options(detect(), calibration, columns or Columns())
     origin = None if model is None else resolve(model, described)
     other = None if baseline is None else resolve(baseline, described.for_baseline(baseline))
-    if calibration and Path(calibration).resolve() == Path(data).resolve():
+    is_flattered = calibration and Path(calibration).resolve() == Path(data).resolve()
+    if is_flattered:
         progress.warn("--calibration and --data are the same, which flatters int8.")
 
     with runner_for(where) as runner:
@@ -102,7 +105,7 @@ def evaluate(
     against = scored[reference.key] if reference else None
     rows = tuple(_row(scored[run.key], against) for run in runs)
     for run, row in zip(runs, rows, strict=True):
-        if reference and run.bundle.info.parent == reference.bundle.checksum:
+        if reference and not is_flattered and _is_made_from(run.bundle, reference.bundle):
             _remember(run.bundle, row, Path(data))
     drops = [row.drop.value for row in rows if row.drop]
     return EvalResult(
@@ -119,13 +122,20 @@ def evaluate(
 
 
 def _baseline(runs: list[_Run], own: _Run, other: Origin | None) -> _Run | None:
+    chosen = own if own.bundle.info.variant == "float" else None
     if other:
         bundle = other.bundle()
         _check_comparable(bundle, own.bundle)
         fits = own.backend.format == bundle.info.format
-        return _Run(bundle, own.backend if fits else default_backend(bundle.info.format))
-    is_alone = all(run.key == own.key for run in runs)
-    return own if own.bundle.info.variant == "float" and not is_alone else None
+        chosen = _Run(bundle, own.backend if fits else default_backend(bundle.info.format))
+    # A model is no baseline for itself.
+    return chosen if chosen and any(run.key != chosen.key for run in runs) else None
+
+
+def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
+    ours, theirs = bundle.info, baseline.info
+    is_fed_alike = (ours.image, ours.text) == (theirs.image, theirs.text)
+    return is_fed_alike and ours.parent == theirs.files[theirs.model_file]
 
 
 def _no_baseline(bundle: Bundle) -> InputError:

@@ -38,13 +38,16 @@ def length_axis(spec: TensorSpec) -> bool:
 
 def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
     """The first reference input, repeated to size. Dense kernels take as long on any values."""
-    tensors = {}
+    info, tensors = bundle.info, {}
     first = read_cases(bundle.path)[0].inputs
-    for spec in bundle.info.inputs:
+    tokens = next(filter(length_axis, info.inputs), None)
+    for spec in info.inputs:
         value = first[spec.name]
-        if length and length_axis(spec):
-            value = np.resize(value[0], (1, length))
-        tensors[spec.name] = np.resize(value, (batch, *value.shape[1:])) if value.ndim else value
+        if length and tokens and (spec is tokens or spec.shape == tokens.shape):
+            value = np.stack([np.resize(row, length) for row in value])
+        if spec.shape and spec.fixed(0) is None:
+            value = np.resize(value, (batch, *value.shape[1:]))
+        tensors[spec.name] = value
     return conform(bundle.info, tensors)
 
 

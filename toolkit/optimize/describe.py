@@ -65,6 +65,10 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
         changes |= _preprocessing(folder, description.preprocess, info)
     if description.task:
         changes["task"] = task_name(description.task)
+    if info.text and (description.max_length or 0) > info.text.max_length:
+        raise InputError(
+            f"{info.name} takes at most {info.text.max_length} tokens.", "Lower --max-length."
+        )
     info = info.model_copy(update=changes)
     if description.max_length:
         if info.text is None:

@@ -65,7 +65,7 @@ def export(
         source=source,
         task=task,
         outputs=(TensorSpec(name=_OUTPUT, dtype="float32", shape=("batch", config.num_labels)),),
-        activation="sigmoid" if independent else "softmax",
+        activations={_OUTPUT: "sigmoid"} if independent else {},
         **feeding,
     )
     draft, module = Bundle(folder, info), _with_named_tensors(model)

@@ -25,6 +25,8 @@ from toolkit.optimize.onnx_files import (
 from toolkit.tasks import task_of
 from toolkit.tasks.classify import fit_batch
 
+_KEEP_VALUES = {"Cast", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Unsqueeze"}
+
 
 def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:
     model = read_model(path)
@@ -37,12 +39,11 @@ def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:
         source=Source(name=path.name),
         inputs=tensor_specs(model.graph.input),
         outputs=tensor_specs(model.graph.output),
+        activations={o.name: "none" for o in model.graph.output if _ends_in_scores(model, o.name)},
         convolutional=is_convolutional(model),
         quantization=quantization,
     )
     info = apply_description(folder, info, description)
-    if _ends_in_scores(model, info.main_output.name):
-        info = info.model_copy(update={"activation": "none"})
     draft = Bundle(folder, info)
     draft.model_path.write_bytes(model.SerializeToString())
     if info.image or info.text:
@@ -57,14 +58,20 @@ def record_references(draft: Bundle, inputs: list[Tensors], action: str) -> None
     """Save what the model answers where no sum overflows, whatever this CPU would make of it."""
     settings = Settings(default_threads(detect()), exact_int8=True)
     with blaming_the_model(action):
-        cases = record_cases(open_session(draft.model_path, settings), inputs)
+        session = open_session(draft.model_path, settings)
+        cases, again = record_cases(session, inputs), record_cases(session, inputs)
+    # A model that draws random numbers has no right answer, which NaN stands for.
+    for case, repeated in zip(cases, again, strict=True):
+        for name, value in case.outputs.items():
+            if value.dtype.kind == "f" and not np.array_equal(value, repeated.outputs[name]):
+                value.fill(np.nan)
     write_cases(draft.path, cases)
 
 
 def _ends_in_scores(model: onnx.ModelProto, output: str) -> bool:
     producers = {name: node for node in model.graph.node for name in node.output}
     node = producers.get(output)
-    while node and node.op_type in ("Identity", "Reshape", "QuantizeLinear", "DequantizeLinear"):
+    while node and node.op_type in _KEEP_VALUES:
         node = producers.pop(node.input[0], None)
     return node is not None and node.op_type in ("Softmax", "Sigmoid")
 
@@ -83,14 +90,15 @@ def _random_tensor(
     is_float = spec.dtype.startswith("float")
     free = [axis for axis in range(1, len(spec.shape)) if spec.fixed(axis) is None]
     # The second axis of a table of tokens is their number, and any will do.
-    if free and (is_float or len(spec.shape) > 2):
+    is_mask = "mask" in spec.name.lower()
+    if free and ((is_float and not is_mask) or len(spec.shape) > 2):
         raise InputError(
             f"The size of the input {spec} is not fixed in the model.",
             f"Give it with --shape, such as --shape {spec.name}=1x"
             + "x".join(str(spec.fixed(axis) or 224) for axis in range(1, len(spec.shape))),
         )
     shape = [spec.fixed(axis) or (16 if axis else batch) for axis in range(len(spec.shape))]
-    if "mask" in spec.name.lower():
+    if is_mask:
         return np.ones(shape, spec.dtype)
     if is_float:
         return np.asarray(random.standard_normal(shape)).astype(spec.dtype)

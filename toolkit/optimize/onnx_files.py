@@ -29,6 +29,11 @@ def external_files(path: Path) -> list[Path]:
                 f"{path} keeps its weights in {file}, which is missing.",
                 "Put that file beside the model.",
             )
+        if file.is_symlink():
+            raise InputError(
+                f"{path} keeps its weights in {file}, and ONNX does not follow such a link.",
+                "Copy the folder with `cp -rL`, and use the copy.",
+            )
     if sum(file.stat().st_size for file in (path, *files)) > MAX_MODEL_BYTES:
         raise InputError(f"{path} is over the limit of 2 GB.", "Use a smaller model.")
     return files
@@ -53,7 +58,7 @@ def _parse(path: Path, *, with_weights: bool) -> onnx.ModelProto:
             raise ValueError("it has no graph with inputs and outputs")
     except Exception as error:
         raise explain(error) or InputError(
-            f"{path} is damaged, or is not an ONNX model: {first_words(error)}.",
+            f"{path} is damaged, or is not an ONNX model: {first_words(error).rstrip('.')}.",
             "Export or download it again.",
         ) from error
     return model

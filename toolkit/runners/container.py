@@ -71,8 +71,9 @@ class Attached:
         limit = self.limits.memory_bytes
         # The engine's flag can come late, so a kill under a limit counts too.
         if code and (flagged or (limit and code == 128 + signal.SIGKILL)):
+            where = f" at its limit of {limit >> 20} MiB" if limit else ""
             raise SystemFault(
-                f"The container ran out of memory{f' at its limit of {limit >> 20} MiB' if limit else ''}.",
+                f"The container ran out of memory{where}.",
                 "Raise --memory, or use a smaller batch.",
             )
         return code
@@ -101,7 +102,7 @@ def created(
                 name=name,
                 user=engine.caller,
                 environment=dict(settings.env),
-                working_dir=settings.workdir and str(settings.workdir),
+                working_dir=str(settings.workdir) if settings.workdir else None,
                 stdin_open=True,
                 labels={_OWNER_LABEL: f"{socket.gethostname()} {os.getpid()}"},
                 host_config=_host_config(engine, settings),

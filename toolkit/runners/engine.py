@@ -50,7 +50,7 @@ class Engine:
             cause = getattr(error, "explanation", None) or first_words(error)
             raise SystemFault(
                 f"The container engine could not {action}: {cause}",
-                "Check the engine with `docker info`. To measure in it, it must run on this machine.",
+                "Check it with `docker info`. To run jobs, it must be on this machine.",
             ) from error
 
     def local_image(self, reference: str) -> "Image | None":
@@ -89,9 +89,9 @@ def connect() -> Iterator[Engine]:
     """The engine in DOCKER_HOST, else the Docker context's, else Docker's or Podman's socket."""
     import docker
 
-    address, client = _address(), None
+    address = _address()
     try:
-        if address and "DOCKER_HOST" not in os.environ and address.startswith("unix://"):
+        if not os.environ.get("DOCKER_HOST") and address.startswith("unix://"):
             client = docker.DockerClient(address, timeout=_ANSWER_SECONDS)
         else:
             client = docker.from_env(timeout=_ANSWER_SECONDS)
@@ -130,8 +130,9 @@ def _unreachable(address: str, error: Exception) -> SystemFault:
             "rootless Docker or Podman.",
         )
     is_absent = re.search("No such file|Connection refused", str(error))
+    cause = "." if is_absent else f": {first_words(error)}"
     return SystemFault(
-        f"No container engine answers at {address}{'.' if is_absent else f': {first_words(error)}'}",
+        f"No container engine answers at {address}{cause}",
         "Start Docker, or Podman's socket (`systemctl --user start podman.socket`), or set "
         "DOCKER_HOST. `toolkit build --context DIR` writes the files for any other builder.",
     )

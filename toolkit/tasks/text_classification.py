@@ -1,6 +1,7 @@
 """Sentences, or pairs of them, in; classes out."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from toolkit.data import Columns, Examples, read_texts
 from toolkit.errors import InputError, first_words
 
 # A model's input, and the part of an encoding that fills it.
-_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids", "input_mask": "attention_mask", "segment_ids": "type_ids"}
 # Rows are sorted by length within a window, which saves padding and keeps memory flat.
 _WINDOW = 1024
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -52,7 +53,7 @@ class TextClassification:
         self._fixed_length = info.inputs[0].fixed(1)
         self._max_length = min(info.text.max_length, self._fixed_length or info.text.max_length)
         # With no mask, the model would read the padding.
-        self._can_pad = "attention_mask" in names
+        self._can_pad = "attention_mask" in map(self._fields.get, names)
         self._tokenizer = read_tokenizer(bundle.path / TOKENIZER_FILE)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._max_length)
@@ -125,6 +126,8 @@ def read_tokenizer(path: Path) -> Any:
 def _names_a_file(argument: str) -> bool:
     """A word that happens to be a file's name stays a word, unless it reads as a path."""
     exists = os.path.exists(argument)  # noqa: PTH110  (Path.exists raises on a long sentence)
+    is_one_word = not any(character.isspace() for character in argument)
     if argument.lower().endswith(_TABLE_SUFFIXES):
-        return exists or not any(character.isspace() for character in argument)
-    return exists and "/" in argument.strip("/")
+        return exists or is_one_word
+    has_suffix = re.search(r"\.[a-z]\w*$", argument) is not None and "://" not in argument
+    return "/" in argument and argument != "/" and (exists or (is_one_word and has_suffix))

@@ -1,36 +1,47 @@
 """Bundles outside the store: writing one to `--output`, and reading one from a zip."""
 
+import os
 import shutil
 import stat
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from toolkit.bundle import INFO_FILE, Bundle, open_bundle, write_info
 from toolkit.deploy.templates import bundle_extras
 from toolkit.errors import InputError
-from toolkit.files import file_digest, home, staged, write_atomically
+from toolkit.files import check_parents, file_digest, home, staged, write_atomically
 from toolkit.zoo.store import accuracy_of, stored
 
 MAX_ZIP_BYTES = 8 << 30
 MAX_ZIP_FILES = 100
 
 _MODEL_SUFFIXES = {".onnx": "onnx", ".pt2": "torch"}
+_OTHER_FORMATS = (".gz", ".json", ".pb", ".pt", ".pth", ".safetensors", ".tar", ".tgz", ".xz")
 
 
 def format_of_output(output: Path) -> str | None:
     return _MODEL_SUFFIXES.get(output.suffix.lower())
 
 
-def check_output(output: Path, force: bool, model: Path) -> None:
-    """Refuse, before any work is done, an output that would destroy something."""
+def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
+    """Refuse, before any work is done, an output that would destroy something.
+
+    `inputs` are the command's other arguments; any of them may be a path.
+    """
+    check_parents(output)
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"toolkit does not write {output.suffix} files.",
+            "Name a folder, a .zip, or a bare .onnx or .pt2 file.",
+        )
     if not output.exists():
         return
-    keep = (Path.cwd(), Path.home(), home(), model)
-    if output.is_dir() and (
-        held := [p for p in keep if p.resolve().is_relative_to(output.resolve())]
-    ):
-        raise InputError(f"Replacing {output} would delete {held[0]}.", "Name a folder of its own.")
+    given = [Path(item) for item in inputs if isinstance(item, str | os.PathLike)]
+    for kept in (Path.cwd(), Path.home(), home(), *filter(os.path.exists, given)):
+        if kept.resolve().is_relative_to(output.resolve()):
+            raise InputError(f"Replacing {output} would delete {kept}.", "Name another path.")
     if not output.is_dir() and not output.is_file():
         raise InputError(f"{output} is not a file or a folder.", "Name another path.")
     if not force and (output.is_file() or any(output.iterdir())):

@@ -66,7 +66,7 @@ def get(
     options = Int8Options(detect(target), calibration, columns or Columns())
     destination = None if output is None else Path(output).absolute()
     if destination:
-        archives.check_output(destination, force, Path(model))
+        archives.check_output(destination, force, [model, calibration, target, *model_options.values()])
     bundle, reason = origin.bundle(_format(format, destination)), None
     if variant is None:
         bundle, reason = choose_variant(bundle, options)
@@ -77,10 +77,8 @@ def get(
     if destination:
         archives.write_output(bundle, destination)
         path, size = destination, size_on_disk(destination)
-        if destination.is_dir():
-            model_file = destination / bundle.info.model_file
-        elif archives.format_of_output(destination):
-            model_file = destination
+        is_bare = archives.format_of_output(destination)
+        model_file = destination if is_bare else destination / bundle.info.model_file
     info = bundle.info
     accuracy = accuracy_of(bundle)
     return GetResult(path, model_file, info.variant, info.format, size, reason, accuracy, bundle)

@@ -79,7 +79,7 @@ def build(
         if names or push:
             raise InputError("--context builds no image.", "Leave out --tag and --push.")
         folder = Path(context).absolute()
-        check_output(folder, force, Path(model or "."))
+        check_output(folder, force, [model, *options.values()])
         spec = _spec(model, **options)
         contexts.write_folder(standalone_context(spec), folder)
         return _result(spec, context=str(folder), size_bytes=size_on_disk(folder))

@@ -83,6 +83,9 @@ def resolve(model: ModelName, options: ModelOptions) -> Origin:
     elif entry is None and is_name and not is_local:
         entry = entry_for(text, options.revision)
 
+    if is_local and not entry and options.revision:
+        raise InputError(f"{text} is local, so it has no revisions.", "Leave out --revision.")
+
     task, model_format = None, None
     make: Callable[[str], Bundle]
     if entry:

@@ -1,5 +1,6 @@
 """A model's variants: which there can be, which suits a CPU, and making them."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +25,9 @@ class Int8Options:
     columns: Columns = field(default_factory=Columns)
 
     def __post_init__(self) -> None:
-        if self.calibration is not None and not Path(self.calibration).exists():
+        if self.calibration is not None and not os.path.exists(self.calibration):  # noqa: PTH110  (to Path, '' is '.')
             raise InputError(
-                f"There is no file or folder {self.calibration}.", "Check the --calibration path."
+                f"There is no file or folder {str(self.calibration)!r}.", "Check the --calibration path."
             )
 
 
@@ -48,7 +49,7 @@ def choose_variant(bundle: Bundle, options: Int8Options) -> tuple[Bundle, str]:
     """The variant that should be fastest on the CPU, and why."""
     info, cpu = bundle.info, options.machine.name
     if info.variant != "float":
-        return bundle, f"The model is {info.variant} already."
+        return in_variant(bundle, None, options), f"The model is {info.variant} already."
     kernels = int8_kernels(options.machine)
     if kernels is None:
         return bundle, f"{cpu} has no fast int8 instructions, so float is likely the fastest."
@@ -67,6 +68,8 @@ def in_variant(bundle: Bundle, variant: str | None, options: Int8Options) -> Bun
     """`bundle` as `variant`; None leaves it as it is."""
     info = bundle.info
     if variant is None or variant_named(variant) == info.variant:
+        if options.calibration is not None and info.variant != "float":
+            progress.warn(f"{info.name} is {info.variant} already, so --calibration is not used.")
         return bundle
     if info.variant != "float":
         raise InputError(

@@ -1,0 +1,50 @@
+import os
+import subprocess
+
+import pytest
+
+import toolkit
+from toolkit.errors import ToolkitError
+from toolkit.runners.engine import connect
+
+
+@pytest.fixture(scope="session")
+def engine(session_home):
+    try:
+        with connect() as connected:
+            yield connected
+    except ToolkitError as error:
+        # Where the services were started, a skip would hide that they are broken.
+        if "TOOLKIT_TEST_REGISTRY" in os.environ:
+            raise
+        pytest.skip(f"needs a container engine: {error.message}")
+
+
+@pytest.fixture(scope="session")
+def service():
+    def lookup(name):
+        return os.environ.get(name) or pytest.skip(f"needs {name}, which .ci/services sets")
+
+    return lookup
+
+
+@pytest.fixture(scope="session")
+def image(engine, colour_bundle):
+    """An image that holds the colour model."""
+    return toolkit.build(colour_bundle.path, tags="localhost/toolkit-test:colours")
+
+
+@pytest.fixture(scope="session")
+def docker_run(engine):
+    def run(reference, command, **options):
+        container = engine.client.containers.run(
+            reference, command, detach=True, network_mode="none", **options
+        )
+        try:
+            code = container.wait()["StatusCode"]
+            out, err = container.logs(stderr=False), container.logs(stdout=False)
+        finally:
+            container.remove(force=True)
+        return subprocess.CompletedProcess(command, code, out.decode(), err.decode())
+
+    return run

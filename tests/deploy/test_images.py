@@ -1,0 +1,160 @@
+"""A real engine, a real registry and real builders."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+import toolkit
+from tests import models
+from tests.marks import without_vnni
+from toolkit.backends import BACKENDS
+from toolkit.deploy import image as images
+from toolkit.deploy import wheels
+from toolkit.deploy.bases import Base
+from toolkit.deploy.dockerfile import ImageSpec, base_image_named
+from toolkit.errors import SystemFault
+
+pytestmark = pytest.mark.real
+
+ODD_NAME = "a \"b\" $HOME `c` 'd'\nRUN exit 1 \\"
+
+
+def layers(engine, built):
+    return engine.client.images.get(built.id).attrs["RootFS"]["Layers"]
+
+
+def test_an_image_runs_its_model_as_an_ordinary_user(image, docker_run):
+    assert docker_run(image.id, ["id", "-u"]).stdout == "10001\n"
+    done = docker_run(image.id, None, user="4321:4321")
+    assert done.returncode == 0, done.stderr
+    assert "colours" in done.stdout
+    assert "p50 ms" in done.stdout
+
+
+def test_it_holds_no_compiler_installer_or_gpu_package(image, docker_run):
+    script = "command -v g++ gcc; ls /opt/toolkit/venv/lib/*/site-packages"
+    found = docker_run(image.id, ["sh", "-c", script]).stdout.lower().split()
+    assert "onnxruntime" in found
+    assert not [name for name in found if name.startswith(("/", "pip", "nvidia", "cuda", "torch"))]
+
+
+@pytest.mark.parametrize("limit", [{"nano_cpus": 10**9}, {"cpuset_cpus": "0"}])
+def test_threads_are_fitted_at_start(image, docker_run, limit):
+    script = "import os, toolkit as t; e = os.environ\n"
+    script += "print(e['OMP_NUM_THREADS'], t.load(e['TOOLKIT_MODEL']).threads)"
+    assert docker_run(image.id, ["python", "-c", script], **limit).stdout == "1 1\n"
+
+
+def test_unchanged_inputs_build_nothing(image, colour_bundle, cli):
+    again = cli("build", colour_bundle.path, "--tag", "toolkit-test:a", "--tag", "toolkit-test", "--json")
+    assert (again.json["image"], again.json["digest"]) == ("toolkit-test:a", image.id)
+    assert again.json["tags"] == ["toolkit-test:a", "toolkit-test:latest"]
+    assert again.err == ""
+
+
+def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine, image, tmp_path):
+    built = toolkit.build(models.save(models.text_net(), tmp_path / f"{ODD_NAME}.onnx"))
+    assert layers(engine, built)[:-1] == layers(engine, image)[:-1]
+    assert layers(engine, built)[-1] != layers(engine, image)[-1]
+    labels = engine.client.images.get(built.image).labels
+    assert labels["org.opencontainers.image.title"] == ODD_NAME.replace("\n", " ")
+
+
+@without_vnni
+def test_an_image_for_another_cpu_says_so(image, words, docker_run, cli):
+    wide = toolkit.build(words.model, variant="int8", target="zen4")
+    done = docker_run(wide.id, None)
+    assert done.returncode == 3
+    assert "is for zen4" in done.stderr
+    assert "VNNI" in done.stderr
+    cli("bench", "--image", wide.image).refused(3, "is for zen4")
+
+
+def test_push_uses_dockers_credentials(image, colour_bundle, service, engine, cli, tmp_path):
+    tag = f"{service('TOOLKIT_TEST_REGISTRY')}/colours:1"
+    arguments = ("build", colour_bundle.path, "--tag", tag, "--push", "--json")
+    (tmp_path / "config.json").write_text("{}")
+    cli(*arguments, env={"DOCKER_CONFIG": str(tmp_path)}).refused(3, "docker login")
+    digest = cli(*arguments).json["digest"]
+    engine.client.images.remove(tag)
+    assert engine.client.images.pull(f"{tag.rpartition(':')[0]}@{digest}").id == image.id
+
+
+def test_a_missing_base_image(engine, service, cli):
+    absent = f"{service('TOOLKIT_TEST_REGISTRY')}/absent:1"
+    cli("build", "--base-image", absent).refused(2, absent, "--base-image")
+
+
+def test_a_failure_shows_the_step_and_its_output(engine, image, monkeypatch):
+    real = images._context
+
+    def with_a_changed_wheel(spec, base):
+        files = dict(real(spec, base))
+        name = next(name for name in files if name.startswith("wheels/click"))
+        return files | {name: files[name].read_bytes() + b"\0"}
+
+    monkeypatch.setattr(images, "_context", with_a_changed_wheel)
+    spec = ImageSpec(BACKENDS["onnxruntime"], toolkit.detect(), base_image_named(None))
+    with pytest.raises(SystemFault, match=r"(?s)failed at Step \d+.*RUN.*DO NOT MATCH THE HASHES"):
+        images.build_image(engine, spec)
+
+
+def test_a_docker_context_is_honoured(image, colour_bundle, service, cli, tmp_path):
+    env = {"DOCKER_CONFIG": str(tmp_path), "DOCKER_HOST": ""}
+    (tmp_path / "config.json").write_text("{}")
+    create = ["context", "create", "mine", "--docker", f"host={service('DOCKER_HOST')}"]
+    assert cli(*create, program=["docker"], env=env).code == 0
+    arguments = ("build", colour_bundle.path, "--json")
+    assert cli(*arguments, env=env | {"DOCKER_CONTEXT": "mine"}).json["id"] == image.id
+    cli(*arguments, env=env | {"DOCKER_CONTEXT": "other"}).refused(3, "no Docker context")
+
+
+@pytest.fixture(scope="module")
+def context(engine, colour_bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("context") / ODD_NAME
+    previous = os.umask(0o077)
+    try:
+        toolkit.build(colour_bundle.path, context=folder)
+    finally:
+        os.umask(previous)
+    return folder
+
+
+@pytest.mark.parametrize("builder", ["docker", "podman"])
+def test_a_context_builds_offline_with_buildkit_and_podman(context, builder, service):
+    service("TOOLKIT_TEST_PODMAN" if builder == "podman" else "TOOLKIT_TEST_REGISTRY")
+    env, name = os.environ | {"DOCKER_BUILDKIT": "1"}, "localhost/toolkit-test:context"
+    build = [builder, "build", "--network", "none", "--tag", name, "."]
+    subprocess.run(build, env=env, cwd=context, check=True)
+    bench = ["toolkit", "bench", "/opt/toolkit/model", "--duration", "80ms", "--json"]
+    printed = subprocess.check_output([builder, "run", "--rm", "--network", "none", name, *bench])
+    assert json.loads(printed)["rows"][0]["model"] == "colours"
+
+
+def test_a_context_is_locked_and_names_no_source(context, session_home):
+    lock = (context / "wheels/requirements.txt").read_text().splitlines()[:-1]
+    assert len(lock) == len(list(context.glob("wheels/*-*.whl")))
+    assert all("==" in line and "--hash=sha256:" in line for line in lock)
+    text = "".join(lock) + (context / "Dockerfile").read_text()
+    assert "://" not in text
+    assert str(session_home) not in text
+
+
+def test_podmans_socket_builds_and_measures(colour_bundle, colours, service, cli):
+    env = {"DOCKER_HOST": service("TOOLKIT_TEST_PODMAN")}
+    ran = cli("eval", colour_bundle.path, "--data", colours.data, "--container", "--json", env=env)
+    assert (ran.json["runner"], ran.json["rows"][0]["value"]) == ("container", 90)
+
+
+def test_wheels_are_for_the_images_python_and_architecture_not_the_hosts(monkeypatch):
+    monkeypatch.setattr(wheels, "WORKER_PACKAGES", ("pillow>=11",))
+    build = replace(BACKENDS["onnxruntime"].build, packages=("psutil>=6",))
+    folder = wheels.gather(build, Base("3.13", 36), "aarch64")
+    names = [path.name for path in folder.glob("*.whl") if "none-any" not in path.name]
+    assert next(name for name in names if name.startswith("pillow")).count("cp313") == 2
+    assert all("aarch64" in name or name == "pip.whl" for name in names)
+    shutil.rmtree(folder)
