@@ -47,7 +47,8 @@ def latency() -> bool:
 def accuracy(data: Path) -> bool:
     model = toolkit.get("resnet50", variant="int8")
     outside, inside = (
-        toolkit.evaluate(model, data / "imagenet/val", container=flag).rows[0] for flag in (False, True)
+        toolkit.evaluate(model, data / "imagenet/val", container=flag).rows[0]
+        for flag in (False, True)
     )
     differing = sum(a != b for a, b in zip(outside.predicted, inside.predicted, strict=True))
     print(f"  top1 {inside.value} inside, {outside.value} outside; {differing} answers differ")
@@ -57,7 +58,17 @@ def accuracy(data: Path) -> bool:
 def one_cpu(*limit: str) -> bool:
     print(f"\nWith {' '.join(limit)}", end="", flush=True)
     options = ["--container", *limit, "--model", "resnet50", "--variant", "int8"]
-    command = [sys.executable, "-m", "toolkit", "exec", *options, "--", "python", "-B", "one_cpu.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "toolkit",
+        "exec",
+        *options,
+        "--",
+        "python",
+        "-B",
+        "one_cpu.py",
+    ]
     done = subprocess.run(command, cwd=Path(__file__).parent, stdin=subprocess.DEVNULL)
     return done.returncode == 0
 
@@ -78,7 +89,9 @@ def size() -> bool:
 
 
 def main(data: Path) -> bool:
-    return all([size(), latency(), accuracy(data), one_cpu("--cpus", "1"), one_cpu("--cpuset", "0")])
+    return all(
+        [size(), latency(), accuracy(data), one_cpu("--cpus", "1"), one_cpu("--cpuset", "0")]
+    )
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ def main() -> bool:
     }
     times = interleave({name: partial(mean_seconds, call) for name, call in calls.items()}, 16)
     print("  " + ", ".join(f"{n} {1000 * statistics.median(t):.1f} ms" for n, t in times.items()))
-    met = report("speed against a default session", times["default"], times["toolkit"], at_least=1.25)
+    met = report(
+        "speed against a default session", times["default"], times["toolkit"], at_least=1.25
+    )
     report("control: against its own copy", times["copy"], times["toolkit"])
     return met
 

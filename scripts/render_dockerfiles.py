@@ -1,6 +1,6 @@
 """Write `dockerfiles/`. A test fails when they are out of date.
 
-    python scripts/render_dockerfiles.py
+python scripts/render_dockerfiles.py
 """
 
 from pathlib import Path

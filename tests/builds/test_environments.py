@@ -48,10 +48,10 @@ def pip_settings(home, tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "WORKER_PACKAGES", ())
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
-    path = tmp_path / "pip.conf"
+    path, nowhere = tmp_path / "pip.conf", (tmp_path / "no-index").as_uri()
     path.write_text(
-        f"[global]\nindex-url = {(tmp_path / 'no-index').as_uri()}\nretries = 1\n"
-        f"extra-index-url = {(tmp_path / 'no-index').as_uri()}\nfind-links = {tmp_path / 'wheels'}\n"
+        f"[global]\nindex-url = {nowhere}\nretries = 1\n"
+        f"extra-index-url = {nowhere}\nfind-links = {tmp_path / 'wheels'}\n"
     )
     monkeypatch.setenv("PIP_CONFIG_FILE", str(path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))

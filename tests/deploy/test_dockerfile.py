@@ -45,7 +45,9 @@ def test_hadolint_finds_nothing(colour_bundle):
 
 
 def test_the_target_sets_the_platform_and_the_model_is_the_last_layer(cli, colour_bundle, tmp_path):
-    ran = cli("dockerfile", colour_bundle.path, "--target", "neoverse_v1", "--output", tmp_path / "d")
+    ran = cli(
+        "dockerfile", colour_bundle.path, "--target", "neoverse_v1", "--output", tmp_path / "d"
+    )
     assert ran.code == 0
     lines = (tmp_path / "d" / "Dockerfile").read_text().splitlines()
     assert "linux/arm64" in lines[0]

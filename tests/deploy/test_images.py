@@ -50,7 +50,9 @@ def test_threads_are_fitted_at_start(image, docker_run, limit):
 
 
 def test_unchanged_inputs_build_nothing(image, colour_bundle, cli):
-    again = cli("build", colour_bundle.path, "--tag", "toolkit-test:a", "--tag", "toolkit-test", "--json")
+    again = cli(
+        "build", colour_bundle.path, "--tag", "toolkit-test:a", "--tag", "toolkit-test", "--json"
+    )
     assert (again.json["image"], again.json["digest"]) == ("toolkit-test:a", image.id)
     assert again.json["tags"] == ["toolkit-test:a", "toolkit-test:latest"]
     assert again.err == ""

@@ -42,7 +42,8 @@ def test_eval_gives_the_same_result(tidy, colour_bundle, colours, tmp_path):
     (data / "red" / "00.png").unlink()
     (data / "red" / "00.png").symlink_to(colours.data / "red" / "00.png")
     outside, inside = (
-        toolkit.evaluate(colour_bundle.path, data, container=flag).to_json() for flag in (False, True)
+        toolkit.evaluate(colour_bundle.path, data, container=flag).to_json()
+        for flag in (False, True)
     )
     assert (outside["runner"], inside["runner"]) == ("process", "container")
     assert inside["image"].startswith("sha256:")
@@ -63,13 +64,17 @@ def test_backends_containers_race_within_their_limits(tidy, words):
         words.model, backend="onnxruntime,openvino", container=True, cpus=1.5, memory="1g", **QUICK
     )
     assert (result.machine.usable_cpus, result.machine.memory_limit_bytes) == (1, 1 << 30)
-    assert [(row.threads, row.error, len(row.round_throughputs)) for row in result.rows] == [(1, None, 8)] * 4
+    assert [(row.threads, row.error, len(row.round_throughputs)) for row in result.rows] == [
+        (1, None, 8)
+    ] * 4
     assert len({row.image for row in result.rows}) == 2
 
 
 @real
 def test_an_image_is_measured_with_its_own_model(tidy, image, colours, cli):
-    timed = cli("bench", "--image", image.image, "--cpuset", "0", "--duration", "80ms", "--json").json
+    timed = cli(
+        "bench", "--image", image.image, "--cpuset", "0", "--duration", "80ms", "--json"
+    ).json
     assert (timed["image"], timed["machine"]["usable_cpus"]) == (image.id, 1)
     assert [(row["model"], row["variant"]) for row in timed["rows"]] == [("colours", "float")]
     assert toolkit.evaluate(None, colours.data, image=image.image).rows[0].value == 90
@@ -86,7 +91,16 @@ def test_running_out_of_memory_is_called_that(tidy, colours, cli):
 @real
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_no_container_outlives_an_interruption(tidy, engine, colours, sent):
-    command = [sys.executable, "-m", "toolkit", "bench", colours.model, "--container", "--duration", "1m"]
+    command = [
+        sys.executable,
+        "-m",
+        "toolkit",
+        "bench",
+        colours.model,
+        "--container",
+        "--duration",
+        "1m",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         next(line for line in run.stderr if line.startswith("Timing"))
         assert ours(engine)
@@ -113,7 +127,13 @@ def test_exec(request, cli, colour_bundle, tmp_path, backend, place):
     options = ["--model", colour_bundle.path, "--backend", backend, "--cpus", 1, *place]
     ran = cli("exec", *options, "--", "python", script, *words, cwd=work, input="piped")
     assert (ran.code, ran.err.splitlines()[-1]) == (7, "aside")
-    assert json.loads(ran.out) == [backend, 1, colour_bundle.model_path.stat().st_size, words, "piped"]
+    assert json.loads(ran.out) == [
+        backend,
+        1,
+        colour_bundle.model_path.stat().st_size,
+        words,
+        "piped",
+    ]
     assert (work / "made.txt").stat().st_uid == os.getuid()
 
 

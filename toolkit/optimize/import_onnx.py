@@ -25,7 +25,16 @@ from toolkit.optimize.onnx_files import (
 from toolkit.tasks import task_of
 from toolkit.tasks.classify import fit_batch
 
-_KEEP_VALUES = {"Cast", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Unsqueeze"}
+_KEEP_VALUES = {
+    "Cast",
+    "DequantizeLinear",
+    "Flatten",
+    "Identity",
+    "QuantizeLinear",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+}
 
 
 def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:

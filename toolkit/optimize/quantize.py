@@ -87,7 +87,11 @@ def quantize(
         steps.append(f"the last {first_only} for the first token only")
 
     quantization = Quantization(recipe=", ".join(steps), weight_bits=bits, calibration=data)
-    changes = {"quantization": quantization, "target": target, "parent": info.files[info.model_file]}
+    changes = {
+        "quantization": quantization,
+        "target": target,
+        "parent": info.files[info.model_file],
+    }
     draft = Bundle(folder, info.model_copy(update={"variant": "int8", **changes}))
     bundle.copy_files(folder, skip=(info.model_file, REFERENCE_FILE))
     draft.model_path.write_bytes(model.SerializeToString())

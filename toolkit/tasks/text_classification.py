@@ -15,7 +15,13 @@ from toolkit.data import Columns, Examples, read_texts
 from toolkit.errors import InputError, first_words
 
 # A model's input, and the part of an encoding that fills it.
-_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids", "input_mask": "attention_mask", "segment_ids": "type_ids"}
+_FIELDS = {
+    "input_ids": "ids",
+    "attention_mask": "attention_mask",
+    "token_type_ids": "type_ids",
+    "input_mask": "attention_mask",
+    "segment_ids": "type_ids",
+}
 # Rows are sorted by length within a window, which saves padding and keeps memory flat.
 _WINDOW = 1024
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")

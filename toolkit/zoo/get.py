@@ -66,7 +66,9 @@ def get(
     options = Int8Options(detect(target), calibration, columns or Columns())
     destination = None if output is None else Path(output).absolute()
     if destination:
-        archives.check_output(destination, force, [model, calibration, target, *model_options.values()])
+        archives.check_output(
+            destination, force, [model, calibration, target, *model_options.values()]
+        )
     bundle, reason = origin.bundle(_format(format, destination)), None
     if variant is None:
         bundle, reason = choose_variant(bundle, options)

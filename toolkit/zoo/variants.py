@@ -27,7 +27,8 @@ class Int8Options:
     def __post_init__(self) -> None:
         if self.calibration is not None and not os.path.exists(self.calibration):  # noqa: PTH110  (to Path, '' is '.')
             raise InputError(
-                f"There is no file or folder {str(self.calibration)!r}.", "Check the --calibration path."
+                f"There is no file or folder {str(self.calibration)!r}.",
+                "Check the --calibration path.",
             )
 
 
