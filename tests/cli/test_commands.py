@@ -129,7 +129,7 @@ def test_the_widest_bench_table_fits_100_columns_with_every_figure_whole(capsys)
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
     assert printed.count("12.3x (11.1-13.5)") == printed.count("34568") == len(rows)
-    assert "a-model-with-a-very-long-name-indeed, torch-compile" in printed
+    assert "a-model-with-a-very-long-name-indeed, 512 tokens, batch 256\n" in printed
     assert "No winner" in printed
 
 

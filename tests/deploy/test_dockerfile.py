@@ -104,7 +104,9 @@ def test_no_engine(cli, tmp_path, colours):
 
 
 def test_a_denied_socket(monkeypatch):
-    def deny(*_):
+    def deny(unconnected, _):
+        # The docker SDK leaves it open.
+        unconnected.close()
         raise PermissionError(13, "Permission denied")
 
     monkeypatch.setenv("DOCKER_HOST", "unix:///absent/engine.sock")
