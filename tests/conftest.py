@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import toolkit
-from tests import models
+from tests import models, redundant
 from toolkit.backends import BACKENDS
 from toolkit.runners.ready import ready_environment
 
@@ -98,6 +98,12 @@ def words(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_bundle(words):
     return toolkit.get(words.model, variant="float", **words.description).bundle
+
+
+@pytest.fixture(scope="session")
+def twins(tmp_path_factory):
+    """A tiny encoder that can spare half of itself, with labelled and unlabelled texts."""
+    return redundant.encoder_project(tmp_path_factory.mktemp("twins"))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -28,7 +29,7 @@ REFERENCE_FILE = "reference.npz"
 TOKENIZER_FILE = "tokenizer.json"
 MAX_INFO_BYTES = 1 << 20
 
-VARIANTS = ("float", "int8")
+VARIANTS = ("float", "bf16", "int8", "pruned", "pruned-int8")
 MODEL_FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
@@ -84,7 +85,7 @@ class Source(Record):
 
 
 class Target(Record):
-    """The CPU that a recipe was chosen for. One of `any_features` keeps its sums in range."""
+    """The CPU that a recipe was chosen for. It needs one of `any_features`, if there are any."""
 
     name: str
     any_features: tuple[str, ...] = ()
@@ -98,6 +99,47 @@ class Quantization(Record):
     weight_bits: int | None = None
     calibration: str | None = None
     rows_singly: bool = False
+
+
+class Pruning(Record):
+    """Operations are counted on one input of `shape`, a multiplication and an addition as two."""
+
+    ratio: float
+    flops_before: int
+    flops_after: int
+    parameters_before: int
+    parameters_after: int
+    shape: tuple[int, ...]
+    # What went, in words.
+    removed: str
+    calibration: str
+
+    def __str__(self) -> str:
+        flops = f"{self.flops_before / 1e9:.3g} to {self.flops_after / 1e9:.3g} GFLOP"
+        size = f"{self.parameters_before / 1e6:.3g} to {self.parameters_after / 1e6:.3g} million"
+        return f"{self.ratio:.0%} of the compute: {flops}, {size} parameters; {self.removed}"
+
+
+class Tuning(Record):
+    """How `tune` found that a Bundle is best run, on which Machine, and all that it measured."""
+
+    goal: Literal["latency", "throughput"]
+    backend: str
+    threads: PositiveInt
+    instances: PositiveInt
+    batch: PositiveInt
+    # The Machine in words, and what about it decides the best layout.
+    machine: str
+    machine_kind: str
+    # Whether one instance had as many threads as that Machine could give it.
+    is_widest: bool
+    evidence: dict[str, JsonValue] = {}
+
+    def __str__(self) -> str:
+        return (
+            f"for {self.goal}: {self.backend}, {self.instances}x{self.threads} (instances x "
+            f"threads), batch {self.batch}, on {self.machine}"
+        )
 
 
 class Accuracy(Record):
@@ -138,11 +180,15 @@ class BundleInfo(Record):
     image: ImageRecipe | None = None
     text: TextRecipe | None = None
     convolutional: bool = False
+    # Exact rewrites of the source's graph, in words.
+    savings: tuple[str, ...] = ()
     quantization: Quantization | None = None
+    pruning: Pruning | None = None
     target: Target | None = None
     # The checksum of the float model file that this one was made from.
     parent: str | None = None
     accuracy: Accuracy | None = None
+    tuning: Tuning | None = None
     files: dict[FileName, str] = {}
 
     @model_validator(mode="after")
@@ -182,7 +228,9 @@ class Bundle:
     @property
     def checksum(self) -> str:
         """Identifies what the Bundle computes; evidence added later leaves it unchanged."""
-        described = self.info.model_dump(mode="json", exclude={"accuracy"}, exclude_defaults=True)
+        described = self.info.model_dump(
+            mode="json", exclude={"accuracy", "tuning"}, exclude_defaults=True
+        )
         return value_digest(described)
 
     @property
@@ -192,6 +240,12 @@ class Bundle:
     def at(self, path: Path) -> "Bundle":
         """The same Bundle, as one who sees its folder at `path` knows it."""
         return Bundle(path, self.info)
+
+    def changed_to(self, variant: str) -> BundleInfo:
+        """The description of a variant that is made from this one. No evidence carries over."""
+        parent = self.info.parent or self.info.files[self.info.model_file]
+        changes = {"variant": variant, "parent": parent, "accuracy": None, "tuning": None}
+        return self.info.model_copy(update=changes)
 
     def labels(self) -> tuple[str, ...] | None:
         if LABELS_FILE not in self.info.files:

@@ -20,7 +20,13 @@ def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
     if described.is_file() and described.is_relative_to(Path(__file__).parents[2]):
         wanted = (json.loads(described.read_bytes()).get("target") or {}).get("any_features")
         if wanted and not any(flag in machine for flag in wanted):
-            missing.append(f"the VNNI that its model's 8-bit weights need ({wanted[0]})")
+            is_bf16 = "bf16" in wanted[0]
+            need = (
+                "bf16 that its model needs"
+                if is_bf16
+                else "VNNI that its model's 8-bit weights need"
+            )
+            missing.append(f"the {need} ({wanted[0]})")
     if not missing:
         return None
     return (

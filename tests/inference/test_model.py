@@ -30,8 +30,8 @@ def remote(text_bundle):
 
 def test_it_answers_as_a_bare_session_and_is_float_unless_asked(model, words):
     assert model.variant == "float"
-    np.testing.assert_array_equal(
-        model.infer(INPUTS)["logits"], models.bare_run(words.model, INPUTS)
+    np.testing.assert_allclose(
+        model.infer(INPUTS)["logits"], models.bare_run(words.model, INPUTS), atol=1e-5
     )
 
 

@@ -4,12 +4,15 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import toolkit
-from tests import models
+from tests import models, redundant
+from toolkit.backends.loading import ROUNDED_TOLERANCE
 from toolkit.errors import InputError, SystemFault
 from toolkit.optimize.export import export
+from toolkit.tasks import task_of
 from toolkit.zoo import checkpoints
 
 pytestmark = pytest.mark.real
@@ -116,3 +119,39 @@ def test_damaged_weights_are_reported(made, tmp_path):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:999])
     with pytest.raises(InputError, match="cut could not be loaded"):
         toolkit.get(folder)
+
+
+@pytest.mark.parametrize("name", ["bert", "vit"])
+def test_an_export_with_scrambled_names_prunes_and_runs_on_both_runtimes(made, tmp_path, name):
+    exported = toolkit.get(made[0] / name, variant="float").bundle
+    assert "2 attentions fused" in exported.info.savings
+    path = models.save(redundant.scrambled(onnx.load(exported.model_path)), tmp_path / "own.onnx")
+    if name == "vit":
+        inputs = {"pixel_values": redundant.photos(400, 0)}
+    else:
+        inputs = task_of(exported).prepare(redundant.sentences(400, 0))
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    options = {"prune": 0.2, "recipe": "static", "calibration": tmp_path / "inputs.npz"}
+    got = toolkit.get(path, variant="pruned-int8", **options)
+    assert got.bundle.info.pruning.ratio >= 0.2
+    want = models.bare_run(path, inputs)
+    for backend in ("onnxruntime", "openvino"):
+        with toolkit.load(got, backend=backend) as model:
+            assert models.relative_error(model.infer(inputs)["logits"], want) < 0.5
+
+
+BF16 = """
+import sys, pathlib
+from toolkit.backends import BACKENDS, Settings
+from toolkit.backends.reference import read_cases, replay
+path = pathlib.Path(sys.argv[1])
+session = BACKENDS["torch"].open(path, Settings(1, bf16=True))
+print(replay(session, read_cases(path.parent)))
+"""
+
+
+def test_torch_computes_in_bf16_when_asked(made, cli):
+    """Without the instructions, torch does the same arithmetic slowly."""
+    program = toolkit.get(made[0] / "bert", variant="float", format="torch").model_file
+    ran = cli("exec", "--backend", "torch", "--", "python", "-c", BF16, program)
+    assert 1e-4 < float(ran.out) < ROUNDED_TOLERANCE

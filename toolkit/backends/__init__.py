@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from toolkit.builds.catalog import BUILDS, Build
-from toolkit.bundle import variant_named
+from toolkit.bundle import VARIANTS, variant_named
 from toolkit.errors import InputError, suggest
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -29,9 +29,13 @@ class Settings:
     fixed_shapes: bool = False
     # Slower int8 kernels that cannot overflow on a CPU without VNNI.
     exact_int8: bool = False
+    # For a few calls with other work between them: run the graph just as it is written.
+    briefly: bool = False
+    # Compute a float model in bfloat16.
+    bf16: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backend:
     name: str
     build: Build
@@ -51,7 +55,8 @@ class Backend:
     def refusal(self, variant: str) -> InputError | None:
         if variant_named(variant) in self.variants:
             return None
-        return InputError(f"{self.name} does not run {variant}.", "Use onnxruntime for it.")
+        able = next(other for other in BACKENDS.values() if variant in other.variants)
+        return InputError(f"{self.name} does not run {variant}.", f"Use {able.name} for it.")
 
     def missing_tool(self) -> str | None:
         compiler = os.environ.get("CXX", "c++")
@@ -60,13 +65,15 @@ class Backend:
         return None
 
 
+_NOT_BF16 = tuple(variant for variant in VARIANTS if variant != "bf16")
+
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("onnxruntime", BUILDS["onnxruntime"], "onnx", ("float", "int8"), True),
-        Backend("openvino", BUILDS["openvino"], "onnx", ("float", "int8")),
-        Backend("torch", BUILDS["torch"], "torch", ("float",)),
-        Backend("torch-compile", BUILDS["torch"], "torch", ("float",), compiles="torch"),
+        Backend("onnxruntime", BUILDS["onnxruntime"], "onnx", _NOT_BF16, True),
+        Backend("openvino", BUILDS["openvino"], "onnx", VARIANTS),
+        Backend("torch", BUILDS["torch"], "torch", ("float", "bf16")),
+        Backend("torch-compile", BUILDS["torch"], "torch", ("float", "bf16"), compiles="torch"),
     )
 }
 
@@ -77,9 +84,15 @@ def backend_named(name: str) -> Backend:
     return BACKENDS[name]
 
 
-def default_backend(model_format: str) -> Backend:
-    """The one that an image or `toolkit exec` has named, if it fits; else the first that does."""
-    fitting = {
-        name: backend for name, backend in BACKENDS.items() if backend.format == model_format
-    }
-    return fitting.get(os.environ.get("TOOLKIT_BACKEND", "")) or next(iter(fitting.values()))
+def default_backend(
+    model_format: str, variants: Collection[str] = (), tuned: str | None = None
+) -> Backend:
+    """The one that an image or `toolkit exec` has named, else the tuned one, else the first.
+
+    Of those for the format, one that runs all of `variants` comes before one that does not.
+    """
+    named = os.environ.get("TOOLKIT_BACKEND")
+    return min(
+        (backend for backend in BACKENDS.values() if backend.format == model_format),
+        key=lambda b: (b.name != named, not set(variants) <= set(b.variants), b.name != tuned),
+    )

@@ -25,7 +25,7 @@ from toolkit.hardware import Machine, default_threads, detect
 # One flipped rounding sets off others, so sound int8 runtimes differ by up to about 0.1. A model
 # whose sums overflow into nonsense is near 1.
 FLOAT_TOLERANCE = 0.01
-INT8_TOLERANCE = 0.2
+ROUNDED_TOLERANCE = 0.2
 
 
 def cpu_kind(machine: Machine) -> list[str]:
@@ -60,7 +60,14 @@ def blaming_the_model(action: str) -> Iterator[None]:
 
 
 def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
-    if bundle.info.target and not bundle.info.target.suits(detect().features):
+    info = bundle.info
+    settings = replace(settings, bf16=info.variant == "bf16")
+    if info.target and not info.target.suits(detect().features):
+        if settings.bf16:
+            raise SystemFault(
+                f"{info.name} is bf16, for {info.target.name}, and this CPU has no bf16.",
+                "Use the float model or --variant int8 here.",
+            )
         if not backend.has_exact_int8:
             raise SystemFault(
                 f"{_made_for(bundle)}, so its int8 sums could overflow on {backend.name}.",
@@ -105,8 +112,9 @@ def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
     if has_passed(identity):
         return
     found = _deviation(bundle, backend, session)
-    is_float = bundle.info.variant == "float"
-    tolerance = FLOAT_TOLERANCE if is_float else INT8_TOLERANCE
+    is_float = bundle.info.quantization is None
+    is_exact = is_float and bundle.info.variant != "bf16"
+    tolerance = FLOAT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
     if found > tolerance:
         raise SystemFault(
             f"{bundle.info.name} ({bundle.info.variant}) gives wrong answers with {backend.name} "

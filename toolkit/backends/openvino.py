@@ -23,7 +23,7 @@ class _Session:
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,
             # It would otherwise turn to bf16 or f16 wherever the CPU has them.
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": "bf16" if settings.bf16 else "f32",
         }
         compiled = openvino.Core().compile_model(str(model), "CPU", config)
         self._request = compiled.create_infer_request()

@@ -12,13 +12,17 @@ from toolkit.backends import Settings, Tensors
 
 
 class TorchSession:
-    def __init__(self, module: Callable[..., Any]) -> None:
-        self._module = module
+    def __init__(self, module: Callable[..., Any], bf16: bool = False) -> None:
+        self._module, self._bf16 = module, bf16
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
         tensors = {k: torch.from_numpy(np.require(v, None, ["C", "W"])) for k, v in inputs.items()}
-        with torch.no_grad():
-            return {name: value.numpy() for name, value in self._module(**tensors).items()}
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, self._bf16):
+            outputs = self._module(**tensors)
+        return {
+            name: (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+            for name, value in outputs.items()
+        }
 
 
 def load_module(model: Path, settings: Settings) -> Any:
@@ -27,4 +31,4 @@ def load_module(model: Path, settings: Settings) -> Any:
 
 
 def open_session(model: Path, settings: Settings) -> TorchSession:
-    return TorchSession(load_module(model, settings))
+    return TorchSession(load_module(model, settings), settings.bf16)

@@ -14,4 +14,4 @@ def open_session(model: Path, settings: Settings) -> TorchSession:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
     module = load_module(model, settings)
     # Compiled for fixed shapes, it would fall back to eager in silence after a few new ones.
-    return TorchSession(torch.compile(module, dynamic=not settings.fixed_shapes))
+    return TorchSession(torch.compile(module, dynamic=not settings.fixed_shapes), settings.bf16)

@@ -10,6 +10,8 @@ from toolkit.cli.output import (
     print_json,
     print_table,
     print_text,
+    short_number,
+    speedup_text,
     table_width,
 )
 
@@ -41,13 +43,12 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @click.option(
     "--instances",
     type=CommaList(numbers=True, words=("auto",)),
-    default="1",
     metavar="N,...",
     help="Processes that run at once (1), or auto.",
 )
 @click.option("--duration", type=Duration(), default="5s", help="Timing for each row (5s).")
 @click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
-@options.calibration_option
+@options.making_options
 @options.where_options
 @options.model_options
 @options.data_options
@@ -121,19 +122,12 @@ def _setting(row: "BenchRow", name: str) -> str:
 def _figures(row: "BenchRow") -> list[str]:
     if not (row.latency_ms and row.speedup):
         return ["failed"]
-    ratio = row.speedup
-    interval = "" if ratio.low == ratio.high else f" ({_short(ratio.low)}-{_short(ratio.high)})"
     return [
-        *map(_short, [*vars(row.latency_ms).values(), row.throughput or 0]),
-        f"{_short(ratio.value)}x{interval}",
+        *map(short_number, [*vars(row.latency_ms).values(), row.throughput or 0]),
+        speedup_text(row.speedup),
         human_size(row.peak_rss_bytes or 0),
         f"{row.load_seconds:.1f}",
     ]
-
-
-def _short(value: float) -> str:
-    """Three figures, without an exponent."""
-    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.1))}f}"
 
 
 def _accuracy(row: "BenchRow") -> str:

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     "--variant",
     type=options.CommaList(),
     metavar="NAME,...",
-    help="float, int8. By default a Bundle's own, otherwise float.",
+    help=f"{options.VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
 )
 @options.backends_option
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Score a seeded sample of N.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if a row loses more.")
 @click.option("--baseline", metavar="MODEL", help="What to compare with. By default, float.")
-@options.calibration_option
+@options.making_options
 @options.where_options
 @options.model_options
 @options.data_options

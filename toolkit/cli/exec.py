@@ -11,7 +11,7 @@ from toolkit.cli import options
 @click.option("--model", metavar="MODEL", help="Its paths go in TOOLKIT_MODEL, TOOLKIT_MODEL_FILE.")
 @options.variant_option
 @options.backend_option
-@options.calibration_option
+@options.making_options
 @options.where_options
 @options.model_options
 @options.data_options

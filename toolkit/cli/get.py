@@ -11,17 +11,17 @@ if TYPE_CHECKING:
 
 @click.command("get")
 @click.argument("words", nargs=-1, required=True, metavar="[model] MODEL")
-@click.option("--variant", help="float or int8. By default, the one that suits the CPU.")
+@click.option("--variant", help=f"{options.VARIANT_NAMES}. By default, the one that suits the CPU.")
 @click.option("--format", help="onnx (the default) or torch.")
 @options.target_option
-@options.calibration_option
+@options.making_options
 @click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare .onnx file.")
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
 @options.data_options
 @options.json_option
 def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Fetch, export and quantize a model.
+    """Fetch, export, quantize and prune a model.
 
     MODEL is a zoo name, an .onnx file, a Bundle, or a Hugging Face folder or id.
     """
@@ -45,17 +45,19 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
         ("Why", result.reason),
         ("Source", ", ".join(filter(None, origin))),
+        ("Savings", ", ".join(info.savings)),
+        ("Pruned", str(info.pruning or "")),
     ]
     if made:
         weights = {
             7: "7 bits, as 8 could overflow without VNNI; right on any CPU",
             8: f"8 bits, which {info.target and info.target.name} sums without overflow",
         }
+        fields += [("Recipe", made.recipe), ("Weights", weights.get(made.weight_bits or 0))]
+    if info.variant != "float":
         unmeasured = "not measured; `toolkit eval` compares it with float on your data"
         fields += [
-            ("Recipe", made.recipe),
-            ("Weights", weights.get(made.weight_bits or 0)),
-            ("Calibration", made.calibration),
+            ("Calibration", next((c.calibration for c in (made, info.pruning) if c), None)),
             ("Accuracy", str(result.accuracy or unmeasured)),
         ]
-    return [*fields, ("Path", str(result.path))]
+    return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]

@@ -11,6 +11,8 @@ from toolkit import progress
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+VARIANT_NAMES = "float, bf16, int8, pruned or pruned-int8"
+
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """`a,b,c`. With `numbers`, each is a whole number from 1 up, or one of `words`."""
@@ -78,7 +80,9 @@ backend_option = click.option(
     "--backend", metavar="NAME", help="onnxruntime, openvino, torch or torch-compile."
 )
 variant_option = click.option(
-    "--variant", metavar="NAME", help="float or int8. By default a Bundle's own, otherwise float."
+    "--variant",
+    metavar="NAME",
+    help=f"{VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
 )
 _base_image_option = click.option(
     "--base-image",
@@ -86,12 +90,28 @@ _base_image_option = click.option(
     help="What to build on. By default TOOLKIT_BASE_IMAGE, or the slim Python image.",
 )
 calibration_option = click.option(
-    "--calibration", metavar="PATH", help="Photos or an .npz file, to set int8's scales."
+    "--calibration",
+    metavar="PATH",
+    help="Unlabelled photos, texts or an .npz file, to fit int8 and pruning to.",
 )
 
 # These groups reach the Python API unchanged, as keyword arguments.
+making_options = _group(
+    calibration_option,
+    click.option(
+        "--prune",
+        type=float,
+        metavar="RATIO",
+        help="The share of the compute that a pruned variant removes (0.25).",
+    ),
+    click.option(
+        "--recipe",
+        metavar="NAME",
+        help="For int8: plain, fitted (the default with --calibration) or static.",
+    ),
+)
 image_options = _group(
-    variant_option, backend_option, target_option, _base_image_option, calibration_option
+    variant_option, backend_option, target_option, _base_image_option, making_options
 )
 where_options = _group(
     click.option("--container", is_flag=True, help="Run in an image, building it if need be."),
@@ -151,7 +171,7 @@ def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
         if label_map and "label_map" in signature(function).parameters:
             arguments["label_map"] = parse_label_map(label_map)
         elif label_map:
-            progress.warn("--label-map is not used: only eval reads labels.")
+            progress.warn("--label-map is not used: only eval and tune read labels.")
         return function(**arguments)
 
     return with_columns

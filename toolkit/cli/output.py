@@ -4,9 +4,12 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from toolkit.measure.statistics import Estimate
 
 _PIPE_WIDTH = 100
 
@@ -76,6 +79,16 @@ def human_size(size: float) -> str:
         if size >= factor:
             return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
     return f"{size:.0f} B"
+
+
+def short_number(value: float) -> str:
+    """Three figures, without an exponent."""
+    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.1))}f}"
+
+
+def speedup_text(ratio: "Estimate") -> str:
+    value, low, high = map(short_number, (ratio.value, ratio.low, ratio.high))
+    return f"{value}x" if ratio.low == ratio.high else f"{value}x ({low}-{high})"
 
 
 def line_width() -> int:

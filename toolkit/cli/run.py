@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     "--top-k", type=click.IntRange(1), default=5, metavar="N", help="Classes to show (default 5)."
 )
 @click.option("--output", type=Path, metavar="FILE", help="Write a .json, .jsonl, .csv or .tsv.")
-@options.calibration_option
+@options.making_options
 @options.model_options
 @options.data_options
 @options.json_option

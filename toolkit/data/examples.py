@@ -1,6 +1,5 @@
 """The record that every reader returns."""
 
-import heapq
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,13 +31,21 @@ class Examples:
             raise InputError(f"A limit of {limit} leaves no examples.", "Use 1 or more.")
         if limit is None or limit >= len(self):
             return self
-        # Python keeps only `random()` stable between versions, not `sample` or `shuffle`.
-        draw = random.Random(0).random
-        ranks = [draw() for _ in self.inputs]
-        kept = sorted(heapq.nsmallest(limit, range(len(self)), key=ranks.__getitem__))
+        return self.take(sorted(self.random_order()[:limit]))
 
+    def shuffled(self) -> "Examples":
+        # Another seed than `sample`'s, whose draw would otherwise come out in a pattern.
+        return self.take(self.random_order(seed=1))
+
+    def random_order(self, seed: int = 0) -> list[int]:
+        # Python keeps only `random()` stable between versions, not `sample` or `shuffle`.
+        draw = random.Random(seed).random
+        ranks = [draw() for _ in self.inputs]
+        return sorted(range(len(self)), key=ranks.__getitem__)
+
+    def take(self, rows: Sequence[int]) -> "Examples":
         def pick(values: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(values[index] for index in kept)
+            return tuple(values[index] for index in rows)
 
         return replace(
             self,

@@ -45,6 +45,11 @@ class ImageSpec:
         if refusal := self.backend.refusal(info.variant):
             raise refusal
         if info.target and not info.target.suits(self.target.features):
+            if info.variant == "bf16":
+                raise InputError(
+                    f"{info.name} is bf16, which {self.target.name} does not have.",
+                    "Build from the float model, or choose another --target.",
+                )
             raise InputError(
                 f"{info.name} has 8-bit weights for {info.target.name}, which could overflow on "
                 f"{self.target.name}: that has no VNNI.",

@@ -2,30 +2,34 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from toolkit.backends import Backend, Session, Settings, backend_named, default_backend
+from toolkit.backends import Backend, Session, Settings
 from toolkit.backends.loading import blame_the_model, open_checked
 from toolkit.backends.shapes import conform
 from toolkit.builds import environments
 from toolkit.bundle import Bundle
-from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
-from toolkit.zoo.variants import Int8Options, in_variant
+from toolkit.zoo.tuned import TunedSettings, tuned_settings
+from toolkit.zoo.variants import VariantOptions, in_variant
 
 
 class Model:
     """A Bundle, loaded on a backend. Threads may share it."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, threads: int) -> None:
+    def __init__(
+        self, bundle: Bundle, backend: Backend, threads: int, tuned: TunedSettings | None = None
+    ) -> None:
         self.bundle = bundle
+        # How many such instances a tuned Bundle does best with here, and at which batch size.
+        self.instances = tuned.instances if tuned else 1
+        self.batch = tuned.batch if tuned else None
         self.backend = backend.name
         self.threads = threads
         self.variant = bundle.info.variant
@@ -68,33 +72,34 @@ def load(
     variant: str | None = None,
     backend: str | None = None,
     threads: int | None = None,
-    calibration: str | Path | None = None,
-    columns: Columns | None = None,
-    **model_options: Any,
+    **other_options: Any,
 ) -> Model:
-    """Load any MODEL: a Bundle in its own variant and anything else in float, unless asked."""
+    """Load any MODEL: a Bundle in its own variant and anything else in float, unless asked.
+
+    A tuned Bundle brings its backend and its threads.
+    """
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"A model cannot run on {threads!r} threads.", "Use 1 or more.")
-    origin = resolve(model, ModelOptions(**model_options))
-    options = Int8Options(detect(), calibration, columns or Columns())
-    return load_origin(origin, variant, backend, threads, options)
+    options = VariantOptions.taken_from(other_options, [variant], detect())
+    origin = resolve(model, ModelOptions(**other_options))
+    bundle, runtime = prepared(origin, variant, backend, options)
+    tuned = tuned_settings(bundle.info, options.machine)
+    allowed = threads_allowed(options.machine)
+    return Model(
+        bundle, runtime, threads or min(tuned.threads if tuned else allowed, allowed), tuned
+    )
 
 
-def load_origin(
-    origin: Origin,
-    variant: str | None,
-    backend: str | None,
-    threads: int | None,
-    options: Int8Options,
-) -> Model:
-    runtime = backend_named(backend) if backend else default_backend(origin.format or "onnx")
-    if variant and (refusal := runtime.refusal(variant)):
+def prepared(
+    origin: Origin, variant: str | None, backend: str | None, options: VariantOptions
+) -> tuple[Bundle, Backend]:
+    runtime = origin.backend(backend, [variant])
+    if refusal := runtime.refusal(variant or (origin.info.variant if origin.info else "float")):
         raise refusal
-    bundle = in_variant(origin.bundle(runtime.format), variant, options)
-    return Model(bundle, runtime, threads or _default_threads(options.machine))
+    return in_variant(origin.bundle(runtime.format), variant, options), runtime
 
 
-def _default_threads(machine: Machine) -> int:
+def threads_allowed(machine: Machine) -> int:
     """`toolkit exec --cpus` has no quota to show its limit by, so it names the count."""
     named, fitted = os.environ.get("TOOLKIT_THREADS", ""), default_threads(machine)
     return min(int(named), fitted) if named.isdecimal() and int(named) else fitted

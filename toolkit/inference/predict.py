@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.data import Columns, Examples
+from toolkit.data import Examples
 from toolkit.errors import InputError
 from toolkit.files import check_parents, using_home, write_atomically
 from toolkit.hardware import detect
-from toolkit.inference.model import Model, load_origin
+from toolkit.inference.model import Model, prepared, threads_allowed
 from toolkit.tasks.classify import classify
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
-from toolkit.zoo.variants import Int8Options
+from toolkit.zoo.tuned import tuned_settings
+from toolkit.zoo.variants import VariantOptions
 
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
 
@@ -46,14 +47,16 @@ def run(
     *,
     variant: str | None,
     backend: str | None,
-    calibration: str | None,
-    columns: Columns,
-    **model_options: Any,
+    **other_options: Any,
 ) -> list[Prediction]:
-    origin = resolve(model, ModelOptions(**model_options))
-    examples = origin.task_type().from_arguments(inputs, columns)
-    options = Int8Options(detect(), calibration, columns)
-    with load_origin(origin, variant, backend, None, options) as loaded:
+    options = VariantOptions.taken_from(other_options, [variant], detect())
+    origin = resolve(model, ModelOptions(**other_options))
+    examples = origin.task_type().from_arguments(inputs, options.columns)
+    bundle, runtime = prepared(origin, variant, backend, options)
+    threads = threads_allowed(options.machine)
+    if tuned := tuned_settings(bundle.info, options.machine):
+        threads = min(threads, tuned.threads_alone(options.machine))
+    with Model(bundle, runtime, threads, tuned) as loaded:
         return predict(loaded, examples, top_k)
 
 

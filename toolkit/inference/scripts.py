@@ -14,7 +14,6 @@ from typing import Any
 
 from toolkit.backends import Backend, backend_named, default_backend
 from toolkit.bundle import Bundle
-from toolkit.data import Columns
 from toolkit.deploy.places import LocalPlace, Runner, Where, replay_in, runner_for
 from toolkit.errors import InputError
 from toolkit.files import PACKAGE, home, using_home, value_digest
@@ -22,7 +21,7 @@ from toolkit.hardware import default_threads, detect, pin, thread_settings
 from toolkit.runners.container import STDOUT, Attached, ContainerSettings, Mount, attached
 from toolkit.runners.process import build_settings
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
-from toolkit.zoo.variants import Int8Options, in_variant
+from toolkit.zoo.variants import VariantOptions, in_variant
 
 _MODEL_FOLDER = Path("/mnt/model")
 # Mounting one of this machine's folders over these would break the image.
@@ -47,26 +46,25 @@ def execute(
     model: ModelName | None = None,
     variant: str | None = None,
     backend: str | None = None,
-    calibration: str | Path | None = None,
-    columns: Columns | None = None,
     **options: Any,
 ) -> int:
     """Run `command` on this process's stdin, stdout and stderr, and return its exit code."""
     where = Where.taken_from(options)
+    making = VariantOptions.taken_from(options, [variant], detect())
     origin = None if model is None else resolve(model, ModelOptions(**options))
     if origin is None and variant:
         raise InputError("--variant needs a model.", "Add --model, such as --model resnet50.")
     with runner_for(where) as runner:
         name = backend or runner.own_backend
-        runtime = (
-            backend_named(name) if name else default_backend((origin and origin.format) or "onnx")
-        )
+        if origin:
+            runtime = origin.backend(name, [variant])
+        else:
+            runtime = backend_named(name) if name else default_backend("onnx")
         if variant and (refusal := runtime.refusal(variant)):
             raise refusal
         bundle = None
         if origin:
-            int8 = Int8Options(detect(), calibration, columns or Columns())
-            bundle = in_variant(origin.bundle(runtime.format), variant, int8)
+            bundle = in_variant(origin.bundle(runtime.format), variant, making)
             # The script may open the model file itself, so this cannot be left to `load`.
             replay_in(runner.place(runtime), bundle, runtime)
         run = _in_container if runner.engine else _locally

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
@@ -13,7 +12,6 @@ import numpy as np
 from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.bundle import Bundle
-from toolkit.data import Columns
 from toolkit.deploy.places import Place, Runner, Where, runner_for
 from toolkit.errors import InputError, ToolkitError
 from toolkit.files import using_home
@@ -26,7 +24,8 @@ from toolkit.measure.timing import length_axis
 from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import accuracy_of
-from toolkit.zoo.variants import Int8Options, in_variant
+from toolkit.zoo.tuned import TunedSettings, tuned_settings
+from toolkit.zoo.variants import VariantOptions, in_variant
 
 Instances = int | Literal["auto"]
 
@@ -44,6 +43,7 @@ class _Program:
     backend: Backend
     variant: str
     ready: tuple[Bundle, Place] | ToolkitError
+    tuned: TunedSettings | None = None
 
 
 @using_home()
@@ -55,31 +55,28 @@ def bench(
     batch: int | Sequence[int] | None = None,
     seq_len: int | Sequence[int] | None = None,
     threads: int | Sequence[int] | None = None,
-    instances: Instances | Sequence[Instances] = 1,
+    instances: Instances | Sequence[Instances] | None = None,
     duration: float = 5.0,
     timeout: float = 120.0,
-    calibration: str | Path | None = None,
-    columns: Columns | None = None,
     **other_options: Any,
 ) -> BenchResult:
     """Time every combination for `duration` seconds each. By default, float races int8.
 
-    A candidate that fails is a row with an `error`. If all fail, the first error is raised.
+    A tuned Bundle brings its own defaults. A candidate that fails is a row with an `error`. If all
+    fail, the first error is raised.
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
     _check_sweep(sweep, duration, timeout)
     where = Where.taken_from(other_options)
-    variants, options = (
-        variants_named(variant),
-        Int8Options(detect(), calibration, columns or Columns()),
-    )
+    variants = variants_named(variant)
+    options = VariantOptions.taken_from(other_options, variants or ["int8"], detect())
     described = ModelOptions(**other_options)
     origins = [resolve(model, described) for model in as_list(models)]
     with runner_for(where) as runner:
         if not origins:
             origins = [origin_in_image(runner)]
             variants = variants or [origins[0].bundle().info.variant]
-        pairs = [(origin, b) for origin in origins for b in backends_for(origin, backend, runner)]
+        pairs = [(o, b) for o in origins for b in backends_for(o, backend, variants, runner)]
         if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
             raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
         programs = [p for pair in pairs for p in _programs(*pair, variants, options, runner)]
@@ -130,16 +127,16 @@ def _sweep(
 
 def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> None:
     for name, values in zip(("seq_len", "batch", "threads", "instances"), sweep, strict=True):
-        unset = "auto" if name == "instances" else None
+        unset = (None, "auto") if name == "instances" else (None,)
         for value in values:
-            if value != unset and not (isinstance(value, int) and value >= 1):
+            if value not in unset and not (isinstance(value, int) and value >= 1):
                 raise InputError(f"{name} cannot be {value!r}.", "Use whole numbers from 1 up.")
     if not all(isinstance(t, int | float) and 0 < t < math.inf for t in (duration, timeout)):
         raise InputError("The duration and the timeout must be above zero.", "They are in seconds.")
 
 
 def _programs(
-    origin: Origin, backend: Backend, variants: list[str], options: Int8Options, runner: Runner
+    origin: Origin, backend: Backend, variants: list[str], options: VariantOptions, runner: Runner
 ) -> Iterator[_Program]:
     # A model that cannot be read is the user's to mend first. A backend's trouble is one row's.
     if origin.format or backend.format == "onnx":
@@ -149,13 +146,15 @@ def _programs(
     except ToolkitError as error:
         yield from (_Program(origin.name, backend, v, error) for v in variants or ["float"])
         return
-    own = base.info.variant
-    for variant in variants or (backend.variants if own == "float" else [own]):
+    usual = [name for name in ("float", "int8") if name in backend.variants]
+    is_source = base.info.variant == "float" and not base.info.tuning
+    for variant in variants or (usual if is_source else [base.info.variant]):
         try:
             if refusal := backend.refusal(variant):
                 raise refusal
-            ready = in_variant(base, variant, options), place
-            yield _Program(origin.name, backend, variant, ready)
+            bundle = in_variant(base, variant, options)
+            tuned = tuned_settings(bundle.info, place.machine)
+            yield _Program(origin.name, backend, variant, (bundle, place), tuned)
         except ToolkitError as error:
             if variants or options.calibration or not isinstance(error, InputError):
                 yield _Program(origin.name, backend, variant, error)
@@ -169,8 +168,13 @@ def _plan(
     length: int | None,
     batch: int | None,
     threads: int | None,
-    instances: Instances,
+    instances: Instances | None,
 ) -> tuple[BenchRow, Candidate | ToolkitError]:
+    if tuned := program.tuned:
+        batch = batch or tuned.batch
+        if threads is None and instances is None:
+            threads, instances = tuned.threads, tuned.instances
+    instances = instances or 1
     row = BenchRow(
         model=program.model,
         backend=program.backend.name,

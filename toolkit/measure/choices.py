@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.backends import Backend, backend_named, default_backend
+from toolkit.backends import Backend, backend_named
 from toolkit.bundle import variant_named
 from toolkit.deploy.places import Runner
 from toolkit.zoo.resolve import Origin
@@ -24,9 +24,14 @@ def variants_named(names: Names) -> list[str]:
     return [variant_named(name) for name in _split(names)]
 
 
-def backends_for(origin: Origin, names: Names, runner: Runner) -> list[Backend]:
-    named = [backend_named(name) for name in _split(names or runner.own_backend)]
-    return named or [default_backend(origin.format or "onnx")]
+def backends_named(names: Names) -> list[Backend]:
+    return [backend_named(name) for name in _split(names)]
+
+
+def backends_for(
+    origin: Origin, names: Names, variants: list[str], runner: Runner
+) -> list[Backend]:
+    return backends_named(names or runner.own_backend) or [origin.backend(None, variants)]
 
 
 def _split(names: Names) -> Iterable[str]:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.backends import Backend, default_backend
+from toolkit.backends import Backend
 from toolkit.bundle import Accuracy, Bundle
-from toolkit.data import Columns, Examples, class_indices
+from toolkit.data import Examples, class_indices
 from toolkit.deploy.places import Place, Where, runner_for
 from toolkit.errors import InputError
 from toolkit.files import using_home
@@ -26,7 +26,8 @@ from toolkit.tasks.classify import class_count
 from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import record_accuracy
-from toolkit.zoo.variants import Int8Options, in_variant
+from toolkit.zoo.tuned import tuned_settings
+from toolkit.zoo.variants import VariantOptions, in_variant
 
 _MAX_FOLDERS = 16
 
@@ -60,9 +61,7 @@ def evaluate(
     limit: int | None = None,
     max_drop: float | None = None,
     baseline: ModelName | None = None,
-    columns: Columns | None = None,
     label_map: Mapping[str, str] | None = None,
-    calibration: str | Path | None = None,
     **other_options: Any,
 ) -> EvalResult:
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
@@ -71,17 +70,18 @@ def evaluate(
     if data == "":
         raise InputError("--data is empty.", "Give it a folder or a file of labelled examples.")
     where = Where.taken_from(other_options)
-    variants, described = variants_named(variant), ModelOptions(**other_options)
-    options = Int8Options(detect(), calibration, columns or Columns())
+    variants = variants_named(variant)
+    options = VariantOptions.taken_from(other_options, variants, detect())
+    described, calibration = ModelOptions(**other_options), options.calibration
     origin = None if model is None else resolve(model, described)
     other = None if baseline is None else resolve(baseline, described.for_baseline(baseline))
     is_flattered = calibration and Path(calibration).resolve() == Path(data).resolve()
     if is_flattered:
-        progress.warn("--calibration and --data are the same, which flatters int8.")
+        progress.warn("--calibration and --data are the same, which flatters the result.")
 
     with runner_for(where) as runner:
         origin = origin or origin_in_image(runner)
-        backends = backends_for(origin, backend, runner)
+        backends = backends_for(origin, backend, variants, runner)
         for refusal in filter(None, (b.refusal(name) for b in backends for name in variants)):
             raise refusal
         task = origin.task_type()
@@ -126,8 +126,10 @@ def _baseline(runs: list[_Run], own: _Run, other: Origin | None) -> _Run | None:
     if other:
         bundle = other.bundle()
         _check_comparable(bundle, own.bundle)
-        fits = own.backend.format == bundle.info.format
-        chosen = _Run(bundle, own.backend if fits else default_backend(bundle.info.format))
+        fits = (
+            own.backend.format == bundle.info.format and bundle.info.variant in own.backend.variants
+        )
+        chosen = _Run(bundle, own.backend if fits else other.backend(None, []))
     # A model is no baseline for itself.
     return chosen if chosen and any(run.key != chosen.key for run in runs) else None
 
@@ -167,7 +169,8 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
 def _score(
     run: _Run, place: Place, examples: Examples, expected: list[int], metrics: dict[str, int]
 ) -> _Scored:
-    bundle, threads = run.bundle, default_threads(place.machine)
+    bundle, tuned = run.bundle, tuned_settings(run.bundle.info, place.machine)
+    threads = tuned.threads_alone(place.machine) if tuned else default_threads(place.machine)
     photos = [Path(photo).resolve() for photo in examples.inputs] if bundle.info.image else []
     with place.start(threads, [bundle.path, *_folders_of(photos)]) as worker:
         if photos:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
@@ -31,6 +32,8 @@ class Candidate:
     layout: Layout
     batch: int
     length: int | None
+    # A folder of cases to cycle through, in place of made-up inputs of that length.
+    inputs: Path | None = None
 
 
 @dataclass
@@ -100,7 +103,14 @@ def _start(entrant: Entrant, timeout: float) -> None:
         worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
         entrant.workers.append(worker)
     seen = bundle.at(worker.inside(bundle.path))
-    settings = (seen, backend.name, layout.threads, candidate.batch, candidate.length)
+    settings = (
+        seen,
+        backend.name,
+        layout.threads,
+        candidate.batch,
+        candidate.length,
+        candidate.inputs,
+    )
     replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
     entrant.load_seconds = max(reply.result(patience) for reply in replies)

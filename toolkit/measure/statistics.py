@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 
 # Two processes that run the same model differ by up to this much for as long as they live, from
 # where their memory happens to lie. No number of rounds averages that away.
@@ -21,7 +21,7 @@ class Estimate:
 
 def proportion(hits: int, total: int) -> Estimate:
     """A share in points, with Wilson's interval."""
-    share, weight = hits / total, _Z**2 / total
+    share, weight = hits / total, Z**2 / total
     centre = (share + weight / 2) / (1 + weight)
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     return Estimate(100 * hits / total, 100 * max(centre - half, 0), 100 * min(centre + half, 1))
@@ -40,8 +40,8 @@ def paired_drop(lost: int, gained: int, total: int) -> Estimate:
         return (lost - gained - total * drop) / math.sqrt(max(variance, 1e-18))
 
     drop = (lost - gained) / total
-    low = _crossing(lambda value: score(value) > _Z, -1, drop)
-    high = _crossing(lambda value: score(value) > -_Z, drop, 1)
+    low = _crossing(lambda value: score(value) > Z, -1, drop)
+    high = _crossing(lambda value: score(value) > -Z, drop, 1)
     return Estimate(100 * (lost - gained) / total, 100 * low, 100 * high)
 
 
@@ -67,7 +67,7 @@ def clear_winner(rates: Mapping[int, Sequence[float]]) -> int | None:
 
 def _student_quantile(degrees: int) -> float:
     """The 97.5% point, by the Cornish-Fisher series: within 0.1% from four degrees up."""
-    z = _Z
+    z = Z
     terms = (
         z,
         (z**3 + z) / 4,

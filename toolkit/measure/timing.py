@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -52,43 +52,63 @@ def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
 
 
 _call: Callable[[], object]
+_cycle: int
 
 
-def start(bundle: Bundle, backend_name: str, threads: int, batch: int, length: int | None) -> float:
+def start(
+    bundle: Bundle,
+    backend_name: str,
+    threads: int,
+    batch: int,
+    length: int | None,
+    cases: Path | None,
+) -> float:
     """Load and warm up. Returns the seconds from the start of loading to the first answer."""
-    global _call
-    inputs = timing_inputs(bundle, batch, length)
+    global _call, _cycle
+    inputs = (
+        [case.inputs for case in read_cases(cases)]
+        if cases
+        else [timing_inputs(bundle, batch, length)]
+    )
+    _cycle, turns = len(inputs), cycle(inputs)
     backend = BACKENDS[backend_name]
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
         backend.import_runtime()
         began = time.perf_counter()
-        session = open_unchecked(bundle, backend, Settings(threads, fixed_shapes=True))
-        _call = partial(session.infer, inputs)
+        session = open_unchecked(bundle, backend, Settings(threads, fixed_shapes=_cycle == 1))
+        _call = lambda: session.infer(next(turns))  # noqa: E731
         _call()
         load_seconds = time.perf_counter() - began
-        repeat(_call, _WARM_UP_SECONDS, _WARM_UP_CALLS)
+        repeat(_call, _WARM_UP_SECONDS, max(_WARM_UP_CALLS, _cycle))
     settle()
     return load_seconds
 
 
 def take_turn(seconds: float) -> Turn:
-    latencies, elapsed = timed_turn(_call, seconds)
+    latencies, elapsed = timed_turn(_call, seconds, _cycle)
     return Turn(latencies, elapsed, peak_rss_bytes())
 
 
-def timed_turn(call: Callable[[], object], seconds: float) -> tuple[list[float], float]:
+def timed_turn(
+    call: Callable[[], object], seconds: float, whole: int = 1
+) -> tuple[list[float], float]:
+    """The calls come in multiples of `whole`, so that every turn sees the same mix of inputs."""
     # The last candidate's weights fill the caches, and this one's threads are asleep.
     first, _ = repeat(call, 0, 1)
     # A call that outlasts the turn hides that cost, and is too dear to throw away.
-    result = (first, first[0]) if first[0] > seconds else repeat(call, seconds, 1)
+    result = (
+        (first, first[0]) if first[0] > seconds and whole == 1 else repeat(call, seconds, 1, whole)
+    )
     settle()
     return result
 
 
-def repeat(call: Callable[[], object], seconds: float, at_least: int) -> tuple[list[float], float]:
+def repeat(
+    call: Callable[[], object], seconds: float, at_least: int, whole: int = 1
+) -> tuple[list[float], float]:
     latencies: list[float] = []
     began = last = time.perf_counter()
-    while last - began < seconds or len(latencies) < at_least:
+    while last - began < seconds or len(latencies) < at_least or len(latencies) % whole:
         call()
         now = time.perf_counter()
         latencies.append(now - last)

@@ -1,29 +1,31 @@
 """The data that a user calibrates on, and the activation ranges that come of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.backends import Settings, Tensors
+from toolkit.backends import Tensors
 from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.onnxruntime import open_session
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, count_arrays, read_arrays
 from toolkit.errors import InputError
 from toolkit.files import file_digest, value_digest
-from toolkit.hardware import default_threads, detect
+from toolkit.optimize.graph import Graph
+from toolkit.optimize.parts import Part
 from toolkit.tasks import task_of
 from toolkit.tasks.classify import fit_batch
 
-# Ranges have settled long before this many samples.
-MAX_SAMPLES = 1000
+# More would cost time and gain little. A text brings far fewer rows than a photo.
+MAX_SAMPLES, MAX_TEXTS = 1000, 6000
+_MIN_TO_JOIN, _SHORT_TEXT = 200, 80
 
 # The top 16 bits of a float32 are a bin under 1% wide, whatever the tensor's range. So one pass
 # is enough, nothing but counts is kept, and the order of the samples cannot matter.
@@ -39,6 +41,16 @@ class Calibration:
     count: int
     # None for ready-made arrays.
     examples: Examples | None = None
+    # How many of the user's samples went into them.
+    drawn: int = 0
+    # Scales the work that pruning and fitting put in.
+    effort: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.drawn or self.count:,} samples of {self.path.name}"
+
+    def first(self, count: int) -> "Calibration":
+        return replace(self, count=count, drawn=0) if count < self.count else self
 
     def digest(self, bundle: Bundle) -> str:
         if self.examples is None:
@@ -46,44 +58,73 @@ class Calibration:
         elif bundle.info.image:
             files = list(map(Path, self.examples.inputs))
         else:
-            return value_digest([self.examples.inputs, self.examples.pairs])
-        return value_digest([file_digest(file) for file in files])
+            return value_digest([self.count, self.examples.inputs, self.examples.pairs])
+        return value_digest([self.count, *map(file_digest, files)])
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
+        """One sample at a time. Any first few are a fair draw, except from arrays."""
         if self.examples is None:
-            rows: Iterable[Tensors] = islice(read_arrays(self.path), self.count)
+            rows: Iterable[Tensors] = read_arrays(self.path)
         else:
-            rows = (tensors for _, tensors in task_of(bundle).batches(self.examples, 1))
-        return (conform(bundle.info, fit_batch(bundle.info, tensors)) for tensors in rows)
+            rows = task_of(bundle).singly(self.examples.shuffled())
+        return (
+            conform(bundle.info, fit_batch(bundle.info, tensors))
+            for tensors in islice(rows, self.count)
+        )
+
+
+def holds_arrays(path: Path) -> bool:
+    return path.suffix == ".npz" or (path.is_dir() and any(path.glob("*.npz")))
+
+
+def sample_limit(bundle: Bundle) -> int:
+    return MAX_TEXTS if bundle.info.text else MAX_SAMPLES
 
 
 def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibration:
-    if path.suffix == ".npz" or (path.is_dir() and any(path.glob("*.npz"))):
+    if holds_arrays(path):
         return Calibration(path, min(count_arrays(path), MAX_SAMPLES))
-    examples = task_of(bundle).read(path, columns).sample(MAX_SAMPLES)
-    return Calibration(path, len(examples), examples)
+    examples = task_of(bundle).read(path, columns)
+    return calibration_of(examples, bundle)
+
+
+def calibration_of(examples: Examples, bundle: Bundle) -> Calibration:
+    drawn = examples.sample(sample_limit(bundle))
+    used = _joined(drawn) if bundle.info.text else drawn
+    return Calibration(examples.source, len(used), used, len(drawn))
+
+
+def _joined(texts: Examples) -> Examples:
+    """Short texts in pairs. Alone, each tends to have a sure answer, which hides any damage."""
+    inputs = texts.shuffled().inputs
+    if texts.pairs or len(inputs) < _MIN_TO_JOIN or fmean(map(len, inputs)) > _SHORT_TEXT:
+        return texts
+    return Examples(
+        texts.source, tuple(" ".join(inputs[i : i + 2]) for i in range(0, len(inputs), 2))
+    )
 
 
 def measure_ranges(
     model: onnx.ModelProto, names: Sequence[str], inputs: Iterable[Tensors], count: int
 ) -> dict[str, tuple[float, float]]:
     """Stream `inputs` through the float model, and choose a range for each named tensor."""
-    known = {value.name for value in (*model.graph.input, *model.graph.output)}
-    own_outputs = len(model.graph.output)
-    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in known)
-    watched = model.SerializeToString()
-    del model.graph.output[own_outputs:]
-
     counts = {name: np.zeros(_BINS, np.int64) for name in names}
+    part = None
     with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
-        session = open_session(watched, Settings(default_threads(detect())))
-        del watched
         for tensors in inputs:
-            values = {**tensors, **session.infer(tensors)}
-            for name, histogram in counts.items():
-                histogram += np.bincount(values[name].view(np.uint32).ravel() >> 16, None, _BINS)
+            part = part or Part(Graph(model), tensors, names)
+            for name, value in part(tensors).items():
+                counts[name] += _histogram(value)
             advance()
     return {name: _least_error_range(name, histogram) for name, histogram in counts.items()}
+
+
+def range_of(name: str, values: Iterable[NDArray[np.float32]]) -> tuple[float, float]:
+    return _least_error_range(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)))
+
+
+def _histogram(value: NDArray[np.float32]) -> NDArray[np.int64]:
+    return np.bincount(value.view(np.uint32).ravel() >> 16, None, _BINS)
 
 
 def _least_error_range(name: str, histogram: NDArray[np.int64]) -> tuple[float, float]:

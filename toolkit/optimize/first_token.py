@@ -1,68 +1,94 @@
 """An exact saving: a classifier reads only the first token, so compute no others at the end.
 
-After the last attention, every step treats each token alone. Whatever feeds only the pick of
-token 0 is run on that token.
+After the last attention, every step treats each token alone, and so does that attention's query.
+Whatever feeds only the pick of token 0 is run on that token.
 """
 
 import onnx
 from onnx import NodeProto
 
-from toolkit.optimize.graph import Graph, attribute
+from toolkit.backends import Tensors
+from toolkit.optimize.graph import Graph, attribute, is_op
+from toolkit.optimize.parts import Shapes, shapes_in
 
 _ELEMENTWISE = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Relu", "Sigmoid", "Sqrt", "Sub", "Tanh"}
+_MASK = 3
 
 
-def keep_first_token(model: onnx.ModelProto) -> int:
-    """Rewrite `model` in place. Returns how many matrix products now see one token."""
+def keep_first_token(model: onnx.ModelProto, inputs: Tensors) -> int:
+    """Rewrite `model` in place. Returns how many more matrix products now see one token."""
     graph = Graph(model)
-    picks = [node for node in graph.nodes if _picks_first(graph, node)]
-    if not picks:
+    if not any(_picks_first(graph, node) for node in graph.nodes):
         return 0
-    ranks = _ranks(model)
-    # The nodes, by first output, that need no token but the first of their inputs.
-    content = {node.output[0] for node in picks if ranks.get(node.input[0]) == 3}
+    shapes = shapes_in(graph, inputs)
+    narrowed = first_token_only(graph, shapes)
+    wide = {name for name in narrowed if shapes[name][1] > 1}
+    products = sum(n.op_type == "MatMul" and n.output[0] in wide for n in graph.nodes)
+    if not products:
+        return 0
+
+    zero, one = graph.add_constant("first.zero", [0]), graph.add_constant("first.one", [1])
+    tokens = graph.add_constant("first.axis", [-2])
+    firsts: dict[str, str] = {}
+    for node in graph.nodes:
+        for index in _token_inputs(graph, node) if node.output[0] in wide else ():
+            if (name := node.input[index]) not in narrowed:
+                if name not in firsts:
+                    first = graph.fresh(f"{name}.first")
+                    firsts[name] = graph.emit("Slice", [name, zero, one, tokens], first)
+                node.input[index] = firsts[name]
+        graph.keep(node)
+    graph.finish()
+    return products
+
+
+def first_token_only(graph: Graph, shapes: Shapes) -> set[str]:
+    """The tensors that could be computed for the first token alone."""
     narrowed: set[str] = set()
+
+    def wants_first(reader: NodeProto, name: str) -> bool:
+        if _picks_first(graph, reader):
+            return True
+        places = {index for index, own in enumerate(reader.input) if own == name}
+        return reader.output[0] in narrowed and places <= set(_token_inputs(graph, reader))
+
     for node in reversed(graph.nodes):
         result = node.output[0]
         readers = graph.consumers[result]
         if (
             readers
             and result not in graph.outputs
-            and all(reader.output[0] in content for reader in readers)
-            and _is_tokenwise(graph, node, ranks)
+            and all(wants_first(reader, result) for reader in readers)
+            and _is_tokenwise(graph, node, shapes)
         ):
-            content.add(result)
             narrowed.add(result)
-    products = sum(n.op_type == "MatMul" and n.output[0] in narrowed for n in graph.nodes)
-    if not products:
-        return 0
-
-    zero, one = graph.add_constant("first.zero", [0]), graph.add_constant("first.one", [1])
-    firsts: dict[str, str] = {}
-    for node in graph.nodes:
-        for index, name in enumerate(node.input if node.output[0] in narrowed else ()):
-            if name and name not in narrowed and not graph.is_constant(name):
-                if name not in firsts:
-                    first = graph.fresh(f"{name}.first")
-                    firsts[name] = graph.emit("Slice", [name, zero, one, one], first)
-                node.input[index] = firsts[name]
-        graph.keep(node)
-    graph.finish()
-    del model.graph.value_info[:]
-    return products
+    return narrowed
 
 
 def _picks_first(graph: Graph, node: NodeProto) -> bool:
-    if node.op_type != "Gather" or attribute(node, "axis", 0) != 1:
+    if not is_op(node, "Gather", "Slice") or not all(map(graph.is_constant, node.input[1:])):
         return False
-    return graph.is_constant(node.input[1]) and not graph.constant(node.input[1]).any()
+    arguments = [graph.constant(name).ravel().tolist() for name in node.input[1:]]
+    if node.op_type == "Slice":
+        return arguments[:2] == [[0], [1]] and arguments[2:] in ([[1]], [[-2]], [[1], [1]])
+    return attribute(node, "axis", 0) == 1 and not any(arguments[0])
 
 
-def _is_tokenwise(graph: Graph, node: NodeProto, ranks: dict[str, int]) -> bool:
+def _token_inputs(graph: Graph, node: NodeProto) -> list[int]:
+    """The inputs of which a node needs only the tokens that it gives."""
+    places = (0, _MASK) if node.op_type == "Attention" else range(len(node.input))
+    named = (index for index in places if index < len(node.input) and node.input[index])
+    return [i for i in named if i == _MASK or not graph.is_constant(node.input[i])]
+
+
+def _is_tokenwise(graph: Graph, node: NodeProto, shapes: Shapes) -> bool:
     """Whether `node` maps batch x tokens x features to the same, one token at a time."""
+    if node.domain or len(node.output) > 1 or len(shapes.get(node.output[0], ())) != 3:
+        return False
+    if node.op_type == "Attention":
+        return len(node.input) <= _MASK + 1 and not attribute(node, "is_causal", 0)
     constants = [name for name in node.input if graph.is_constant(name)]
-    others = [name for name in node.input if name and name not in constants]
-    if node.domain or len(node.output) > 1 or {ranks.get(name) for name in others} != {3}:
+    if {len(shapes.get(node.input[index], ())) for index in _token_inputs(graph, node)} != {3}:
         return False
     if node.op_type == "MatMul":
         return len(graph.float_weights(node) or ()) == 2
@@ -71,13 +97,4 @@ def _is_tokenwise(graph: Graph, node: NodeProto, ranks: dict[str, int]) -> bool:
     if node.op_type == "ReduceMean":
         axes = graph.constant(constants[0]).tolist() if constants else attribute(node, "axes", [])
         return axes in ([-1], [2]) and bool(attribute(node, "keepdims", 1))
-    return node.op_type in _ELEMENTWISE and all(graph.constant(c).ndim < 2 for c in constants)
-
-
-def _ranks(model: onnx.ModelProto) -> dict[str, int]:
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    return {
-        value.name: len(value.type.tensor_type.shape.dim)
-        for value in (*graph.input, *graph.value_info, *graph.output)
-        if value.type.tensor_type.HasField("shape")
-    }
+    return node.op_type in _ELEMENTWISE and all(len(shapes[name]) < 2 for name in constants)

@@ -22,6 +22,7 @@ from toolkit.optimize.onnx_files import (
     read_model,
     tensor_specs,
 )
+from toolkit.optimize.streamline import streamline
 from toolkit.tasks import task_of
 from toolkit.tasks.classify import fit_batch
 
@@ -60,7 +61,8 @@ def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:
     else:
         inputs = _random_inputs(Graph(model), info)
     record_references(draft, inputs, f"run {path}")
-    return seal(folder, info)
+    bundle = seal(folder, info)
+    return bundle if quantization else streamline(bundle)
 
 
 def record_references(draft: Bundle, inputs: list[Tensors], action: str) -> None:

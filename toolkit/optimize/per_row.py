@@ -9,21 +9,23 @@ import onnx
 from onnx import NodeProto
 
 from toolkit.optimize.graph import Graph, attribute, opset
-from toolkit.optimize.weights import round_weights
+from toolkit.optimize.weights import RoundedWeights, round_weights
 
 # A narrower product costs too little to be worth any error; a two-class head is the usual one.
 _MIN_WIDTH = 16
 _STEP = np.float32(1 / 127)
 
 
-def _is_int8_product(graph: Graph, node: NodeProto) -> bool:
+def is_int8_product(graph: Graph, node: NodeProto) -> bool:
     shape = graph.float_weights(node) if node.op_type in ("MatMul", "Gemm") else None
     if shape is None or len(shape) != 2 or min(shape) < _MIN_WIDTH:
         return False
     return not attribute(node, "transA", 0) and attribute(node, "beta", 1.0) == 1.0
 
 
-def quantize_products(model: onnx.ModelProto, weight_bits: int) -> int:
+def quantize_products(
+    model: onnx.ModelProto, weight_bits: int, rounded: RoundedWeights | None = None
+) -> int:
     """Rewrite `model` in place. Returns how many products are now int8."""
     graph = Graph(model)
     step = graph.add_constant("row.step", _STEP)
@@ -31,7 +33,7 @@ def quantize_products(model: onnx.ModelProto, weight_bits: int) -> int:
     rows: dict[str, tuple[str, str]] = {}
     count = 0
     for node in graph.nodes:
-        if not _is_int8_product(graph, node):
+        if not is_int8_product(graph, node):
             graph.keep(node)
             continue
         source, result = node.input[0], node.output[0]
@@ -44,8 +46,10 @@ def quantize_products(model: onnx.ModelProto, weight_bits: int) -> int:
 
         weights = graph.constant(node.input[1])
         by_output = weights if attribute(node, "transB", 0) else weights.T
-        integers, scales = round_weights(by_output, weight_bits)
-        scales *= _STEP * attribute(node, "alpha", 1.0)
+        integers, scales = (rounded or {}).get(node.input[1]) or round_weights(
+            by_output, weight_bits
+        )
+        scales = scales * (_STEP * attribute(node, "alpha", 1.0))
         matrix = graph.add_constant(f"{result}.weight.int", integers.T)
         columns = graph.add_constant(f"{result}.weight.scale", scales)
 

@@ -1,18 +1,23 @@
-"""int8 convolutions with fixed activation scales, written as Quantize/Dequantize pairs."""
+"""int8 layers with fixed activation scales, written as Quantize/Dequantize pairs."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import NodeProto
 
-from toolkit.optimize.graph import Graph
-from toolkit.optimize.weights import round_weights
+from toolkit.optimize.graph import Graph, attribute, is_op
+from toolkit.optimize.layers import find_layers
+from toolkit.optimize.per_row import is_int8_product
+from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
 
 Ranges = Mapping[str, tuple[float, float]]
 
 _CLAMPS = ("Relu", "Clip")
-_MAX_BIAS = 2**30
+_MAX_BIAS = 2**28
 
 
 def _is_int8_conv(graph: Graph, node: NodeProto) -> bool:
@@ -50,59 +55,140 @@ def tensors_to_calibrate(model: onnx.ModelProto) -> list[str]:
     return list(dict.fromkeys(_plan(Graph(model)).values()))
 
 
-def scale_and_zero(low: float, high: float) -> tuple[np.float32, np.uint8]:
-    low, high = min(low, 0.0), max(high, 0.0)
-    scale = max((high - low) / 255, 1e-8)
-    return np.float32(scale), np.uint8(round(-low / scale))
+@dataclass(frozen=True)
+class Grid:
+    """The constants that say how a tensor is held in int8."""
+
+    scale: str
+    zero: str
+    # Whether a Mul of ours makes the tensor, with a gain for each channel.
+    has_gains: bool = False
+
+    @classmethod
+    def beside(cls, graph: Graph, name: str) -> "Grid":
+        scale = graph.add_constant(f"{name}.scale", np.float32(1))
+        return cls(scale, graph.add_constant(f"{name}.zero", np.uint8(0)))
+
+    def round_trip(self, graph: Graph, name: str) -> str:
+        params = [self.scale, self.zero]
+        held = graph.emit("QuantizeLinear", [name, *params], graph.fresh(f"{name}.int8"))
+        return graph.emit("DequantizeLinear", [held, *params], graph.fresh(f"{name}.dq"))
+
+    def span(self, graph: Graph, low: float, high: float) -> None:
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = max((high - low) / 255, 1e-8)
+        graph.set_constant(self.scale, np.float32(scale))
+        graph.set_constant(self.zero, np.uint8(round(-low / scale)))
 
 
 def quantize_convolutions(model: onnx.ModelProto, ranges: Ranges, weight_bits: int) -> int:
     """Rewrite `model` in place. Returns how many convolutions are now int8."""
+    grids, graph = hold_activations(model), Graph(model)
+    for name, grid in grids.items():
+        grid.span(graph, *ranges[name])
+    return store_weights(model, weight_bits, {})
+
+
+def hold_activations(model: onnx.ModelProto) -> dict[str, Grid]:
+    """Pass tensors through int8. Returns the grids, yet to be spanned, in the graph's order."""
     graph = Graph(model)
     plan = _plan(graph)
+    grids: dict[str, Grid] = {}
     restored: dict[str, str] = {}
 
     def hold_in_int8(name: str) -> None:
-        scale, zero = scale_and_zero(*ranges[plan[name]])
-        params = [
-            graph.add_constant(f"{name}.scale", scale),
-            graph.add_constant(f"{name}.zero", zero),
-        ]
-        held = graph.emit("QuantizeLinear", [name, *params], graph.fresh(f"{name}.int8"))
-        restored[name] = graph.emit("DequantizeLinear", [held, *params], graph.fresh(f"{name}.dq"))
+        if plan[name] == name:
+            grids[name] = Grid.beside(graph, name)
+        restored[name] = grids[plan[name]].round_trip(graph, name)
 
     for value in model.graph.input:
         if value.name in plan:
             hold_in_int8(value.name)
-    count = 0
     for node in graph.nodes:
-        if _is_int8_conv(graph, node):
-            input_scale, _ = scale_and_zero(*ranges[plan[node.input[0]]])
-            _quantize_parameters(graph, node, input_scale, weight_bits)
-            count += 1
         node.input[:] = [restored.get(name, name) for name in node.input]
         graph.keep(node)
         for name in node.output:
             if name in plan and graph.consumers[name]:
                 hold_in_int8(name)
     graph.finish()
+    return grids
+
+
+def hold_product_inputs(model: onnx.ModelProto, but: Container[str]) -> dict[str, Grid]:
+    """The same for what matrix products read, `but` some. Other nodes go on reading floats.
+
+    Each first passes a Mul by ones, whose gains can even out its channels.
+    """
+    graph = Graph(model)
+    grids: dict[str, Grid] = {}
+    restored: dict[str, str] = {}
+    products = {each.node.output[0]: each for each in find_layers(graph)}
+    for node in graph.nodes:
+        if node.output[0] in products and node.input[0] not in but and is_int8_product(graph, node):
+            if (name := node.input[0]) not in restored:
+                ones = np.ones(products[node.output[0]].columns, np.float32)
+                gains = graph.add_constant(f"{name}.gains", ones)
+                even = graph.emit("Mul", [name, gains], graph.fresh(f"{name}.even"))
+                grids[even] = replace(Grid.beside(graph, even), has_gains=True)
+                restored[name] = grids[even].round_trip(graph, even)
+            node.input[0] = restored[name]
+        graph.keep(node)
+    graph.finish()
+    return grids
+
+
+def input_scale(graph: Graph, node: NodeProto) -> np.float32 | None:
+    """The scale of a layer's input, if that is held in int8."""
+    source = graph.producers.get(node.input[0])
+    if not source or source.op_type != "DequantizeLinear":
+        return None
+    is_int8 = _is_int8_conv(graph, node) or (
+        is_int8_product(graph, node) and _is_evened(graph, source)
+    )
+    return np.float32(graph.constant(source.input[1]).item()) if is_int8 else None
+
+
+def _is_evened(graph: Graph, dequantize: NodeProto) -> bool:
+    held = graph.producers[dequantize.input[0]].input[0]
+    return is_op(graph.producers.get(held), "Mul")
+
+
+def min_scales(bias: NDArray[Any], scale: np.float32) -> NDArray[Any]:
+    """A near-dead channel's scale can be so small that its bias would overflow 32 bits."""
+    floors: NDArray[Any] = np.abs(bias) / (scale * _MAX_BIAS)
+    return floors
+
+
+def store_weights(model: onnx.ModelProto, weight_bits: int, rounded: RoundedWeights) -> int:
+    """Give integer weights to each layer whose input is held. Returns how many there are."""
+    graph, count = Graph(model), 0
+    for node in graph.nodes:
+        if (scale := input_scale(graph, node)) is not None:
+            _quantize_parameters(graph, node, scale, weight_bits, rounded.get(node.input[1]))
+            count += 1
+        graph.keep(node)
+    graph.finish()
     return count
 
 
-def _quantize_parameters(graph: Graph, conv: NodeProto, input_scale: np.float32, bits: int) -> None:
-    weights = graph.constant(conv.input[1])
-    has_bias = len(conv.input) > 2 and conv.input[2]
-    bias = graph.constant(conv.input[2]) if has_bias else np.zeros(len(weights), np.float32)
-    # A near-dead channel's scale can be so small that its bias would overflow 32 bits.
-    integers, scales = round_weights(weights, bits, np.abs(bias) / (input_scale * _MAX_BIAS))
-    bias_scales = scales * input_scale
-    whole_bias = np.rint(bias.astype(np.float64) / bias_scales).astype(np.int32)
-    del conv.input[1:]
-    for role, values, steps in (("weight", integers, scales), ("bias", whole_bias, bias_scales)):
-        stem = f"{conv.output[0]}.{role}"
+def _quantize_parameters(
+    graph: Graph, node: NodeProto, scale: np.float32, bits: int, rounded: Rounded | None
+) -> None:
+    def stored(role: str, values: NDArray[Any], steps: NDArray[Any], axis: int = 0) -> str:
+        stem = f"{node.output[0]}.{role}"
         inputs = [
-            graph.add_constant(f"{stem}.int", values),
+            graph.add_constant(f"{stem}.int", values.T if axis else values),
             graph.add_constant(f"{stem}.scale", steps),
             graph.add_constant(f"{stem}.zero", np.zeros(len(values), values.dtype)),
         ]
-        conv.input.append(graph.emit("DequantizeLinear", inputs, graph.fresh(stem), axis=0))
+        return graph.emit("DequantizeLinear", inputs, graph.fresh(stem), axis=axis)
+
+    axis = int(node.op_type != "Conv" and not attribute(node, "transB", 0))
+    weights = graph.constant(node.input[1]).T if axis else graph.constant(node.input[1])
+    has_bias = len(node.input) > 2 and node.input[2]
+    bias = graph.constant(node.input[2]) if has_bias else np.zeros(len(weights), np.float32)
+    integers, scales = rounded or round_weights(weights, bits, min_scales(bias, scale))
+    node.input[1:] = [stored("weight", integers.reshape(weights.shape), scales, axis)]
+    if node.op_type != "MatMul":
+        whole = np.rint(bias.astype(np.float64) / (scales * scale)).astype(np.int32)
+        node.input.append(stored("bias", whole, scales * scale))

@@ -1,6 +1,7 @@
 """Calling functions in a worker, wherever it runs."""
 
 import json
+import math
 import selectors
 import signal
 import time
@@ -13,10 +14,14 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from toolkit import progress
 from toolkit.errors import SystemFault, ToolkitError, from_exit_code
 from toolkit.hardware import thread_settings
+from toolkit.runners.deadline import OutOfTime, seconds_left
 from toolkit.runners.protocol import Message, decode_value, encode_call, to_line
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# The system cannot wait for much longer in one call.
+_MAX_WAIT = 86400.0
 
 
 def worker_settings(threads: int) -> dict[str, str]:
@@ -82,7 +87,7 @@ class Worker(ABC):
 
     def receive(self, timeout: float | None) -> Any:
         """Wait for the running call's result, passing on its progress."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with progress.relayed() as relay:
             try:
                 while "progress" in (message := self._next_message(deadline, timeout)):
@@ -97,9 +102,15 @@ class Worker(ABC):
             raise error
         return message["result"]
 
-    def _next_message(self, deadline: float | None, timeout: float | None) -> Message:
+    def _next_message(self, deadline: float, timeout: float | None) -> Message:
         while (end := self._buffer.find(b"\n")) < 0:
-            if not self._ready.select(None if deadline is None else deadline - time.monotonic()):
+            wait = min(deadline - time.monotonic(), seconds_left())
+            is_ready = self._ready.select(None if wait == math.inf else min(wait, _MAX_WAIT))
+            if seconds_left() <= 0:
+                raise OutOfTime
+            if not is_ready and wait > _MAX_WAIT:
+                continue
+            if not is_ready:
                 raise SystemFault(
                     f"The {self._name} gave no answer in {timeout:.0f} s and was stopped.",
                     "If the model is only slow, allow more with --timeout.",

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from toolkit.builds.commands import kill_group
@@ -28,7 +28,9 @@ class ProcessWorker(Worker):
         threads: int,
         cpus: Sequence[int] | None = None,
         pass_fds: Sequence[int] = (),
+        env: Mapping[str, str] | None = None,
     ) -> None:
+        settings = {**build_settings(environment), **worker_settings(threads), **(env or {})}
         isolation = "-I" if environment.folder else "-P"
         command = [str(environment.python), isolation, str(PACKAGE / "worker.py")]
         command += [",".join(map(str, cpus))] if cpus else []
@@ -38,7 +40,7 @@ class ProcessWorker(Worker):
             self._process = subprocess.Popen(
                 command,
                 bufsize=0,
-                env={**os.environ, **build_settings(environment), **worker_settings(threads)},
+                env={**os.environ, **settings},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,

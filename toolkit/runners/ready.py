@@ -60,6 +60,8 @@ def run_job(
     title: str, backend: Backend, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs
 ) -> R:
     """Call `function` in a new process that has `backend`'s build and the default threads."""
-    environment = ready_environment(backend)
-    with progress.step(title), ProcessWorker(environment, default_threads(detect())) as worker:
+    environment, threads = ready_environment(backend), default_threads(detect())
+    # NumPy and the runtime take turns here, so each gets all the cores and neither may spin.
+    numpy = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "12"}
+    with progress.step(title), ProcessWorker(environment, threads, env=numpy) as worker:
         return worker.send(function, *args, **kwargs).result()

@@ -16,6 +16,9 @@ class Task(Protocol):
     # Each metric's name, and how many of the best classes count as right. The first is the gate.
     metrics: ClassVar[dict[str, int]]
 
+    # Whether any examples can share a batch of any size.
+    can_batch: bool
+
     def __init__(self, bundle: Bundle) -> None: ...
 
     @staticmethod
@@ -28,6 +31,12 @@ class Task(Protocol):
 
     def batches(self, examples: Examples, size: int) -> Iterator[tuple[Sequence[int], Tensors]]:
         """Model-ready batches, each with the positions of its rows among the examples."""
+
+    def singly(self, examples: Examples) -> Iterator[Tensors]:
+        """Each example as a batch of its own, in order."""
+
+    def together(self, examples: Examples) -> Tensors:
+        """All of them as one batch, in order."""
 
     def reference_inputs(self) -> list[Tensors]:
         """Made-up inputs of several shapes. The first is one row without padding."""

@@ -34,7 +34,8 @@ def class_count(bundle: Bundle) -> int:
 def classify(bundle: Bundle, session: Session, examples: Examples, top_k: int) -> Ranking:
     info, labels = bundle.info, bundle.labels()
     singly = info.quantization is not None and info.quantization.rows_singly
-    size = 1 if singly else info.fixed_batch or _BATCH
+    tuned = info.tuning.batch if info.tuning and info.tuning.goal == "throughput" else None
+    size = 1 if singly else info.fixed_batch or tuned or _BATCH
     ranking = Ranking([[]] * len(examples), [[]] * len(examples))
     with progress.step(f"Running {info.name} ({info.variant})", len(examples)) as advance:
         for rows, inputs in task_of(bundle).batches(examples, size):

@@ -26,6 +26,7 @@ class ImageClassification:
                 f"{', '.join(NAMED_RECIPES)}.",
             )
         self._recipe, self._input = info.image, info.main_input
+        self.can_batch = info.fixed_batch is None
         self._channels_first = self._input.fixed(3) != 3
         axes = (1, 2, 3) if self._channels_first else (3, 1, 2)
         fits = len(self._input.shape) == 4 and all(
@@ -58,6 +59,12 @@ class ImageClassification:
         for start in range(0, len(examples), size):
             rows = range(start, min(start + size, len(examples)))
             yield rows, self.prepare(open_photo(examples.inputs[row]) for row in rows)
+
+    def singly(self, examples: Examples) -> Iterator[Tensors]:
+        return (tensors for _, tensors in self.batches(examples, 1))
+
+    def together(self, examples: Examples) -> Tensors:
+        return self.prepare(map(open_photo, examples.inputs))
 
     def reference_inputs(self) -> list[Tensors]:
         return [self.prepare(map(made_up_photo, seeds)) for seeds in ([0], [1, 2, 3])]

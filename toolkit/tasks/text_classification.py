@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -60,6 +61,7 @@ class TextClassification:
         self._max_length = min(info.text.max_length, self._fixed_length or info.text.max_length)
         # With no mask, the model would read the padding.
         self._can_pad = "attention_mask" in map(self._fields.get, names)
+        self.can_batch = self._can_pad and info.fixed_batch is None
         self._tokenizer = read_tokenizer(bundle.path / TOKENIZER_FILE)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._max_length)
@@ -101,6 +103,15 @@ class TextClassification:
             progress.warn(
                 f"{cut:,} of {len(examples):,} texts were cut to {self._max_length} tokens."
             )
+
+    def singly(self, examples: Examples) -> Iterator[Tensors]:
+        return (self._pad([encoding]) for encoding in self._encoded(examples))
+
+    def together(self, examples: Examples) -> Tensors:
+        return self._pad(list(self._encoded(examples)))
+
+    def _encoded(self, examples: Examples) -> Iterator[Any]:
+        return starmap(self._tokenizer.encode, zip_longest(examples.inputs, examples.pairs or ()))
 
     def reference_inputs(self) -> list[Tensors]:
         return [self.prepare(texts) for texts in REFERENCE_TEXTS]

@@ -15,7 +15,7 @@ from toolkit.zoo.manifests import Entry
 from toolkit.zoo.store import making_models, stored
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 EXPORT_TOLERANCE = 1e-3
 
 _HEADS = {
@@ -81,6 +81,7 @@ def _exported(
     def make(folder: Path) -> Bundle:
         with making_models():
             from toolkit.optimize.export import export
+            from toolkit.optimize.streamline import streamline
 
         checkpoint = fetch()
         bundle = run_job(
@@ -89,6 +90,8 @@ def _exported(
             export,
             *(checkpoint, folder, name, task, source, model_format),
         )
+        if model_format == "onnx":
+            bundle = run_job(f"Streamlining {name}", BACKENDS["onnxruntime"], streamline, bundle)
         backend = default_backend(model_format)
         title = "Checking the export against the source model"
         found = run_job(title, backend, reference_deviation, bundle, backend.name)

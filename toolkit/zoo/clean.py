@@ -9,7 +9,7 @@ from toolkit.files import home, owning_home, remove, size_on_disk
 
 # Only these are touched: TOOLKIT_HOME may be a folder that holds other things too.
 _FOLDERS = {
-    "models": ("store", "downloads", "evidence"),
+    "models": ("store", "downloads", "evidence", "surveys", "trials"),
     "builds": ("envs", "wheels", "compiled", "checks"),
 }
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import MODEL_FILES, Accuracy, Bundle, variant_named
-from toolkit.data import Columns
+from toolkit.bundle import MODEL_FILES, Accuracy, Bundle
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
 from toolkit.zoo import archives
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.store import accuracy_of
-from toolkit.zoo.variants import Int8Options, choose_variant, in_variant
+from toolkit.zoo.variants import VariantOptions, choose_variant, in_variant
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,16 @@ class GetResult:
         return str(self.path)
 
     def to_json(self) -> dict[str, Any]:
-        described = {"name", "task", "source", "quantization", "target"}
+        described = {
+            "name",
+            "task",
+            "source",
+            "savings",
+            "quantization",
+            "pruning",
+            "target",
+            "tuning",
+        }
         return {
             "path": str(self.path),
             "model_file": str(self.model_file),
@@ -53,22 +61,17 @@ def get(
     variant: str | None = None,
     format: str | None = None,
     target: str | os.PathLike[str] | None = None,
-    calibration: str | Path | None = None,
-    columns: Columns | None = None,
     output: str | Path | None = None,
     force: bool = False,
-    **model_options: Any,
+    **other_options: Any,
 ) -> GetResult:
     """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`."""
-    if variant is not None:
-        variant_named(variant)
-    origin = resolve(model, ModelOptions(**model_options))
-    options = Int8Options(detect(target), calibration, columns or Columns())
+    paths = [model, target, *other_options.values()]
+    options = VariantOptions.taken_from(other_options, [variant], detect(target))
+    origin = resolve(model, ModelOptions(**other_options))
     destination = None if output is None else Path(output).absolute()
     if destination:
-        archives.check_output(
-            destination, force, [model, calibration, target, *model_options.values()]
-        )
+        archives.check_output(destination, force, paths)
     bundle, reason = origin.bundle(_format(format, destination)), None
     if variant is None:
         bundle, reason = choose_variant(bundle, options)

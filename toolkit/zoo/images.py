@@ -13,7 +13,6 @@ from typing import Any
 from toolkit import progress
 from toolkit.backends import backend_named, default_backend
 from toolkit.bundle import Bundle, open_bundle
-from toolkit.data import Columns
 from toolkit.deploy import context as contexts
 from toolkit.deploy.dockerfile import (
     MODEL_LABEL,
@@ -33,7 +32,7 @@ from toolkit.runners.engine import connect
 from toolkit.zoo.archives import check_output
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import accuracy_of, stored
-from toolkit.zoo.variants import Int8Options, in_variant
+from toolkit.zoo.variants import VariantOptions, in_variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +129,8 @@ def origin_in_image(runner: Runner) -> Origin:
         return open_bundle(folder, shown_as=Path(ROOT, "model"))
 
     bundle = stored("image model", ["image", image.id], copy_out)
-    return Origin(bundle.info.name, bundle.info.task, lambda _: bundle, bundle.info.format)
+    info = bundle.info
+    return Origin(info.name, info.task, lambda _: bundle, info.format, info)
 
 
 def _spec(
@@ -140,21 +140,21 @@ def _spec(
     backend: str | None = None,
     target: str | os.PathLike[str] | None = None,
     base_image: str | None = None,
-    calibration: str | Path | None = None,
-    columns: Columns | None = None,
-    **model_options: Any,
+    **other_options: Any,
 ) -> ImageSpec:
-    origin = None if model is None else resolve(model, ModelOptions(**model_options))
+    options = VariantOptions.taken_from(other_options, [variant], detect(target))
+    origin = None if model is None else resolve(model, ModelOptions(**other_options))
     if origin is None and variant:
         raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
-    model_format = (origin and origin.format) or "onnx"
-    runtime = backend_named(backend) if backend else default_backend(model_format)
-    spec = ImageSpec(runtime, detect(target), base_image_named(base_image))
+    if origin:
+        runtime = origin.backend(backend, [variant])
+    else:
+        runtime = backend_named(backend) if backend else default_backend("onnx")
+    spec = ImageSpec(runtime, options.machine, base_image_named(base_image))
     if origin is None:
         return spec
     if variant and (refusal := runtime.refusal(variant)):
         raise refusal
-    options = Int8Options(spec.target, calibration, columns or Columns())
     bundle = in_variant(origin.bundle(runtime.format), variant, options)
     info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
     return replace(spec, bundle=Bundle(bundle.path, info))

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from toolkit.backends import BACKENDS
-from toolkit.bundle import INFO_FILE, Bundle, Source, open_bundle, seal
+from toolkit.backends import BACKENDS, Backend, backend_named, default_backend
+from toolkit.bundle import INFO_FILE, Bundle, BundleInfo, Source, open_bundle, seal
 from toolkit.errors import InputError, suggest
 from toolkit.files import file_digest
 from toolkit.optimize.describe import Description, apply_description, check_description
@@ -51,7 +51,18 @@ class Origin:
     make: Callable[[str], Bundle]
     # The one format of a model that comes as a file; None if it can be exported to any.
     format: str | None = None
+    # Of a model that comes as a Bundle.
+    info: BundleInfo | None = None
     _made: dict[str, Bundle] = field(default_factory=dict)
+
+    def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
+        """The one named; by default one that runs these variants, or the model's own."""
+        if name:
+            return backend_named(name)
+        info = self.info
+        wanted = list(filter(None, variants)) or ([info.variant] if info else [])
+        tuned = info.tuning.backend if info and info.tuning else None
+        return default_backend(self.format or "onnx", wanted, tuned)
 
     def task_type(self) -> type[Task]:
         """Known without an export where possible, so that bad data is reported before one."""
@@ -86,7 +97,7 @@ def resolve(model: ModelName, options: ModelOptions) -> Origin:
     if is_local and not entry and options.revision:
         raise InputError(f"{text} is local, so it has no revisions.", "Leave out --revision.")
 
-    task, model_format = None, None
+    task, model_format, info = None, None, None
     make: Callable[[str], Bundle]
     if entry:
         name, task, make = entry.name, entry.task, partial(checkpoints.from_entry, entry)
@@ -96,16 +107,16 @@ def resolve(model: ModelName, options: ModelOptions) -> Origin:
         name, make = text, partial(checkpoints.from_hub, text, options.revision)
     elif path.suffix.lower() == ".zip" or path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = _local_bundle(path, options.trust_pickle)
-        name, task, model_format = bundle.info.name, bundle.info.task, bundle.info.format
+        info = bundle.info
+        name, task, model_format = info.name, info.task, info.format
         make = lambda _: bundle  # noqa: E731
     elif file := _onnx_file(path):
         return Origin(file.stem, given.get("task"), lambda _: _imported(file, description), "onnx")
     else:
         name = path.resolve().name
         make = partial(checkpoints.from_folder, path.absolute(), Source(name=name))
-    return Origin(
-        name, given.get("task", task), lambda f: _described(make(f), description), model_format
-    )
+    task = given.get("task", task)
+    return Origin(name, task, lambda f: _described(make(f), description), model_format, info)
 
 
 def _unknown(text: str) -> InputError:
@@ -159,7 +170,11 @@ def _imported(file: Path, description: Description) -> Bundle:
         return bundle
 
     checksums = [file_digest(part) for part in (file, *external_files(file))]
-    return stored(file.stem, ["onnx", file.name, checksums, description.identity()], make)
+    return stored(
+        file.stem,
+        ["onnx", checkpoints.EXPORT_VERSION, file.name, checksums, description.identity()],
+        make,
+    )
 
 
 def _described(bundle: Bundle, description: Description) -> Bundle:
@@ -172,7 +187,7 @@ def _described(bundle: Bundle, description: Description) -> Bundle:
     def make(folder: Path) -> Bundle:
         bundle.copy_files(folder)
         # What was measured with other preprocessing or labels no longer holds.
-        info = bundle.info.model_copy(update={"accuracy": None})
+        info = bundle.info.model_copy(update={"accuracy": None, "tuning": None})
         described = seal(folder, apply_description(folder, info, description))
         check_description(described)
         return described

@@ -1,28 +1,33 @@
-"""A model's variants: which there can be, which suits a CPU, and making them."""
+"""A model's variants: which there can be, and which suits a CPU."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from toolkit import progress
-from toolkit.backends import BACKENDS
 from toolkit.builds.catalog import int8_kernels
 from toolkit.bundle import Bundle, variant_named
 from toolkit.data import Columns
-from toolkit.errors import InputError
+from toolkit.errors import InputError, suggest
 from toolkit.hardware import Machine, detect
-from toolkit.runners.ready import run_job
-from toolkit.zoo.manifests import RangesFile, entry_for
-from toolkit.zoo.store import making_models, stored
+from toolkit.zoo import making
+from toolkit.zoo.store import making_models
+
+DEFAULT_RATIO = 0.25
 
 
 @dataclass(frozen=True)
-class Int8Options:
-    """The CPU that int8 is for, and the user's own calibration data, if any."""
+class VariantOptions:
+    """The CPU that a variant is for, and how it is to be made."""
 
     machine: Machine = field(default_factory=detect)
     calibration: str | Path | None = None
     columns: Columns = field(default_factory=Columns)
+    # The share of the compute that a pruned variant does without.
+    prune: float | None = None
+    recipe: str | None = None
 
     def __post_init__(self) -> None:
         if self.calibration is not None and not os.path.exists(self.calibration):  # noqa: PTH110  (to Path, '' is '.')
@@ -30,32 +35,85 @@ class Int8Options:
                 f"There is no file or folder {str(self.calibration)!r}.",
                 "Check the --calibration path.",
             )
+        ratio = self.prune
+        if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio < 1):
+            raise InputError(
+                f"--prune cannot be {ratio!r}.",
+                "Give the share of the compute to remove, above 0 and below 1, such as 0.4.",
+            )
+        if self.recipe not in (None, *making.RECIPES):
+            raise InputError(
+                f"There is no int8 recipe named {self.recipe!r}.",
+                suggest(str(self.recipe), making.RECIPES),
+            )
+
+    @classmethod
+    def taken_from(
+        cls, options: dict[str, Any], variants: Collection[str | None], machine: Machine
+    ) -> "VariantOptions":
+        """Remove these options from a function's keyword arguments. `variants` were asked for."""
+        given = {n: options.pop(n, None) for n in ("calibration", "columns", "prune", "recipe")}
+        made = cls(machine, **{name: value for name, value in given.items() if value is not None})
+        names = [variant_named(name) for name in variants if name is not None]
+        if made.prune and not any("pruned" in name for name in names):
+            raise InputError("--prune is for pruned variants.", "Add --variant pruned-int8.")
+        if made.recipe and not any("int8" in name for name in names):
+            raise InputError("--recipe is for int8 variants.", "Add --variant int8.")
+        return made
 
 
-def int8_obstacle(bundle: Bundle, options: Int8Options) -> InputError | None:
-    """What is known, without trying, to stand between a float Bundle and int8."""
-    info = bundle.info
+def obstacle(bundle: Bundle, variant: str, options: VariantOptions) -> InputError | None:
+    """What is known, without trying, to stand between a float Bundle and `variant`."""
+    info, machine, recipe = bundle.info, options.machine, options.recipe
+    if variant == "bf16":
+        return (
+            None
+            if making.has_bf16(machine)
+            else InputError(
+                f"{machine.name} has no bf16 instructions ({' or '.join(making.BF16_FEATURES)}).",
+                "Use --variant int8, or name a CPU that has them with --target.",
+            )
+        )
     if info.format != "onnx":
-        return InputError(f"The {info.format} format has no int8 variant.", "Use the onnx format.")
-    if info.convolutional and options.calibration is None and _shipped_ranges(bundle) is None:
         return InputError(
-            f"int8 for {info.name} needs sample inputs, as it is convolutional.",
-            "Give --calibration a few hundred typical photos (with --preprocess), or an .npz "
-            "file of inputs.",
+            f"The {info.format} format has no {variant} variant.", "Use the onnx format."
+        )
+    if variant == "pruned-int8" and recipe == "plain":
+        return InputError("A pruned model is always fitted.", "Leave out --recipe plain.")
+    if options.calibration is not None:
+        return None
+    if variant != "int8":
+        return _no_data(bundle, f"Pruning {info.name} needs sample inputs.")
+    if recipe not in (None, "plain"):
+        return _no_data(bundle, f"The {recipe} recipe needs sample inputs.")
+    if info.convolutional and making.shipped_ranges(bundle) is None:
+        return _no_data(
+            bundle, f"int8 for {info.name} needs sample inputs, as it is convolutional."
         )
     return None
 
 
-def choose_variant(bundle: Bundle, options: Int8Options) -> tuple[Bundle, str]:
+def _no_data(bundle: Bundle, cause: str) -> InputError:
+    if bundle.info.text:
+        wanted = "a .tsv, .csv or .txt file with some thousands of typical texts"
+    elif bundle.info.image:
+        wanted = "a folder with some hundreds of typical photos"
+    else:
+        wanted = "an .npz file of typical inputs, or photos or texts together with --preprocess"
+    return InputError(cause, f"Give --calibration {wanted}. Labels are not needed.")
+
+
+def choose_variant(bundle: Bundle, options: VariantOptions) -> tuple[Bundle, str]:
     """The variant that should be fastest on the CPU, and why."""
     info, cpu = bundle.info, options.machine.name
-    if info.variant != "float":
-        return in_variant(bundle, None, options), f"The model is {info.variant} already."
+    if info.variant != "float" or info.tuning:
+        how = "tuned" if info.tuning else info.variant
+        return in_variant(bundle, None, options), f"The model is {how} already."
     kernels = int8_kernels(options.machine)
     if kernels is None:
         return bundle, f"{cpu} has no fast int8 instructions, so float is likely the fastest."
-    if obstacle := int8_obstacle(bundle, options):
-        return bundle, str(obstacle)
+    if found := obstacle(bundle, "int8", options):
+        return bundle, str(found)
     try:
         quantized = in_variant(bundle, "int8", options)
     except InputError as error:
@@ -65,45 +123,35 @@ def choose_variant(bundle: Bundle, options: Int8Options) -> tuple[Bundle, str]:
     return quantized, f"{cpu} has {kernels}, which runs int8 faster than float."
 
 
-def in_variant(bundle: Bundle, variant: str | None, options: Int8Options) -> Bundle:
+def in_variant(bundle: Bundle, variant: str | None, options: VariantOptions) -> Bundle:
     """`bundle` as `variant`; None leaves it as it is."""
     info = bundle.info
     if variant is None or variant_named(variant) == info.variant:
-        if options.calibration is not None and info.variant != "float":
-            progress.warn(f"{info.name} is {info.variant} already, so --calibration is not used.")
+        for name in ("calibration", "prune", "recipe") if info.variant != "float" else ():
+            if getattr(options, name) is not None:
+                progress.warn(f"{info.name} is {info.variant} already, so --{name} is not used.")
         return bundle
-    if info.variant != "float":
+    if info.variant != "float" and (info.variant, variant) != ("pruned", "pruned-int8"):
         raise InputError(
             f"{info.name} is {info.variant}, and {variant} cannot be made from that.",
             "Leave out --variant, or start from the float model.",
         )
-    if obstacle := int8_obstacle(bundle, options):
-        raise obstacle
+    change = "int8" if info.variant == "pruned" else variant
+    if found := obstacle(bundle, change, options):
+        raise found
+    if change == "bf16":
+        return making.as_bf16(bundle, options.machine)
 
     with making_models():
         from toolkit.optimize.calibration import read_calibration
-        from toolkit.optimize.quantize import RECIPE_VERSION, ShippedRanges, quantize, target_for
+        from toolkit.optimize.quantize import target_for
 
-    calibration = None
+    target, calibration = target_for(options.machine), None
     if options.calibration is not None:
         calibration = read_calibration(Path(options.calibration), bundle, options.columns)
-        if not info.convolutional:
-            progress.note(f"{info.name} scales each row as it runs, so it needs no calibration.")
-            calibration = None
-    file = None if calibration else _shipped_ranges(bundle)
-    shipped = ShippedRanges(file.data, file.ranges) if file else None
-    scales = calibration.digest(bundle) if calibration else shipped and shipped.ranges
-    target = target_for(options.machine)
-
-    def make(folder: Path) -> Bundle:
-        title, backend = f"Quantizing {info.name} for {target.name}", BACKENDS["onnxruntime"]
-        return run_job(title, backend, quantize, bundle, folder, target, calibration, shipped)
-
-    recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), scales]
-    return stored(f"{info.name} int8", recipe, make)
-
-
-def _shipped_ranges(bundle: Bundle) -> RangesFile | None:
-    source = bundle.info.source
-    entry = entry_for(source.name, source.revision) if source.revision else None
-    return entry.read_ranges() if entry else None
+    if calibration is None or (change, options.recipe) == ("int8", "plain"):
+        return making.plain_int8(bundle, target, calibration)
+    ratio = 0 if change == "int8" else options.prune or DEFAULT_RATIO
+    if change == "pruned":
+        return making.fitted(bundle, calibration, ratio, None, False)
+    return making.fitted(bundle, calibration, ratio, target, options.recipe == "static")

@@ -1,0 +1,69 @@
+"""Evening out the channels that share one int8 scale. The float model's answers stay the same.
+
+A quiet channel beside a loud one gets few of the 256 levels. So it is made louder in the layers
+that write it, and quieter again in those that read it.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from toolkit.optimize.graph import Graph
+from toolkit.optimize.groups import find_groups
+from toolkit.optimize.layers import Floats, Layer
+from toolkit.optimize.parts import Part
+from toolkit.optimize.subject import Subject
+
+_SAMPLES = 64
+# All the way (1) would suit the activations best, but would spread the readers' weights instead.
+_STRENGTH = 0.5
+_MAX_GAIN = 16
+
+
+def equalize(subject: Subject) -> None:
+    graph = subject.graph
+    groups = [
+        group
+        for group in find_groups(graph, subject.shapes)
+        if group.is_homogeneous and all(layer.is_conv for layer in group.producers)
+    ]
+    peaks = _peaks(subject, [layer.source for group in groups for layer in group.consumers])
+    for group in groups:
+        gains = channel_gains(graph, group.consumers, [peaks[c.source] for c in group.consumers])
+        for layer in group.producers:
+            layer.write(graph, layer.matrix(graph) * gains[:, None], layer.offsets(graph) * gains)
+        for layer in group.consumers:
+            layer.write(
+                graph, layer.matrix(graph) / gains.repeat(layer.window), layer.offsets(graph)
+            )
+
+
+def channel_gains(graph: Graph, readers: Sequence[Layer], peaks: Sequence[Floats]) -> Floats:
+    """For channels that reach these `peaks` in the tensors that `readers` read."""
+    loudness = np.max([_relative(own) for own in peaks], axis=0)
+    columns = (
+        _relative(np.abs(layer.matrix(graph))).reshape(layer.outputs, len(loudness), -1)
+        for layer in readers
+    )
+    reach = np.max([_relative(np.sqrt(np.mean(c**2, axis=(0, 2)))) for c in columns], axis=0)
+    gains = np.maximum(reach, 1e-3) ** (1 - _STRENGTH) / np.maximum(loudness, 1e-3) ** _STRENGTH
+    # No channel may come out louder than the loudest was.
+    capped: Floats = np.minimum(gains / max((gains * loudness).max(), 1e-6), _MAX_GAIN)
+    return capped
+
+
+def _relative(values: Floats) -> Floats:
+    shares: Floats = values / np.maximum(values.max(axis=-1, keepdims=True), 1e-30)
+    return shares
+
+
+def _peaks(subject: Subject, names: list[str]) -> dict[str, Floats]:
+    """For each channel, a size that few samples pass."""
+    part = Part(subject.graph, subject.typical, names)
+    found: dict[str, list[Floats]] = {name: [] for name in names}
+    for inputs in islice(subject.inputs(), _SAMPLES):
+        for name, value in part(inputs).items():
+            others = (0, *range(2, value.ndim))
+            found[name].append(np.maximum(value.max(axis=others), -value.min(axis=others)))
+    return {name: np.quantile(rows, 0.97, axis=0) for name, rows in found.items()}

@@ -1,0 +1,95 @@
+"""A float Bundle and sample inputs -> a Bundle that is pruned, int8 or both, and refitted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from toolkit.backends.loading import blaming_the_model
+from toolkit.bundle import Bundle, Pruning, Quantization, Target
+from toolkit.optimize.calibration import Calibration
+from toolkit.optimize.costs import count_flops, count_parameters
+from toolkit.optimize.equalize import equalize
+from toolkit.optimize.graph import Graph, copy_of
+from toolkit.optimize.groups import Group, find_groups
+from toolkit.optimize.parts import shapes_in
+from toolkit.optimize.per_row import quantize_products
+from toolkit.optimize.products import sensitive_inputs
+from toolkit.optimize.quantize import derive, in_words, weight_bits
+from toolkit.optimize.refit import Int8, refit
+from toolkit.optimize.shrink import Cut, shrink
+from toolkit.optimize.static import hold_activations, hold_product_inputs, store_weights
+from toolkit.optimize.subject import Subject
+
+
+@dataclass(frozen=True)
+class Change:
+    # By group, from a survey of the same Bundle.
+    cuts: Mapping[str, Cut]
+    # The CPU for int8; None stays in float.
+    target: Target | None = None
+    static_products: bool = False
+
+
+def fit(bundle: Bundle, folder: Path, calibration: Calibration, change: Change) -> Bundle:
+    with blaming_the_model(f"fit {bundle.info.name} to {calibration}"):
+        model, changes = _fitted(Subject(bundle, calibration), change)
+    return derive(bundle, folder, model, **changes)
+
+
+def _fitted(subject: Subject, change: Change) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    bundle, target = subject.bundle, change.target
+    holds_convolutions = target and bundle.info.convolutional
+    if holds_convolutions:
+        equalize(subject)
+    model = copy_of(subject.model)
+    graph = Graph(model)
+    groups = find_groups(graph, subject.shapes)
+    kept = shrink(graph, groups, change.cuts)
+    changes: dict[str, Any] = {}
+    if change.cuts:
+        changes["pruning"] = _pruning(subject, model, groups, change.cuts)
+
+    grids = hold_activations(model) if holds_convolutions else {}
+    if target and change.static_products:
+        grids |= hold_product_inputs(model, but=sensitive_inputs(subject))
+    int8 = Int8(weight_bits(target), grids) if target else None
+    refit(subject, Graph(model), kept, int8)
+    if int8:
+        fixed = store_weights(model, int8.bits, int8.rounded)
+        scales = in_words(bundle, fixed, quantize_products(model, int8.bits, int8.rounded))
+        changes["target"] = target
+        changes["quantization"] = Quantization(
+            recipe=f"{scales}, weights fitted to the data",
+            weight_bits=int8.bits,
+            calibration=str(subject.calibration),
+        )
+    # A copy sheds the memory of every constant that was replaced.
+    return copy_of(model), changes
+
+
+def _pruning(
+    subject: Subject, model: onnx.ModelProto, groups: Sequence[Group], cuts: Mapping[str, Cut]
+) -> Pruning:
+    graph = Graph(model)
+    flops = count_flops(graph, shapes_in(graph, subject.typical))
+    counts: dict[str, list[int]] = {}
+    for group in groups:
+        kind = (
+            "heads" if group.unit > 1 else "channels" if group.producers[0].is_conv else "neurons"
+        )
+        tally = counts.setdefault(kind, [0, 0])
+        tally[0] += group.units - len(cuts[group.name].units) if group.name in cuts else 0
+        tally[1] += group.units
+    return Pruning(
+        ratio=round(1 - flops / subject.flops, 4),
+        flops_before=subject.flops,
+        flops_after=flops,
+        parameters_before=count_parameters(subject.model),
+        parameters_after=count_parameters(model),
+        shape=subject.typical[subject.bundle.info.main_input.name].shape,
+        removed=", ".join(f"{n:,} of {of:,} {kind}" for kind, (n, of) in counts.items() if n),
+        calibration=str(subject.calibration),
+    )

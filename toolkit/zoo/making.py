@@ -1,0 +1,104 @@
+"""Float Bundles -> changed ones, each made by a job and kept in the store."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from toolkit.backends import BACKENDS
+from toolkit.bundle import Bundle, Target, seal
+from toolkit.files import home, locked, value_digest, write_atomically
+from toolkit.hardware import Machine
+from toolkit.runners.ready import run_job
+from toolkit.zoo.manifests import RangesFile, entry_for
+from toolkit.zoo.store import making_models, stored
+
+if TYPE_CHECKING:
+    from toolkit.optimize.allocation import Survey
+    from toolkit.optimize.calibration import Calibration
+
+# The int8 recipes. Only the first can do without data.
+RECIPES = ("plain", "fitted", "static")
+BF16_FEATURES = ("avx512_bf16", "amx_bf16")
+
+_RUNTIME = BACKENDS["onnxruntime"]
+
+
+def has_bf16(machine: Machine) -> bool:
+    return any(flag in machine for flag in BF16_FEATURES)
+
+
+def shipped_ranges(bundle: Bundle) -> RangesFile | None:
+    source = bundle.info.source
+    entry = entry_for(source.name, source.revision) if source.revision else None
+    return entry.read_ranges() if entry else None
+
+
+def as_bf16(bundle: Bundle, machine: Machine) -> Bundle:
+    """The same file: the runtime rounds the weights as it loads them."""
+    target = Target(name=machine.name, any_features=BF16_FEATURES)
+
+    def make(folder: Path) -> Bundle:
+        bundle.copy_files(folder)
+        return seal(folder, bundle.changed_to("bf16").model_copy(update={"target": target}))
+
+    return stored(f"{bundle.info.name} bf16", ["bf16", bundle.checksum, machine.name], make)
+
+
+def plain_int8(bundle: Bundle, target: Target, calibration: "Calibration | None") -> Bundle:
+    with making_models():
+        from toolkit.optimize.quantize import RECIPE_VERSION, ShippedRanges, quantize
+
+    name, calibration = bundle.info.name, calibration if bundle.info.convolutional else None
+    file = None if calibration else shipped_ranges(bundle)
+    shipped = ShippedRanges(file.data, file.ranges) if file else None
+    scales = calibration.digest(bundle) if calibration else shipped and shipped.ranges
+
+    def make(folder: Path) -> Bundle:
+        title = f"Quantizing {name} for {target.name}"
+        return run_job(title, _RUNTIME, quantize, bundle, folder, target, calibration, shipped)
+
+    recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), scales]
+    return stored(f"{name} int8", recipe, make)
+
+
+def fitted(
+    bundle: Bundle, calibration: "Calibration", ratio: float, target: Target | None, static: bool
+) -> Bundle:
+    """Without `ratio` of its compute, and in int8 if there is a `target`."""
+    with making_models():
+        from toolkit.optimize.fitted import Change, fit
+
+    variant = "-".join(["pruned"] * bool(ratio) + ["int8"] * bool(target))
+    label = f"{bundle.info.name} {variant}"
+
+    def make(folder: Path) -> Bundle:
+        cuts = surveyed(bundle, calibration).cuts(ratio) if ratio else {}
+        title = f"Making {label}" + f", {ratio:.0%} smaller" * bool(ratio)
+        change = Change(cuts, target, static)
+        return run_job(title, _RUNTIME, fit, bundle, folder, calibration, change)
+
+    changes = [ratio, target and target.model_dump(), static]
+    return stored(label, ["fit", *_inputs(bundle, calibration), *changes], make)
+
+
+def surveyed(bundle: Bundle, calibration: "Calibration") -> "Survey":
+    with making_models():
+        from toolkit.optimize.allocation import Survey
+        from toolkit.optimize.survey import survey
+
+    key = value_digest(_inputs(bundle, calibration))[:32]
+    file, name = home() / "surveys" / f"{key}.json", bundle.info.name
+    with locked(f"survey-{key}", f"surveying {name}"):
+        with suppress(OSError, ValidationError):
+            return Survey.model_validate_json(file.read_bytes())
+        found = run_job(f"Finding what {name} can spare", _RUNTIME, survey, bundle, calibration)
+        write_atomically(file, found.model_dump_json())
+    return found
+
+
+def _inputs(bundle: Bundle, calibration: "Calibration") -> list[object]:
+    from toolkit.optimize.quantize import RECIPE_VERSION
+
+    return [RECIPE_VERSION, bundle.checksum, calibration.digest(bundle), calibration.effort]

@@ -1,0 +1,42 @@
+"""The settings that a tuned Bundle brings, fitted to the Machine that it finds itself on."""
+
+from dataclasses import dataclass
+
+from toolkit import progress
+from toolkit.bundle import BundleInfo
+from toolkit.files import value_digest
+from toolkit.hardware import Machine, default_threads, plan_layout
+
+
+@dataclass(frozen=True)
+class TunedSettings:
+    threads: int
+    instances: int
+    batch: int
+
+    def threads_alone(self, machine: Machine) -> int:
+        """For a job that has one process to do the work of all the instances."""
+        return min(self.threads * self.instances, default_threads(machine))
+
+
+def machine_kind(machine: Machine) -> str:
+    """Equal for Machines on which the same timings can be expected."""
+    shape = [machine.usable_cpus, sorted(len(group.cores) for group in machine.core_groups)]
+    return value_digest([machine.model_name, machine.name, machine.features, shape])[:16]
+
+
+def tuned_settings(info: BundleInfo, machine: Machine) -> TunedSettings | None:
+    tuning = info.tuning
+    if tuning is None:
+        return None
+    if tuning.machine_kind == machine_kind(machine):
+        return TunedSettings(tuning.threads, tuning.instances, tuning.batch)
+    widest = default_threads(machine)
+    # An instance that used all it could get takes all that it can get here too.
+    threads = widest if tuning.is_widest else min(tuning.threads, widest)
+    layout = plan_layout(machine, threads, 1 if tuning.goal == "latency" else "auto")
+    progress.warn(
+        f"The evidence for {info.name} is from elsewhere: {tuning.machine}. Its layout is refitted "
+        f"to this machine as {layout.instances}x{layout.threads} (instances x threads)."
+    )
+    return TunedSettings(layout.threads, layout.instances, tuning.batch)
