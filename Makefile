@@ -23,7 +23,8 @@ lint: $(VENV)/has-lint
 benchmarks: $(VENV)/has-base
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds imagenet/ and sst2/."; exit 2; }
 	@missed=0; for name in speed startup accuracy memory container; do \
-		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; exit $$missed
+		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
+		$(BIN)/python benchmarks/tuned.py "$(DATA)" $(VENV)/benchmarks || missed=1; exit $$missed
 
 $(VENV)/has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=PATH."; exit 2; }

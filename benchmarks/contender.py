@@ -2,7 +2,8 @@
 
     python contender.py KIND MODEL INPUTS.npz THREADS
 
-For each line of seconds on stdin, it runs that long and prints the median seconds a call.
+For each line of seconds on stdin, it runs that long and prints the median seconds a call, over
+passes through all the batches. For the line `answers`, it prints each batch's best class.
 """
 
 import os
@@ -16,6 +17,17 @@ from typing import Any
 import numpy as np
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+Batches = list[dict[str, Any]]
+
+
+def read_batches(path: str) -> Batches:
+    batches: dict[str, dict[str, Any]] = {}
+    for key, value in np.load(path).items():
+        index, name = key.split("/", 1)
+        batches.setdefault(index, {})[name] = value
+    return list(batches.values())
 
 
 def source_model(checkpoint: str, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -37,25 +49,32 @@ def write_plain_export(checkpoint: str, inputs: dict[str, Any], path: Path) -> N
     torch.onnx.export(model, (), path, kwargs=tensors, dynamic_shapes=shapes, verbose=False)
 
 
-def prepare(kind: str, model: str, inputs: dict[str, Any], threads: int) -> Callable[[], object]:
-    if kind == "toolkit":
+def prepare(kind: str, model: str, first: dict[str, Any], threads: int) -> Callable[[Any], Any]:
+    """A function from a batch to its scores."""
+    if kind.startswith("toolkit"):
         import toolkit
 
-        loaded = toolkit.load(model, threads=threads)
-        return lambda: loaded.infer(inputs)
+        loaded = toolkit.load(model, threads=threads, backend=kind.partition(":")[2] or None)
+        return lambda inputs: loaded.infer(inputs)["logits"]
     if kind == "onnxruntime":
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(model, options)
-        return lambda: session.run(None, inputs)
+        return lambda inputs: session.run(None, inputs)[0]
+    if kind == "openvino":
+        import openvino
+
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        compiled = openvino.Core().compile_model(model, "CPU", settings)
+        return lambda inputs: compiled(inputs)[0]
     import torch
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    module, tensors = source_model(model, inputs)
-    return lambda: module(**tensors)
+    module, _ = source_model(model, first)
+    return lambda inputs: module(**{k: torch.from_numpy(v) for k, v in inputs.items()}).logits
 
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -75,13 +94,17 @@ def median_seconds(call: Callable[[], object], seconds: float) -> float:
 
 
 def main(kind: str, model: str, inputs_file: str, last: str) -> None:
-    inputs = dict(np.load(inputs_file))
+    batches = read_batches(inputs_file)
     if kind == "export":
-        write_plain_export(model, inputs, Path(last))
+        write_plain_export(model, batches[0], Path(last))
         return
-    call = prepare(kind, model, inputs, int(last))
+    call = prepare(kind, model, batches[0], int(last))
     for line in sys.stdin:
-        print(median_seconds(call, float(line)), flush=True)
+        if line.strip() == "answers":
+            print([int(call(batch).argmax()) for batch in batches], flush=True)
+        else:
+            seconds = median_seconds(lambda: list(map(call, batches)), float(line))
+            print(seconds / len(batches), flush=True)
 
 
 if __name__ == "__main__":

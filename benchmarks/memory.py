@@ -25,7 +25,7 @@ from toolkit.data import read_photos
 FEW, MANY = 50, 500
 
 
-def peak_bytes(*arguments: object) -> float:
+def peak_bytes(*arguments: object, every: float = 0.02) -> float:
     command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -33,7 +33,7 @@ def peak_bytes(*arguments: object) -> float:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.02)
+            time.sleep(every)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
     return peak

@@ -6,78 +6,28 @@ Batch 1, the same threads on all sides. Run it on an otherwise idle machine.
 """
 
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-from harness import heading, interleave, report
+from harness import heading, report
+from sides import THREADS, Side, checkpoint_of, plain_export, print_medians, race, save_batches
 
 import toolkit
-from toolkit.backends import BACKENDS, Tensors
+from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
-from toolkit.hardware import default_threads
 from toolkit.measure.timing import timing_inputs
-from toolkit.runners.ready import ready_environment
 from toolkit.tasks.text_classification import TextClassification
-from toolkit.zoo.hub import download_pinned
-from toolkit.zoo.manifests import entries
 
-CONTENDER = Path(__file__).with_name("contender.py")
 SHORT_SENTENCE = "It is a lovely film with a big heart."
-THREADS = default_threads(toolkit.detect())
-
-
-@dataclass(frozen=True)
-class Side:
-    kind: str
-    model: Path
-
-    def command(self, inputs: Path, last: object) -> list[str]:
-        in_torch = self.kind in ("torch", "export")
-        python = ready_environment(BACKENDS["torch"]).python if in_torch else sys.executable
-        return [str(part) for part in (python, CONTENDER, self.kind, self.model, inputs, last)]
-
-
-def race(
-    sides: Mapping[str, Side], inputs: Path, rounds: int, seconds: float
-) -> dict[str, list[float]]:
-    def turn(process: "subprocess.Popen[str]") -> float:
-        assert process.stdin and process.stdout
-        print(seconds, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    with ExitStack() as stack:
-        turns = {}
-        for name, side in sides.items():
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            process = subprocess.Popen(side.command(inputs, THREADS), text=True, **pipes)
-            turns[name] = partial(turn, stack.enter_context(process))
-            turns[name]()
-        return interleave(turns, rounds)
-
-
-def print_medians(times: Mapping[str, list[float]]) -> None:
-    medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
-    print(f"  {', '.join(medians)}")
 
 
 def compare(
     title: str, bundle: Bundle, inputs: Tensors, folder: Path, targets: Mapping[str, float]
 ) -> list[bool]:
-    entry = entries()[bundle.info.name]
-    checkpoint = download_pinned(entry.source, entry.revision, entry.files)
-    saved, plain = folder / "inputs.npz", folder / f"{entry.name}.onnx"
-    np.savez(saved, **inputs)
-    if not plain.exists():
-        command = Side("export", checkpoint).command(saved, plain)
-        subprocess.run(command, check=True, capture_output=True)
-
+    name, saved = bundle.info.name, save_batches(folder / "inputs.npz", [inputs])
+    plain, checkpoint = plain_export(name, saved, folder), checkpoint_of(name)
     heading(f"{title}, {THREADS} threads")
     ours = Side("toolkit", bundle.path)
     peers = {

@@ -1,0 +1,82 @@
+"""Racing contenders, each in a process of its own."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import interleave
+
+import toolkit
+from toolkit.backends import BACKENDS, Tensors
+from toolkit.hardware import default_threads
+from toolkit.runners.ready import ready_environment
+from toolkit.zoo.hub import download_pinned
+from toolkit.zoo.manifests import entries
+
+CONTENDER = Path(__file__).with_name("contender.py")
+THREADS = default_threads(toolkit.detect())
+
+
+@dataclass(frozen=True)
+class Side:
+    kind: str
+    model: Path
+
+    def command(self, inputs: Path, last: object = THREADS) -> list[str]:
+        build = {"torch": "torch", "export": "torch", "openvino": "openvino"}.get(self.kind)
+        python = ready_environment(BACKENDS[build]).python if build else sys.executable
+        return [str(part) for part in (python, CONTENDER, self.kind, self.model, inputs, last)]
+
+    def answers(self, inputs: Path) -> list[int]:
+        done = subprocess.run(
+            self.command(inputs), input=b"answers\n", stdout=subprocess.PIPE, check=True
+        )
+        return json.loads(done.stdout)
+
+
+def save_batches(path: Path, batches: Iterable[Tensors]) -> Path:
+    np.savez(path, **{f"{i}/{k}": v for i, batch in enumerate(batches) for k, v in batch.items()})
+    return path
+
+
+def checkpoint_of(name: str) -> Path:
+    entry = entries()[name]
+    return download_pinned(entry.source, entry.revision, entry.files)
+
+
+def plain_export(name: str, inputs: Path, folder: Path) -> Path:
+    plain = folder / f"{name}.onnx"
+    if not plain.exists():
+        command = Side("export", checkpoint_of(name)).command(inputs, plain)
+        subprocess.run(command, check=True, capture_output=True)
+    return plain
+
+
+def race(
+    sides: Mapping[str, Side], inputs: Path, rounds: int, seconds: float
+) -> dict[str, list[float]]:
+    def turn(process: "subprocess.Popen[str]") -> float:
+        assert process.stdin and process.stdout
+        print(seconds, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with ExitStack() as stack:
+        turns = {}
+        for name, side in sides.items():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = subprocess.Popen(side.command(inputs), text=True, **pipes)
+            turns[name] = partial(turn, stack.enter_context(process))
+            turns[name]()
+        return interleave(turns, rounds)
+
+
+def print_medians(times: Mapping[str, list[float]]) -> None:
+    medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
+    print(f"  {', '.join(medians)}")
