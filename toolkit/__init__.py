@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from toolkit.measure.bench import bench
     from toolkit.measure.evaluate import evaluate
     from toolkit.runners.setup import setup
+    from toolkit.tuning.tune import tune
     from toolkit.zoo.get import get
     from toolkit.zoo.images import build, dockerfile
 
@@ -28,6 +29,7 @@ __all__ = [
     "get",
     "load",
     "setup",
+    "tune",
 ]
 
 # Both libraries read these as they are imported. Workers inherit them.
@@ -44,6 +46,7 @@ _MODULES = {
     "get": "zoo.get",
     "load": "inference.model",
     "setup": "runners.setup",
+    "tune": "tuning.tune",
 }
 
 

@@ -16,6 +16,7 @@ COMMANDS = [
     "run",
     "bench",
     "eval",
+    "tune",
     "exec",
     "dockerfile",
     "build",
@@ -73,7 +74,8 @@ def test_debug_adds_a_traceback(cli, arguments):
 
 def test_list(cli):
     (model,) = cli("list", "--task", "sentiment-analysis", "--json").json["models"]
-    assert (model["name"], model["variants"]) == ("distilbert-sst2", ["float", "int8"])
+    assert model["name"] == "distilbert-sst2"
+    assert model["variants"] == ["float", "bf16", "int8", "pruned", "pruned-int8"]
     assert (model["formats"], model["license"]) == (["onnx", "torch"], "apache-2.0")
     assert "resnet50" in cli("list").out
 

@@ -22,6 +22,7 @@ _COMMANDS = (
     "run",
     "bench",
     "eval",
+    "tune",
     "exec",
     "dockerfile",
     "build",

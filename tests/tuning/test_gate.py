@@ -1,0 +1,60 @@
+import math
+
+import pytest
+
+from toolkit.tuning.gate import Gate, score
+from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
+
+
+def scored(lost, gained, total):
+    labels = [0] * total
+    floats = [1] * (total // 10) + [0] * (total - total // 10)
+    answers = [0] * gained + floats[gained : total - lost] + [1] * lost
+    return score(answers, floats, labels)
+
+
+def test_strict_gates_on_the_upper_bound():
+    found = scored(lost=12, gained=7, total=1000)
+    assert (found.baseline, found.value, found.agreement) == (90, 89.5, 98.1)
+    assert Gate(1, False, 1000).gated(found) == 0.5
+    assert Gate(1, True, 1000).gated(found) == found.drop.high > 1
+
+
+def test_without_labels_every_changed_answer_is_lost():
+    found = score([1] * 3 + [0] * 97, [0] * 100, None)
+    assert (found.drop.value, found.expected_drop, found.value) == (3, 3, 97)
+
+
+def test_luck_does_not_make_a_noisy_model_promising():
+    gate = Gate(1, False, 200)
+    assert not gate.is_promising(scored(lost=9, gained=9, total=200))
+    assert gate.is_promising(scored(lost=3, gained=0, total=200))
+    assert gate.is_hopeless(scored(lost=15, gained=2, total=100))
+    assert not gate.is_hopeless(scored(lost=3, gained=1, total=100))
+
+
+def test_strict_needs_enough_data_to_pass_anything():
+    assert not Gate(1, True, 300).can_pass
+    assert Gate(1, True, 400).can_pass
+
+
+def climb(limit, slope):
+    """The ratios tried on a model that passes up to `limit`."""
+    ladder = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    tried = {}
+    while (ratio := ladder.next_ratio(tried)) is not None:
+        assert ratio not in tried
+        tried[ratio] = Rung(math.hypot(0.5, slope * (0.3 * ratio**3) ** 0.5), ratio <= limit)
+    return tried
+
+
+@pytest.mark.parametrize(("limit", "slope"), [(0.6, 13), (0.25, 45), (0.85, 4)])
+def test_the_second_try_is_on_the_mark_and_leaves_places_to_fall_back_to(limit, slope):
+    tried = climb(limit, slope)
+    assert limit in list(tried)[:2]
+    assert len([ratio for ratio in tried if ratio < limit]) >= 2
+    assert len(tried) <= 5
+
+
+def test_when_nothing_passes_the_unpruned_model_is_tried_last():
+    assert list(climb(-1, 300))[-1] == 0

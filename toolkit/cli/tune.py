@@ -1,0 +1,148 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from toolkit.cli import options
+from toolkit.cli.output import print_json, print_table, print_text, short_number, speedup_text
+from toolkit.errors import GateError
+
+if TYPE_CHECKING:
+    from toolkit.tuning.results import TuneResult, TuneRow
+
+_HEADINGS = (
+    "",
+    "candidate",
+    "backend",
+    "layout",
+    "p50 ms",
+    "p99",
+    "speed-up (95%)",
+    "same",
+    "drop",
+)
+
+
+@click.command("tune")
+@click.argument("model")
+@click.option("--data", required=True, metavar="PATH", help="Typical inputs, best with labels.")
+@options.calibration_option
+@click.option("--max-drop", type=float, default=1.0, metavar="POINTS", help="What may be lost (1).")
+@click.option("--strict", is_flag=True, help="Gate on the drop's upper 95% bound.")
+@click.option(
+    "--goal", default="latency", metavar="NAME", help="latency (the default) or throughput."
+)
+@click.option("--max-p99-ms", type=float, metavar="N", help="A limit on a call's latency.")
+@click.option(
+    "--budget", type=options.Duration(), default="15m", help="The time to take at most (15m)."
+)
+@options.target_option
+@click.option(
+    "--backend",
+    type=options.CommaList(),
+    metavar="NAME,...",
+    help="By default onnxruntime,openvino.",
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="For dividing the data (0).")
+@click.option("--output", metavar="PATH", help="Write the Bundle to a folder or a .zip.")
+@click.option("--force", is_flag=True, help="Replace an --output that exists.")
+@options.model_options
+@options.data_options
+@options.json_option
+def command(
+    model: str, data: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any
+) -> None:
+    """Find the fastest way to run a model within an accuracy budget.
+
+    It searches variant, pruning ratio, recipe, backend, threads, instances and batch, and confirms
+    its choice on data that the search never saw. Run again, it resumes from its finished trials.
+    """
+    from toolkit.tuning.tune import tune
+
+    result = tune(model, data, label_map=label_map, **arguments)
+    if as_json:
+        print_json(result.to_json())
+    else:
+        _print_result(result)
+    if not result.passed:
+        latency = result.chosen.latency_ms
+        best = f"the best reached is {latency.p99:.3g} ms" if latency else "nothing was timed"
+        raise GateError(
+            f"No candidate within --max-drop meets --max-p99-ms {result.max_p99_ms:g}: {best}.",
+            "The nearest was saved. Raise the limit, --max-drop or --budget, or use more cores.",
+        )
+
+
+def _print_result(result: "TuneResult") -> None:
+    chosen, split = result.chosen, result.split
+    print_text(f"{result.model}, tuned for {result.goal} in {result.seconds:.0f} s")
+    print_text(result.machine.summary())
+    print_text(
+        f"{split.data}, seed {split.seed}: {len(split.search):,} samples to choose on, "
+        f"{len(split.confirm):,} to confirm on. Calibration: {split.calibrated_on}.\n"
+    )
+    shown = _shown(result)
+    if shown:
+        print_table(_HEADINGS, map(_cells, shown), text_columns=4)
+        print_text(
+            "\n* chosen, + on the frontier. Layout is instances x threads, and batch. In the "
+            "search, `same` is the agreement with float and `drop` the drop to expect, in points.\n"
+        )
+    print_text(f"Chosen: {_described(chosen)}.")
+    if chosen.speedup and chosen.throughput:
+        print_text(
+            f"  {speedup_text(chosen.speedup)} the speed of the model as it came: "
+            f"{short_number(chosen.throughput)} items a second."
+        )
+    if chosen.confirmed and chosen.variant != "float":
+        found, drop = chosen.confirmed, chosen.confirmed.drop
+        print_text(
+            f"  Confirmed on {found.samples:,} unseen samples: {result.metric} {found.value:.1f}, "
+            f"a drop of {drop.value:.1f} ({drop.low:.1f} to {drop.high:.1f})."
+        )
+    for line in _refusals(result):
+        print_text(line)
+    for note in result.notes:
+        print_text(note)
+    print_text(f"Bundle: {result.path}")
+
+
+def _shown(result: "TuneResult") -> list["TuneRow"]:
+    """Each form of the model at its fastest, and the chosen one at every setting."""
+    rows: dict[object, TuneRow] = {}
+    for index, row in enumerate(result.candidates):
+        if row.speedup:
+            is_reference = row.speedup.low == row.speedup.high
+            rows.setdefault(
+                index if row.name == result.chosen.name or is_reference else row.name, row
+            )
+    return list(rows.values())
+
+
+def _cells(row: "TuneRow") -> list[str]:
+    assert row.latency_ms and row.speedup
+    return [
+        "*" if row.status == "chosen" else "+" * row.frontier,
+        row.name,
+        row.backend or "",
+        f"{row.instances}x{row.threads} b{row.batch}",
+        short_number(row.latency_ms.p50),
+        short_number(row.latency_ms.p99),
+        speedup_text(row.speedup),
+        f"{row.search.agreement:.1f}" if row.search else "",
+        "" if row.expected_drop is None else f"{row.expected_drop:.1f}",
+    ]
+
+
+def _described(row: "TuneRow") -> str:
+    return f"{row.name} on {row.backend}, {row.instances}x{row.threads}, batch {row.batch}"
+
+
+def _refusals(result: "TuneResult") -> list[str]:
+    """For those that are faster, or might have been."""
+    speed = result.chosen.speedup.value if result.chosen.speedup else 0
+    lines: dict[tuple[str, str], str] = {}
+    for row in result.candidates:
+        if row.reason and (row.speedup is None or row.speedup.value > speed):
+            who = _described(row) if row.name == result.chosen.name else row.name
+            lines.setdefault((who, row.reason), f"Refused {who}: {row.reason}")
+    return list(lines.values())

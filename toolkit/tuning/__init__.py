@@ -1,0 +1,1 @@
+"""`toolkit tune`: the fastest way to run a model within an accuracy budget."""

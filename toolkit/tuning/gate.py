@@ -1,0 +1,92 @@
+"""What a candidate lost against float, and whether that is within the budget."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from toolkit.measure.statistics import Estimate, Z, paired_drop, proportion
+
+# The drop that the changed answers suggest counts as much as this many of them observed.
+_PRIOR_CHANGES = 20
+
+
+@dataclass(frozen=True)
+class Score:
+    """In points. With no labels, float's answers count as right."""
+
+    samples: int
+    value: float
+    baseline: float
+    drop: Estimate
+    agreement: float
+
+    @property
+    def changed(self) -> float:
+        return 100 - self.agreement
+
+    @property
+    def expected_drop(self) -> float:
+        """A steadier guess than `drop`, which on a few hundred samples is mostly luck."""
+        seen = self.changed * self.samples / 100
+        usual = usual_drop(self.changed, 100 - self.baseline)
+        return (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
+
+
+def usual_drop(changed: float, wrong: float) -> float:
+    """Small noise changes only the close calls, and half of those were wrong anyway.
+
+    Once it changes more answers than float gets `wrong`, most of them are losses.
+    """
+    return changed**2 / (changed + wrong) if changed else 0.0
+
+
+def score(answers: Sequence[int], floats: Sequence[int], labels: Sequence[int] | None) -> Score:
+    ours, theirs, total = np.array(answers), np.array(floats), len(answers)
+    changed = int((ours != theirs).sum())
+    agreement = 100 * (total - changed) / total
+    if labels is None:
+        return Score(total, agreement, 100.0, proportion(changed, total), agreement)
+    right, before = ours == labels, theirs == labels
+    drop = paired_drop(int((before & ~right).sum()), int((right & ~before).sum()), total)
+    return Score(
+        total, 100 * int(right.sum()) / total, 100 * int(before.sum()) / total, drop, agreement
+    )
+
+
+@dataclass(frozen=True)
+class Gate:
+    max_drop: float
+    strict: bool
+    # The size of the part that confirms.
+    samples: int
+
+    def gated(self, confirmed: Score) -> float:
+        return confirmed.drop.high if self.strict else confirmed.drop.value
+
+    def outlook(self, drop: float, changed: float) -> float:
+        """What `gated` is likely to be for a candidate that truly has these figures."""
+        return drop + self.strict * Z * math.sqrt(100 * changed / self.samples)
+
+    def is_promising(self, searched: Score) -> bool:
+        return self.outlook(searched.expected_drop, searched.changed) <= self.max_drop
+
+    def is_hopeless(self, glimpse: Score) -> bool:
+        """Even if the changed answers are as few as their interval allows."""
+        changed = proportion(round(glimpse.changed * glimpse.samples / 100), glimpse.samples).low
+        least = max(usual_drop(changed, 100 - glimpse.baseline), glimpse.drop.low)
+        return least > self.max_drop
+
+    @property
+    def can_pass(self) -> bool:
+        """Whether even a candidate that changes no answer could."""
+        return not self.strict or paired_drop(0, 0, self.samples).high <= self.max_drop
+
+    def samples_to_tell(self, changed: float) -> int | None:
+        """How many must confirm, for a true drop of half the budget to be shown within it."""
+        if not self.max_drop:
+            return None
+        for_none = 100 * Z**2 / self.max_drop
+        needed = max(for_none, 100 * changed * (2 * Z / self.max_drop) ** 2, 2 * self.samples)
+        return int(float(f"{needed:.2g}"))

@@ -1,0 +1,55 @@
+"""Which pruning ratio to try next. Each try is dear, so it is aimed rather than halved towards."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from toolkit.tuning.gate import Gate, usual_drop
+
+STEP = 0.05
+# Before any is measured: the points of answers that change, for each unit of the root of the harm.
+_USUAL_SLOPE = 13.0
+# Below the best, as places to fall back to if that fails to be confirmed.
+_SPARE_STEPS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Rung:
+    changed: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Ladder:
+    gate: Gate
+    ratios: Sequence[float]
+    # The survey's error in the answers at a ratio.
+    harm: Callable[[float], float]
+    # In points: the answers that int8 alone changes, and those that float gets wrong.
+    floor: float
+    wrong: float
+
+    def next_ratio(self, tried: Mapping[float, Rung]) -> float | None:
+        """0 is the model unpruned. None ends the climb."""
+        best = max((ratio for ratio, rung in tried.items() if rung.passed), default=-1.0)
+        ceiling = min((ratio for ratio in tried if ratio > best), default=1.0)
+        if between := [ratio for ratio in self.ratios if best < ratio < ceiling]:
+            likely = [ratio for ratio in between if self._is_likely(ratio, tried)]
+            if likely or best < 0:
+                return max(likely, default=between[0])
+        spares = [round(best - STEP * steps, 2) for steps in _SPARE_STEPS]
+        untried = [ratio for ratio in spares if ratio in self.ratios and ratio not in tried]
+        return next(iter(untried + between[:1]), None)
+
+    def _is_likely(self, ratio: float, tried: Mapping[float, Rung]) -> bool:
+        changed = math.hypot(self.floor, self._slope(tried) * math.sqrt(self.harm(ratio)))
+        return self.gate.outlook(usual_drop(changed, self.wrong), changed) <= self.gate.max_drop
+
+    def _slope(self, tried: Mapping[float, Rung]) -> float:
+        roots = sum(math.sqrt(self.harm(ratio)) for ratio in tried)
+        added = (max(rung.changed**2 - self.floor**2, 0) for ratio, rung in tried.items() if ratio)
+        return sum(map(math.sqrt, added)) / roots if roots else _USUAL_SLOPE
+
+
+def ratios_up_to(limit: float) -> list[float]:
+    return [round(STEP * steps, 2) for steps in range(20) if STEP * steps < limit - 1e-6]

@@ -1,0 +1,60 @@
+"""The winner as a Bundle that carries its settings and its evidence."""
+
+from pathlib import Path
+from typing import Literal, cast
+
+from toolkit.bundle import Accuracy, Bundle, Tuning, write_info
+from toolkit.hardware import default_threads
+from toolkit.tuning.results import TuneResult
+from toolkit.tuning.settings import Setting
+from toolkit.zoo.archives import write_output
+from toolkit.zoo.store import record_accuracy, stored
+from toolkit.zoo.tuned import machine_kind
+
+
+def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
+    """With no `output`, in the store."""
+    bundle, layout, machine = setting.trial.bundle, setting.layout, result.machine
+    assert bundle
+    tuning = Tuning(
+        goal=cast(Literal["latency", "throughput"], result.goal),
+        backend=setting.backend.name,
+        threads=layout.threads,
+        instances=layout.instances,
+        batch=setting.batch,
+        machine=machine.summary(),
+        machine_kind=machine_kind(machine),
+        is_widest=layout.threads == default_threads(machine) and layout.instances == 1,
+        evidence={key: value for key, value in result.to_json().items() if key != "path"},
+    )
+    accuracy = _accuracy(result)
+    info = bundle.info.model_copy(
+        update={"tuning": tuning, "accuracy": accuracy or bundle.info.accuracy}
+    )
+    if accuracy:
+        record_accuracy(bundle, accuracy)
+    if output:
+        write_output(Bundle(bundle.path, info), output)
+        return output
+
+    def copy(folder: Path) -> Bundle:
+        bundle.copy_files(folder)
+        write_info(folder, info)
+        return Bundle(folder, info)
+
+    return stored(f"{info.name} tuned", ["tuned", info.model_dump(mode="json")], copy).path
+
+
+def _accuracy(result: TuneResult) -> Accuracy | None:
+    found = result.chosen.confirmed
+    if found is None or result.chosen.variant == "float":
+        return None
+    return Accuracy(
+        data=result.split.data,
+        metric=result.metric,
+        samples=found.samples,
+        value=found.value,
+        drop=found.drop.value,
+        drop_low=found.drop.low,
+        drop_high=found.drop.high,
+    )

@@ -1,0 +1,178 @@
+"""Timing trials on each backend, then finding the best threads, instances and batch for one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from toolkit.backends import Backend
+from toolkit.data import Examples
+from toolkit.deploy.places import Runner
+from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
+from toolkit.measure.race import Candidate, race
+from toolkit.measure.results import Percentiles
+from toolkit.measure.statistics import WINNING_MARGIN, Estimate, paired_ratio
+from toolkit.runners.deadline import seconds_left
+from toolkit.tasks import task_of
+from toolkit.tuning.trials import Trial
+from toolkit.tuning.workload import write_workload
+
+_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+# So many are in memory at once, beside the one that they are compared with.
+_HEAT = 5
+_MAX_LAYOUTS = 5
+# A backend that is further behind than this at the first settings is dropped.
+_CONTENDING = 0.8
+_TIMEOUT = 120.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    trial: Trial
+    backend: Backend
+    layout: Layout
+    batch: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    setting: Setting
+    latency_ms: Percentiles | None = None
+    throughput: float = 0.0
+    # Against float at the first settings, in the same rounds.
+    speedup: Estimate | None = None
+    peak_rss_bytes: int | None = None
+    error: str | None = None
+
+    @property
+    def speed(self) -> float:
+        return self.speedup.value if self.speedup else 0.0
+
+    @property
+    def p99(self) -> float:
+        return self.latency_ms.p99 if self.latency_ms else float("inf")
+
+
+@dataclass(frozen=True)
+class Goal:
+    name: str
+    max_p99_ms: float | None
+
+    def allows(self, timing: Timing) -> bool:
+        return timing.speedup is not None and timing.p99 <= (self.max_p99_ms or float("inf"))
+
+    def best(self, timings: Sequence[Timing]) -> Timing:
+        """Past the limit, the nearest to it. A later one must win by more than noise."""
+        best, *others = list(filter(self.allows, timings)) or [min(timings, key=lambda t: t.p99)]
+        for other in others:
+            best = other if other.speed > best.speed * WINNING_MARGIN else best
+        return best
+
+
+class Track:
+    """Every race has float in it, so that timings from different races can be compared."""
+
+    def __init__(
+        self,
+        reference: Setting,
+        runner: Runner,
+        examples: Examples,
+        sample_seconds: float,
+        folder: Path,
+    ) -> None:
+        assert reference.trial.bundle
+        self.timings: dict[Setting, Timing] = {}
+        self._reference, self._base = reference, reference.trial.bundle
+        self._runner, self._examples = runner, examples
+        self._sample_seconds, self._folder = sample_seconds, folder
+
+    def of(self, trial: Trial) -> list[Timing]:
+        return [t for setting, t in self.timings.items() if setting.trial is trial and t.speedup]
+
+    def time_trials(self, trials: Sequence[Trial], backends: Sequence[Backend]) -> None:
+        self._time(
+            [
+                replace(self._reference, trial=trial, backend=backend)
+                for trial in trials
+                for backend in backends
+                if trial.variant in backend.variants
+            ]
+        )
+
+    def explore(self, trial: Trial, goal: Goal) -> None:
+        """Batches grow for as long as that pays and keeps within the limit."""
+        first = self.of(trial)
+        leading = max(timing.speed for timing in first)
+        backends = [t.setting.backend for t in first if t.speed >= _CONTENDING * leading]
+        settings = [
+            replace(self._reference, trial=trial, backend=backend, layout=layout)
+            for backend in backends
+            for layout in self._layouts(goal)
+        ]
+        self._time(settings)
+        made = self._base.info.quantization
+        singly = not task_of(self._base).can_batch or (made and made.rows_singly)
+        if goal.name == "latency" or singly:
+            return
+        peaks = {setting: self.timings[setting].speed for setting in settings}
+        for batch in _BATCHES[1:]:
+            leading = goal.best(self.of(trial)).speed
+            growing = [s for s in peaks if goal.allows(self.timings[s])]
+            growing = [s for s in growing if peaks[s] >= _CONTENDING * leading]
+            larger = {replace(s, batch=batch): peaks[s] for s in growing}
+            self._time(list(larger))
+            # Batches of 2 pad much and share little, so one step that does not pay is forgiven.
+            peaks = {
+                setting: max(peak, self.timings[setting].speed)
+                for setting, peak in larger.items()
+                if self.timings[setting].speed > peak or batch == _BATCHES[1]
+            }
+
+    def _layouts(self, goal: Goal) -> list[Layout]:
+        machine = self._runner.machine
+        if goal.name == "throughput":
+            layouts = propose_layouts(machine)
+        else:
+            widest = default_threads(machine)
+            widths = {max(widest >> halvings, 1) for halvings in range(8)}
+            widths.add(plan_layout(machine, instances="auto").threads)
+            layouts = [plan_layout(machine, width) for width in sorted(widths, reverse=True)]
+        places = np.linspace(0, len(layouts) - 1, min(len(layouts), _MAX_LAYOUTS)).round()
+        return [layouts[int(place)] for place in places]
+
+    def _time(self, settings: Sequence[Setting]) -> None:
+        new = [s for s in settings if s not in self.timings and s != self._reference]
+        if not new and self._reference in self.timings:
+            return
+        seconds = min(max(seconds_left() / 6 / (len(new) + 1), 0.2), 2.0)
+        for start in range(0, max(len(new), 1), _HEAT):
+            for timing in self._heat([self._reference, *new[start : start + _HEAT]], seconds):
+                self.timings.setdefault(timing.setting, timing)
+
+    def _heat(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
+        entrants = race(list(map(self._candidate, settings)), seconds, _TIMEOUT)
+        if error := entrants[0].error:
+            raise error
+        for setting, entrant in zip(settings, entrants, strict=True):
+            if entrant.error:
+                yield Timing(setting, error=entrant.error.message)
+                continue
+            percentiles = 1000 * np.percentile(entrant.latencies, [50, 90, 99])
+            yield Timing(
+                setting,
+                Percentiles(*percentiles.tolist()),
+                fmean(entrant.rates),
+                paired_ratio(entrant.rates, entrants[0].rates),
+                entrant.peak_rss_bytes,
+            )
+
+    def _candidate(self, setting: Setting) -> Candidate:
+        trial, backend, batch = setting.trial, setting.backend, setting.batch
+        inputs = self._folder / f"batch-{batch}"
+        if not inputs.exists():
+            write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
+        assert trial.bundle
+        label, place = f"{backend.name} {trial}", self._runner.place(backend)
+        return Candidate(label, trial.bundle, backend, place, setting.layout, batch, None, inputs)

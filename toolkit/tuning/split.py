@@ -1,0 +1,111 @@
+"""Dividing the user's data, so that nothing is judged on what it was fitted to or chosen on."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit import progress
+from toolkit.bundle import Bundle
+from toolkit.data import Columns, Examples
+from toolkit.errors import InputError
+from toolkit.files import file_digest, value_digest
+from toolkit.optimize.calibration import (
+    Calibration,
+    calibration_of,
+    holds_arrays,
+    read_calibration,
+    sample_limit,
+)
+from toolkit.tasks import task_of
+
+MAX_SAMPLES = 12_000
+MIN_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Part:
+    examples: Examples
+    # Where they stand in the data, counting from 0.
+    rows: tuple[int, ...]
+    digests: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, places: slice) -> "Part":
+        taken = self.examples.take(range(len(self))[places])
+        return Part(taken, self.rows[places], self.digests[places])
+
+    @property
+    def digest(self) -> str:
+        return value_digest(self.digests)
+
+
+@dataclass(frozen=True)
+class Parts:
+    search: Part
+    confirm: Part
+    calibration: Calibration
+    # The rows of the data that calibrate, if any do.
+    calibration_rows: tuple[int, ...]
+    # How many calibration samples were left out, as the data has them too.
+    overlap: int
+
+
+def split(
+    bundle: Bundle, data: Examples, calibration: str | Path | None, columns: Columns, seed: int
+) -> Parts:
+    """Each part is in a random order, so its first rows are a fair draw too."""
+    rows = data.random_order(seed)[:MAX_SAMPLES]
+    digests = dict(zip(rows, _digests(bundle, data.take(rows)), strict=True))
+    # Copies of one input stay together, or the search would have seen what confirms it.
+    copies = defaultdict(list)
+    for row in rows:
+        copies[digests[row]].append(row)
+    if len(copies) < MIN_SAMPLES:
+        raise InputError(
+            f"Tuning needs at least {MIN_SAMPLES} different samples, and {data.source} has "
+            f"{len(copies)}.",
+            "Give --data some hundreds, or better some thousands.",
+        )
+    given, overlap = None, 0
+    if calibration is not None:
+        given, overlap = _apart(bundle, Path(calibration), columns, set(copies))
+    groups, count = list(copies.values()), 2 if given else 3
+
+    def part(index: int) -> Part:
+        own = [row for group in groups[index::count] for row in group]
+        return Part(data.take(own), tuple(own), tuple(digests[row] for row in own))
+
+    if given:
+        return Parts(part(1), part(0), given, (), overlap)
+    third = part(2)
+    return Parts(part(1), part(0), calibration_of(third.examples, bundle), third.rows, overlap)
+
+
+def _apart(
+    bundle: Bundle, path: Path, columns: Columns, scored: set[str]
+) -> tuple[Calibration | None, int]:
+    """The calibration data without what is scored, and how much that was."""
+    if holds_arrays(path):
+        return read_calibration(path, bundle, columns), 0
+    examples = task_of(bundle).read(path, columns).sample(sample_limit(bundle))
+    own = [row for row, digest in enumerate(_digests(bundle, examples)) if digest not in scored]
+    is_enough = len(own) >= min(len(examples), len(scored) // 3)
+    if overlap := len(examples) - len(own):
+        progress.warn(
+            f"--calibration and --data overlap: {overlap:,} of {len(examples):,} calibration "
+            "samples are in both. "
+            + ("They do not calibrate." if is_enough else "A third of --data calibrates instead.")
+        )
+    return calibration_of(examples.take(own), bundle) if is_enough else None, overlap
+
+
+def _digests(bundle: Bundle, examples: Examples) -> list[str]:
+    if bundle.info.image:
+        return [file_digest(Path(photo)) for photo in examples.inputs]
+    pairs = examples.pairs or [""] * len(examples)
+    return [
+        value_digest([text.casefold().split(), pair.casefold().split()])
+        for text, pair in zip(examples.inputs, pairs, strict=True)
+    ]

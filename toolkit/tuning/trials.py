@@ -1,0 +1,124 @@
+"""Making one changed model, and scoring it against float."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from toolkit import progress
+from toolkit.backends import Backend
+from toolkit.backends.loading import cpu_kind
+from toolkit.bundle import Bundle
+from toolkit.deploy.places import Runner
+from toolkit.errors import ToolkitError
+from toolkit.hardware import default_threads
+from toolkit.measure.scoring import best_classes
+from toolkit.runners.deadline import OutOfTime
+from toolkit.tuning.gate import Gate, Score, score
+from toolkit.tuning.journal import remembered
+from toolkit.tuning.split import Part, Parts
+
+_GLIMPSE = 100
+
+
+@dataclass(eq=False)
+class Trial:
+    """One form of the model, and what has been learnt of it so far."""
+
+    variant: str
+    recipe: str | None = None
+    prune: float | None = None
+    bundle: Bundle | None = None
+    search: Score | None = None
+    confirmed: Score | None = None
+    # Why it is out of the running.
+    refusal: str | None = None
+    resumed: bool = False
+
+    def __str__(self) -> str:
+        parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.recipe]
+        return " ".join(filter(None, parts))
+
+
+class Judge:
+    """Only `confirm` shows a changed model the part that confirms."""
+
+    def __init__(
+        self,
+        base: Bundle,
+        backends: Sequence[Backend],
+        runner: Runner,
+        parts: Parts,
+        labels: Sequence[int] | None,
+        gate: Gate,
+    ) -> None:
+        """`labels` has the right class for each row of the data."""
+        self.gate, self.backends = gate, backends
+        self._base, self._runner, self._parts, self._labels = base, runner, parts, labels
+
+    def prepare(self, trial: Trial) -> None:
+        """Have float answer both parts, which keeps the last steps short."""
+        trial.search, trial.resumed = self._score(self._base, self.backends[0], self._stages())
+        trial.confirmed, _ = self._score(self._base, self.backends[0], [self._parts.confirm])
+
+    def attempt(self, trial: Trial, make: Callable[[], Bundle]) -> None:
+        """Fill in `trial`. If it cannot be made or run, that is its refusal."""
+        try:
+            trial.bundle = bundle = make()
+            backend = next(b for b in self.backends if trial.variant in b.variants)
+            stages = self._stages()
+            for count in range(1, len(stages) + 1):
+                trial.search, trial.resumed = self._score(bundle, backend, stages[:count])
+                if self.gate.is_hopeless(trial.search):
+                    break
+        except ToolkitError as error:
+            trial.search, trial.refusal = None, error.message
+            progress.warn(f"{trial} is left out. {error.message}")
+            return
+        except OutOfTime:
+            trial.search, trial.refusal = None, "The time ran out before it was ready."
+            raise
+        found = trial.search
+        assert found
+        figures = (
+            f"changed {found.changed:.1f}% of {found.samples:,} answers in the search, for an "
+            f"expected drop of {found.expected_drop:.1f}"
+        )
+        if self.gate.is_hopeless(found) or not self.gate.is_promising(found):
+            bound = "its upper bound would be" if self.gate.strict else "that is"
+            trial.refusal = f"It {figures}; {bound} over {self.gate.max_drop:g}."
+        progress.note(f"{trial} {figures}{' (resumed from an earlier run)' * trial.resumed}.")
+
+    def confirm(self, trial: Trial, backend: Backend) -> bool:
+        assert trial.bundle
+        trial.confirmed = found = self._score(trial.bundle, backend, [self._parts.confirm])[0]
+        if self.gate.gated(found) > self.gate.max_drop:
+            what = "the upper bound" if self.gate.strict else "that"
+            trial.refusal = (
+                f"On {found.samples:,} unseen samples it lost {found.drop.value:.1f} "
+                f"({found.drop.low:.1f} to {found.drop.high:.1f}); {what} is over "
+                f"{self.gate.max_drop:g}."
+            )
+        return trial.refusal is None
+
+    def _stages(self) -> list[Part]:
+        """A first glimpse is enough to drop a bad loser."""
+        part = self._parts.search
+        return [part[:_GLIMPSE], part[_GLIMPSE:]] if len(part) >= 2 * _GLIMPSE else [part]
+
+    def _score(self, bundle: Bundle, backend: Backend, parts: list[Part]) -> tuple[Score, bool]:
+        ours = [self._answers(bundle, backend, part) for part in parts]
+        floats = [c for part in parts for c in self._answers(self._base, self.backends[0], part)[0]]
+        labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
+        return score([c for own, _ in ours for c in own], floats, labels), ours[-1][1]
+
+    def _answers(self, bundle: Bundle, backend: Backend, part: Part) -> tuple[list[int], bool]:
+        place = self._runner.place(backend)
+
+        def work() -> list[int]:
+            threads = default_threads(place.machine)
+            with place.start(threads, [bundle.path]) as worker:
+                reply = worker.send(best_classes, bundle, backend.name, threads, part.examples, 1)
+                return [best for (best,) in reply.result()]
+
+        inputs = part.digest, part.examples.inputs if bundle.info.text else None
+        runtime = backend.name, dict(place.versions), cpu_kind(place.machine)
+        return remembered(["answers", bundle.checksum, runtime, inputs], len(part), work)

@@ -1,0 +1,249 @@
+"""`toolkit tune`: check the request, share out the time, and run the steps."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from toolkit import progress
+from toolkit.backends import BACKENDS, Backend
+from toolkit.builds import environments
+from toolkit.bundle import Bundle
+from toolkit.data import Columns, class_indices
+from toolkit.deploy.places import Runner, Where, runner_for
+from toolkit.errors import InputError, ToolkitError, suggest
+from toolkit.files import home, using_home
+from toolkit.hardware import Machine, detect, plan_layout
+from toolkit.measure.choices import Names, backends_named
+from toolkit.runners.deadline import OutOfTime, seconds_left, within
+from toolkit.tasks.classify import class_count
+from toolkit.tuning.choice import choose
+from toolkit.tuning.gate import Gate
+from toolkit.tuning.outcome import save
+from toolkit.tuning.pace import paced
+from toolkit.tuning.results import SplitRecord, TuneResult, rows_of
+from toolkit.tuning.search import Search
+from toolkit.tuning.settings import Goal, Setting, Timing, Track
+from toolkit.tuning.split import Parts, split
+from toolkit.tuning.trials import Judge, Trial
+from toolkit.zoo import archives
+from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
+from toolkit.zoo.tuned import machine_kind
+from toolkit.zoo.variants import VariantOptions
+
+GOALS = ("latency", "throughput")
+
+# With less, a runtime that is not installed yet is not worth the wait.
+_BUDGET_TO_INSTALL = 300
+
+
+@dataclass
+class _Run:
+    """All that a run has found out. It stays usable wherever the time runs out."""
+
+    trials: list[Trial]
+    parts: Parts
+    gate: Gate
+    chosen: Timing
+    timings: Mapping[Setting, Timing]
+
+
+@using_home()
+def tune(
+    model: ModelName,
+    data: str | Path,
+    *,
+    calibration: str | Path | None = None,
+    max_drop: float = 1.0,
+    strict: bool = False,
+    goal: str = "latency",
+    max_p99_ms: float | None = None,
+    target: str | os.PathLike[str] | None = None,
+    budget: float = 900.0,
+    backend: Names = None,
+    seed: int = 0,
+    output: str | Path | None = None,
+    force: bool = False,
+    columns: Columns | None = None,
+    label_map: Mapping[str, str] | None = None,
+    **model_options: Any,
+) -> TuneResult:
+    """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
+
+    A `max_p99_ms` that nothing meets raises nothing: the result has not `passed`.
+    """
+    began, here = time.monotonic(), detect()
+    _check(data, max_drop, goal, max_p99_ms, budget)
+    options = VariantOptions(detect(target), calibration, columns or Columns())
+    named, origin = backends_named(backend), resolve(model, ModelOptions(**model_options))
+    destination = None if output is None else Path(output).absolute()
+    if destination:
+        if archives.format_of_output(destination):
+            raise InputError(f"{output} could not hold the settings.", "Name a folder or a .zip.")
+        archives.check_output(
+            destination, force, [model, data, calibration, target, *model_options.values()]
+        )
+    task = origin.task_type()
+    examples = task.read(Path(data), options.columns)
+    base = origin.bundle()
+    base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
+    labels = None
+    if examples.labels or label_map or options.columns.label:
+        labels = class_indices(examples, base.labels(), class_count(base), label_map)
+    parts = split(base, examples, calibration, options.columns, seed)
+    backends = _backends(named, base, (here, options.machine), budget)
+
+    aim, trial = Goal(goal, max_p99_ms), Trial(base.info.variant, bundle=base)
+    first = Setting(trial, backends[0], plan_layout(here), base.info.fixed_batch or 1)
+    run = _Run([trial], parts, Gate(max_drop, strict, len(parts.confirm)), Timing(first), {})
+    # Starting Python and writing the Bundle take time too.
+    spare = min(3 + 0.01 * budget + base.size_bytes / 1e8, 0.4 * budget)
+    with suppress(OutOfTime), within(began + budget - spare - time.monotonic()):
+        _work(run, backends, labels, aim, options.machine, budget)
+
+    rows = rows_of(run.trials, run.timings, run.chosen, aim)
+    is_elsewhere = machine_kind(options.machine) != machine_kind(here)
+    doubt = _doubt(run)
+    result = TuneResult(
+        path=Path(),
+        model=base.info.name,
+        machine=here,
+        target=None if target is None else options.machine.name,
+        timings_from_elsewhere=is_elsewhere,
+        goal=goal,
+        max_drop=max_drop,
+        strict=strict,
+        max_p99_ms=max_p99_ms,
+        metric=next(iter(task.metrics)) if labels else "agreement",
+        passed=max_p99_ms is None or aim.allows(run.chosen),
+        inconclusive=doubt is not None,
+        notes=tuple(filter(None, [*_notes(run, labels, options.machine, is_elsewhere), doubt])),
+        budget_seconds=budget,
+        seconds=round(time.monotonic() - began, 1),
+        split=SplitRecord(
+            data="/".join(Path(data).resolve().parts[-2:]),
+            seed=seed,
+            search=run.parts.search.rows,
+            confirm=run.parts.confirm.rows,
+            calibration=parts.calibration_rows,
+            calibrated_on=str(parts.calibration),
+            overlap=parts.overlap,
+        ),
+        chosen=next(row for row in rows if row.status == "chosen"),
+        candidates=rows,
+    )
+    return replace(result, path=save(run.chosen.setting, result, destination))
+
+
+def _check(data: object, max_drop: float, goal: str, limit: float | None, budget: float) -> None:
+    if data == "":
+        raise InputError("--data is empty.", "Give it a folder or a file of examples.")
+    if not 0 <= max_drop < math.inf:
+        raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
+    if goal not in GOALS:
+        raise InputError(f"There is no goal named {goal!r}.", suggest(goal, GOALS))
+    if limit is not None and not 0 < limit < math.inf:
+        raise InputError(f"--max-p99-ms cannot be {limit}.", "Give it in milliseconds, above 0.")
+    if not (isinstance(budget, int | float) and 0 < budget < math.inf):
+        raise InputError(f"The budget cannot be {budget!r}.", "Give it in seconds, above 0.")
+
+
+def _backends(
+    named: list[Backend], base: Bundle, cpus: Sequence[Machine], budget: float
+) -> list[Backend]:
+    info = base.info
+
+    def objection(backend: Backend) -> str | None:
+        if backend.format != info.format or info.variant not in backend.variants:
+            return f"It does not run {info.variant} in the {info.format} format."
+        return next(filter(None, (backend.build.unsuited(cpu) for cpu in cpus)), None)
+
+    suited = [backend for backend in BACKENDS.values() if not objection(backend)]
+    for backend in named or ([] if suited else list(BACKENDS.values())):
+        if reason := objection(backend):
+            raise InputError(
+                f"{info.name} cannot be tuned on {backend.name}. {reason}",
+                "Choose another --backend or --target.",
+            )
+    if info.target and not info.target.suits(cpus[1].features):
+        raise InputError(
+            f"{info.name} is {info.variant} for {info.target.name}, and is not right on "
+            f"{cpus[1].name}.",
+            "Tune the float model.",
+        )
+    others = [b for b in suited[1:] if budget >= _BUDGET_TO_INSTALL or environments.find(b.build)]
+    return named or [suited[0], *others]
+
+
+def _work(
+    run: _Run,
+    backends: list[Backend],
+    labels: list[int] | None,
+    goal: Goal,
+    target: Machine,
+    budget: float,
+) -> None:
+    trial = run.trials[0]
+    assert trial.bundle
+    with runner_for(Where()) as runner, tempfile.TemporaryDirectory(dir=home()) as folder:
+        runner.place(backends[0])
+        backends = [backends[0], *(b for b in backends[1:] if _is_ready(runner, b))]
+        pace = paced(trial.bundle, backends[0], run.parts, runner.machine, budget)
+        run.parts, run.gate = pace.parts, replace(run.gate, samples=len(pace.parts.confirm))
+        judge = Judge(trial.bundle, backends, runner, run.parts, labels, run.gate)
+        if trial.variant == "float" and trial.bundle.info.format == "onnx" and run.gate.can_pass:
+            confirming = pace.sample_seconds * len(run.parts.confirm)
+            last_steps = 20 + (0.1 if goal.name == "latency" else 0.2) * budget + confirming
+            with suppress(OutOfTime), within(max(seconds_left() - last_steps, seconds_left() / 2)):
+                judge.prepare(trial)
+                Search(run.trials, judge, run.parts.calibration, (runner.machine, target)).run()
+        examples = run.parts.search.examples
+        track = Track(run.chosen.setting, runner, examples, pace.sample_seconds, Path(folder))
+        run.timings = track.timings
+        run.chosen = choose(run.trials, judge, track, goal) or run.chosen
+
+
+def _is_ready(runner: Runner, backend: Backend) -> bool:
+    try:
+        runner.place(backend)
+    except ToolkitError as error:
+        progress.warn(f"{backend.name} is left out. {error.message}")
+        return False
+    return True
+
+
+def _notes(
+    run: _Run, labels: list[int] | None, target: Machine, is_elsewhere: bool
+) -> Iterator[str]:
+    if run.trials[0].variant != "float":
+        yield f"The model is {run.trials[0].variant} already, so only its settings were tuned."
+    elif labels is None:
+        yield "The data has no labels, so the drop is the share of answers unlike float's."
+    if run.chosen.speedup is None:
+        yield "The time ran out before anything was timed. Run it again, or raise --budget."
+    if is_elsewhere:
+        yield f"The timings are from elsewhere: from this machine, not from {target.name}."
+
+
+def _doubt(run: _Run) -> str | None:
+    gate, trial = run.gate, run.chosen.setting.trial
+    is_refused = gate.strict and trial is run.trials[0] and trial.variant == "float"
+    unsure = [
+        found
+        for other in run.trials[1:]
+        if (other is trial or is_refused) and (found := other.confirmed or other.search)
+        if found.drop.value <= gate.max_drop < found.drop.high
+    ]
+    if not unsure and (gate.can_pass or not is_refused):
+        return None
+    needed = gate.samples_to_tell(min((found.changed for found in unsure), default=0))
+    return (
+        f"The data is too small to tell whether the true drop is within {gate.max_drop:g}: "
+        f"{gate.samples:,} samples confirm"
+        + (f", and it would take about {needed:,}." if needed else ".")
+    )

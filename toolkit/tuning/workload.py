@@ -1,0 +1,42 @@
+"""A few batches that stand for the user's data, to time candidates on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.backends import Tensors
+from toolkit.backends.reference import Case, write_cases
+from toolkit.backends.shapes import conform
+from toolkit.bundle import Bundle
+from toolkit.data import Examples
+from toolkit.tasks import task_of
+from toolkit.tasks.classify import fit_batch
+
+_DRAWN = 200
+_FEWEST, _MOST = 3, 24
+# What float may take for them all.
+_CYCLE_SECONDS = 0.3
+
+
+def write_workload(
+    folder: Path, bundle: Bundle, examples: Examples, batch: int, sample_seconds: float
+) -> None:
+    """Rows are batched as they come, padding and all. The batches span the sizes that result."""
+    task, drawn = task_of(bundle), 1 if bundle.info.image else min(_DRAWN, len(examples))
+
+    def batch_at(index: int) -> Tensors:
+        rows = [(index * batch + place) % len(examples) for place in range(batch)]
+        tensors = task.together(examples.take(rows))
+        return conform(bundle.info, fit_batch(bundle.info, tensors))
+
+    batches = sorted(map(batch_at, range(drawn)), key=_size)
+    count = min(max(round(_CYCLE_SECONDS / (sample_seconds * batch + 1e-9)), _FEWEST), _MOST)
+    # The largest is the 99th percentile, so that a limit on that holds for long inputs too.
+    shares = [*((np.arange(count - 1) + 0.5) / count), 0.99]
+    shares = shares if _size(batches[0]) < _size(batches[-1]) else [0]
+    folder.mkdir()
+    write_cases(folder, [Case(batches[int(share * len(batches))], {}) for share in shares])
+
+
+def _size(tensors: Tensors) -> int:
+    return sum(value.size for value in tensors.values())
