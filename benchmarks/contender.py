@@ -51,10 +51,10 @@ def write_plain_export(checkpoint: str, inputs: dict[str, Any], path: Path) -> N
 
 def prepare(kind: str, model: str, first: dict[str, Any], threads: int) -> Callable[[Any], Any]:
     """A function from a batch to its scores."""
-    if kind.startswith("toolkit"):
+    if kind == "toolkit":
         import toolkit
 
-        loaded = toolkit.load(model, threads=threads, backend=kind.partition(":")[2] or None)
+        loaded = toolkit.load(model, threads=threads)
         return lambda inputs: loaded.infer(inputs)["logits"]
     if kind == "onnxruntime":
         import onnxruntime

@@ -30,9 +30,12 @@ class Side:
     model: Path
 
     def command(self, inputs: Path, last: object = THREADS) -> list[str]:
-        build = {"torch": "torch", "export": "torch", "openvino": "openvino"}.get(self.kind)
-        python = ready_environment(BACKENDS[build]).python if build else sys.executable
-        return [str(part) for part in (python, CONTENDER, self.kind, self.model, inputs, last)]
+        """Every side has its runtime in its own process, as toolkit has in an image."""
+        kind, _, backend = self.kind.partition(":")
+        build = {"torch": "torch", "export": "torch", "openvino": "openvino"}.get(kind)
+        python = [ready_environment(BACKENDS[build]).python if build else sys.executable]
+        python += ["-m", "toolkit", "exec", "--backend", backend, "--", "python"] if backend else []
+        return [str(part) for part in (*python, CONTENDER, kind, self.model, inputs, last)]
 
     def answers(self, inputs: Path) -> list[int]:
         done = subprocess.run(

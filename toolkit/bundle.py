@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
+    FiniteFloat,
     JsonValue,
     PositiveFloat,
     PositiveInt,
@@ -33,7 +34,7 @@ VARIANTS = ("float", "bf16", "int8", "pruned", "pruned-int8")
 MODEL_FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
-_Rgb = tuple[float, float, float]
+_Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 
 
 class Record(BaseModel):
@@ -61,7 +62,7 @@ class ImageRecipe(Record):
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
     crop: tuple[PositiveInt, PositiveInt] | None
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-    scale: float
+    scale: FiniteFloat
     mean: _Rgb
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 

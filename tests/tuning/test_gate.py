@@ -56,5 +56,10 @@ def test_the_second_try_is_on_the_mark_and_leaves_places_to_fall_back_to(limit, 
     assert len(tried) <= 5
 
 
+def test_a_last_try_aims_lower():
+    ladder = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    assert 0 < ladder.cautious().next_ratio({}) < ladder.next_ratio({})
+
+
 def test_when_nothing_passes_the_unpruned_model_is_tried_last():
     assert list(climb(-1, 300))[-1] == 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from toolkit.tuning.gate import Gate, usual_drop
 
@@ -40,6 +40,10 @@ class Ladder:
         spares = [round(best - STEP * steps, 2) for steps in _SPARE_STEPS]
         untried = [ratio for ratio in spares if ratio in self.ratios and ratio not in tried]
         return next(iter(untried + between[:1]), None)
+
+    def cautious(self) -> "Ladder":
+        """For a last try, with nothing to fall back to: it aims at half of what may be lost."""
+        return replace(self, gate=replace(self.gate, max_drop=self.gate.max_drop / 2))
 
     def _is_likely(self, ratio: float, tried: Mapping[float, Rung]) -> bool:
         changed = math.hypot(self.floor, self._slope(tried) * math.sqrt(self.harm(ratio)))

@@ -42,7 +42,7 @@ def paced(bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budg
     key = ["pace", bundle.checksum, parts.search.digest, machine_kind(machine)]
     (nanoseconds, flops), _ = remembered(key, 2, measure)
     size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
-    halvings = round(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
+    halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
     calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
     cut = replace(
         parts, search=parts.search[:size], confirm=parts.confirm[:size], calibration=calibration

@@ -10,7 +10,7 @@ from toolkit.errors import ToolkitError
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration
 from toolkit.optimize.quantize import target_for
-from toolkit.runners.deadline import seconds_left
+from toolkit.runners.deadline import OutOfTime, seconds_left
 from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
 from toolkit.tuning.trials import Judge, Trial
 from toolkit.zoo import making
@@ -73,12 +73,15 @@ class Search:
         assert floats
         floor = plain.search.changed if plain.search else 0
         ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline)
+        began = time.monotonic()
         try:
             survey = making.surveyed(self._base, self._calibration)
         except ToolkitError as error:
             self._add(Trial("pruned", refusal=error.message))
             progress.warn(f"{error.message} Tuning goes on without pruning.")
             return ladder
+        # Until one has been timed, this is the best guess at what a fit takes.
+        self._fit_seconds = time.monotonic() - began
         return replace(ladder, ratios=ratios_up_to(survey.max_ratio), harm=cache(survey.harm))
 
     def _climb(self, ladder: Ladder, recipe: str | None) -> bool:
@@ -86,7 +89,10 @@ class Search:
         tried: dict[float, Rung] = {}
         while (ratio := ladder.next_ratio(tried)) is not None:
             if seconds_left() < 0.8 * self._fit_seconds:
-                break
+                raise OutOfTime
+            is_last = seconds_left() < 2.2 * self._fit_seconds
+            if is_last and not any(rung.passed for rung in tried.values()):
+                ratio = ladder.cautious().next_ratio(tried) or ladder.ratios[0]
             variant = "-".join(["pruned"] * bool(ratio) + ["int8"] * bool(recipe))
             trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
             target = self._target if recipe else None

@@ -51,6 +51,7 @@ class _Run:
     gate: Gate
     chosen: Timing
     timings: Mapping[Setting, Timing]
+    is_cut_short: bool = False
 
 
 @using_home()
@@ -199,9 +200,13 @@ def _work(
         if trial.variant == "float" and trial.bundle.info.format == "onnx" and run.gate.can_pass:
             confirming = pace.sample_seconds * len(run.parts.confirm)
             last_steps = 20 + (0.1 if goal.name == "latency" else 0.2) * budget + confirming
-            with suppress(OutOfTime), within(max(seconds_left() - last_steps, seconds_left() / 2)):
-                judge.prepare(trial)
-                Search(run.trials, judge, run.parts.calibration, (runner.machine, target)).run()
+            search = Search(run.trials, judge, run.parts.calibration, (runner.machine, target))
+            try:
+                with within(max(seconds_left() - last_steps, seconds_left() / 2)):
+                    judge.prepare(trial)
+                    search.run()
+            except OutOfTime:
+                run.is_cut_short = True
         examples = run.parts.search.examples
         track = Track(run.chosen.setting, runner, examples, pace.sample_seconds, Path(folder))
         run.timings = track.timings
@@ -226,6 +231,8 @@ def _notes(
         yield "The data has no labels, so the drop is the share of answers unlike float's."
     if run.chosen.speedup is None:
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
+    elif run.is_cut_short:
+        yield "The budget ended the search. The same command again would take it further."
     if is_elsewhere:
         yield f"The timings are from elsewhere: from this machine, not from {target.name}."
 
