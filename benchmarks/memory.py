@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 from harness import heading, interleave, report
@@ -25,10 +26,10 @@ from toolkit.data import read_photos
 FEW, MANY = 50, 500
 
 
-def peak_bytes(*arguments: object, every: float = 0.02) -> float:
+def peak_bytes(*arguments: object, every: float = 0.02, log: Any = subprocess.DEVNULL) -> float:
     command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
     peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with psutil.Popen(command, stdout=log, stderr=log) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]

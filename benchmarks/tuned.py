@@ -120,9 +120,9 @@ class Case:
                     stream.writelines(f"{path} {label}\n" for path, label in rows)
             options = ["--data", given, "--calibration", self.calibration, "--max-drop", max_drop]
             began = time.monotonic()
-            peak = peak_bytes(
-                "tune", self.name, *options, "--budget", "15m", "--output", folder, every=0.5
-            )
+            options += ["--budget", "15m", "--output", folder]
+            with self.file("tune.log").open("w") as log:
+                peak = peak_bytes("tune", self.name, *options, every=0.5, log=log)
             (folder / "cost.json").write_text(json.dumps([peak, time.monotonic() - began]))
         bundle, (peak, seconds) = (
             open_bundle(folder),

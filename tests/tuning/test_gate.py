@@ -49,11 +49,11 @@ def climb(limit, slope):
 
 
 @pytest.mark.parametrize(("limit", "slope"), [(0.6, 13), (0.25, 45), (0.85, 4)])
-def test_the_second_try_is_on_the_mark_and_leaves_places_to_fall_back_to(limit, slope):
+def test_a_few_tries_find_the_mark_and_leave_places_to_fall_back_to(limit, slope):
     tried = climb(limit, slope)
-    assert limit in list(tried)[:2]
+    assert limit in list(tried)[:3]
     assert len([ratio for ratio in tried if ratio < limit]) >= 2
-    assert len(tried) <= 5
+    assert len(tried) <= 6
 
 
 def test_a_last_try_aims_lower():

@@ -9,6 +9,8 @@ from toolkit.tuning.gate import Gate, usual_drop
 STEP = 0.05
 # Before any is measured: the points of answers that change, for each unit of the root of the harm.
 _USUAL_SLOPE = 13.0
+# That guess counts as much as this many changed answers.
+_PRIOR_CHANGES = 8
 # Below the best, as places to fall back to if that fails to be confirmed.
 _SPARE_STEPS = (1, 3)
 
@@ -50,9 +52,11 @@ class Ladder:
         return self.gate.outlook(usual_drop(changed, self.wrong), changed) <= self.gate.max_drop
 
     def _slope(self, tried: Mapping[float, Rung]) -> float:
-        roots = sum(math.sqrt(self.harm(ratio)) for ratio in tried)
+        """The usual one, corrected as far as the changed answers counted so far can bear."""
+        usual = sum(_USUAL_SLOPE * math.sqrt(self.harm(ratio)) for ratio in tried)
         added = (max(rung.changed**2 - self.floor**2, 0) for ratio, rung in tried.items() if ratio)
-        return sum(map(math.sqrt, added)) / roots if roots else _USUAL_SLOPE
+        prior = 100 * _PRIOR_CHANGES / self.gate.samples
+        return _USUAL_SLOPE * (sum(map(math.sqrt, added)) + prior) / (usual + prior)
 
 
 def ratios_up_to(limit: float) -> list[float]:
