@@ -153,3 +153,16 @@ def test_a_model_with_nothing_to_cut_is_named(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.ones((20, 32), np.float32))
     with pytest.raises(InputError, match=r"linear \(made of .*MatMul\) cannot be pruned"):
         toolkit.get(path, variant="pruned", calibration=tmp_path / "x.npz")
+
+
+def test_keys_and_values_lose_their_biases_and_the_gains_after_attention_fold_away(twins):
+    got = get_twins(twins, variant="int8", recipe="static")
+    graph = Graph(onnx.load(got.model_file))
+    for node in (node for node in graph.nodes if node.op_type == "Attention"):
+        assert [graph.producers[name].op_type for name in node.input[:3]] == [
+            "Add",
+            "MatMul",
+            "MatMul",
+        ]
+        assert graph.only_reader(node.output[0]).op_type == "QuantizeLinear"
+    assert error_of(got, twins.model, TEXTS) < 0.05

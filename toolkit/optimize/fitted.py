@@ -22,6 +22,7 @@ from toolkit.optimize.refit import Int8, refit
 from toolkit.optimize.shrink import Cut, shrink
 from toolkit.optimize.static import hold_activations, hold_product_inputs, store_weights
 from toolkit.optimize.subject import Subject
+from toolkit.optimize.trim import drop_zero_biases, fold_gains
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ def _fitted(subject: Subject, change: Change) -> tuple[onnx.ModelProto, dict[str
         grids |= hold_product_inputs(model, but=sensitive_inputs(subject))
     int8 = Int8(weight_bits(target), grids) if target else None
     refit(subject, Graph(model), kept, int8)
+    fold_gains(
+        model,
+        [name for name, grid in grids.items() if grid.has_gains],
+        int8.rounded if int8 else {},
+    )
+    drop_zero_biases(model)
     if int8:
         fixed = store_weights(model, int8.bits, int8.rounded)
         scales = in_words(bundle, fixed, quantize_products(model, int8.bits, int8.rounded))

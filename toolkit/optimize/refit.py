@@ -21,6 +21,7 @@ from toolkit.optimize.products import evened, extremes
 from toolkit.optimize.static import Grid, input_scale, min_scales
 from toolkit.optimize.streams import Stream
 from toolkit.optimize.subject import Subject
+from toolkit.optimize.trim import needless_biases
 from toolkit.optimize.weights import Rounded, round_compensating
 
 # The operations to spend on passing samples through the model, and on those that set ranges.
@@ -64,6 +65,7 @@ class _Fitter:
         self._dense, self._changed = Stream(subject.graph, inputs), Stream(graph, inputs)
         self._originals = {layer.result: layer for layer in find_layers(subject.graph)}
         self._unfitted = {layer.node.output[0] for layer in find_layers(graph)}
+        self._unbiased = needless_biases(subject.graph)
         self._random = np.random.default_rng(0)
         self._range_samples = subject.affordable(_RANGE_FLOPS)
 
@@ -92,7 +94,9 @@ class _Fitter:
             integers, scales = round_compensating(matrix, moments.damped(1e-2), int8.bits, floor)
             int8.rounded[layer.weights] = integers, scales
             matrix = integers * scales[:, None]
-        layer.write(graph, matrix, moments.offsets_for(matrix))
+        layer.write(
+            graph, matrix, moments.offsets_for(matrix) * (layer.result not in self._unbiased)
+        )
         self._unfitted.remove(layer.node.output[0])
 
     def _gather(self, layer: Layer) -> Moments:

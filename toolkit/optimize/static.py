@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto
 
-from toolkit.optimize.graph import Graph, attribute, is_op
+from toolkit.optimize.graph import Graph, attribute
 from toolkit.optimize.layers import find_layers
 from toolkit.optimize.per_row import is_int8_product
 from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
@@ -142,15 +142,8 @@ def input_scale(graph: Graph, node: NodeProto) -> np.float32 | None:
     source = graph.producers.get(node.input[0])
     if not source or source.op_type != "DequantizeLinear":
         return None
-    is_int8 = _is_int8_conv(graph, node) or (
-        is_int8_product(graph, node) and _is_evened(graph, source)
-    )
+    is_int8 = _is_int8_conv(graph, node) or is_int8_product(graph, node)
     return np.float32(graph.constant(source.input[1]).item()) if is_int8 else None
-
-
-def _is_evened(graph: Graph, dequantize: NodeProto) -> bool:
-    held = graph.producers[dequantize.input[0]].input[0]
-    return is_op(graph.producers.get(held), "Mul")
 
 
 def min_scales(bias: NDArray[Any], scale: np.float32) -> NDArray[Any]:

@@ -17,8 +17,11 @@ def choose(trials: Sequence[Trial], judge: Judge, track: Track, goal: Goal) -> T
     base = trials[0]
     scored = [trial for trial in reversed(trials[1:]) if trial.search]
     passed = sorted((t for t in scored if not t.refusal), key=lambda t: -(t.prune or 0))
-    with suppress(OutOfTime), within(0.4 * seconds_left()):
-        track.time_trials([*passed, base], judge.backends)
+    for backend in judge.backends:
+        # The first backend's timings decide between int8 and float, so they may take longer.
+        share = 0.3 if track.of(base) else 0.7
+        with suppress(OutOfTime), within(share * seconds_left()):
+            track.time_trials([*passed, base], backend)
 
     def speed(trial: Trial) -> float:
         return max((timing.speed for timing in track.of(trial)), default=0)
@@ -52,7 +55,7 @@ def choose(trials: Sequence[Trial], judge: Judge, track: Track, goal: Goal) -> T
 
     # Those that the search refused are timed for the frontier only.
     with suppress(OutOfTime):
-        track.time_trials([t for t in scored if t not in passed], [best.setting.backend])
+        track.time_trials([t for t in scored if t not in passed], best.setting.backend)
     return best
 
 

@@ -31,7 +31,7 @@ def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
     info = bundle.info.model_copy(
         update={"tuning": tuning, "accuracy": accuracy or bundle.info.accuracy}
     )
-    if accuracy:
+    if accuracy and result.metric != "agreement":
         record_accuracy(bundle, accuracy)
     if output:
         write_output(Bundle(bundle.path, info), output)

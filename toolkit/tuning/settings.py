@@ -91,15 +91,9 @@ class Track:
     def of(self, trial: Trial) -> list[Timing]:
         return [t for setting, t in self.timings.items() if setting.trial is trial and t.speedup]
 
-    def time_trials(self, trials: Sequence[Trial], backends: Sequence[Backend]) -> None:
-        self._time(
-            [
-                replace(self._reference, trial=trial, backend=backend)
-                for trial in trials
-                for backend in backends
-                if trial.variant in backend.variants
-            ]
-        )
+    def time_trials(self, trials: Sequence[Trial], backend: Backend) -> None:
+        runnable = (trial for trial in trials if trial.variant in backend.variants)
+        self._time([replace(self._reference, trial=t, backend=backend) for t in runnable])
 
     def explore(self, trial: Trial, goal: Goal) -> None:
         """Batches grow for as long as that pays and keeps within the limit."""

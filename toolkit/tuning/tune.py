@@ -232,7 +232,7 @@ def _notes(
     if run.chosen.speedup is None:
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
     elif run.is_cut_short:
-        yield "The budget ended the search. The same command again would take it further."
+        yield "The budget ended the search. Run it again to go on, or raise --budget."
     if is_elsewhere:
         yield f"The timings are from elsewhere: from this machine, not from {target.name}."
 
