@@ -23,7 +23,7 @@ from harness import heading, interleave, report
 import toolkit
 from toolkit.data import read_photos
 
-FEW, MANY = 50, 500
+FEW, MANY = 25, 250
 
 
 def peak_bytes(*arguments: object, every: float = 0.02, log: Any = subprocess.DEVNULL) -> float:

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,9 @@ import toolkit
 from tests import models, redundant
 from toolkit.backends import BACKENDS
 from toolkit.runners.ready import ready_environment
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
