@@ -14,7 +14,7 @@ from toolkit import progress
 from toolkit.optimize.calibration import range_of
 from toolkit.optimize.graph import Graph
 from toolkit.optimize.groups import residual_of
-from toolkit.optimize.layers import Indices, Layer, find_layers
+from toolkit.optimize.layers import Floats, Indices, Layer, find_layers
 from toolkit.optimize.moments import Moments
 from toolkit.optimize.per_row import is_int8_product
 from toolkit.optimize.products import evened, extremes
@@ -27,6 +27,8 @@ from toolkit.optimize.weights import Rounded, round_compensating
 # The operations to spend on passing samples through the model, and on those that set ranges.
 _FLOPS, _RANGE_FLOPS = 6e12, 1.2e12
 _ROWS_PER_COLUMN, _MIN_ROWS = 16, 16384
+# Times the median error of a row.
+_OUTSIZE = 2
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class _Fitter:
         draw = subject.draw(original, rows_wanted, self._samples, subject.affordable(_FLOPS))
         self._samples, moments = draw.samples, Moments()
         target, residual = self._aim(original)
+        matrix, offsets = layer.matrix(self._graph), layer.offsets(self._graph)
         for dense, changed in zip(
             self._dense.read([target], draw.samples),
             self._changed.read([layer.source, *residual], draw.samples),
@@ -115,8 +118,22 @@ class _Fitter:
             wanted = wanted[:, self._kept[layer.result]] if layer.result in self._kept else wanted
             for name in residual:
                 wanted -= layer.result_rows(changed[name], rows)
-            moments.add(layer.source_rows(changed[layer.source], rows), wanted)
+            inputs = layer.source_rows(changed[layer.source], rows)
+            if not layer.is_conv and len(rows):
+                usual = self._thinned(wanted - inputs @ matrix.T - offsets)
+                inputs, wanted = inputs[usual], wanted[usual]
+            moments.add(inputs, wanted)
         return moments.finish()
+
+    def _thinned(self, errors: Floats) -> Indices:
+        """The rows to fit to: of those with outsize errors, too few to outweigh the others.
+
+        A transformer parks huge values on a few tokens, and a small change moves them to others.
+        Least squares would spoil every other row to chase them.
+        """
+        sizes = np.einsum("ij,ij->i", errors, errors)
+        draws = self._random.random(len(sizes))
+        return np.flatnonzero(~(draws * sizes > _OUTSIZE**2 * np.median(sizes)))
 
     def _aim(self, original: Layer) -> tuple[str, list[str]]:
         """The float tensor to match, and what the changed model adds to the layer to make it."""

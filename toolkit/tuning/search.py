@@ -17,6 +17,8 @@ from toolkit.zoo import making
 
 # Enough for the plain recipe's ranges.
 _RANGE_SAMPLES = 128
+# Below this, pruning gains about as much as fixed scales do, so with few tries those come first.
+_MODEST_RATIO = 0.3
 
 
 def int8_target(here: Machine, target: Machine) -> Target:
@@ -90,8 +92,10 @@ class Search:
         while (ratio := ladder.next_ratio(tried)) is not None:
             if seconds_left() < 0.8 * self._fit_seconds:
                 raise OutOfTime
-            is_last = seconds_left() < 2.2 * self._fit_seconds
-            if is_last and not any(rung.passed for rung in tried.values()):
+            fits_left = seconds_left() / max(self._fit_seconds, 1e-9)
+            if fits_left < 4 and recipe == "static" and not tried and ratio < _MODEST_RATIO:
+                ratio = 0.0
+            elif fits_left < 2.2 and not any(rung.passed for rung in tried.values()):
                 ratio = ladder.cautious().next_ratio(tried) or ladder.ratios[0]
             variant = "-".join(["pruned"] * bool(ratio) + ["int8"] * bool(recipe))
             trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
