@@ -18,7 +18,7 @@ from toolkit.measure.timing import timed_turn
 def mean_seconds(call: Callable[[], object]) -> float:
     """The mean, as a quota makes some calls wait and leaves the others alone."""
     time.sleep(0.1)
-    latencies, elapsed = timed_turn(call, 1.5)
+    latencies, elapsed = timed_turn(call, 0.6)
     return elapsed / len(latencies)
 
 
@@ -32,7 +32,7 @@ def main() -> bool:
         "copy": partial(copy.infer, inputs),
         "default": partial(default.run, None, inputs),
     }
-    times = interleave({name: partial(mean_seconds, call) for name, call in calls.items()}, 10)
+    times = interleave({name: partial(mean_seconds, call) for name, call in calls.items()}, 16)
     print("  " + ", ".join(f"{n} {1000 * statistics.median(t):.1f} ms" for n, t in times.items()))
     met = report(
         "speed against a default session", times["default"], times["toolkit"], at_least=1.25

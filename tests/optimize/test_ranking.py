@@ -7,6 +7,7 @@ from toolkit.optimize.groups import Group
 from toolkit.optimize.layers import Layer
 from toolkit.optimize.moments import Moments
 from toolkit.optimize.ranking import eliminate
+from toolkit.optimize.refit import thinned
 from toolkit.optimize.weights import round_compensating, round_weights
 
 RANDOM = np.random.default_rng(0)
@@ -50,6 +51,15 @@ def test_compensated_rounding_errs_less_on_such_inputs(moments):
 
     compensated = error(round_compensating(MATRIX, moments.damped(), 7))
     assert compensated < 0.7 * error(round_weights(MATRIX, 7))
+
+
+def test_rows_with_outsize_errors_are_thinned_and_the_usual_ones_stay():
+    errors = np.random.default_rng(1).normal(0, 1, (1000, 64))
+    errors[:50] *= 40
+    kept = thinned(errors, np.random.default_rng(2))
+    assert set(range(50, 1000)) <= set(kept)
+    assert (kept < 50).sum() <= 2
+    assert len(thinned(np.zeros((9, 4)), RANDOM)) == 9
 
 
 def test_the_cut_falls_where_error_is_least_for_the_time_saved():

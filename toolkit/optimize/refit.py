@@ -120,20 +120,10 @@ class _Fitter:
                 wanted -= layer.result_rows(changed[name], rows)
             inputs = layer.source_rows(changed[layer.source], rows)
             if not layer.is_conv and len(rows):
-                usual = self._thinned(wanted - inputs @ matrix.T - offsets)
+                usual = thinned(wanted - inputs @ matrix.T - offsets, self._random)
                 inputs, wanted = inputs[usual], wanted[usual]
             moments.add(inputs, wanted)
         return moments.finish()
-
-    def _thinned(self, errors: Floats) -> Indices:
-        """The rows to fit to: of those with outsize errors, too few to outweigh the others.
-
-        A transformer parks huge values on a few tokens, and a small change moves them to others.
-        Least squares would spoil every other row to chase them.
-        """
-        sizes = np.einsum("ij,ij->i", errors, errors)
-        draws = self._random.random(len(sizes))
-        return np.flatnonzero(~(draws * sizes > _OUTSIZE**2 * np.median(sizes)))
 
     def _aim(self, original: Layer) -> tuple[str, list[str]]:
         """The float tensor to match, and what the changed model adds to the layer to make it."""
@@ -144,3 +134,14 @@ class _Fitter:
             if all(n.output[0] not in self._unfitted for n in self._graph.between((), [other])):
                 return total, [other]
         return original.result, []
+
+
+def thinned(errors: Floats, random: np.random.Generator) -> Indices:
+    """The rows to fit to: of those with outsize errors, too few to outweigh the others.
+
+    A transformer parks huge values on a few tokens, and a small change moves them to others.
+    Least squares would spoil every other row to chase them.
+    """
+    sizes = np.einsum("ij,ij->i", errors, errors)
+    draws = random.random(len(sizes))
+    return np.flatnonzero(~(draws * sizes > _OUTSIZE**2 * np.median(sizes)))
