@@ -90,7 +90,8 @@ def test_the_replay_tells_a_sound_distilbert_from_one_that_overflows(tmp_path, s
     plain, ours = (toolkit.get("distilbert-sst2", variant=v).bundle for v in ("float", "int8"))
     theirs = tmp_path / "bundle" / "model.onnx"
     ours.copy_files(theirs.parent)
-    quantize_dynamic(onnx.load(plain.model_path), theirs, per_channel=True, reduce_range=seven_bits)
+    options = {"op_types_to_quantize": ["MatMul"], "reduce_range": seven_bits}
+    quantize_dynamic(onnx.load(plain.model_path), theirs, per_channel=True, **options)
     for model in (seal(theirs.parent, ours.info).path, theirs):
         if seven_bits:
             assert toolkit.load(model).variant == "int8"

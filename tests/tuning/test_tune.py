@@ -51,7 +51,7 @@ def test_it_resumes_from_finished_trials(tuned):
 
 def test_pruning_is_tried_up_to_where_it_hurts(tuned):
     pruned = [row for row in tuned["candidates"] if row["prune"]]
-    assert any(row["prune"] >= 0.4 and row["search"]["agreement"] > 95 for row in pruned)
+    assert any(row["prune"] >= 0.4 and row["expected_drop"] <= 3 for row in pruned)
     chosen = tuned["chosen"]
     for row in tuned["candidates"]:
         if row["speedup"] and row["speedup"]["value"] > chosen["speedup"]["value"]:
