@@ -265,6 +265,11 @@ def variant_named(name: str) -> str:
     return name
 
 
+def variant_that_is(*, pruned: object, int8: object) -> str:
+    """The name of a changed variant. At least one of the two is true."""
+    return "-".join(["pruned"] * bool(pruned) + ["int8"] * bool(int8))
+
+
 def write_labels(folder: Path, labels: tuple[str, ...]) -> None:
     write_atomically(folder / LABELS_FILE, json.dumps(labels, indent=0, ensure_ascii=False))
 

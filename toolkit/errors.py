@@ -85,6 +85,10 @@ def first_words(error: BaseException) -> str:
     return text if len(text) <= 400 else f"{text[:400]} ..."
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A hint that names the nearest of `choices`, or else lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from toolkit.errors import InputError
+from toolkit.errors import InputError, plural
 from toolkit.hardware.machine import Machine
 
 
@@ -82,14 +82,10 @@ def _check_request(machine: Machine, threads: int | None, instances: int | str) 
     needed = count * (threads or 1)
     if machine.usable_cpus and needed > machine.usable_cpus:
         raise InputError(
-            f"{_plural(count, 'instance')} of {_plural(threads or 1, 'thread')} would take "
+            f"{plural(count, 'instance')} of {plural(threads or 1, 'thread')} would take "
             f"{needed} CPUs, and this machine has {machine.usable_cpus} usable.",
             "Ask for fewer threads or instances. `toolkit detect` shows the limits.",
         )
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _cores(machine: Machine) -> list[_Core]:
@@ -157,7 +153,7 @@ def _place(machine: Machine, cores: list[_Core], instances: int, threads: int) -
     slots = next((slots[:instances] for slots in choices if len(slots) >= instances), None)
     if slots is None:
         if instances * threads > len(cores):
-            why = f"{instances * threads} threads exceed {_plural(len(cores), 'physical core')}"
+            why = f"{instances * threads} threads exceed {plural(len(cores), 'physical core')}"
         else:
             why = f"an instance of {threads} threads would cross NUMA nodes"
         return Layout(instances, threads, None, f"Not pinned: {why}.")

@@ -21,7 +21,7 @@ def keep_first_token(model: onnx.ModelProto, inputs: Tensors) -> int:
     if not any(_picks_first(graph, node) for node in graph.nodes):
         return 0
     shapes = shapes_in(graph, inputs)
-    narrowed = first_token_only(graph, shapes)
+    narrowed = _first_token_only(graph, shapes)
     wide = {name for name in narrowed if shapes[name][1] > 1}
     products = sum(n.op_type == "MatMul" and n.output[0] in wide for n in graph.nodes)
     if not products:
@@ -42,7 +42,7 @@ def keep_first_token(model: onnx.ModelProto, inputs: Tensors) -> int:
     return products
 
 
-def first_token_only(graph: Graph, shapes: Shapes) -> set[str]:
+def _first_token_only(graph: Graph, shapes: Shapes) -> set[str]:
     """The tensors that could be computed for the first token alone."""
     narrowed: set[str] = set()
 

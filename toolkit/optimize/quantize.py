@@ -9,15 +9,15 @@ import onnx
 from toolkit import progress
 from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.reference import deviation, read_cases
-from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal
-from toolkit.errors import InputError
+from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal, variant_that_is
+from toolkit.errors import InputError, plural
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration, measure_ranges
 from toolkit.optimize.import_onnx import record_references
 from toolkit.optimize.onnx_files import read_model
 from toolkit.optimize.per_row import quantize_products
 from toolkit.optimize.static import Ranges, quantize_convolutions, tensors_to_calibrate
-from toolkit.optimize.streamline import plural, simplified
+from toolkit.optimize.streamline import simplified
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
 RECIPE_VERSION = 2
@@ -87,7 +87,7 @@ def in_words(bundle: Bundle, fixed: int, per_row: int) -> str:
 def derive(bundle: Bundle, folder: Path, model: onnx.ModelProto, **changes: Any) -> Bundle:
     """A Bundle in `folder` of this changed form of `bundle`'s model."""
     info = bundle.info.model_copy(update=changes)
-    variant = "-".join(["pruned"] * bool(info.pruning) + ["int8"] * bool(info.quantization))
+    variant = variant_that_is(pruned=info.pruning, int8=info.quantization)
     draft = Bundle(folder, bundle.changed_to(variant).model_copy(update=changes))
     bundle.copy_files(folder, skip=(info.model_file, REFERENCE_FILE))
     draft.model_path.write_bytes(model.SerializeToString())

@@ -12,6 +12,7 @@ from toolkit.backends import Settings
 from toolkit.backends.onnxruntime import open_session, session_options
 from toolkit.backends.reference import Case, read_cases, replay
 from toolkit.bundle import Bundle, seal
+from toolkit.errors import plural
 from toolkit.hardware import default_threads, detect
 from toolkit.optimize import attention
 from toolkit.optimize.first_token import keep_first_token
@@ -56,10 +57,6 @@ def with_savings(
             if savings and replay(session, cases) <= _TOLERANCE:
                 return trial, savings
     return model, []
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
 def simplified(model: onnx.ModelProto, min_opset: int = 0) -> onnx.ModelProto:

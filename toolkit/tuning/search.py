@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from toolkit import progress
-from toolkit.bundle import Bundle, Target
+from toolkit.bundle import Bundle, Target, variant_that_is
 from toolkit.errors import ToolkitError
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration
@@ -97,7 +97,7 @@ class Search:
                 ratio = 0.0
             elif fits_left < 2.2 and not any(rung.passed for rung in tried.values()):
                 ratio = ladder.cautious().next_ratio(tried) or ladder.ratios[0]
-            variant = "-".join(["pruned"] * bool(ratio) + ["int8"] * bool(recipe))
+            variant = variant_that_is(pruned=ratio, int8=recipe)
             trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
             target = self._target if recipe else None
             change = self._base, self._calibration, ratio, target, recipe == "static"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from toolkit.backends import BACKENDS
-from toolkit.bundle import Bundle, Target, seal
+from toolkit.bundle import Bundle, Target, seal, variant_that_is
 from toolkit.files import home, locked, value_digest, write_atomically
 from toolkit.hardware import Machine
 from toolkit.runners.ready import run_job
@@ -70,8 +70,7 @@ def fitted(
     with making_models():
         from toolkit.optimize.fitted import Change, fit
 
-    variant = "-".join(["pruned"] * bool(ratio) + ["int8"] * bool(target))
-    label = f"{bundle.info.name} {variant}"
+    label = f"{bundle.info.name} {variant_that_is(pruned=ratio, int8=target)}"
 
     def make(folder: Path) -> Bundle:
         cuts = surveyed(bundle, calibration).cuts(ratio) if ratio else {}
