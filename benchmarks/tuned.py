@@ -27,13 +27,12 @@ import toolkit
 from toolkit.backends import Settings
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import Bundle, open_bundle
-from toolkit.data import Columns, class_indices
+from toolkit.data import Columns
 from toolkit.measure.timing import repeat, timing_inputs
 from toolkit.optimize.costs import count_flops
 from toolkit.optimize.graph import Graph
 from toolkit.optimize.parts import shapes_in
 from toolkit.tasks import task_of
-from toolkit.tasks.classify import class_count
 from toolkit.tuning.gate import Score, score
 
 HERE = Path(__file__).parent
@@ -63,7 +62,7 @@ class Case:
             examples.take(sorted(rows)) for rows in (order[:half], order[half:])
         )
         self.inputs = save_batches(self.file("unseen.npz"), self.task.singly(self.unseen))
-        self.labels = class_indices(self.unseen, self.float.labels(), class_count(self.float), None)
+        self.labels = self.task.expected(self.unseen, None)
 
     def file(self, name: str) -> Path:
         return self.work / f"{self.name}-{name}"
@@ -78,7 +77,8 @@ class Case:
         return json.loads(file.read_text())
 
     def scored(self, label: str, answers: list[int]) -> Score:
-        found = score(answers, self.kept_answers("float", self.plain), self.labels)
+        floats = self.kept_answers("float", self.plain)
+        found = score(self.task, [[a] for a in answers], [[a] for a in floats], self.labels)
         print(
             f"  {label:<26}{found.baseline:.1f} -> {found.value:.1f} on {found.samples}, drop "
             f"{found.drop.value:.2f} ({found.drop.low:.2f} to {found.drop.high:.2f}), agreement "
@@ -136,7 +136,7 @@ class Case:
         for row in bundle.info.tuning.evidence["candidates"]:
             if row["frontier"] or row["status"] == "chosen":
                 print(
-                    f"  {row['name']:<26}{row['backend']:<13}"
+                    f"  {row['name']:<40}{row['backend']:<13}"
                     f"{row['speedup']['value']:5.2f}x float, "
                     f"agreement {row['search']['agreement']:.1f}, {row['status']}"
                 )

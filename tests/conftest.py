@@ -4,13 +4,14 @@ import signal
 import socket
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import toolkit
-from tests import models, redundant
+from tests import models, redundant, reference
 from toolkit.backends import BACKENDS
 from toolkit.runners.ready import ready_environment
 
@@ -130,3 +131,27 @@ def closed_port():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield held.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def older(session_home):
+    """A folder with transformers 4, sentence-transformers and seqeval, for the torch build."""
+    return reference.install_older(session_home / "older")
+
+
+@pytest.fixture
+def as_transformers(in_torch, tmp_path, request):
+    """Make the same calls of toolkit's pipeline and of transformers', and compare the results."""
+
+    def compare(task, model, calls, **options):
+        checkpoint = reference.checkpoint_of(model) if isinstance(model, str) else model
+        older = request.getfixturevalue("older") if task == "question-answering" else None
+        want = reference.their_results(
+            in_torch, tmp_path, task, checkpoint, calls, older, **options
+        )
+        with toolkit.pipeline(task, model, **options) as ours, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* were cut to")
+            reference.assert_alike([ours(*arguments, **named) for arguments, named in calls], want)
+        return want
+
+    return compare

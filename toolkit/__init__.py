@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from toolkit.errors import GateError, InputError, SystemFault, ToolkitError
     from toolkit.hardware import detect
+    from toolkit.inference.loader import batches
     from toolkit.inference.model import load
+    from toolkit.inference.pipelines import pipeline
     from toolkit.measure.bench import bench
     from toolkit.measure.evaluate import evaluate
     from toolkit.runners.setup import setup
@@ -21,6 +23,7 @@ __all__ = [
     "InputError",
     "SystemFault",
     "ToolkitError",
+    "batches",
     "bench",
     "build",
     "detect",
@@ -28,6 +31,7 @@ __all__ = [
     "evaluate",
     "get",
     "load",
+    "pipeline",
     "setup",
     "tune",
 ]
@@ -38,6 +42,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: `toolkit --help` and a worker must not pay for all of them.
 _MODULES = {
+    "batches": "inference.loader",
     "bench": "measure.bench",
     "build": "zoo.images",
     "detect": "hardware",
@@ -45,6 +50,7 @@ _MODULES = {
     "evaluate": "measure.evaluate",
     "get": "zoo.get",
     "load": "inference.model",
+    "pipeline": "inference.pipelines",
     "setup": "runners.setup",
     "tune": "tuning.tune",
 }

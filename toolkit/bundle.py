@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     FiniteFloat,
     JsonValue,
     PositiveFloat,
@@ -79,6 +80,19 @@ class TextRecipe(Record):
     pad_id: int = 0
 
 
+class Pooling(Record):
+    """How tokens' states become a sentence's embedding, as sentence-transformers describes it."""
+
+    modes: tuple[
+        Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"], ...
+    ] = Field(default=("mean",), min_length=1)
+    normalize: bool = False
+    max_length: PositiveInt | None = None
+    lower_case: bool = False
+    # A further step of the model's own, which toolkit cannot take.
+    unsupported: str | None = None
+
+
 class Source(Record):
     name: str
     revision: str | None = None
@@ -114,6 +128,8 @@ class Pruning(Record):
     # What went, in words.
     removed: str
     calibration: str
+    # What is left of the pixels or the tokens, if those were pruned.
+    positions: str | None = None
 
     def __str__(self) -> str:
         flops = f"{self.flops_before / 1e9:.3g} to {self.flops_after / 1e9:.3g} GFLOP"
@@ -180,6 +196,7 @@ class BundleInfo(Record):
     activations: dict[str, Literal["sigmoid", "none"]] = {}
     image: ImageRecipe | None = None
     text: TextRecipe | None = None
+    pooling: Pooling | None = None
     convolutional: bool = False
     # Exact rewrites of the source's graph, in words.
     savings: tuple[str, ...] = ()
@@ -209,6 +226,11 @@ class BundleInfo(Record):
         named = (spec for spec in self.outputs if spec.name == self.output_name)
         scores = (spec for spec in self.outputs if spec.dtype.startswith("float"))
         return next(chain(named, scores, self.outputs))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes in float32. In any other type, one flipped rounding sets off more."""
+        return self.quantization is None and self.variant != "bf16"
 
     @property
     def fixed_batch(self) -> int | None:

@@ -86,7 +86,7 @@ def first_words(error: BaseException) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -135,8 +135,21 @@ def test_folders_missing_files_and_large_files(tmp_path, read, monkeypatch):
     with pytest.raises(InputError, match="does not exist"):
         read_texts(tmp_path / "none.tsv")
     monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 10)
+    assert len(read(CLEAN)) == 2
     with pytest.raises(InputError, match="larger than the limit"):
-        read(CLEAN)
+        read('["one text", "another"]', "whole.json")
+    monkeypatch.setattr(text_files, "MAX_LINE", 10)
+    with pytest.raises(InputError, match="line 2, is longer than the limit"):
+        read("short\n" + "long " * 9, "lines.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("block", [1, 2, 3, 7])
+def test_characters_and_line_endings_may_span_blocks(read, monkeypatch, block, encoding):
+    monkeypatch.setattr(text_files, "_BLOCK", block)
+    examples = read('text,label\r\n"😀\r\né",1\r\r\nb,0\r\x1a'.encode(encoding), "a.csv")
+    assert examples.inputs == ("😀\né", "b")
+    assert examples.label_places["0"].endswith("line 4")
 
 
 def test_named_columns(read):

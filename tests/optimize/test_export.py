@@ -29,7 +29,9 @@ bert = t.BertForSequenceClassification(t.BertConfig(vocab_size=32, **small)).eva
 tokenizer = t.BertTokenizer(vocab={w: i for i, w in enumerate([*words, "[MASK]"])})
 vit = t.ViTForImageClassification(t.ViTConfig(image_size=16, patch_size=8, **small)).eval()
 processor = t.ViTImageProcessorPil(size={"height": 16, "width": 16})
-for name, parts in {"bert": (bert, tokenizer), "vit": (vit, processor)}.items():
+config = t.ViTConfig(image_size=16, patch_size=2, **{**small, "num_hidden_layers": 6})
+deep = t.ViTForImageClassification(config), processor
+for name, parts in {"bert": (bert, tokenizer), "vit": (vit, processor), "deep": deep}.items():
     for part in parts:
         part.save_pretrained(f"{folder}/{name}")
 print(json.dumps({
@@ -138,6 +140,26 @@ def test_an_export_with_scrambled_names_prunes_and_runs_on_both_runtimes(made, t
     for backend in ("onnxruntime", "openvino"):
         with toolkit.load(got, backend=backend) as model:
             assert models.relative_error(model.infer(inputs)["logits"], want) < 0.5
+
+
+def test_a_vision_transformers_alike_tokens_merge_with_no_loss(made, tmp_path):
+    """With no positions and one colour, all the patches are one token many times over."""
+    model = onnx.load(toolkit.get(made[0] / "deep", variant="float").model_file)
+    table = next(t for t in model.graph.initializer if "position" in t.name)
+    table.CopyFrom(onnx.numpy_helper.from_array(np.zeros(table.dims, np.float32), table.name))
+    path = models.save(redundant.scrambled(model), tmp_path / "flat.onnx")
+    got = toolkit.get(path, variant="pruned", prune=0.3, prune_by="positions")
+    assert 0.3 <= got.bundle.info.pruning.ratio < 0.35
+    assert "from 65 to" in got.bundle.info.pruning.removed
+    photos = np.random.default_rng(0).normal(size=(3, 3, 1, 1)) * np.ones((16, 16))
+    photos[1, :, 8:] *= -1
+    inputs = {"pixel_values": photos.astype(np.float32)}
+    for backend in ("onnxruntime", "openvino"):
+        with toolkit.load(got, backend=backend) as loaded:
+            found = loaded.infer(inputs)["logits"]
+        np.testing.assert_allclose(found, models.bare_run(path, inputs), atol=1e-3)
+    with pytest.raises(InputError, match=r"At most \d+% of this model"):
+        toolkit.get(path, variant="pruned", prune=0.9, prune_by="positions")
 
 
 BF16 = """

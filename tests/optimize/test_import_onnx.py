@@ -7,7 +7,7 @@ import toolkit
 from tests import models
 from toolkit.data import Columns
 from toolkit.errors import InputError
-from toolkit.inference.predict import run
+from toolkit.inference import predict
 
 DEFAULTS = {"variant": None, "backend": None, "calibration": None, "columns": Columns()}
 
@@ -63,6 +63,12 @@ def test_a_description_that_does_not_fit_is_refused(colours, description, messag
         toolkit.get(colours.model, **description)
 
 
+def run(model, inputs, top_k, **options):
+    return [
+        own for chunk in predict.run(model, inputs, {"top_k": top_k}, **options) for own in chunk
+    ]
+
+
 def test_labels_must_be_as_many_as_the_classes(colours, words):
     with pytest.raises(InputError, match=r"2 labels.*3 classes"):
         toolkit.get(colours.model, labels=words.description["labels"])
@@ -81,7 +87,9 @@ def test_a_model_that_ends_in_softmax_is_not_given_another(colours, tmp_path):
         run(path, [str(colours.data / "green")] * 2, 3, **colours.description, **DEFAULTS)[-1]
         for path in (models.save(model, tmp_path / "soft.onnx"), colours.model)
     )
-    assert [c.score for c in ours.top] == pytest.approx([c.score for c in plain.top], abs=1e-6)
+    assert [c["score"] for c in ours["top"]] == pytest.approx(
+        [c["score"] for c in plain["top"]], abs=1e-6
+    )
 
 
 def test_a_file_with_whole_batch_scales_is_int8_and_runs_rows_singly(words, tmp_path):
@@ -106,7 +114,7 @@ def with_outputs(tmp_path, nodes, outputs, weights=None, batch="batch"):
 def top_of(path, colours, colour, **options):
     preprocess = colours.description["preprocess"]
     photos = [str(colours.data / colour)]
-    return run(path, photos, 3, preprocess=preprocess, **options, **DEFAULTS)[0].top
+    return run(path, photos, 3, preprocess=preprocess, **options, **DEFAULTS)[0]["top"]
 
 
 def test_each_output_has_its_own_activation(colours, tmp_path):
@@ -120,7 +128,7 @@ def test_each_output_has_its_own_activation(colours, tmp_path):
     want = top_of(colours.model, colours, "blue")[0]
     for name in (None, "scores"):
         got = top_of(bundle, colours, "blue", output_name=name)[0]
-        assert (got.index, got.score) == (2, pytest.approx(want.score))
+        assert (got["index"], got["score"]) == (2, pytest.approx(want["score"]))
     with pytest.raises(InputError, match="not one score for each class"):
         top_of(bundle, colours, "blue", output_name="best_ids")
 
@@ -130,13 +138,13 @@ def test_one_logit_is_two_classes(colours, tmp_path):
     weights = {"greenness": np.array([[-1.0], [1], [-1]])}
     path = with_outputs(tmp_path, nodes, {"logit": ["batch", 1]}, weights)
     red, green = (top_of(path, colours, colour) for colour in ("red", "green"))
-    assert (red[0].index, green[0].index) == (0, 1)
-    assert green[0].score + green[1].score == pytest.approx(1)
+    assert (red[0]["index"], green[0]["index"]) == (0, 1)
+    assert green[0]["score"] + green[1]["score"] == pytest.approx(1)
 
 
 def test_scores_without_a_batch_axis(colours, tmp_path):
     path = with_outputs(tmp_path, [models.node("Squeeze", ["scores"], ["y"])], {"y": [3]}, batch=1)
-    assert top_of(path, colours, "green")[0].index == 1
+    assert top_of(path, colours, "green")[0]["index"] == 1
 
 
 @pytest.mark.parametrize(("shape", "batch"), [([4, 8], 4), (["n", 8], 1), ([8], 1)])

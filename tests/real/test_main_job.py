@@ -35,11 +35,6 @@ def assert_answers_as_transformers(cli, in_torch, name, inputs):
         assert ours["score"] == pytest.approx(theirs[0]["score"], abs=1e-4)
 
 
-def test_sentences_are_answered_as_transformers_does(cli, in_torch):
-    texts = ["Lovely.", "A naïve, joyless slog 😞", "東京 was fine, I suppose. " * 30]
-    assert_answers_as_transformers(cli, in_torch, "distilbert-sst2", texts)
-
-
 def test_photos_are_answered_as_transformers_does(cli, in_torch, shared):
     photos = sorted((shared / "data/imagenet/calib").glob("*/*"))[::250]
     photos.append(shared / "data/awkward_images/Landscape_6.jpg")

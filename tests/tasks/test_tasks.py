@@ -1,12 +1,12 @@
-import logging
-
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 import toolkit
 from tests import models
-from toolkit.data import Columns, Examples
+from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.tasks import task_of
 from toolkit.tasks.image_recipes import NAMED_RECIPES, apply_recipe, recipe_from_config
@@ -52,31 +52,35 @@ def test_a_channels_last_model_gets_its_layout(colours, tmp_path):
     assert toolkit.evaluate(path, colours.data, **colours.description).rows[0].value == 90
 
 
-def test_text_batches_are_grouped_by_length_and_cover_every_row(text_bundle):
-    texts = tuple(" ".join(["good"] * (1 + 7 * row % 10)) for row in range(2000))
-    lengths, padding = {}, 0
-    for rows, inputs in task_of(text_bundle).batches(Examples(text_bundle.path, texts), 8):
+@pytest.mark.parametrize("may_pad", [True, False])
+def test_text_batches_are_grouped_by_length_and_cover_every_row(text_bundle, may_pad):
+    texts = tuple(" ".join(["good"] * (1 + 7 * row % 10)) for row in range(1999))
+    encoder, lengths, padding = task_of(text_bundle).encoder, {}, 0
+    for rows, inputs in encoder.batches(encoder.rows(texts)[0], 8, 640, may_pad):
         lengths |= dict(zip(rows, inputs["attention_mask"].sum(axis=1), strict=True))
         padding += (inputs["input_ids"] == 0).sum()
-    assert [lengths[row] for row in range(2000)] == [len(text.split()) + 2 for text in texts]
-    assert padding < 200
+    assert [lengths[row] for row in range(1999)] == [len(text.split()) + 2 for text in texts]
+    assert padding <= 200 * may_pad
 
 
-def test_a_cut_text_is_warned_of(text_bundle, caplog):
-    bundle = toolkit.get(text_bundle.path, variant="float", max_length=5).bundle
-    examples = Examples(bundle.path, ("good " * 9, "bad"))
-    with caplog.at_level(logging.WARNING):
-        ((_, inputs),) = task_of(bundle).batches(examples, 8)
-    np.testing.assert_array_equal(inputs["input_ids"], [[2, 10, 3, 0, 0], [2, 9, 9, 9, 3]])
-    assert "1 of 2 texts were cut to 5 tokens" in caplog.text
+@settings(deadline=None, max_examples=200)
+@given(st.integers(0, 12), st.integers(0, 12), st.integers(4, 20), st.booleans())
+def test_texts_are_cut_as_the_tokenizer_would(text_bundle, first, second, limit, is_pair):
+    texts, pairs = ["good " * first], ["bad " * second] if is_pair else None
+    reference = models.tokenizer()
+    reference.enable_truncation(limit)
+    want = reference.encode(*texts, *(pairs or ()))
+    (row,), cut = task_of(text_bundle).encoder.rows(texts, pairs, limit)
+    assert (row.ids, bool(cut)) == (want.ids, first + (second + 1) * is_pair + 2 > limit)
 
 
 def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "good").mkdir()
     (tmp_path / "my rows.txt").write_text("one\ntwo\n")
-    given = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
-    found = TextClassification.from_arguments(given, Columns()).inputs
+    arguments = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
+    feed = TextClassification.from_arguments(arguments, Columns())
+    found = tuple(text for chunk in feed.chunks for text in chunk.inputs)
     assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
     for path in ("missing.tsv", "missing/rows.jsonl", "good/"):
         with pytest.raises(InputError, match=path.strip("/")):

@@ -2,8 +2,15 @@ import math
 
 import pytest
 
-from toolkit.tuning.gate import Gate, score
+from toolkit.tasks import TASKS
+from toolkit.tuning import gate as gates
+from toolkit.tuning.gate import Gate
 from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
+
+
+def score(answers, floats, labels):
+    ours, theirs = ([[answer] for answer in own] for own in (answers, floats))
+    return gates.score(TASKS["text-classification"], ours, theirs, labels)
 
 
 def scored(lost, gained, total):
@@ -58,7 +65,9 @@ def test_a_few_tries_find_the_mark_and_leave_places_to_fall_back_to(limit, slope
 
 def test_a_last_try_aims_lower():
     ladder = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
-    assert 0 < ladder.cautious().next_ratio({}) < ladder.next_ratio({})
+    assert 0 < ladder.last_ratio({}) < ladder.next_ratio({})
+    passed = {0.1: Rung(0.5, True)}
+    assert ladder.last_ratio(passed) == ladder.next_ratio(passed)
 
 
 def test_when_nothing_passes_the_unpruned_model_is_tried_last():

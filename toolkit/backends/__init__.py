@@ -1,4 +1,4 @@
-"""One file for each runtime, imported on demand. Each has an `open_session`."""
+"""One file for each runtime, imported on demand. Each has `open_session` and `operator_seconds`."""
 
 import os
 import shutil
@@ -42,6 +42,8 @@ class Backend:
     format: str
     variants: tuple[str, ...]
     has_exact_int8: bool = False
+    # Whether several threads can be in one session at once.
+    is_reentrant: bool = False
     # Set on a backend that compiles at run time: the one that runs the same file without.
     compiles: str | None = None
 
@@ -70,7 +72,14 @@ _NOT_BF16 = tuple(variant for variant in VARIANTS if variant != "bf16")
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("onnxruntime", BUILDS["onnxruntime"], "onnx", _NOT_BF16, True),
+        Backend(
+            "onnxruntime",
+            BUILDS["onnxruntime"],
+            "onnx",
+            _NOT_BF16,
+            has_exact_int8=True,
+            is_reentrant=True,
+        ),
         Backend("openvino", BUILDS["openvino"], "onnx", VARIANTS),
         Backend("torch", BUILDS["torch"], "torch", ("float", "bf16")),
         Backend("torch-compile", BUILDS["torch"], "torch", ("float", "bf16"), compiles="torch"),

@@ -60,6 +60,13 @@ def blaming_the_model(action: str) -> Iterator[None]:
 
 
 def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    settings = settings_for(bundle, backend, settings)
+    with blaming_the_model(f"load {bundle.info.name} on {backend.name}"):
+        return backend.open(bundle.model_path, settings)
+
+
+def settings_for(bundle: Bundle, backend: Backend, settings: Settings) -> Settings:
+    """With what the Bundle's variant needs on this CPU."""
     info = bundle.info
     settings = replace(settings, bf16=info.variant == "bf16")
     if info.target and not info.target.suits(detect().features):
@@ -75,8 +82,7 @@ def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Sess
             )
         progress.warn(f"{_made_for(bundle)}. It runs on slower kernels that cannot overflow.")
         settings = replace(settings, exact_int8=True)
-    with blaming_the_model(f"load {bundle.info.name} on {backend.name}"):
-        return backend.open(bundle.model_path, settings)
+    return settings
 
 
 def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
@@ -113,8 +119,7 @@ def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
         return
     found = _deviation(bundle, backend, session)
     is_float = bundle.info.quantization is None
-    is_exact = is_float and bundle.info.variant != "bf16"
-    tolerance = FLOAT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
+    tolerance = FLOAT_TOLERANCE if bundle.info.is_exact else ROUNDED_TOLERANCE
     if found > tolerance:
         raise SystemFault(
             f"{bundle.info.name} ({bundle.info.variant}) gives wrong answers with {backend.name} "

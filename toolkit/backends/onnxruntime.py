@@ -1,5 +1,8 @@
 """ONNX Runtime's CPU provider."""
 
+import json
+import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -37,3 +40,21 @@ class _Session:
 
 def open_session(model: Path | bytes, settings: Settings) -> _Session:
     return _Session(model if isinstance(model, bytes) else str(model), settings)
+
+
+def operator_seconds(
+    model: Path, settings: Settings, inputs: Tensors, calls: int
+) -> dict[str, float]:
+    """By kind of operator, for one call."""
+    options, seconds = session_options(settings), defaultdict[str, float](float)
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        for _ in range(calls + 1):
+            session.run(None, inputs)
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+    warm = next(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+    for event in events:
+        if event["cat"] == "Node" and event["ts"] >= warm:
+            seconds[event["args"]["op_name"]] += event["dur"] / 1e6 / calls
+    return seconds

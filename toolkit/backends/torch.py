@@ -32,3 +32,18 @@ def load_module(model: Path, settings: Settings) -> Any:
 
 def open_session(model: Path, settings: Settings) -> TorchSession:
     return TorchSession(load_module(model, settings), settings.bf16)
+
+
+def operator_seconds(
+    model: Path, settings: Settings, inputs: Tensors, calls: int
+) -> dict[str, float]:
+    return profiled(open_session(model, settings), inputs, calls)
+
+
+def profiled(session: TorchSession, inputs: Tensors, calls: int) -> dict[str, float]:
+    """The seconds by kind of operator, for one call."""
+    session.infer(inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(calls):
+            session.infer(inputs)
+    return {event.key: event.self_cpu_time_total / 1e6 / calls for event in profile.key_averages()}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from toolkit.backends import Settings
-from toolkit.backends.torch import TorchSession, load_module
+from toolkit.backends import Settings, Tensors
+from toolkit.backends.torch import TorchSession, load_module, profiled
 from toolkit.files import home
 
 
@@ -15,3 +15,9 @@ def open_session(model: Path, settings: Settings) -> TorchSession:
     module = load_module(model, settings)
     # Compiled for fixed shapes, it would fall back to eager in silence after a few new ones.
     return TorchSession(torch.compile(module, dynamic=not settings.fixed_shapes), settings.bf16)
+
+
+def operator_seconds(
+    model: Path, settings: Settings, inputs: Tensors, calls: int
+) -> dict[str, float]:
+    return profiled(open_session(model, settings), inputs, calls)

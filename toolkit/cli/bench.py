@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,7 +17,7 @@ from toolkit.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from toolkit.measure.results import BenchResult, BenchRow
+    from toolkit.measure.results import BenchResult, BenchRow, Share
 
 _COUNTS = CommaList(numbers=True)
 # What can tell rows apart: each one's heading in the table, and how it reads outside it.
@@ -48,10 +49,13 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 )
 @click.option("--duration", type=Duration(), default="5s", help="Timing for each row (5s).")
 @click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
+@click.option("--profile", is_flag=True, help="Show where each row's time goes.")
+@click.option("--data", metavar="PATH", help="Inputs for the profile. By default, made-up ones.")
 @options.making_options
 @options.where_options
 @options.model_options
 @options.data_options
+@options.task_options(shaping=False)
 @options.json_option
 def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Race models, variants, backends and thread layouts.
@@ -107,6 +111,19 @@ def print_result(result: "BenchResult") -> None:
     for index, row in enumerate(rows):
         if row.error:
             print_text(f"Row {index} failed: {row.error}")
+    for index, row in enumerate(rows):
+        if row.profile:
+            print_text(
+                f"\nRow {index}, {names[index]}: the time for one item, on {row.profile.data}\n"
+            )
+            _print_shares("stage", row.profile.stages)
+            print_text()
+            _print_shares("operator", row.profile.operators)
+
+
+def _print_shares(heading: str, shares: "Sequence[Share]") -> None:
+    lines = [[own.name[:48], f"{own.ms:.3f}", f"{own.percent:.1f}%"] for own in shares]
+    print_table([heading, "ms", "share"], lines, text_columns=1)
 
 
 def _phrase(cell: dict[str, str], names: list[str]) -> str:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     "--data",
     required=True,
     metavar="PATH",
-    help="A folder of class folders, a `path label` list, or a TSV or CSV file.",
+    help="A folder of class folders, a `path label` list, or a file of labelled texts.",
 )
 @click.option(
     "--variant",
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 @options.where_options
 @options.model_options
 @options.data_options
+@options.task_options(shaping=False)
 @options.json_option
 def command(
     model: str | None,

@@ -105,6 +105,11 @@ making_options = _group(
         help="The share of the compute that a pruned variant removes (0.25).",
     ),
     click.option(
+        "--prune-by",
+        metavar="PART",
+        help="weights (the default), or a vision model's positions: pixels or tokens.",
+    ),
+    click.option(
         "--recipe",
         metavar="NAME",
         help="For int8: plain, fitted (the default with --calibration) or static.",
@@ -124,7 +129,7 @@ where_options = _group(
 )
 model_options = _group(
     click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
-    click.option("--task", help="image-classification or text-classification."),
+    click.option("--task", help="What the model does, such as text-classification or ner."),
     click.option("--labels", metavar="FILE", help="The classes' names, one a line."),
     click.option("--input-name", metavar="NAME", help="The input that takes the data."),
     click.option("--output-name", metavar="NAME", help="The output that holds the scores."),
@@ -146,6 +151,50 @@ model_options = _group(
     ),
     click.option("--trust-pickle", is_flag=True, help="Load a torch program, which can run code."),
 )
+
+
+_TASK_OPTIONS = {
+    "candidate_labels": click.option(
+        "--candidate-labels", metavar="A,B,...", help="For zero-shot: the labels to choose among."
+    ),
+    "hypothesis_template": click.option(
+        "--hypothesis-template", metavar="TEXT", help="For zero-shot: 'This example is {}.'"
+    ),
+    "multi_label": click.option(
+        "--multi-label", is_flag=True, default=None, help="For zero-shot: score each label alone."
+    ),
+    "top_k": click.option(
+        "--top-k", type=click.IntRange(1), metavar="N", help="Classes (5) or answers (1) to show."
+    ),
+    "aggregation_strategy": click.option(
+        "--aggregation-strategy",
+        metavar="NAME",
+        help="For entities: none, simple, first (the default), average or max.",
+    ),
+    "pooling": click.option(
+        "--pooling/--no-pooling",
+        default=None,
+        help="For features: one embedding (the default), or each token's state.",
+    ),
+}
+
+
+def task_options(*, shaping: bool) -> Decorator:
+    """Hands the command `task_options`. Those for `shaping` a result change no score."""
+    names = list(_TASK_OPTIONS)[: None if shaping else 3]
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @_group(*(_TASK_OPTIONS[name] for name in names))
+        @wraps(function)
+        def with_task_options(**arguments: Any) -> Any:
+            given = {name: arguments.pop(name) for name in names}
+            return function(
+                **arguments, task_options={k: v for k, v in given.items() if v is not None}
+            )
+
+        return with_task_options
+
+    return decorate
 
 
 def data_options(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,6 +47,7 @@ _HEADINGS = (
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
 @options.data_options
+@options.task_options(shaping=False)
 @options.json_option
 def command(
     model: str, data: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any

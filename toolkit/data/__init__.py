@@ -1,18 +1,22 @@
 """Data set files in, examples out: photos, texts, their labels, and ready-made arrays."""
 
 from toolkit.data.arrays import count_arrays, read_arrays
-from toolkit.data.examples import Examples
-from toolkit.data.images import open_photo, to_rgb
+from toolkit.data.columns import Columns
+from toolkit.data.examples import Examples, Feed
+from toolkit.data.images import as_photo, open_photo, to_rgb
 from toolkit.data.label_files import parse_label_map, read_class_names
 from toolkit.data.labels import class_indices
 from toolkit.data.photos import read_photos
-from toolkit.data.texts import Columns, read_texts
+from toolkit.data.texts import feed_texts, read_texts
 
 __all__ = [
     "Columns",
     "Examples",
+    "Feed",
+    "as_photo",
     "class_indices",
     "count_arrays",
+    "feed_texts",
     "open_photo",
     "parse_label_map",
     "read_arrays",

@@ -1,17 +1,18 @@
-"""TSV and CSV text to a Table: finding the header, the separator and the quoting."""
+"""TSV and CSV text to Tables: finding the header, the separator and the quoting."""
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from toolkit import progress
-from toolkit.data.tables import Table, name_key
+from toolkit.data.tables import CHUNK_ROWS, Table, in_chunks, name_key
 from toolkit.data.text_files import excerpt
-from toolkit.errors import InputError
+from toolkit.errors import InputError, plural
 
 SEPARATORS = "\t,;|"
 HEADER_WITHIN_LINES = 30
@@ -33,18 +34,22 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-class _Reading(NamedTuple):
-    """The rows up to the first fault, if there is one."""
+@dataclass
+class _Reading:
+    """What one way to read the quotes comes to, up to its first fault."""
 
-    rows: list[_Row]
-    fault: InputError | None
+    rows: int = 0
+    fault: InputError | None = None
+    # The first row that spans lines, and the first of those that looks like several rows.
+    joined: _Row | None = None
+    swallowing: _Row | None = None
 
 
-def find_header(source: Path, text: str, expected: Iterable[str]) -> Header:
+def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> Header:
     """The early line with the most `expected` names; among equals, the first of the usual width."""
     keys = {name_key(name) for name in expected}
     candidates = []
-    for number, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1):
+    for number, line in enumerate(islice(lines, HEADER_WITHIN_LINES), 1):
         splits = {mark: _header_cells(line, mark) for mark in SEPARATORS if mark in line}
         # A line that no separator splits is one column; a tab is the least likely inside it.
         for mark, names in (splits or {"\t": _header_cells(line, "\t")}).items():
@@ -65,18 +70,104 @@ def find_header(source: Path, text: str, expected: Iterable[str]) -> Header:
     return max(candidates, key=likelihood)
 
 
-def parse_table(source: Path, text: str, header: Header) -> Table:
-    """The rows below `header`. Only rows with nothing in them are left out."""
-    lines = text.split("\n")
-    rows = _rows(source, lines, header)
-    if not rows:
-        raise InputError(
-            f"{source} has no rows below its header (line {header.line}).",
-            "It needs a line of column names and then one example a line.",
+class Delimited:
+    """The rows below a header, checked as a whole. Only rows with nothing in them are left out."""
+
+    def __init__(self, source: Path, lines: Callable[[], Iterable[str]], header: Header) -> None:
+        self._source, self._lines, self._header = source, lines, header
+        reading, self._quoting = self._survey(quoting=True), True
+        if header.separator == "\t" and any('"' in line for line in lines()):
+            literal = self._survey(quoting=False)
+            self._quoting = self._quotes_wrap(reading, literal)
+            reading = reading if self._quoting else literal
+        if reading.fault:
+            raise reading.fault
+        if not reading.rows:
+            raise InputError(
+                f"{source} has no rows below its header (line {header.line}).",
+                "It needs a line of column names and then one example a line.",
+            )
+        # Two stray quotes make valid CSV that hides the rows between them in one field.
+        if row := reading.swallowing:
+            progress.warn(
+                f"Reading lines {row.line} to {row.last_line} of {source} as one row, as "
+                "quotes join them. If they are separate rows, remove the stray quotes."
+            )
+        warn_of_titles(source, list(islice(lines(), header.line - 1)))
+
+    def tables(self, size: int = CHUNK_ROWS) -> Iterator[Table]:
+        for rows in in_chunks(self._rows(self._quoting), size):
+            lines, _, cells = zip(*rows, strict=True)
+            columns = tuple(zip(*cells, strict=True))
+            yield Table(self._source, self._header.names, columns.__getitem__, lines, blank="")
+
+    def _rows(self, quoting: bool) -> Iterator[_Row]:
+        header = self._header
+        reader = csv.reader(
+            (f"{line}\n" for line in islice(self._lines(), header.line, None)),
+            delimiter=header.separator,
+            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
         )
-    warn_of_titles(source, lines[: header.line - 1])
-    columns = tuple(zip(*(row.cells for row in rows), strict=True))
-    return Table(source, header.names, columns, tuple(row.line for row in rows))
+        width, line = len(header.names), header.line + 1
+        try:
+            for record in reader:
+                cells = list(map(str.strip, record))
+                last_line = header.line + reader.line_num
+                if any(cells):
+                    if len(cells) < width or any(cells[width:]):
+                        raise self._wrong_width(line, len(cells))
+                    yield _Row(line, last_line, cells[:width])
+                line = last_line + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                cause = f"a field longer than the limit of {csv.field_size_limit():,} characters"
+                hint = "Close the quote if one is open. JSON Lines and Parquet take longer texts."
+            else:
+                cause = "a quote that is not closed at the end of its field"
+                hint = 'Put the whole field in quotes, and double each quote inside it ("").'
+            raise InputError(f"{self._source}, line {line}, has {cause}.", hint) from None
+
+    def _wrong_width(self, line: int, count: int) -> InputError:
+        header, text = self._header, next(islice(self._lines(), line - 1, None))
+        mark = "a tab" if header.separator == "\t" else repr(header.separator)
+        return InputError(
+            f"{self._source}, line {line}, has {plural(count, 'field')} but the header (line "
+            f"{header.line}) has {len(header.names)}: {excerpt(text)}.",
+            f"Complete or delete the row. A text that holds {mark} or a line break needs quotes.",
+        )
+
+    def _survey(self, quoting: bool) -> _Reading:
+        reading, mark, marks = _Reading(), self._header.separator, len(self._header.names) - 1
+        try:
+            for row in self._rows(quoting):
+                reading.rows += 1
+                if row.last_line > row.line and not reading.swallowing:
+                    reading.joined = reading.joined or row
+                    spanned = filter(None, mark.join(row.cells).split("\n"))
+                    if marks and all(line.count(mark) >= marks for line in spanned):
+                        reading.swallowing = row
+        except InputError as error:
+            reading.fault = error
+        return reading
+
+    def _quotes_wrap(self, quoted: _Reading, literal: _Reading) -> bool:
+        """Whether a TSV's quotes wrap fields, as spreadsheets write them, or are part of texts."""
+        if quoted.fault and literal.fault:
+            return quoted.rows > literal.rows
+        if quoted.fault or literal.fault:
+            return not quoted.fault
+        joined, is_one_column = quoted.joined, len(self._header.names) == 1
+        if is_one_column and self._source.suffix.lower() == ".csv":
+            return True
+        if is_one_column and joined:
+            raise InputError(
+                f"{self._source}, lines {joined.line} to {joined.last_line}, may be one quoted "
+                "text or several with stray quotes.",
+                "Name the file .csv if it is one text. If not, remove the quotes.",
+            )
+        return not joined and _quoted_by_a_writer(self._source, self._rows(quoting=False))
 
 
 def warn_of_titles(source: Path, lines: Sequence[str]) -> None:
@@ -103,106 +194,24 @@ def _header_cells(line: str, separator: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _rows(source: Path, lines: Sequence[str], header: Header) -> list[_Row]:
-    reading = _read(source, lines, header, quoting=True)
-    if header.separator == "\t" and any('"' in line for line in lines):
-        reading = _choose(source, header, reading, _read(source, lines, header, quoting=False))
-    if reading.fault:
-        raise reading.fault
-    _warn_of_swallowed_rows(source, lines, header, reading.rows)
-    return reading.rows
-
-
-def _read(source: Path, lines: Sequence[str], header: Header, quoting: bool) -> _Reading:
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[header.line :]),
-        delimiter=header.separator,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    rows: list[_Row] = []
-    width, line = len(header.names), header.line + 1
-    try:
-        for record in reader:
-            cells = [cell.strip() for cell in record]
-            last_line = header.line + reader.line_num
-            if any(cells):
-                if len(cells) < width or any(cells[width:]):
-                    return _Reading(rows, _wrong_width(source, line, lines, header, len(cells)))
-                rows.append(_Row(line, last_line, cells[:width]))
-            line = last_line + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            cause = f"a field longer than the limit of {csv.field_size_limit():,} characters"
-            hint = "Shorten it, or close the quote if one is open."
-        else:
-            cause = "a quote that is not closed at the end of its field"
-            hint = 'Put the whole field in quotes, and double each quote inside it ("").'
-        return _Reading(rows, InputError(f"{source}, line {line}, has {cause}.", hint))
-    return _Reading(rows, None)
-
-
-def _wrong_width(
-    source: Path, line: int, lines: Sequence[str], header: Header, count: int
-) -> InputError:
-    mark = "a tab" if header.separator == "\t" else repr(header.separator)
-    return InputError(
-        f"{source}, line {line}, has {count} field{'s' * (count != 1)} but the header (line "
-        f"{header.line}) has {len(header.names)}: {excerpt(lines[line - 1])}.",
-        f"Complete or delete the row. A text that holds {mark} or a line break needs quotes.",
-    )
-
-
-def _choose(source: Path, header: Header, quoted: _Reading, literal: _Reading) -> _Reading:
-    """Whether a TSV's quotes wrap fields, as spreadsheets write them, or are part of the text."""
-    if quoted.fault and literal.fault:
-        return max(literal, quoted, key=lambda reading: len(reading.rows))
-    if quoted.fault or literal.fault:
-        return literal if quoted.fault else quoted
-    joined = next((row for row in quoted.rows if row.last_line > row.line), None)
-    if len(header.names) == 1 and source.suffix.lower() == ".csv":
-        return quoted
-    if len(header.names) == 1 and joined:
-        raise InputError(
-            f"{source}, lines {joined.line} to {joined.last_line}, may be one quoted text or "
-            "several with stray quotes.",
-            "Name the file .csv if it is one text. If not, remove the quotes.",
-        )
-    if joined:
-        return literal
-    return quoted if _quoted_by_a_writer(source, literal.rows) else literal
-
-
-def _quoted_by_a_writer(source: Path, rows: Sequence[_Row]) -> bool:
-    marked = [(row.line, cell) for row in rows for cell in row.cells if '"' in cell]
-    if not all(_WHOLLY_QUOTED.fullmatch(cell) for _, cell in marked):
-        return False
-    if any('""' in cell[1:-1] for _, cell in marked):
-        return True
+def _quoted_by_a_writer(source: Path, literal_rows: Iterable[_Row]) -> bool:
+    first, has_doubled = None, False
+    # For each column, which of the four kinds of cell it has: quoted or not, with a comma or not.
+    kinds: dict[int, set[tuple[bool, bool]]] = defaultdict(set)
+    for row in literal_rows:
+        for column, cell in enumerate(row.cells):
+            if is_quoted := '"' in cell:
+                if not _WHOLLY_QUOTED.fullmatch(cell):
+                    return False
+                first, has_doubled = first or row.line, has_doubled or '""' in cell[1:-1]
+            if cell:
+                kinds[column].add((is_quoted, "," in cell))
     # A writer quotes a whole column, or else just its cells with commas, as Excel does.
-    for column in zip(*(row.cells for row in rows), strict=True):
-        quotes = [cell.startswith('"') for cell in column if cell]
-        if any(quotes) and not all(quotes) and quotes != ["," in cell for cell in column if cell]:
+    for found in () if has_doubled else kinds.values():
+        if len({quoted for quoted, _ in found}) > 1 and any(a != b for a, b in found):
             progress.warn(
-                f"{source}, line {marked[0][0]}, has a field in quotes while others like it have "
+                f"{source}, line {first}, has a field in quotes while others like it have "
                 "none. Keeping such quotes as part of the text."
             )
             return False
     return True
-
-
-def _warn_of_swallowed_rows(
-    source: Path, lines: Sequence[str], header: Header, rows: Sequence[_Row]
-) -> None:
-    """Two stray quotes make valid CSV that hides the rows between them in one field."""
-    marks = len(header.names) - 1
-    for row in rows:
-        if marks and row.last_line > row.line:
-            spanned = lines[row.line - 1 : row.last_line]
-            if all(line.count(header.separator) >= marks for line in spanned if line):
-                progress.warn(
-                    f"Reading lines {row.line} to {row.last_line} of {source} as one row, as "
-                    "quotes join them. If they are separate rows, remove the stray quotes."
-                )
-                return

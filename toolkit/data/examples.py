@@ -1,21 +1,30 @@
 """The record that every reader returns."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
+
+_CHUNK_CHARACTERS = 2**20
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Absolute photo paths or texts, with their labels as written."""
+    """Texts or absolute photo paths, with their labels as written.
+
+    A pipeline's photos may also be images, arrays or a file's bytes.
+    """
 
     source: Path
-    inputs: tuple[str, ...]
+    inputs: tuple[Any, ...]
     pairs: tuple[str, ...] | None = None
     labels: tuple[str, ...] | None = None
+    # What the task is asked about each: a pipeline's options.
+    options: Mapping[str, Any] = field(default_factory=dict)
     # Where each label first stands. A sample keeps them all, so that what a label means never
     # depends on which examples were drawn.
     label_places: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
@@ -43,8 +52,15 @@ class Examples:
         ranks = [draw() for _ in self.inputs]
         return sorted(range(len(self)), key=ranks.__getitem__)
 
+    def pieces(self) -> Iterator["Examples"]:
+        """In order, each small enough to tokenize at once."""
+        sizes = sum(map(len, self.inputs)) + sum(map(len, self.pairs or ()))
+        step = max(min(len(self) * _CHUNK_CHARACTERS // max(sizes, 1), CHUNK_ROWS), 1)
+        for start in range(0, len(self), step):
+            yield self if step >= len(self) else self.take(range(len(self))[start : start + step])
+
     def take(self, rows: Sequence[int]) -> "Examples":
-        def pick(values: tuple[str, ...]) -> tuple[str, ...]:
+        def pick(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(values[index] for index in rows)
 
         return replace(
@@ -55,12 +71,45 @@ class Examples:
         )
 
 
-def with_labels(examples: Examples, labels: Sequence[str], lines: Sequence[int]) -> Examples:
+@dataclass(frozen=True)
+class Feed:
+    """Examples that come a chunk at a time, so that memory stays flat."""
+
+    chunks: Iterable[Examples]
+    # Unknown for an iterator.
+    count: int | None
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Feed":
+        rows = range(len(examples))
+        return cls((examples.take(rows[i : i + CHUNK_ROWS]) for i in rows[::CHUNK_ROWS]), len(rows))
+
+
+def gathered(chunks: Iterable[Examples]) -> Examples:
+    """One or more chunks of one source, as one."""
+    first, *_ = parts = list(chunks)
+    whole = replace(
+        first,
+        inputs=tuple(text for part in parts for text in part.inputs),
+        pairs=first.pairs and tuple(text for part in parts for text in part.pairs or ()),
+    )
+    if not any(part.labels for part in parts):
+        return whole
+    places: dict[str, str] = {}
+    for part in parts:
+        places |= {k: place for k, place in part.label_places.items() if k not in places}
+    labels = tuple(label for part in parts for label in part.labels or [""] * len(part))
+    return replace(whole, labels=labels, label_places=places, why_unlabelled=None)
+
+
+def with_labels(
+    examples: Examples, labels: Sequence[str], lines: Sequence[int], unit: str
+) -> Examples:
     """`examples` with the labels found on these lines of its source, unless all are empty."""
     if not any(labels):
         return examples
     places: dict[str, str] = {}
     for label, line in zip(labels, lines, strict=True):
         if label not in places:
-            places[label] = f"{examples.source}, line {line}"
+            places[label] = f"{examples.source}, {unit} {line}"
     return replace(examples, labels=tuple(labels), label_places=places, why_unlabelled=None)

@@ -1,6 +1,7 @@
 """Decoding a photo to upright 8-bit RGB."""
 
 import io
+import os
 import re
 import threading
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -39,6 +41,7 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_CHANNELS = (1, 3, 4)
 _warnings_lock = threading.RLock()
 
 
@@ -61,17 +64,54 @@ def open_photo(path: str | Path) -> Image.Image:
     with stream:
         if not stream.peek(1):
             raise InputError(f"{path} is empty, not a photo.", "Replace or remove it.")
-        try:
-            with _quietly():
-                image = Image.open(stream, formats=_FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            return to_rgb(image)
-        except MemoryError:
-            raise
-        # Pillow's decoders report damage with many kinds of exception besides OSError.
-        except Exception as error:
-            raise _undecodable(Path(path), error) from error
+        return _decoded(stream, Path(path))
+
+
+def as_photo(photo: object) -> Image.Image:
+    """A path, a file's bytes, a PIL image or an array of pixels, as upright 8-bit RGB."""
+    if isinstance(photo, str | os.PathLike):
+        return open_photo(os.fspath(photo))
+    if isinstance(photo, bytes):
+        return _decoded(io.BytesIO(photo), Path("The content"))
+    image = photo if isinstance(photo, Image.Image) else _from_pixels(photo)
+    if not image.width * image.height:
+        raise InputError("An image has no pixels.", "Leave it out.")
+    return to_rgb(image)
+
+
+def _decoded(stream: IO[bytes], name: Path) -> Image.Image:
+    try:
+        with _quietly():
+            image = Image.open(stream, formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return to_rgb(image)
+    except MemoryError:
+        raise
+    # Pillow's decoders report damage with many kinds of exception besides OSError.
+    except Exception as error:
+        raise _undecodable(name, error) from error
+
+
+def _from_pixels(photo: object) -> Image.Image:
+    pixels = np.asarray(photo) if hasattr(photo, "__array__") else np.empty(0)
+    if pixels.ndim == 3 and len(pixels) in _CHANNELS and pixels.shape[2] not in _CHANNELS:
+        pixels = pixels.transpose(1, 2, 0)
+    is_shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
+    if not (is_shaped and pixels.size and pixels.dtype.kind in "iuf"):
+        raise InputError(
+            f"A {type(photo).__name__} {getattr(photo, 'shape', '')}".strip() + " is not a photo.",
+            "Give a path, a PIL image, or an array of height x width x 1, 3 or 4 channels.",
+        )
+    if not 0 <= pixels.min() <= pixels.max() <= 255:
+        raise InputError(
+            f"A photo's values run from {pixels.min():g} to {pixels.max():g}.",
+            "Give pixels from 0 to 255, or floats from 0 to 1, before any normalization.",
+        )
+    if pixels.dtype.kind == "f":
+        pixels = np.rint(pixels * (255 if pixels.max() <= 1 else 1))
+    is_grey = pixels.shape[2:] == (1,)
+    return Image.fromarray((pixels[..., 0] if is_grey else pixels).astype(np.uint8))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -25,18 +25,38 @@ def class_indices(
     label_map: Mapping[str, str] | None = None,
 ) -> list[int]:
     """Each example's class index, for a model with these classes."""
-    if examples.labels is None:
-        raise InputError(
-            *examples.why_unlabelled or (f"{examples.source} has no labels.", "Give labelled data.")
-        )
+    labels = given_labels(examples)
     classes = _Classes(class_names or (), class_count)
     places = dict(examples.label_places)
-    for label in examples.labels:
+    for label in labels:
         places.setdefault(label, str(examples.source))
     indices = _mapped(places, label_map or {}, classes)
     rest = {label: place for label, place in places.items() if label not in indices}
     indices |= _unmapped(rest, classes)
-    return [indices[label] for label in examples.labels]
+    return [indices[label] for label in labels]
+
+
+def given_labels(examples: Examples) -> tuple[str, ...]:
+    """A label for every example, or an error that says why there is none."""
+    if examples.labels is None:
+        raise InputError(
+            *examples.why_unlabelled or (f"{examples.source} has no labels.", "Give labelled data.")
+        )
+    if "" in examples.label_places or "" in examples.labels:
+        place = examples.label_places.get("", examples.source)
+        raise InputError(f"A label is missing ({place}).", "Fill it in or delete the row.")
+    return examples.labels
+
+
+def label_names(examples: Examples, label_map: Mapping[str, str] | None) -> list[str]:
+    """The different labels in the whole data set, in order; none if any is a number."""
+    renamed = {_folded(key): name for key, name in (label_map or {}).items()}
+    names: dict[str, str] = {}
+    for label in filter(None, examples.label_places):
+        name = renamed.get(_folded(label), label)
+        names.setdefault(_folded(name), _spaced(name))
+    is_words = all(_number(name) is None for name in names)
+    return [names[key] for key in sorted(names)] if is_words else []
 
 
 @cache
@@ -97,8 +117,6 @@ class _Classes:
         return found[0] if found else None
 
     def no_match(self, label: str, where: str, others: int = 0) -> InputError:
-        if not label:
-            return InputError(f"A label is missing ({where}).", "Fill it in or delete the row.")
         if WORDNET_ID.match(label):
             advice = (
                 "It is not among the model's WordNet ids."

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from toolkit.data.delimited import (
     SEPARATORS,
+    Delimited,
     Header,
     find_header,
-    parse_table,
     unquote,
     warn_of_titles,
 )
@@ -37,7 +37,7 @@ _Entries = tuple[Sequence[int], Sequence[str], Sequence[str]]
 
 
 def read_photo_list(path: Path) -> Examples:
-    text = read_text(path)
+    text = read_text(path).split("\n")
     header = find_header(path, text, _HEADER_NAMES)
     lines, written, labels = (
         _from_table(path, text, header) if _names_paths(header) else _from_lines(path, text)
@@ -53,7 +53,7 @@ def read_photo_list(path: Path) -> Examples:
             "folder beside the list.",
         )
     why = (f"{path} lists photos but no labels.", f"{_FORM} In a header, call its column `label`.")
-    return with_labels(Examples(path, photos, why_unlabelled=why), labels, lines)
+    return with_labels(Examples(path, photos, why_unlabelled=why), labels, lines, "line")
 
 
 def _names_paths(header: Header) -> bool:
@@ -66,18 +66,18 @@ def _names_paths(header: Header) -> bool:
     )
 
 
-def _from_table(path: Path, text: str, header: Header) -> _Entries:
-    table = parse_table(path, text, header)
+def _from_table(path: Path, text: list[str], header: Header) -> _Entries:
+    (table,) = Delimited(path, lambda: text, header).tables(len(text))
     hint = "Keep one such column, or rename the others."
     photo = usual_column(table, _PATH_NAMES, hint)
     assert photo is not None
     label = usual_column(table, LABEL_NAMES, hint)
     if label is None and len(table.names) == 2 and table.names[1 - photo]:
         label = 1 - photo
-    return table.lines, table.filled(photo), () if label is None else table.columns[label]
+    return table.lines, table.texts(photo), () if label is None else table.labels(label)
 
 
-def _from_lines(path: Path, text: str) -> _Entries:
+def _from_lines(path: Path, text: list[str]) -> _Entries:
     titles, lines, names, labels = [], [], [], []
     keys = {name_key(name) for name in _HEADER_NAMES}
     for number, padded in numbered_lines(text):

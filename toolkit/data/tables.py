@@ -1,9 +1,13 @@
 """Named columns, whatever file they came from, and finding one among them."""
 
+import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
 from toolkit import progress
 from toolkit.data.text_files import excerpt
@@ -17,27 +21,87 @@ LABEL_NAMES = (
 )
 
 
+# So many rows are in memory at once, and are grouped by length.
+CHUNK_ROWS = 2048
+
+_Item = TypeVar("_Item")
+
+
 @dataclass(frozen=True)
 class Table:
+    """Some of a source's rows. A column is fetched only when it is asked for."""
+
     source: Path
     names: tuple[str, ...]
-    columns: tuple[tuple[str, ...], ...]
-    lines: tuple[int, ...]
+    column: Callable[[int], Sequence[Any]]
+    # Where each row stands in the source, and what that counts.
+    lines: Sequence[int]
+    unit: str = "line"
+    # A format that has no null writes this for a missing value.
+    blank: str | None = None
 
     def listing(self) -> str:
         shown = ", ".join(excerpt(name) for name in self.names[:20])
         return f"Its columns are {shown}{', ...' if len(self.names) > 20 else '.'}"
 
-    def filled(self, index: int) -> tuple[str, ...]:
-        """A column that must have a value in every row."""
-        column = self.columns[index]
-        if "" in column:
-            raise InputError(
-                f"{self.source}, line {self.lines[column.index('')]}, has nothing in the column "
-                f"{self.names[index]!r}.",
-                "Fill it in or delete the row.",
-            )
-        return column
+    def texts(self, index: int) -> tuple[str, ...]:
+        """A column that must have a text in every row. A list of words is joined by spaces."""
+        cells = tuple(self.column(index))
+        if set(map(type, cells)) == {str} and self.blank not in cells:
+            return cells
+        return tuple(
+            self._text(cell, line, index) for cell, line in zip(cells, self.lines, strict=True)
+        )
+
+    def labels(self, index: int) -> tuple[str, ...]:
+        """A missing one is empty, and one with parts is JSON."""
+        return tuple(map(_label, self.column(index)))
+
+    def _text(self, cell: Any, line: int, index: int) -> str:
+        cell = _plain(cell)
+        if isinstance(cell, list) and cell and all(isinstance(word, str) for word in cell):
+            return " ".join(cell)
+        if isinstance(cell, str | int | float) and cell != self.blank:
+            return str(cell)
+        found = "nothing" if cell in (None, self.blank) else f"a {type(cell).__name__}, not a text,"
+        raise InputError(
+            f"{self.source}, {self.unit} {line}, has {found} in the column {self.names[index]!r}.",
+            "Put a text there, or delete the row.",
+        )
+
+
+def _plain(cell: Any) -> Any:
+    """NumPy's values as Python's, and NaN as None."""
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def _label(cell: Any) -> str:
+    cell = _plain(cell)
+    if isinstance(cell, list | tuple | dict):
+        return json.dumps(cell, default=lambda part: getattr(part, "tolist", part.__str__)())
+    return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell).strip()
+
+
+def in_chunks(items: Iterable[_Item], size: int = CHUNK_ROWS) -> Iterator[list[_Item]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def table_of(
+    source: Path,
+    names: Sequence[Any],
+    records: Sequence[Mapping[Any, Any]],
+    lines: Sequence[int],
+    unit: str,
+) -> Table:
+    """Records, which may lack some of `names`, seen as columns."""
+
+    def column(index: int) -> list[Any]:
+        return [record.get(names[index]) for record in records]
+
+    return Table(source, tuple(map(str, names)), column, lines, unit)
 
 
 def name_key(name: str) -> str:

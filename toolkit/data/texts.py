@@ -1,106 +1,73 @@
-"""Texts and their labels, from a table's columns or a file of lines."""
+"""Texts and their labels, from a file of any format or from memory."""
 
-import csv
-from dataclasses import astuple, dataclass
-from itertools import chain
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from toolkit import progress
-from toolkit.data.delimited import Header, find_header, parse_table
-from toolkit.data.examples import Examples, with_labels
-from toolkit.data.tables import LABEL_NAMES, Table, named_column, positions, usual_column
-from toolkit.data.text_files import numbered_lines, read_text
+from toolkit.data import conll, json_files, parquet
+from toolkit.data.columns import USUAL_NAMES, Columns, LabelNames, choose_columns, examples_in
+from toolkit.data.delimited import Delimited, Header, find_header
+from toolkit.data.examples import Examples, Feed, gathered
+from toolkit.data.in_memory import tables_in
+from toolkit.data.tables import CHUNK_ROWS, LABEL_NAMES, Table, in_chunks
+from toolkit.data.text_files import TextFile, numbered_lines
 from toolkit.errors import InputError
 
-_TEXT_NAMES = (
-    ("sentence", "text", "sentences", "texts"),
-    ("review", "review_text", "content", "comment", "tweet", "message", "phrase", "document"),
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", *json_files.SUFFIXES, *parquet.SUFFIXES, *conll.SUFFIXES)
+
+_USUAL = Columns()
+_FORMS = (
+    "Give a CSV, TSV, JSON Lines, Parquet, SQuAD or CoNLL file, or a .txt file with one text a "
+    "line."
 )
-_PAIR_NAMES = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("sentence_a", "sentence_b"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("text", "text_pair"),
-)
-_FORMS = "Give a TSV or CSV file with a header, or a .txt file with one text a line."
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The columns that the user named. The others are found by their usual names."""
-
-    text: str | None = None
-    text_pair: str | None = None
-    label: str | None = None
+def read_texts(
+    path: Path, columns: Columns = _USUAL, label_names: LabelNames = LABEL_NAMES
+) -> Examples:
+    return gathered(examples_in(_opened(path, columns)(), columns, label_names))
 
 
-def read_texts(path: Path, columns: Columns = Columns()) -> Examples:
-    """The texts of a TSV or CSV file with a header, or of a .txt file with one a line."""
-    suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        raise InputError(f"{path} is JSON, which cannot be read as texts.", _FORMS)
-    try:
-        text = read_text(path)
-    except InputError as error:
-        if isinstance(error.__cause__, IsADirectoryError):
-            raise InputError(f"{path} is a folder, not a file of texts.", _FORMS) from error
-        raise
+def feed_texts(
+    source: object, columns: Columns, label_names: LabelNames = (), first_chunk: int = CHUNK_ROWS
+) -> Feed:
+    """A file is checked to its end first, so that no fault in it comes after a long wait."""
+    if not isinstance(source, str | os.PathLike):
+        tables, count = tables_in(source, first_chunk)
+        return Feed(examples_in(tables, columns, label_names), count)
+    read, choice, total = _opened(Path(source), columns), None, 0
+    for table in read():
+        choice = choice or choose_columns(table, columns, label_names)
+        total += len(choice.examples_in(table))
+    assert choice
+    return Feed(map(choice.examples_in, read()), total)
+
+
+def _opened(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
+    """What reads the file anew each time. It gives at least one row."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a file of texts.", _FORMS)
+    if parquet.is_parquet(path):
+        return partial(parquet.tables, path)
+    file, suffix = TextFile(path), path.suffix.lower()
+    if json_files.is_json(file):
+        return json_files.reader(file)
     named = [name for name in astuple(columns) if name]
-    header = find_header(path, text, chain(named, *_TEXT_NAMES, *_PAIR_NAMES, *LABEL_NAMES))
-    if suffix == ".txt" and not named and not _heads_a_table(header):
-        return _one_text_a_line(path, text)
-    return choose_columns(parse_table(path, text, header), columns)
-
-
-def choose_columns(table: Table, columns: Columns) -> Examples:
-    """The examples in a table."""
-    text, pair, label = (
-        named_column(table, name, option) if name else None
-        for name, option in (
-            (columns.text, "--text-column"),
-            (columns.text_pair, "--text-pair-column"),
-            (columns.label, "--label-column"),
+    header = find_header(path, file.lines(), [*named, *USUAL_NAMES])
+    is_table = bool(named) or _heads_a_table(header)
+    if conll.is_conll(file, is_table):
+        return partial(conll.tables, file)
+    if suffix != ".txt" or is_table:
+        return Delimited(path, file.lines, header).tables
+    if all("\t" in line for _, line in numbered_lines(file.lines())):
+        progress.warn(
+            f"Reading each line of {path} as one text, tabs and all. If it is a table, give it a "
+            "header such as `sentence` and `label`."
         )
-    )
-    text, pair = _usual_pair(table, text, pair, label)
-    if text is None:
-        text = usual_column(table, _TEXT_NAMES, "Choose with --text-column.", (pair, label))
-    if text is None:
-        raise InputError(
-            f"{table.source} has no column with a usual name for text. {table.listing()}",
-            "Name one with --text-column, or add a header such as `sentence` and `label`.",
-        )
-    if label is None:
-        label = usual_column(table, LABEL_NAMES, "Choose with --label-column.", (text, pair))
-    lack = "no column with a usual name for labels" if label is None else "an empty label column"
-    examples = Examples(
-        table.source,
-        table.filled(text),
-        None if pair is None else table.filled(pair),
-        why_unlabelled=(
-            f"{table.source} has {lack}. {table.listing()}",
-            "Name the column of labels with --label-column.",
-        ),
-    )
-    return examples if label is None else with_labels(examples, table.columns[label], table.lines)
-
-
-def _usual_pair(
-    table: Table, text: int | None, pair: int | None, label: int | None
-) -> tuple[int | None, int | None]:
-    """Complete `text` and `pair` with two columns that usually go together, if any agree."""
-    for names in _PAIR_NAMES:
-        if not all(positions(table, [name]) for name in names):
-            continue
-        first = named_column(table, names[0], "--text-column")
-        second = named_column(table, names[1], "--text-pair-column")
-        if text in (None, first) and pair in (None, second) and label not in (first, second):
-            return first, second
-    return text, pair
+    return partial(_one_text_a_line, file)
 
 
 def _heads_a_table(header: Header) -> bool:
@@ -110,25 +77,7 @@ def _heads_a_table(header: Header) -> bool:
     return header.recognised > 1
 
 
-def _one_text_a_line(path: Path, text: str) -> Examples:
-    lines = numbered_lines(text)
-    for number, line in lines:
-        if len(line) > csv.field_size_limit():
-            raise InputError(
-                f"{path}, line {number}, is longer than the limit of "
-                f"{csv.field_size_limit():,} characters.",
-                "Put one text on each line.",
-            )
-    if all("\t" in line for _, line in lines):
-        progress.warn(
-            f"Reading each line of {path} as one text, tabs and all. If it is a table, give it a "
-            "header such as `sentence` and `label`."
-        )
-    return Examples(
-        path,
-        tuple(line for _, line in lines),
-        why_unlabelled=(
-            f"{path} has one text a line and no labels.",
-            "Give a TSV or CSV file with a header such as `sentence` and `label`.",
-        ),
-    )
+def _one_text_a_line(file: TextFile) -> Iterator[Table]:
+    for rows in in_chunks(numbered_lines(file.lines())):
+        lines, texts = zip(*rows, strict=True)
+        yield Table(file.path, ("text",), (texts,).__getitem__, lines)

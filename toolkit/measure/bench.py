@@ -1,9 +1,10 @@
 """`toolkit bench`: expand a sweep into candidates, race them, and compare them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
@@ -17,8 +18,9 @@ from toolkit.errors import InputError, ToolkitError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, as_list, backends_for, variants_named
+from toolkit.measure.profile import Sample, profile_of
 from toolkit.measure.race import Candidate, Entrant, race
-from toolkit.measure.results import BenchResult, BenchRow, Percentiles
+from toolkit.measure.results import BenchResult, BenchRow, Percentiles, Profile
 from toolkit.measure.statistics import clear_winner, paired_ratio
 from toolkit.measure.timing import length_axis
 from toolkit.zoo.images import origin_in_image
@@ -58,12 +60,15 @@ def bench(
     instances: Instances | Sequence[Instances] | None = None,
     duration: float = 5.0,
     timeout: float = 120.0,
+    profile: bool = False,
+    data: str | Path | None = None,
+    task_options: Mapping[str, Any] | None = None,
     **other_options: Any,
 ) -> BenchResult:
     """Time every combination for `duration` seconds each. By default, float races int8.
 
     A tuned Bundle brings its own defaults. A candidate that fails is a row with an `error`. If all
-    fail, the first error is raised.
+    fail, the first error is raised. `profile` adds where each row's time goes, on `data` if given.
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
     _check_sweep(sweep, duration, timeout)
@@ -71,7 +76,17 @@ def bench(
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants or ["int8"], detect())
     described = ModelOptions(**other_options)
+    if (data is not None or task_options) and not profile:
+        raise InputError("Data and a task's options are for the profile.", "Add --profile.")
+    sample = Sample(
+        None if data is None else Path(data).resolve(), options.columns, dict(task_options or {})
+    )
     origins = [resolve(model, described) for model in as_list(models)]
+    for origin in origins if sample.data or task_options else ():
+        kind = origin.task_type()
+        kind.options.of(sample.options)
+        if sample.data:
+            kind.read(sample.data, sample.columns)
     with runner_for(where) as runner:
         if not origins:
             origins = [origin_in_image(runner)]
@@ -80,7 +95,7 @@ def bench(
         if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
             raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
         programs = [p for pair in pairs for p in _programs(*pair, variants, options, runner)]
-        return _sweep(programs, sweep, runner, duration, timeout)
+        return _sweep(programs, sweep, runner, duration, timeout, sample if profile else None)
 
 
 def _sweep(
@@ -89,6 +104,7 @@ def _sweep(
     runner: Runner,
     duration: float,
     timeout: float,
+    sample: Sample | None,
 ) -> BenchResult:
     machine = runner.machine
     rows: list[BenchRow] = []
@@ -110,7 +126,8 @@ def _sweep(
                 errors.append(error)
                 heat.append(replace(row, error=str(error)))
             elif entrant:
-                heat.append(_measured(row, entrant))
+                found = _profiled(entrant.candidate, sample) if sample else None
+                heat.append(replace(_measured(row, entrant), profile=found))
         rates = {i: row.round_throughputs for i, row in enumerate(heat) if not row.error}
         winners.append(clear_winner(rates))
         rows += _with_speedups(heat)
@@ -243,6 +260,21 @@ def _measured(row: BenchRow, entrant: Entrant) -> BenchRow:
         samples_ms=tuple(kept.round(5).tolist()),
         round_throughputs=tuple(entrant.rates),
     )
+
+
+def _profiled(candidate: Candidate, sample: Sample) -> Profile:
+    """After the race and in a process of its own, as a profiler slows what it watches."""
+    bundle, layout = candidate.bundle, candidate.layout
+    folders = [bundle.path, *([sample.data.parent] if sample.data else [])]
+    with (
+        progress.step(f"Profiling {candidate.label}"),
+        candidate.place.start(
+            layout.threads, folders, layout.cpus[0] if layout.cpus else None
+        ) as worker,
+    ):
+        seen = replace(sample, data=sample.data and worker.inside(sample.data))
+        job = bundle.at(worker.inside(bundle.path)), candidate.backend.name, layout.threads
+        return worker.send(profile_of, *job, candidate.batch, candidate.length, seen).result()
 
 
 def _with_speedups(rows: list[BenchRow]) -> Iterator[BenchRow]:

@@ -6,23 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.bundle import Accuracy, Bundle
-from toolkit.data import Examples, class_indices
+from toolkit.data import Examples
 from toolkit.deploy.places import Place, Where, runner_for
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
 from toolkit.measure.choices import Names, backends_for, variants_named
 from toolkit.measure.results import EvalResult, EvalRow
-from toolkit.measure.scoring import best_classes
-from toolkit.measure.statistics import Estimate, paired_drop, proportion
-from toolkit.tasks import task_of
-from toolkit.tasks.classify import class_count
+from toolkit.measure.scoring import answers_of, drop, estimate, points
+from toolkit.measure.statistics import Estimate
+from toolkit.tasks import Task, task_of
+from toolkit.tasks.base import Answer, Marks
 from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
 from toolkit.zoo.store import record_accuracy
@@ -46,9 +43,8 @@ class _Run:
 class _Scored:
     run: _Run
     place: Place
-    predicted: NDArray[np.int64]
-    # For each metric, which examples count as right.
-    right: dict[str, NDArray[np.bool_]]
+    answers: list[Answer]
+    marks: dict[str, Marks]
 
 
 @using_home()
@@ -62,6 +58,7 @@ def evaluate(
     max_drop: float | None = None,
     baseline: ModelName | None = None,
     label_map: Mapping[str, str] | None = None,
+    task_options: Mapping[str, Any] | None = None,
     **other_options: Any,
 ) -> EvalResult:
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
@@ -84,10 +81,11 @@ def evaluate(
         backends = backends_for(origin, backend, variants, runner)
         for refusal in filter(None, (b.refusal(name) for b in backends for name in variants)):
             raise refusal
-        task = origin.task_type()
-        examples = task.read(Path(data), options.columns).sample(limit)
+        examples = origin.task_type().read_for(Path(data), options.columns, task_options)
         own = _Run(origin.bundle(backends[0].format), backends[0])
-        expected = class_indices(examples, own.bundle.labels(), class_count(own.bundle), label_map)
+        task = task_of(own.bundle)
+        examples = task.posed(examples, label_map).sample(limit)
+        expected = task.expected(examples, label_map)
         runs = [
             _Run(in_variant(origin.bundle(runtime.format), name, options), runtime)
             for runtime in backends
@@ -98,12 +96,12 @@ def evaluate(
             raise _no_baseline(own.bundle)
         distinct = {run.key: run for run in filter(None, [reference, *runs])}
         scored = {
-            key: _score(run, runner.place(run.backend), examples, expected, task.metrics)
+            key: _score(run, runner.place(run.backend), examples, expected, task)
             for key, run in distinct.items()
         }
 
     against = scored[reference.key] if reference else None
-    rows = tuple(_row(scored[run.key], against) for run in runs)
+    rows = tuple(_row(scored[run.key], against, task) for run in runs)
     for run, row in zip(runs, rows, strict=True):
         if reference and not is_flattered and _is_made_from(run.bundle, reference.bundle):
             _remember(run.bundle, row, Path(data))
@@ -115,7 +113,7 @@ def evaluate(
         data=str(data),
         max_drop=max_drop,
         passed=None if max_drop is None else max(drops) <= max_drop,
-        baseline=_row(against, against) if against else None,
+        baseline=_row(against, against, task) if against else None,
         rows=rows,
         expected=tuple(expected),
     )
@@ -151,8 +149,7 @@ def _no_baseline(bundle: Bundle) -> InputError:
 
 
 def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
-    task_of(baseline)
-    if (baseline.info.task, class_count(baseline)) != (bundle.info.task, class_count(bundle)):
+    if task_of(baseline).scale() != task_of(bundle).scale():
         raise InputError(
             f"The baseline {baseline.info.name} and {bundle.info.name} do not have the same task "
             "and classes.",
@@ -167,7 +164,7 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
 
 
 def _score(
-    run: _Run, place: Place, examples: Examples, expected: list[int], metrics: dict[str, int]
+    run: _Run, place: Place, examples: Examples, expected: list[Answer], task: Task
 ) -> _Scored:
     bundle, tuned = run.bundle, tuned_settings(run.bundle.info, place.machine)
     threads = tuned.threads_alone(place.machine) if tuned else default_threads(place.machine)
@@ -176,10 +173,8 @@ def _score(
         if photos:
             examples = replace(examples, inputs=tuple(str(worker.inside(p)) for p in photos))
         job = (bundle.at(worker.inside(bundle.path)), run.backend.name, threads, examples)
-        best = np.array(worker.send(best_classes, *job, max(metrics.values())).result())
-    found = best == np.array(expected)[:, None]
-    right = {name: found[:, :k].any(axis=1) for name, k in metrics.items()}
-    return _Scored(run, place, best[:, 0], right)
+        answers = worker.send(answers_of, *job).result()
+    return _Scored(run, place, answers, task.marks(answers, expected))
 
 
 def _folders_of(files: list[Path]) -> list[Path]:
@@ -191,17 +186,14 @@ def _folders_of(files: list[Path]) -> list[Path]:
     return sorted(folders)
 
 
-def _row(scored: _Scored, baseline: _Scored | None) -> EvalRow:
-    total = len(scored.predicted)
-    metrics = {name: proportion(int(hits.sum()), total) for name, hits in scored.right.items()}
-    metric = next(iter(metrics))
-    drop = agreement = None
+def _row(scored: _Scored, baseline: _Scored | None, task: Task) -> EvalRow:
+    metric, metrics = task.metrics[0], {name: estimate(own) for name, own in scored.marks.items()}
+    lost = agreement = None
     if baseline is scored:
-        drop, agreement = Estimate(0.0, 0.0, 0.0), 100.0
+        lost, agreement = Estimate(0.0, 0.0, 0.0), 100.0
     elif baseline:
-        ours, theirs = scored.right[metric], baseline.right[metric]
-        drop = paired_drop(int((theirs & ~ours).sum()), int((ours & ~theirs).sum()), total)
-        agreement = 100 * int((scored.predicted == baseline.predicted).sum()) / total
+        lost = drop(scored.marks[metric], baseline.marks[metric])
+        agreement = points(task.agreement(scored.answers, baseline.answers))
     bundle = scored.run.bundle
     return EvalRow(
         model=bundle.info.name,
@@ -209,14 +201,14 @@ def _row(scored: _Scored, baseline: _Scored | None) -> EvalRow:
         variant=bundle.info.variant,
         metric=metric,
         **vars(metrics[metric]),
-        samples=total,
-        drop=drop,
+        samples=len(scored.answers),
+        drop=lost,
         agreement=agreement,
         metrics=metrics,
         build=dict(scored.place.versions),
         image=scored.place.image_id,
         bundle_checksum=bundle.checksum,
-        predicted=tuple(scored.predicted.tolist()),
+        predicted=tuple(map(task.brief, scored.answers)),
     )
 
 

@@ -18,6 +18,22 @@ class Percentiles:
     p99: float
 
 
+@dataclass(frozen=True)
+class Share:
+    name: str
+    # For one item.
+    ms: float
+    percent: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    # What the stages were timed on, in words.
+    data: str
+    stages: tuple[Share, ...]
+    operators: tuple[Share, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class BenchRow:
     model: str
@@ -38,6 +54,7 @@ class BenchRow:
     image: str | None = None
     bundle_checksum: str | None = None
     accuracy: Accuracy | None = None
+    profile: Profile | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     round_throughputs: tuple[float, ...] = field(default=(), repr=False)
 
@@ -59,7 +76,7 @@ class EvalRow:
     build: Mapping[str, str]
     image: str | None
     bundle_checksum: str
-    predicted: tuple[int, ...] = field(repr=False)
+    predicted: tuple[Any, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,4 +105,4 @@ class EvalResult(_Result):
     passed: bool | None
     baseline: EvalRow | None
     rows: tuple[EvalRow, ...]
-    expected: tuple[int, ...] = field(repr=False)
+    expected: tuple[Any, ...] = field(repr=False)

@@ -21,7 +21,7 @@ from toolkit.files import file_digest, value_digest
 from toolkit.optimize.graph import Graph
 from toolkit.optimize.parts import Part
 from toolkit.tasks import task_of
-from toolkit.tasks.classify import fit_batch
+from toolkit.tasks.engine import fit_batch
 
 # More would cost time and gain little. A text brings far fewer rows than a photo.
 MAX_SAMPLES, MAX_TEXTS = 1000, 6000
@@ -58,7 +58,10 @@ class Calibration:
         elif bundle.info.image:
             files = list(map(Path, self.examples.inputs))
         else:
-            return value_digest([self.count, self.examples.inputs, self.examples.pairs])
+            texts = self.examples
+            return value_digest(
+                [self.count, texts.inputs, texts.pairs, *sorted(texts.options.items())]
+            )
         return value_digest([self.count, *map(file_digest, files)])
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
@@ -99,9 +102,8 @@ def _joined(texts: Examples) -> Examples:
     inputs = texts.shuffled().inputs
     if texts.pairs or len(inputs) < _MIN_TO_JOIN or fmean(map(len, inputs)) > _SHORT_TEXT:
         return texts
-    return Examples(
-        texts.source, tuple(" ".join(inputs[i : i + 2]) for i in range(0, len(inputs), 2))
-    )
+    joined = tuple(" ".join(inputs[i : i + 2]) for i in range(0, len(inputs), 2))
+    return Examples(texts.source, joined, options=texts.options)
 
 
 def measure_ranges(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from toolkit.backends.reference import read_cases
 from toolkit.bundle import (
     TOKENIZER_FILE,
     Bundle,
@@ -19,13 +20,12 @@ from toolkit.data import read_class_names
 from toolkit.errors import InputError, suggest
 from toolkit.files import file_digest
 from toolkit.tasks import task_name, task_of
-from toolkit.tasks.classify import class_count
+from toolkit.tasks.classify import check_label_count
+from toolkit.tasks.encoding import pad_id_of, read_tokenizer
 from toolkit.tasks.image_recipes import NAMED_RECIPES, recipe_from_config
-from toolkit.tasks.text_classification import read_tokenizer
 
 _MAX_CONFIG_BYTES = 1 << 20
 _DEFAULT_MAX_LENGTH = 512
-_PAD_TOKENS = ("[PAD]", "<pad>")
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,11 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
 def check_description(bundle: Bundle) -> None:
     """Refuse a description that does not fit the model."""
     if bundle.info.image or bundle.info.text:
-        task_of(bundle)
-    labels = bundle.labels()
-    if labels and len(labels) != (count := class_count(bundle)):
-        raise InputError(
-            f"There are {len(labels):,} labels, but {bundle.info.name} scores {count:,} classes.",
-            "Give --labels one name for each class, in the model's order.",
-        )
+        task_of(bundle).check()
+    elif labels := bundle.labels():
+        output = read_cases(bundle.path)[0].outputs[bundle.info.main_output.name]
+        width = output.shape[-1] if output.ndim else 1
+        check_label_count(bundle.info.name, labels, 2 if (width, len(labels)) == (1, 2) else width)
 
 
 def _preprocess_file(preprocess: str | Path) -> Path:
@@ -117,7 +115,7 @@ def _preprocessing(folder: Path, preprocess: str | Path, info: BundleInfo) -> di
             shutil.copyfile(path, folder / TOKENIZER_FILE)
             text = TextRecipe(
                 max_length=info.text.max_length if info.text else _DEFAULT_MAX_LENGTH,
-                pad_id=next(filter(None, map(tokenizer.token_to_id, _PAD_TOKENS)), 0),
+                pad_id=pad_id_of(tokenizer),
             )
             return {"text": text, "task": info.task or "text-classification"}
         recipe = recipe_from_config(config, path)

@@ -27,16 +27,16 @@ from toolkit.bundle import (
 )
 from toolkit.errors import InputError, explain, first_words
 from toolkit.optimize.graph import all_nodes
+from toolkit.optimize.heads import LOCAL, load_model, output_specs, positions_of, with_named_tensors
 from toolkit.optimize.onnx_files import is_convolutional
+from toolkit.optimize.pooling import read_pooling
 from toolkit.tasks import task_of
 from toolkit.tasks.image_classification import made_up_photo
 from toolkit.tasks.image_recipes import apply_recipe, recipe_from_config
 
 _OPSET = 20
-_OUTPUT = "logits"
 # Tracing takes a dimension of 1 for a constant. No reference case has these sizes.
 _TRACE_BATCH, _TRACE_LENGTH = 2, 9
-_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
 def export(
@@ -45,18 +45,21 @@ def export(
     from toolkit.backends.torch import TorchSession
 
     try:
-        model = _load_model(checkpoint, task, model_format)
+        model = load_model(checkpoint, task, model_format)
         is_image = task == "image-classification"
         feeding = _image_parts(checkpoint) if is_image else _text_parts(checkpoint, folder, model)
+        if task == "feature-extraction":
+            feeding["pooling"] = read_pooling(checkpoint)
     except Exception as error:
         raise explain(error) or InputError(
             f"{source.name} could not be loaded: {first_words(error)}",
             "It needs config.json, intact safetensors weights, and its tokenizer or "
             "preprocessor_config.json.",
         ) from error
-    config = model.config
-    write_labels(folder, tuple(str(config.id2label[index]) for index in range(config.num_labels)))
-    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    outputs = output_specs(task, model.config)
+    names = [spec.name for spec in outputs]
+    if names == ["logits"]:
+        feeding |= _classes(folder, task, model.config)
     info = BundleInfo(
         name=name,
         variant="float",
@@ -64,13 +67,13 @@ def export(
         model_file=MODEL_FILES[model_format],
         source=source,
         task=task,
-        outputs=(TensorSpec(name=_OUTPUT, dtype="float32", shape=("batch", config.num_labels)),),
-        activations={_OUTPUT: "sigmoid"} if independent else {},
+        outputs=outputs,
         **feeding,
     )
-    draft, module = Bundle(folder, info), _with_named_tensors(model)
+    draft, module = Bundle(folder, info), with_named_tensors(model, names, to_trace=True)
     inputs = task_of(draft).reference_inputs()
-    write_cases(folder, record_cases(TorchSession(module), inputs))
+    source_model = TorchSession(with_named_tensors(model, names, to_trace=False))
+    write_cases(folder, record_cases(source_model, inputs))
     example = _trace_example(inputs[1])
     with blaming_the_model(f"export {name}"):
         if model_format == "torch":
@@ -80,29 +83,20 @@ def export(
     return seal(folder, info)
 
 
-def _load_model(checkpoint: Path, task: str, model_format: str) -> Any:
-    import torch
-    import transformers
-
-    options = {**_LOCAL, "use_safetensors": True, "dtype": torch.float32}
-    if model_format == "onnx":
-        # The fused attention operator is exported with guards against NaN that cost time.
-        options["attn_implementation"] = "eager"
-    loader = {
-        "image-classification": transformers.AutoModelForImageClassification,
-        "text-classification": transformers.AutoModelForSequenceClassification,
-    }[task]
-    model, report = loader.from_pretrained(checkpoint, output_loading_info=True, **options)
-    # transformers fills what is missing with random numbers.
-    if missing := sorted(k for k in report["missing_keys"] if "num_batches_tracked" not in k):
-        raise ValueError(f"its weights lack {missing[0]}, so it is not trained for {task}.")
-    return model.eval().requires_grad_(False)
+def _classes(folder: Path, task: str, config: Any) -> dict[str, Any]:
+    write_labels(folder, tuple(str(config.id2label[index]) for index in range(config.num_labels)))
+    if task == "token-classification":
+        return {}
+    if config.problem_type == "regression":
+        return {"activations": {"logits": "none"}}
+    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    return {"activations": {"logits": "sigmoid"} if independent else {}}
 
 
 def _image_parts(checkpoint: Path) -> dict[str, Any]:
     from transformers import AutoImageProcessor
 
-    processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil", **_LOCAL)
+    processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil", **LOCAL)
     recipe = recipe_from_config(processor.to_dict(), "its preprocessor_config.json")
     photo = made_up_photo(0)
     theirs = np.asarray(processor(photo)["pixel_values"][0])
@@ -119,7 +113,7 @@ def _image_parts(checkpoint: Path) -> dict[str, Any]:
 def _text_parts(checkpoint: Path, folder: Path, model: Any) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, **_LOCAL)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, **LOCAL)
     # Given no vocabulary file, transformers makes a tokenizer of only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("its tokenizer's vocabulary is missing.")
@@ -127,41 +121,12 @@ def _text_parts(checkpoint: Path, folder: Path, model: Any) -> dict[str, Any]:
     names = ["input_ids", "attention_mask"]
     if "token_type_ids" in tokenizer.model_input_names and hasattr(model.config, "type_vocab_size"):
         names.append("token_type_ids")
-    positions = getattr(model.config, "max_position_embeddings", 512)
     text = TextRecipe(
-        max_length=min(tokenizer.model_max_length, positions), pad_id=tokenizer.pad_token_id or 0
+        max_length=min(tokenizer.model_max_length, positions_of(model)),
+        pad_id=tokenizer.pad_token_id or 0,
     )
     specs = (TensorSpec(name=name, dtype="int64", shape=("batch", "length")) for name in names)
     return {"text": text, "inputs": tuple(specs)}
-
-
-def _with_named_tensors(model: Any) -> Any:
-    """By position, inputs can reach the wrong parameters without any error."""
-    import torch
-
-    class Named(torch.nn.Module):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        # Spelt out, as torch.export cannot give free dimensions to **inputs.
-        def forward(
-            self,
-            pixel_values: Any = None,
-            input_ids: Any = None,
-            attention_mask: Any = None,
-            token_type_ids: Any = None,
-        ) -> dict[str, Any]:
-            given = {
-                "pixel_values": pixel_values,
-                "input_ids": input_ids,
-                "attention_mask": attention_mask,
-                "token_type_ids": token_type_ids,
-            }
-            inputs = {name: value for name, value in given.items() if value is not None}
-            return {_OUTPUT: self.model(**inputs).logits}
-
-    return Named().eval()
 
 
 def _trace_example(padded_batch: Tensors) -> dict[str, Any]:
@@ -203,7 +168,7 @@ def _write_onnx(module: Any, example: dict[str, Any], draft: Bundle) -> bool:
     model = torch.onnx.export(
         _trace(module, example, draft.info),
         input_names=list(example),
-        output_names=[_OUTPUT],
+        output_names=[spec.name for spec in draft.info.outputs],
         opset_version=_OPSET,
         verbose=False,
     ).model_proto
@@ -229,7 +194,7 @@ def _tidy(model: onnx.ModelProto, info: BundleInfo) -> None:
     names = {}
     for node in graph.node:
         for name in node.output:
-            if name and name != _OUTPUT:
+            if name and name not in specs:
                 names[name] = f"{node.op_type}.{seen[node.op_type]}"
                 seen[node.op_type] += 1
     for node in all_nodes(graph):

@@ -54,7 +54,8 @@ def _fitted(subject: Subject, change: Change) -> tuple[onnx.ModelProto, dict[str
         changes["pruning"] = _pruning(subject, model, groups, change.cuts)
 
     grids = hold_activations(model) if holds_convolutions else {}
-    if target and change.static_products:
+    # OpenVINO would run a per-row head in float, which is a twentieth of a ResNet's time.
+    if target and (change.static_products or holds_convolutions):
         grids |= hold_product_inputs(model, but=sensitive_inputs(subject))
     int8 = Int8(weight_bits(target), grids) if target else None
     refit(subject, Graph(model), kept, int8)

@@ -24,7 +24,7 @@ from toolkit.optimize.onnx_files import (
 )
 from toolkit.optimize.streamline import streamline
 from toolkit.tasks import task_of
-from toolkit.tasks.classify import fit_batch
+from toolkit.tasks.engine import fit_batch
 
 _KEEP_VALUES = {
     "Cast",

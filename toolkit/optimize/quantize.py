@@ -20,7 +20,7 @@ from toolkit.optimize.static import Ranges, quantize_convolutions, tensors_to_ca
 from toolkit.optimize.streamline import simplified
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 
 # With any of these, products are summed in 32 bits. Every 64-bit Arm CPU has asimd.
 _WIDE_SUMS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")

@@ -1,52 +1,29 @@
-"""One file for each task: how its data is read and prepared. Every command shares them."""
+"""One file for each task: how its data is read, prepared, decoded and scored."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import ClassVar, Protocol
-
-from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples
 from toolkit.errors import InputError, suggest
+from toolkit.tasks.base import Task
+from toolkit.tasks.feature_extraction import FeatureExtraction
 from toolkit.tasks.image_classification import ImageClassification
+from toolkit.tasks.question_answering import QuestionAnswering
 from toolkit.tasks.text_classification import TextClassification
+from toolkit.tasks.token_classification import TokenClassification
+from toolkit.tasks.zero_shot import ZeroShot
 
-
-class Task(Protocol):
-    # Each metric's name, and how many of the best classes count as right. The first is the gate.
-    metrics: ClassVar[dict[str, int]]
-
-    # Whether any examples can share a batch of any size.
-    can_batch: bool
-
-    def __init__(self, bundle: Bundle) -> None: ...
-
-    @staticmethod
-    def read(path: Path, columns: Columns) -> Examples:
-        """List a data set."""
-
-    @staticmethod
-    def from_arguments(arguments: Sequence[str], columns: Columns) -> Examples:
-        """Understand the inputs of `toolkit run`."""
-
-    def batches(self, examples: Examples, size: int) -> Iterator[tuple[Sequence[int], Tensors]]:
-        """Model-ready batches, each with the positions of its rows among the examples."""
-
-    def singly(self, examples: Examples) -> Iterator[Tensors]:
-        """Each example as a batch of its own, in order."""
-
-    def together(self, examples: Examples) -> Tensors:
-        """All of them as one batch, in order."""
-
-    def reference_inputs(self) -> list[Tensors]:
-        """Made-up inputs of several shapes. The first is one row without padding."""
-
+__all__ = ["TASKS", "Task", "task_name", "task_of"]
 
 TASKS: dict[str, type[Task]] = {
-    "image-classification": ImageClassification,
-    "text-classification": TextClassification,
+    task.name: task
+    for task in (
+        ImageClassification,
+        TextClassification,
+        QuestionAnswering,
+        TokenClassification,
+        FeatureExtraction,
+        ZeroShot,
+    )
 }
-_ALIASES = {"sentiment-analysis": "text-classification"}
+_ALIASES = {"sentiment-analysis": TextClassification.name, "ner": TokenClassification.name}
 
 
 def task_name(name: str) -> str:

@@ -1,84 +1,109 @@
-"""Running a classifier over examples, and decoding its scores."""
+"""What classifiers share: scores from an output, the best classes, and their accuracy."""
 
-from collections.abc import Sized
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BeforeValidator, PositiveInt
 
-from toolkit import progress
-from toolkit.backends import Session, Tensors
 from toolkit.backends.reference import read_cases
-from toolkit.bundle import Bundle, BundleInfo
-from toolkit.data import Examples
+from toolkit.data import Examples, class_indices
 from toolkit.errors import InputError
-from toolkit.tasks import task_of
+from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Task, softmax
+from toolkit.tasks.engine import Engine
 
-_BATCH = 8
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """For each example, in order, its best classes and their scores."""
-
-    classes: list[list[int]]
-    scores: list[list[float]]
+# transformers also takes its enumerations, whose values these are.
+Lowered = BeforeValidator(lambda word: word and str(getattr(word, "value", word)).lower())
 
 
-def class_count(bundle: Bundle) -> int:
-    output = read_cases(bundle.path)[0].outputs[bundle.info.main_output.name]
-    return len(_scores(bundle.info, output, bundle.labels())[0])
+class RankOptions(Options):
+    # None is all.
+    top_k: PositiveInt | None = 5
+    function_to_apply: Annotated[Literal["softmax", "sigmoid", "none"] | None, Lowered] = None
 
 
-def classify(bundle: Bundle, session: Session, examples: Examples, top_k: int) -> Ranking:
-    info, labels = bundle.info, bundle.labels()
-    singly = info.quantization is not None and info.quantization.rows_singly
-    tuned = info.tuning.batch if info.tuning and info.tuning.goal == "throughput" else None
-    size = 1 if singly else info.fixed_batch or tuned or _BATCH
-    ranking = Ranking([[]] * len(examples), [[]] * len(examples))
-    with progress.step(f"Running {info.name} ({info.variant})", len(examples)) as advance:
-        for rows, inputs in task_of(bundle).batches(examples, size):
-            output = session.infer(fit_batch(info, inputs))[info.main_output.name]
-            scores = _scores(info, output, labels)[: len(rows)]
-            if np.isnan(scores).any():
-                raise InputError(
-                    f"{info.name} ({info.variant}) answered NaN on or near "
-                    f"{examples.inputs[rows[0]][:200]!r}.",
-                    "Check the model's weights and its --preprocess.",
-                )
-            best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
-            scores = np.take_along_axis(scores, best, axis=1)
-            for row, classes, values in zip(rows, best.tolist(), scores.tolist(), strict=True):
-                ranking.classes[row], ranking.scores[row] = classes, values
-            advance(len(rows))
-    return ranking
+class Classifier(Task):
+    # For each metric, how many of the best classes count as right.
+    _counted: ClassVar[tuple[int, ...]] = (1,)
 
+    @cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        return self.bundle.labels()
 
-def fit_batch(info: BundleInfo, inputs: Tensors) -> Tensors:
-    """Repeat or drop rows for a model that takes only one batch size."""
-    size = info.fixed_batch
-    if size is None:
-        return inputs
-    return {name: np.resize(value, (size, *value.shape[1:])) for name, value in inputs.items()}
+    @cached_property
+    def class_count(self) -> int:
+        output = read_cases(self.bundle.path)[0].outputs[self.info.main_output.name]
+        return len(self._scores(output)[0])
 
+    def check(self) -> None:
+        check_label_count(self.info.name, self.labels, self.class_count)
 
-def _scores(info: BundleInfo, output: NDArray[Any], labels: Sized | None) -> NDArray[np.float64]:
-    """One row for each input, and one column for each class."""
-    if output.ndim < 2:
-        output = output.reshape((1, -1) if info.fixed_batch == 1 else (-1, 1))
-    if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) > 1:
-        raise InputError(
-            f"The output {info.main_output} of {info.name} is not one score for each class.",
-            f"Name one that is with --output-name. It has {', '.join(map(str, info.outputs))}.",
-        )
-    values = output.reshape(len(output), -1).astype(np.float64)
-    is_single = values.shape[1] == 1
-    activation = info.activations.get(info.main_output.name, "sigmoid" if is_single else "softmax")
-    with np.errstate(invalid="ignore"):
+    def scale(self) -> object:
+        return self.name, self.class_count
+
+    def _scores(self, output: NDArray[Any], activation: str | None = None) -> NDArray[np.float64]:
+        """One row for each input, and one column for each class."""
+        info = self.info
+        if output.ndim < 2:
+            output = output.reshape((1, -1) if info.fixed_batch == 1 else (-1, 1))
+        if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) > 1:
+            raise self._unfit(str(info.main_output), "one score for each class")
+        values = output.reshape(len(output), -1).astype(np.float64)
+        is_single = values.shape[1] == 1
+        usual = "sigmoid" if is_single else "softmax"
+        activation = activation or info.activations.get(info.main_output.name, usual)
         if activation == "sigmoid":
-            values = np.exp(values - np.logaddexp(0, values))
+            with np.errstate(invalid="ignore"):
+                values = np.exp(values - np.logaddexp(0, values))
         elif activation == "softmax":
-            values = np.exp(values - np.logaddexp.reduce(values, axis=1, keepdims=True))
-    # Unless it has a label of its own, a lone score is the chance of the second of two classes.
-    return np.hstack([1 - values, values]) if is_single and len(labels or ()) != 1 else values
+            values = softmax(values)
+        # Unless it has a label of its own, a lone score is the chance of the second of two classes.
+        is_chance = is_single and len(self.labels or ()) != 1
+        return np.hstack([1 - values, values]) if is_chance else values
+
+    def _ranked(self, output: NDArray[Any], options: RankOptions) -> list[Prediction]:
+        return ranked(self._scores(output, options.function_to_apply), self.labels, options.top_k)
+
+    def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
+        return class_indices(examples, self.labels, self.class_count, label_map)
+
+    def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
+        asked = replace(examples, options={**examples.options, "top_k": max(self._counted)})
+        return [[entry["index"] for entry in own["top"]] for own in self.predict(engine, asked)]
+
+    @classmethod
+    def marks(cls, answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Marks]:
+        found = np.array(answers) == np.array(expected)[:, None]
+        counted = zip(cls.metrics, cls._counted, strict=True)
+        return {name: Marks(found[:, :count].any(axis=1)) for name, count in counted}
+
+    @staticmethod
+    def brief(answer: Answer) -> Answer:
+        return answer[0]
+
+
+def ranked(
+    scores: NDArray[Any], names: Sequence[str] | None, top_k: int | None
+) -> list[Prediction]:
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    found = []
+    for classes, values in zip(
+        best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True
+    ):
+        top = [
+            {"index": index, "label": names[index] if names else str(index), "score": score}
+            for index, score in zip(classes, values, strict=True)
+        ]
+        found.append({**top[0], "top": top})
+    return found
+
+
+def check_label_count(model: str, labels: Sequence[str] | None, classes: int) -> None:
+    if labels and len(labels) != classes:
+        raise InputError(
+            f"There are {len(labels):,} labels, but {model} scores {classes:,} classes.",
+            "Give --labels one name for each class, in the model's order.",
+        )

@@ -1,23 +1,32 @@
 """Photos in, classes out."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples, open_photo, read_photos
+from toolkit.data import Columns, Examples, Feed, as_photo, read_photos
 from toolkit.errors import InputError
+from toolkit.tasks.base import Options, Prediction
+from toolkit.tasks.classify import Classifier, RankOptions
+from toolkit.tasks.engine import Batch, Engine
 from toolkit.tasks.image_recipes import NAMED_RECIPES, apply_recipe
 
+_BATCH = 4
 
-class ImageClassification:
-    metrics: ClassVar[dict[str, int]] = {"top1": 1, "top5": 5}
+
+class ImageClassification(Classifier):
+    name = "image-classification"
+    metrics, _counted = ("top1", "top5"), (1, 5)
+    options: ClassVar[type[Options]] = RankOptions
 
     def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
         info = bundle.info
         if info.image is None:
             raise InputError(
@@ -41,30 +50,50 @@ class ImageClassification:
                 "Give the --task and --preprocess that the model was trained with.",
             )
 
-    @staticmethod
-    def read(path: Path, columns: Columns) -> Examples:
+    @classmethod
+    def read(cls, path: Path, columns: Columns) -> Examples:
         return read_photos(path)
 
-    @staticmethod
-    def from_arguments(arguments: Sequence[str], columns: Columns) -> Examples:
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
         photos = [photo for argument in arguments for photo in read_photos(Path(argument)).inputs]
-        return Examples(Path(arguments[0]), tuple(photos))
+        return Feed.of(Examples(Path(arguments[0]), tuple(photos)))
 
     def prepare(self, images: Iterable[Image.Image]) -> Tensors:
         pixels = np.stack([apply_recipe(self._recipe, image) for image in images])
         pixels = pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels
         return {self._input.name: np.ascontiguousarray(pixels, self._input.dtype)}
 
-    def batches(self, examples: Examples, size: int) -> Iterator[tuple[Sequence[int], Tensors]]:
-        for start in range(0, len(examples), size):
-            rows = range(start, min(start + size, len(examples)))
-            yield rows, self.prepare(open_photo(examples.inputs[row]) for row in rows)
+    def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
+        options, count = RankOptions.of(examples.options), len(examples)
+        found: list[Prediction] = []
+        for rows, outputs in engine.outputs(self._batches(engine, examples), count, count):
+            found += self._ranked(outputs[self.info.main_output.name], options)[: len(rows)]
+            if any(math.isnan(own["score"]) for own in found[rows[0] :]):
+                raise self._nan(examples.inputs[rows[0]])
+        return found
+
+    def _batches(self, engine: Engine, examples: Examples) -> Iterator[Batch]:
+        def photo(row: int) -> Image.Image:
+            with engine.stage("reading"):
+                return as_photo(examples.inputs[row])
+
+        places, size = range(len(examples)), engine.most_rows or _BATCH
+        for rows in (places[start : start + size] for start in places[::size]):
+            yield rows, self.prepare(map(photo, rows))
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
-        return (tensors for _, tensors in self.batches(examples, 1))
+        return (self.prepare([as_photo(photo)]) for photo in examples.inputs)
 
     def together(self, examples: Examples) -> Tensors:
-        return self.prepare(map(open_photo, examples.inputs))
+        return self.prepare(map(as_photo, examples.inputs))
+
+    def write_sample(
+        self, folder: Path, count: int, length: int | None
+    ) -> tuple[Path, dict[str, Any]]:
+        made_up_photo(0).resize((500, 375)).save(folder / "photo.jpg", quality=90)
+        (folder / "photos.txt").write_text("photo.jpg\n" * count)
+        return folder / "photos.txt", {}
 
     def reference_inputs(self) -> list[Tensors]:
         return [self.prepare(map(made_up_photo, seeds)) for seeds in ([0], [1, 2, 3])]

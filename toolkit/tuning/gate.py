@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from toolkit.measure.scoring import drop, points, shortfall
 from toolkit.measure.statistics import Estimate, Z, paired_drop, proportion
+from toolkit.tasks.base import Answer, Task
 
 # The drop that the changed answers suggest counts as much as this many of them observed.
 _PRIOR_CHANGES = 20
@@ -42,17 +42,14 @@ def usual_drop(changed: float, wrong: float) -> float:
     return changed**2 / (changed + wrong) if changed else 0.0
 
 
-def score(answers: Sequence[int], floats: Sequence[int], labels: Sequence[int] | None) -> Score:
-    ours, theirs, total = np.array(answers), np.array(floats), len(answers)
-    changed = int((ours != theirs).sum())
-    agreement = 100 * (total - changed) / total
+def score(
+    task: Task, answers: Sequence[Answer], floats: Sequence[Answer], labels: Sequence[Answer] | None
+) -> Score:
+    alike = task.agreement(answers, floats)
     if labels is None:
-        return Score(total, agreement, 100.0, proportion(changed, total), agreement)
-    right, before = ours == labels, theirs == labels
-    drop = paired_drop(int((before & ~right).sum()), int((right & ~before).sum()), total)
-    return Score(
-        total, 100 * int(right.sum()) / total, 100 * int(before.sum()) / total, drop, agreement
-    )
+        return Score(len(answers), points(alike), 100.0, shortfall(alike), points(alike))
+    ours, theirs = (task.marks(own, labels)[task.metrics[0]] for own in (answers, floats))
+    return Score(len(answers), points(ours), points(theirs), drop(ours, theirs), points(alike))
 
 
 @dataclass(frozen=True)
@@ -65,9 +62,9 @@ class Gate:
     def gated(self, confirmed: Score) -> float:
         return confirmed.drop.high if self.strict else confirmed.drop.value
 
-    def outlook(self, drop: float, changed: float) -> float:
+    def outlook(self, lost: float, changed: float) -> float:
         """What `gated` is likely to be for a candidate that truly has these figures."""
-        return drop + self.strict * Z * math.sqrt(100 * changed / self.samples)
+        return lost + self.strict * Z * math.sqrt(100 * changed / self.samples)
 
     def is_promising(self, searched: Score) -> bool:
         return self.outlook(searched.expected_drop, searched.changed) <= self.max_drop

@@ -3,19 +3,20 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from toolkit.files import home, value_digest, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def remembered(inputs: object, count: int, work: Callable[[], list[int]]) -> tuple[list[int], bool]:
-    """`work`'s `count` numbers, and whether an earlier run had found them."""
+def remembered(inputs: object, work: Callable[[], list[Any]]) -> tuple[list[Any], bool]:
+    """What `work` gives, and whether an earlier run had found it."""
     file = home() / "trials" / f"{value_digest([FORMAT_VERSION, inputs])[:32]}.json"
-    with suppress(OSError, ValueError, RecursionError):
-        found = json.loads(file.read_bytes())
-        if isinstance(found, list) and [type(item) for item in found] == [int] * count:
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        checksum, found = json.loads(file.read_bytes())
+        if checksum == value_digest(found):
             return found, True
     result = work()
-    write_atomically(file, json.dumps(result))
+    write_atomically(file, json.dumps([value_digest(result), result]))
     return result, False

@@ -8,7 +8,8 @@ from toolkit.tuning.gate import Gate, usual_drop
 
 STEP = 0.05
 # Before any is measured: the points of answers that change, for each unit of the root of the harm.
-_USUAL_SLOPE = 13.0
+# Among many classes, more of the calls are close.
+FEW_CLASSES_SLOPE, MANY_CLASSES_SLOPE = 13.0, 30.0
 # That guess counts as much as this many changed answers.
 _PRIOR_CHANGES = 8
 # Below the best, as places to fall back to if that fails to be confirmed.
@@ -30,6 +31,7 @@ class Ladder:
     # In points: the answers that int8 alone changes, and those that float gets wrong.
     floor: float
     wrong: float
+    usual_slope: float = FEW_CLASSES_SLOPE
 
     def next_ratio(self, tried: Mapping[float, Rung]) -> float | None:
         """0 is the model unpruned. None ends the climb."""
@@ -43,9 +45,15 @@ class Ladder:
         untried = [ratio for ratio in spares if ratio in self.ratios and ratio not in tried]
         return next(iter(untried + between[:1]), None)
 
-    def cautious(self) -> "Ladder":
-        """For a last try, with nothing to fall back to: it aims at half of what may be lost."""
-        return replace(self, gate=replace(self.gate, max_drop=self.gate.max_drop / 2))
+    def aimed_at(self, share: float) -> "Ladder":
+        """At this share of what may be lost."""
+        return replace(self, gate=replace(self.gate, max_drop=share * self.gate.max_drop))
+
+    def last_ratio(self, tried: Mapping[float, Rung]) -> float | None:
+        """For a last try. With nothing to fall back to, it aims at half of what may be lost."""
+        if any(rung.passed for rung in tried.values()):
+            return self.next_ratio(tried)
+        return self.aimed_at(0.5).next_ratio(tried)
 
     def _is_likely(self, ratio: float, tried: Mapping[float, Rung]) -> bool:
         changed = math.hypot(self.floor, self._slope(tried) * math.sqrt(self.harm(ratio)))
@@ -53,10 +61,10 @@ class Ladder:
 
     def _slope(self, tried: Mapping[float, Rung]) -> float:
         """The usual one, corrected as far as the changed answers counted so far can bear."""
-        usual = sum(_USUAL_SLOPE * math.sqrt(self.harm(ratio)) for ratio in tried)
+        usual = sum(self.usual_slope * math.sqrt(self.harm(ratio)) for ratio in tried)
         added = (max(rung.changed**2 - self.floor**2, 0) for ratio, rung in tried.items() if ratio)
         prior = 100 * _PRIOR_CHANGES / self.gate.samples
-        return _USUAL_SLOPE * (sum(map(math.sqrt, added)) + prior) / (usual + prior)
+        return self.usual_slope * (sum(map(math.sqrt, added)) + prior) / (usual + prior)
 
 
 def ratios_up_to(limit: float) -> list[float]:

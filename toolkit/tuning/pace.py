@@ -13,7 +13,8 @@ from toolkit.data import Examples
 from toolkit.hardware import Machine, default_threads
 from toolkit.measure.timing import repeat
 from toolkit.runners.ready import run_job
-from toolkit.tasks.classify import classify
+from toolkit.tasks import task_of
+from toolkit.tasks.engine import Engine
 from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Parts
 from toolkit.zoo.tuned import machine_kind
@@ -40,7 +41,7 @@ def paced(bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budg
 
     # A resumed run must come to the same sizes, or it would find none of its trials.
     key = ["pace", bundle.checksum, parts.search.digest, machine_kind(machine)]
-    (nanoseconds, flops), _ = remembered(key, 2, measure)
+    (nanoseconds, flops), _ = remembered(key, measure)
     size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
     halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
     calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
@@ -56,7 +57,8 @@ def _speeds(bundle: Bundle, backend_name: str, threads: int, few: Examples) -> l
     flops = 2 * _SIDE**3 / min(repeat(lambda: square @ square, 0.1, 3)[0])
     session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
-        classify(bundle, session, few.take([0]), 1)
+        task, engine = task_of(bundle), Engine(bundle.info, session)
+        task.answers(engine, few.take([0]))
         began = time.perf_counter_ns()
-        classify(bundle, session, few, 1)
+        task.answers(engine, few)
     return [(time.perf_counter_ns() - began) // len(few), int(flops)]

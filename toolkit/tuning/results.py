@@ -23,6 +23,7 @@ class TuneRow:
     variant: str
     recipe: str | None
     prune: float | None
+    positions: str | None
     status: Literal["chosen", "slower", "refused", "untimed"]
     reason: str | None = None
     backend: str | None = None
@@ -134,6 +135,7 @@ def _row(trial: Trial, **fields: Any) -> TuneRow:
         variant=trial.variant,
         recipe=trial.recipe,
         prune=trial.prune,
+        positions=trial.positions,
         search=trial.search,
         expected_drop=trial.search.expected_drop if trial.search else None,
         confirmed=trial.confirmed,

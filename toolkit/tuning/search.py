@@ -6,19 +6,22 @@ from functools import cache, partial
 
 from toolkit import progress
 from toolkit.bundle import Bundle, Target, variant_that_is
-from toolkit.errors import ToolkitError
+from toolkit.errors import InputError, ToolkitError
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration
 from toolkit.optimize.quantize import target_for
 from toolkit.runners.deadline import OutOfTime, seconds_left
-from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
+from toolkit.tuning.ladder import FEW_CLASSES_SLOPE, MANY_CLASSES_SLOPE, Ladder, Rung, ratios_up_to
 from toolkit.tuning.trials import Judge, Trial
 from toolkit.zoo import making
 
 # Enough for the plain recipe's ranges.
 _RANGE_SAMPLES = 128
-# Below this, pruning gains about as much as fixed scales do, so with few tries those come first.
-_MODEST_RATIO = 0.3
+# The shares of the compute to save by positions. The first is tried only if the second fails.
+_POSITION_RATIOS = (0.1, 0.2, 0.3, 0.4, 0.5)
+# Where positions can be pruned, the weights get this share of what may be lost.
+_WEIGHTS_SHARE = 0.25
+_MANY_CLASSES = 50
 
 
 def int8_target(here: Machine, target: Machine) -> Target:
@@ -53,13 +56,21 @@ class Search:
             self._judge.attempt(self._add(Trial("bf16")), bf16)
 
         recipe: str | None = "fitted" if self._base.info.convolutional else "static"
-        ladder = self._ladder(plain)
-        if plain.search and self._climb(ladder, recipe):
+        whole = plain
+        tried: dict[float, Rung] = {}
+        if plain.search and self._base.info.image:
+            whole = self._fit(0.0, recipe, tried)
+            best = next(t for t in (whole, plain, self._trials[0]) if t.search and not t.refusal)
+            if self._thin(best):
+                self._prune_both(recipe, whole, tried)
+                return
+        ladder = self._ladder(whole)
+        if plain.search and self._climb(ladder, recipe, tried):
             return
         # Scales for each row cost time, but no outlier can spoil them. Float is safer still.
-        if plain.search and recipe == "static" and self._climb(ladder, "fitted"):
+        if plain.search and recipe == "static" and self._climb(ladder, "fitted", {}):
             return
-        self._climb(replace(ladder, floor=0, ratios=ladder.ratios[1:]), None)
+        self._climb(replace(ladder, floor=0, ratios=ladder.ratios[1:]), None, {})
 
     def _add(self, trial: Trial) -> Trial:
         self._trials.append(trial)
@@ -70,40 +81,73 @@ class Search:
         is_shipped = making.shipped_ranges(self._base) is not None
         return making.plain_int8(self._base, self._target, None if is_shipped else few)
 
-    def _ladder(self, plain: Trial) -> Ladder:
+    def _ladder(self, unpruned: Trial) -> Ladder:
         floats = self._trials[0].search
         assert floats
-        floor = plain.search.changed if plain.search else 0
-        ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline)
+        floor = unpruned.search.changed if unpruned.search else 0
+        is_many = (self._base.info.main_output.fixed(-1) or 0) >= _MANY_CLASSES
+        slope = MANY_CLASSES_SLOPE if is_many else FEW_CLASSES_SLOPE
+        ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline, slope)
         began = time.monotonic()
         try:
             survey = making.surveyed(self._base, self._calibration)
         except ToolkitError as error:
             self._add(Trial("pruned", refusal=error.message))
-            progress.warn(f"{error.message} Tuning goes on without pruning.")
+            progress.warn(f"{error.message} Tuning goes on without pruning its weights.")
             return ladder
         # Until one has been timed, this is the best guess at what a fit takes.
-        self._fit_seconds = time.monotonic() - began
+        self._fit_seconds = self._fit_seconds or time.monotonic() - began
         return replace(ladder, ratios=ratios_up_to(survey.max_ratio), harm=cache(survey.harm))
 
-    def _climb(self, ladder: Ladder, recipe: str | None) -> bool:
+    def _climb(self, ladder: Ladder, recipe: str | None, tried: dict[float, Rung]) -> bool:
         """Returns whether any ratio passed. With no `recipe`, the model stays in float."""
-        tried: dict[float, Rung] = {}
         while (ratio := ladder.next_ratio(tried)) is not None:
-            if seconds_left() < 0.8 * self._fit_seconds:
-                raise OutOfTime
-            fits_left = seconds_left() / max(self._fit_seconds, 1e-9)
-            if fits_left < 4 and recipe == "static" and not tried and ratio < _MODEST_RATIO:
-                ratio = 0.0
-            elif fits_left < 2.2 and not any(rung.passed for rung in tried.values()):
-                ratio = ladder.cautious().next_ratio(tried) or ladder.ratios[0]
-            variant = variant_that_is(pruned=ratio, int8=recipe)
-            trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
-            target = self._target if recipe else None
-            change = self._base, self._calibration, ratio, target, recipe == "static"
-            self._judge.attempt(trial, partial(making.fitted, *change))
-            self._fit_seconds = time.monotonic() - began
-            if trial.search is None:
+            if seconds_left() < 2.2 * self._fit_seconds:
+                ratio = ladder.last_ratio(tried) or ladder.ratios[0]
+            if ratio in tried or self._fit(ratio, recipe, tried).search is None:
                 break
-            tried[ratio] = Rung(trial.search.changed, trial.refusal is None)
         return any(rung.passed for rung in tried.values())
+
+    def _fit(self, ratio: float, recipe: str | None, tried: dict[float, Rung]) -> Trial:
+        if seconds_left() < 0.8 * self._fit_seconds:
+            raise OutOfTime
+        variant = variant_that_is(pruned=ratio, int8=recipe)
+        trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
+        target = self._target if recipe else None
+        change = self._base, self._calibration, ratio, target, recipe == "static"
+        self._judge.attempt(trial, partial(making.fitted, *change))
+        self._fit_seconds = time.monotonic() - began
+        if trial.search:
+            tried[ratio] = Rung(trial.search.changed, trial.refusal is None)
+        return trial
+
+    def _prune_both(self, recipe: str | None, whole: Trial, tried: dict[float, Rung]) -> None:
+        """A few weights cost next to nothing, and leave the positions less to save."""
+        if seconds_left() < 1.6 * self._fit_seconds:
+            raise OutOfTime
+        if ratio := self._ladder(whole).aimed_at(_WEIGHTS_SHARE).next_ratio(tried):
+            pruned = self._fit(ratio, recipe, tried)
+            if not pruned.refusal:
+                self._thin(pruned)
+
+    def _thin(self, whole: Trial) -> bool:
+        """Returns whether any passed. These take no fit, so they are simply tried in turn."""
+        passed, seen = False, set()
+        for ratios in (_POSITION_RATIOS[1:], _POSITION_RATIOS[:1]):
+            for ratio in () if passed else ratios:
+                assert whole.bundle
+                try:
+                    bundle = making.thinned(whole.bundle, self._base, ratio)
+                except InputError:
+                    break
+                pruning = bundle.info.pruning
+                assert pruning
+                if pruning.positions not in seen:
+                    seen.add(pruning.positions)
+                    share = round(pruning.ratio, 2)
+                    trial = Trial(bundle.info.variant, whole.recipe, share, pruning.positions)
+                    self._judge.attempt(self._add(trial), partial(bundle.at, bundle.path))
+                    if trial.refusal:
+                        break
+                    passed = True
+        return passed

@@ -1,8 +1,10 @@
 """Dividing the user's data, so that nothing is judged on what it was fitted to or chosen on."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from toolkit import progress
 from toolkit.bundle import Bundle
@@ -70,7 +72,7 @@ def split(
         )
     given, overlap = None, 0
     if calibration is not None:
-        given, overlap = _apart(bundle, Path(calibration), columns, set(copies))
+        given, overlap = _apart(bundle, Path(calibration), columns, data.options, set(copies))
     groups, count = list(copies.values()), 2 if given else 3
 
     def part(index: int) -> Part:
@@ -84,12 +86,12 @@ def split(
 
 
 def _apart(
-    bundle: Bundle, path: Path, columns: Columns, scored: set[str]
+    bundle: Bundle, path: Path, columns: Columns, options: Mapping[str, Any], scored: set[str]
 ) -> tuple[Calibration | None, int]:
     """The calibration data without what is scored, and how much that was."""
     if holds_arrays(path):
         return read_calibration(path, bundle, columns), 0
-    examples = task_of(bundle).read(path, columns).sample(sample_limit(bundle))
+    examples = task_of(bundle).read_for(path, columns, options).sample(sample_limit(bundle))
     own = [row for row, digest in enumerate(_digests(bundle, examples)) if digest not in scored]
     is_enough = len(own) >= min(len(examples), len(scored) // 3)
     if overlap := len(examples) - len(own):

@@ -10,8 +10,10 @@ from toolkit.bundle import Bundle
 from toolkit.deploy.places import Runner
 from toolkit.errors import ToolkitError
 from toolkit.hardware import default_threads
-from toolkit.measure.scoring import best_classes
+from toolkit.measure.scoring import answers_of
 from toolkit.runners.deadline import OutOfTime
+from toolkit.tasks import task_of
+from toolkit.tasks.base import Answer
 from toolkit.tuning.gate import Gate, Score, score
 from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Part, Parts
@@ -26,6 +28,8 @@ class Trial:
     variant: str
     recipe: str | None = None
     prune: float | None = None
+    # What is left of the pixels or the tokens, if `prune` took from those.
+    positions: str | None = None
     bundle: Bundle | None = None
     search: Score | None = None
     confirmed: Score | None = None
@@ -35,7 +39,7 @@ class Trial:
 
     def __str__(self) -> str:
         parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.recipe]
-        return " ".join(filter(None, parts))
+        return " ".join(filter(None, parts)) + f", {self.positions}" * bool(self.positions)
 
 
 class Judge:
@@ -47,11 +51,11 @@ class Judge:
         backends: Sequence[Backend],
         runner: Runner,
         parts: Parts,
-        labels: Sequence[int] | None,
+        labels: Sequence[Answer] | None,
         gate: Gate,
     ) -> None:
-        """`labels` has the right class for each row of the data."""
-        self.gate, self.backends = gate, backends
+        """`labels` has the right answer for each row of the data."""
+        self.gate, self.backends, self._task = gate, backends, task_of(base)
         self._base, self._runner, self._parts, self._labels = base, runner, parts, labels
 
     def prepare(self, trial: Trial) -> None:
@@ -108,17 +112,22 @@ class Judge:
         ours = [self._answers(bundle, backend, part) for part in parts]
         floats = [c for part in parts for c in self._answers(self._base, self.backends[0], part)[0]]
         labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
-        return score([c for own, _ in ours for c in own], floats, labels), ours[-1][1]
+        return score(self._task, [c for own, _ in ours for c in own], floats, labels), ours[-1][1]
 
-    def _answers(self, bundle: Bundle, backend: Backend, part: Part) -> tuple[list[int], bool]:
+    def _answers(self, bundle: Bundle, backend: Backend, part: Part) -> tuple[list[Answer], bool]:
         place = self._runner.place(backend)
 
-        def work() -> list[int]:
+        def work() -> list[Answer]:
             threads = default_threads(place.machine)
             with place.start(threads, [bundle.path]) as worker:
-                reply = worker.send(best_classes, bundle, backend.name, threads, part.examples, 1)
-                return [best for (best,) in reply.result()]
+                return worker.send(
+                    answers_of, bundle, backend.name, threads, part.examples
+                ).result()
 
-        inputs = part.digest, part.examples.inputs if bundle.info.text else None
+        texts = part.examples
+        inputs = (
+            part.digest,
+            (texts.inputs, texts.pairs, texts.options) if bundle.info.text else None,
+        )
         runtime = backend.name, dict(place.versions), cpu_kind(place.machine)
-        return remembered(["answers", bundle.checksum, runtime, inputs], len(part), work)
+        return remembered(["answers", bundle.checksum, runtime, inputs], work)

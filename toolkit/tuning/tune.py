@@ -14,14 +14,15 @@ from toolkit import progress
 from toolkit.backends import BACKENDS, Backend
 from toolkit.builds import environments
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, class_indices
+from toolkit.data import Columns
 from toolkit.deploy.places import Runner, Where, runner_for
 from toolkit.errors import InputError, ToolkitError, suggest
 from toolkit.files import home, using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, backends_named
 from toolkit.runners.deadline import OutOfTime, seconds_left, within
-from toolkit.tasks.classify import class_count
+from toolkit.tasks import task_of
+from toolkit.tasks.base import Answer
 from toolkit.tuning.choice import choose
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.outcome import save
@@ -72,6 +73,7 @@ def tune(
     force: bool = False,
     columns: Columns | None = None,
     label_map: Mapping[str, str] | None = None,
+    task_options: Mapping[str, Any] | None = None,
     **model_options: Any,
 ) -> TuneResult:
     """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
@@ -89,13 +91,13 @@ def tune(
         archives.check_output(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
-    task = origin.task_type()
-    examples = task.read(Path(data), options.columns)
+    examples = origin.task_type().read_for(Path(data), options.columns, task_options)
     base = origin.bundle()
     base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
-    labels = None
+    task, labels = task_of(base), None
+    examples = task.posed(examples, label_map)
     if examples.labels or label_map or options.columns.label:
-        labels = class_indices(examples, base.labels(), class_count(base), label_map)
+        labels = task.expected(examples, label_map)
     parts = split(base, examples, calibration, options.columns, seed)
     backends = _backends(named, base, (here, options.machine), budget)
 
@@ -120,7 +122,7 @@ def tune(
         max_drop=max_drop,
         strict=strict,
         max_p99_ms=max_p99_ms,
-        metric=next(iter(task.metrics)) if labels else "agreement",
+        metric=task.metrics[0] if labels else "agreement",
         passed=max_p99_ms is None or aim.allows(run.chosen),
         inconclusive=doubt is not None,
         notes=tuple(filter(None, [*_notes(run, labels, options.machine, is_elsewhere), doubt])),
@@ -184,7 +186,7 @@ def _backends(
 def _work(
     run: _Run,
     backends: list[Backend],
-    labels: list[int] | None,
+    labels: list[Answer] | None,
     goal: Goal,
     target: Machine,
     budget: float,
@@ -223,7 +225,7 @@ def _is_ready(runner: Runner, backend: Backend) -> bool:
 
 
 def _notes(
-    run: _Run, labels: list[int] | None, target: Machine, is_elsewhere: bool
+    run: _Run, labels: list[Answer] | None, target: Machine, is_elsewhere: bool
 ) -> Iterator[str]:
     if run.trials[0].variant != "float":
         yield f"The model is {run.trials[0].variant} already, so only its settings were tuned."

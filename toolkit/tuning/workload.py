@@ -10,7 +10,7 @@ from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Examples
 from toolkit.tasks import task_of
-from toolkit.tasks.classify import fit_batch
+from toolkit.tasks.engine import fit_batch
 
 _DRAWN = 200
 _FEWEST, _MOST = 3, 24

@@ -9,6 +9,7 @@ from toolkit.backends.loading import reference_deviation
 from toolkit.bundle import Bundle, Source
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import file_digest
+from toolkit.optimize.pooling import POOLING_PATTERN
 from toolkit.runners.ready import run_job
 from toolkit.zoo import hub
 from toolkit.zoo.manifests import Entry
@@ -18,56 +19,84 @@ from toolkit.zoo.store import making_models, stored
 EXPORT_VERSION = 2
 EXPORT_TOLERANCE = 1e-3
 
+_FEATURES = "feature-extraction"
+# The tasks that each head can do, its own first. Any text model has features.
 _HEADS = {
-    "ForImageClassification": "image-classification",
-    "ForSequenceClassification": "text-classification",
+    "ForImageClassification": ("image-classification",),
+    "ForSequenceClassification": ("text-classification", "zero-shot-classification", _FEATURES),
+    "ForQuestionAnswering": ("question-answering", _FEATURES),
+    "ForTokenClassification": ("token-classification", _FEATURES),
+    "ForMaskedLM": (_FEATURES,),
+    "ForPreTraining": (_FEATURES,),
+    "Model": (_FEATURES,),
 }
 
 
-def from_entry(entry: Entry, model_format: str) -> Bundle:
+def from_entry(entry: Entry, wanted: str | None, model_format: str) -> Bundle:
     source = Source(name=entry.source, revision=entry.revision, license=entry.license)
+    tasks = min((own for own in _HEADS.values() if entry.task in own), key=len)
+    task = _exported_task(entry.name, (entry.task, *tasks), wanted)
 
     def fetch() -> Path:
         return hub.download_pinned(entry.source, entry.revision, entry.files)
 
-    return _exported(entry.name, entry.task, source, entry.files, fetch, model_format)
+    return _exported(entry.name, task, source, entry.files, fetch, model_format)
 
 
-def from_hub(repository: str, revision: str | None, model_format: str) -> Bundle:
+def from_hub(
+    repository: str, revision: str | None, wanted: str | None, model_format: str
+) -> Bundle:
     # Refuse a model of another kind before fetching its weights.
-    _task_of(hub.download_checkpoint(repository, revision, ("config.json",)), repository)
+    config = hub.download_checkpoint(repository, revision, ("config.json",))
+    task = _task_of(config, repository, wanted)
     folder = hub.download_checkpoint(repository, revision, hub.CHECKPOINT_PATTERNS)
-    return from_folder(folder, Source(name=repository, revision=folder.name), model_format)
+    if task == _FEATURES and (folder / "modules.json").exists():
+        hub.download_checkpoint(repository, revision, (POOLING_PATTERN,))
+    source = Source(name=repository, revision=folder.name)
+    return from_folder(folder, source, wanted, model_format)
 
 
-def from_folder(folder: Path, source: Source, model_format: str) -> Bundle:
-    task = _task_of(folder, source.name)
-    files = {path for pattern in hub.CHECKPOINT_PATTERNS for path in folder.glob(pattern)}
+def from_folder(folder: Path, source: Source, wanted: str | None, model_format: str) -> Bundle:
+    task = _task_of(folder, source.name, wanted)
+    patterns = (*hub.CHECKPOINT_PATTERNS, POOLING_PATTERN)
+    files = {path for pattern in patterns for path in folder.glob(pattern)}
     if not any(path.suffix == ".safetensors" for path in files):
         raise InputError(
             f"{source.name} has no model.safetensors.",
             "Save it with transformers' save_pretrained; pickled weights are not loaded.",
         )
-    checksums = {path.name: file_digest(path) for path in files}
+    checksums = {str(path.relative_to(folder)): file_digest(path) for path in files}
     name = source.name.rsplit("/", 1)[-1]
     return _exported(name, task, source, checksums, lambda: folder, model_format)
 
 
-def _task_of(folder: Path, shown_name: str) -> str:
+def _task_of(folder: Path, shown_name: str, wanted: str | None) -> str:
     try:
-        architecture = str(json.loads((folder / "config.json").read_bytes())["architectures"][0])
+        config = json.loads((folder / "config.json").read_bytes())
+        architecture = str(config["architectures"][0])
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise InputError(
             f"{shown_name} has no config.json that names its architecture.",
             "Save it with transformers' save_pretrained, or export it to ONNX.",
         ) from None
-    for head, task in _HEADS.items():
-        if architecture.endswith(head):
-            return task
-    raise InputError(
-        f"{shown_name} is a {architecture}; only image and text classifiers can be exported.",
-        "Export it to ONNX yourself, and give toolkit the .onnx file.",
-    )
+    tasks = next((own for head, own in _HEADS.items() if architecture.endswith(head)), ())
+    is_encoder = "vocab_size" in config and "LMHead" not in architecture
+    if not tasks or (tasks == (_FEATURES,) and not is_encoder):
+        raise InputError(
+            f"{shown_name} is a {architecture}, which does none of toolkit's tasks.",
+            "Export it to ONNX yourself, and give toolkit the .onnx file.",
+        )
+    return _exported_task(shown_name, tasks, wanted)
+
+
+def _exported_task(name: str, tasks: tuple[str, ...], wanted: str | None) -> str:
+    """Tasks that share a head share an export."""
+    if wanted not in (None, *tasks):
+        raise InputError(
+            f"{name} is trained for {tasks[0]}, not for {wanted}.",
+            f"Choose a model for {wanted}; `toolkit list` shows the zoo's.",
+        )
+    return _FEATURES if wanted == _FEATURES else tasks[0]
 
 
 def _exported(
@@ -104,4 +133,5 @@ def _exported(
         return bundle
 
     recipe = ["export", EXPORT_VERSION, model_format, name, source.model_dump(), checksums]
+    recipe += [task] * (task == _FEATURES)
     return stored(f"{name} float {model_format}", recipe, make)

@@ -35,7 +35,7 @@ def download_pinned(repository: str, revision: str, checksums: Mapping[str, str]
                         f"{name} of {repository} does not match the zoo's checksum.",
                         "A proxy or mirror may have changed it. Check HF_ENDPOINT, and try again.",
                     )
-    return path.parent
+    return path.parents[name.count("/")]
 
 
 def download_checkpoint(repository: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
@@ -43,7 +43,8 @@ def download_checkpoint(repository: str, revision: str | None, patterns: tuple[s
     from huggingface_hub import snapshot_download
 
     with _downloading(repository) as options:
-        options |= {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"], "max_workers": 1}
+        deeper = "*/" * max(pattern.count("/") for pattern in patterns) + "*/*"
+        options |= {"allow_patterns": list(patterns), "ignore_patterns": [deeper], "max_workers": 1}
         return Path(snapshot_download(repository, revision=revision, **options))
 
 

@@ -71,23 +71,41 @@ def fitted(
         from toolkit.optimize.fitted import Change, fit
 
     label = f"{bundle.info.name} {variant_that_is(pruned=ratio, int8=target)}"
+    inputs = _inputs(bundle, calibration)
 
     def make(folder: Path) -> Bundle:
-        cuts = surveyed(bundle, calibration).cuts(ratio) if ratio else {}
+        cuts = surveyed(bundle, calibration, inputs).cuts(ratio) if ratio else {}
         title = f"Making {label}" + f", {ratio:.0%} smaller" * bool(ratio)
         change = Change(cuts, target, static)
         return run_job(title, _RUNTIME, fit, bundle, folder, calibration, change)
 
     changes = [ratio, target and target.model_dump(), static]
-    return stored(label, ["fit", *_inputs(bundle, calibration), *changes], make)
+    return stored(label, ["fit", *inputs, *changes], make)
 
 
-def surveyed(bundle: Bundle, calibration: "Calibration") -> "Survey":
+def thinned(bundle: Bundle, base: Bundle, ratio: float) -> Bundle:
+    """Without `ratio` of its compute, by its positions. It is `base`, or was made from that."""
+    with making_models():
+        from toolkit.optimize.positions import thin
+        from toolkit.optimize.quantize import RECIPE_VERSION
+
+    label = f"{bundle.info.name} {variant_that_is(pruned=True, int8=bundle.info.quantization)}"
+
+    def make(folder: Path) -> Bundle:
+        title = f"Pruning {ratio:.0%} of {bundle.info.name} by its positions"
+        return run_job(title, _RUNTIME, thin, bundle, base.model_path, folder, ratio)
+
+    return stored(label, ["thin", RECIPE_VERSION, bundle.checksum, ratio], make)
+
+
+def surveyed(
+    bundle: Bundle, calibration: "Calibration", inputs: list[object] | None = None
+) -> "Survey":
     with making_models():
         from toolkit.optimize.allocation import Survey
         from toolkit.optimize.survey import survey
 
-    key = value_digest(_inputs(bundle, calibration))[:32]
+    key = value_digest(inputs or _inputs(bundle, calibration))[:32]
     file, name = home() / "surveys" / f"{key}.json", bundle.info.name
     with locked(f"survey-{key}", f"surveying {name}"):
         with suppress(OSError, ValidationError):

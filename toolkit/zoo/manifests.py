@@ -3,12 +3,16 @@
 import json
 import tomllib
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import StringConstraints
 
 from toolkit.bundle import MODEL_FILES, VARIANTS, FileName, Record
 from toolkit.files import shipped_folder
 
 FOLDER = shipped_folder("model_zoo")
+
+_SourcePath = Annotated[str, StringConstraints(pattern=r"^(\w+/)?\w[\w.-]*$")]
 
 
 class RangesFile(Record):
@@ -26,7 +30,7 @@ class Entry(Record):
     license: str
     source: str
     revision: str
-    files: dict[FileName, str]
+    files: dict[_SourcePath, str]
     ranges: FileName | None = None
 
     def read_ranges(self) -> RangesFile | None:

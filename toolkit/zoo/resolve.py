@@ -99,12 +99,13 @@ def resolve(model: ModelName, options: ModelOptions) -> Origin:
 
     task, model_format, info = None, None, None
     make: Callable[[str], Bundle]
+    wanted = given.get("task")
     if entry:
-        name, task, make = entry.name, entry.task, partial(checkpoints.from_entry, entry)
+        name, task, make = entry.name, entry.task, partial(checkpoints.from_entry, entry, wanted)
     elif not is_local:
         if not is_name or not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
             raise _unknown(text)
-        name, make = text, partial(checkpoints.from_hub, text, options.revision)
+        name, make = text, partial(checkpoints.from_hub, text, options.revision, wanted)
     elif path.suffix.lower() == ".zip" or path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = _local_bundle(path, options.trust_pickle)
         info = bundle.info
@@ -114,7 +115,7 @@ def resolve(model: ModelName, options: ModelOptions) -> Origin:
         return Origin(file.stem, given.get("task"), lambda _: _imported(file, description), "onnx")
     else:
         name = path.resolve().name
-        make = partial(checkpoints.from_folder, path.absolute(), Source(name=name))
+        make = partial(checkpoints.from_folder, path.absolute(), Source(name=name), wanted)
     task = given.get("task", task)
     return Origin(name, task, lambda f: _described(make(f), description), model_format, info)
 

@@ -16,6 +16,7 @@ from toolkit.zoo import making
 from toolkit.zoo.store import making_models
 
 DEFAULT_RATIO = 0.25
+PRUNED_PARTS = ("weights", "positions")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class VariantOptions:
     # The share of the compute that a pruned variant does without.
     prune: float | None = None
     recipe: str | None = None
+    prune_by: str | None = None
 
     def __post_init__(self) -> None:
         if self.calibration is not None and not os.path.exists(self.calibration):  # noqa: PTH110  (to Path, '' is '.')
@@ -41,6 +43,11 @@ class VariantOptions:
                 f"--prune cannot be {ratio!r}.",
                 "Give the share of the compute to remove, above 0 and below 1, such as 0.4.",
             )
+        if self.prune_by not in (None, *PRUNED_PARTS):
+            raise InputError(
+                f"A model cannot be pruned by {self.prune_by!r}.",
+                suggest(str(self.prune_by), PRUNED_PARTS),
+            )
         if self.recipe not in (None, *making.RECIPES):
             raise InputError(
                 f"There is no int8 recipe named {self.recipe!r}.",
@@ -52,10 +59,13 @@ class VariantOptions:
         cls, options: dict[str, Any], variants: Collection[str | None], machine: Machine
     ) -> "VariantOptions":
         """Remove these options from a function's keyword arguments. `variants` were asked for."""
-        given = {n: options.pop(n, None) for n in ("calibration", "columns", "prune", "recipe")}
+        given = {
+            n: options.pop(n, None)
+            for n in ("calibration", "columns", "prune", "prune_by", "recipe")
+        }
         made = cls(machine, **{name: value for name, value in given.items() if value is not None})
         names = [variant_named(name) for name in variants if name is not None]
-        if made.prune and not any("pruned" in name for name in names):
+        if (made.prune or made.prune_by) and not any("pruned" in name for name in names):
             raise InputError("--prune is for pruned variants.", "Add --variant pruned-int8.")
         if made.recipe and not any("int8" in name for name in names):
             raise InputError("--recipe is for int8 variants.", "Add --variant int8.")
@@ -137,6 +147,9 @@ def in_variant(bundle: Bundle, variant: str | None, options: VariantOptions) -> 
             "Leave out --variant, or start from the float model.",
         )
     change = "int8" if info.variant == "pruned" else variant
+    if options.prune_by == "positions" and "pruned" in change and info.format == "onnx":
+        whole = in_variant(bundle, "int8" if "int8" in change else None, options)
+        return making.thinned(whole, bundle, options.prune or DEFAULT_RATIO)
     if found := obstacle(bundle, change, options):
         raise found
     if change == "bf16":

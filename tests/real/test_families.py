@@ -1,0 +1,152 @@
+"""Every task through every command, on tiny models of other families with random weights."""
+
+import json
+
+import pyarrow.parquet
+import pytest
+
+import toolkit
+from tests.reference import assert_alike, call
+from toolkit.errors import InputError
+
+pytestmark = pytest.mark.real
+
+TEXTS = [
+    "Ada met Grace in Paris, and they ate well.",
+    "Naïve café 😀 talk in 東京!",
+    "Dull.",
+    "The river runs past the old mill and on to the sea. " * 3,
+]
+LONG = " ".join(TEXTS * 3)
+MAKE = """
+import json, sys, tokenizers, torch, transformers as t
+folder, texts = sys.argv[1], json.loads(sys.argv[2])
+torch.manual_seed(0)
+trained = tokenizers.ByteLevelBPETokenizer()
+trained.train_from_iterator(texts, 330, 1, False, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
+parts = json.loads(trained.to_str())["model"]
+merges = list(map(tuple, parts["merges"]))
+tokenizer = t.RobertaTokenizer(vocab=parts["vocab"], merges=merges, model_max_length=96)
+def named(*labels):
+    return dict(id2label=dict(enumerate(labels)), label2id={n: i for i, n in enumerate(labels)})
+def roberta(**more):
+    return t.RobertaConfig(vocab_size=330, hidden_size=32, num_hidden_layers=2,
+        num_attention_heads=2, intermediate_size=64, max_position_embeddings=98,
+        type_vocab_size=1, initializer_range=0.3, **more)
+def bart(**more):
+    sides = {f"{side}coder_{name}": size for side in ("en", "de")
+             for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()}
+    return t.BartConfig(vocab_size=330, d_model=32, max_position_embeddings=96, init_std=0.3,
+                        **sides, **more)
+for name, model in {
+    "tags": t.RobertaForTokenClassification(roberta(**named("O", "B-PER", "I-PER", "B-LOC"))),
+    "topics": t.RobertaForSequenceClassification(
+        roberta(problem_type="multi_label_classification", **named("a", "b", "c"))),
+    "spans": t.RobertaForQuestionAnswering(roberta()),
+    "bart-spans": t.BartForQuestionAnswering(bart()),
+    "entails": t.BartForSequenceClassification(bart(**named("entailment", "neutral", "not"))),
+}.items():
+    model.save_pretrained(f"{folder}/{name}")
+    tokenizer.save_pretrained(f"{folder}/{name}")
+"""
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, in_torch):
+    folder = tmp_path_factory.mktemp("families")
+    in_torch(MAKE, folder, json.dumps(TEXTS))
+    return folder
+
+
+def test_roberta_tags(as_transformers, made):
+    calls = [call(TEXTS, aggregation_strategy=way) for way in ("none", "simple", "first")]
+    as_transformers(
+        "ner", made / "tags", [*calls, call(LONG, aggregation_strategy="simple", stride=9)]
+    )
+
+
+def test_roberta_with_several_labels_and_its_features(as_transformers, made):
+    calls = [call(TEXTS, top_k=None), call({"text": LONG, "text_pair": TEXTS[0]}, truncation=True)]
+    scores = as_transformers("text-classification", made / "topics", calls)[0][0]
+    assert sum(entry["score"] for entry in scores) != pytest.approx(1, abs=0.01)
+    as_transformers("feature-extraction", made / "topics", [call(TEXTS)])
+
+
+@pytest.mark.parametrize("name", ["spans", "bart-spans"])
+def test_questions(as_transformers, made, name):
+    calls = [call(question="Who ate?", context=text, top_k=2) for text in (TEXTS[0], LONG)]
+    as_transformers("question-answering", made / name, calls)
+
+
+def test_bart_entailment(as_transformers, made):
+    calls = [call([*TEXTS, LONG], ["sea", "mill"], multi_label=each) for each in (True, False)]
+    as_transformers("zero-shot-classification", made / "entails", calls)
+
+
+def test_onnx_false_runs_torch(made):
+    with toolkit.pipeline("ner", made / "tags", onnx=False) as in_torch:
+        assert in_torch.model.backend == "torch"
+        assert_alike(in_torch(TEXTS), toolkit.pipeline("ner", made / "tags")(TEXTS))
+
+
+def test_a_model_for_another_task_is_refused(made):
+    with pytest.raises(InputError, match="trained for token-classification, not for question"):
+        toolkit.pipeline("question-answering", made / "tags")
+
+
+def test_a_long_question_is_cut_with_a_warning(made):
+    with pytest.warns(UserWarning, match="1 of 1 questions were cut to 24 tokens"):
+        found = toolkit.pipeline(model=made / "spans")(LONG, LONG)
+    assert LONG[found["start"] : found["end"]] == found["answer"] != ""
+
+
+def labelled(task, index):
+    text = f"{TEXTS[index % 4]} {'the sea ' * (index // 4)}".strip()
+    return {
+        "question-answering": {
+            "question": f"Who {index}?",
+            "context": text,
+            "answers": ["Ada", "the sea"],
+        },
+        "ner": {"tokens": text.split(), "tags": ["B-PER"] + ["O"] * (len(text.split()) - 1)},
+        "feature-extraction": {
+            "sentence1": text,
+            "sentence2": TEXTS[index % 3],
+            "score": index % 5,
+        },
+        "zero-shot-classification": {"text": text, "label": ["sea", "mill"][index % 2]},
+    }[task]
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "metric", "column"),
+    [
+        ("question-answering", "spans", "f1", "answer"),
+        ("ner", "tags", "f1", "entities"),
+        ("feature-extraction", "topics", "spearman", "similarity"),
+        ("zero-shot-classification", "entails", "accuracy", "label_2"),
+    ],
+)
+def test_every_command(made, cli, tmp_path, task, name, metric, column):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps(labelled(task, index)) + "\n" for index in range(48)))
+    model = [made / name, "--task", task]
+    asked = ["--candidate-labels", "sea,mill"] * task.startswith("zero")
+
+    scored = cli("eval", *model, "--data", data, "--variant", "float,int8", "--json").json["rows"]
+    assert [row["metric"] for row in scored] == [metric] * 2
+    assert scored[1]["drop"]["low"] <= scored[1]["drop"]["value"] <= scored[1]["drop"]["high"]
+    assert scored[1]["agreement"] > 60
+
+    timed = cli("bench", *model, "--seq-len", 32, "--duration", "0.2s", "--profile", "--json").json
+    for row in timed["rows"]:
+        assert all(stage["ms"] > 0 for stage in row["profile"]["stages"])
+
+    options = ["--budget", "25s", "--max-drop", 20, "--backend", "onnxruntime", "--json"]
+    tuned = cli("tune", *model, "--data", data, *options).json
+    assert tuned["metric"] == metric
+    assert any(row["variant"] == "int8" and row["search"] for row in tuned["candidates"])
+
+    assert cli("run", tuned["path"], data, *asked, "--output", tmp_path / "out.parquet").code == 0
+    table = pyarrow.parquet.read_table(tmp_path / "out.parquet")
+    assert (len(table), table[column].null_count) == (48, 0)

@@ -1,0 +1,119 @@
+"""Which of a table's columns hold the texts and the labels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from toolkit.data.examples import Examples, with_labels
+from toolkit.data.tables import LABEL_NAMES, Table, named_column, positions, usual_column
+from toolkit.errors import InputError
+
+_TEXT_NAMES = (
+    ("sentence", "text", "sentences", "texts"),
+    ("review", "review_text", "content", "comment", "tweet", "message", "phrase", "document"),
+    ("sequence", "seq", "tokens", "words"),
+)
+_PAIR_NAMES = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "context"),
+    ("question", "sentence"),
+    ("sentence_a", "sentence_b"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+)
+
+ANSWER_NAMES = (("answers", "answer", "answer_text"),)
+TAG_NAMES = (("tags", "ner_tags", "ner"), *LABEL_NAMES[:1])
+SCORE_NAMES = (("score", "similarity", "similarity_score", "relatedness_score"), *LABEL_NAMES[:1])
+USUAL_NAMES = tuple(
+    chain(*_TEXT_NAMES, *_PAIR_NAMES, *LABEL_NAMES, *ANSWER_NAMES, *TAG_NAMES, *SCORE_NAMES)
+)
+
+# In ranks. With none, labels are not looked for.
+LabelNames = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the user named. The others are found by their usual names."""
+
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: int
+    pair: int | None
+    label: int | None
+
+    def examples_in(self, table: Table) -> Examples:
+        label, pair = self.label, self.pair
+        lack = (
+            "no column with a usual name for labels" if label is None else "an empty label column"
+        )
+        examples = Examples(
+            table.source,
+            table.texts(self.text),
+            None if pair is None else table.texts(pair),
+            why_unlabelled=(
+                f"{table.source} has {lack}. {table.listing()}",
+                "Name the column of labels with --label-column.",
+            ),
+        )
+        if label is None:
+            return examples
+        return with_labels(examples, table.labels(label), table.lines, table.unit)
+
+
+def examples_in(
+    tables: Iterable[Table], columns: Columns, label_names: LabelNames
+) -> Iterator[Examples]:
+    """The first table decides the columns."""
+    choice = None
+    for table in tables:
+        choice = choice or choose_columns(table, columns, label_names)
+        yield choice.examples_in(table)
+
+
+def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> Choice:
+    text, pair, label = (
+        named_column(table, name, option) if name else None
+        for name, option in (
+            (columns.text, "--text-column"),
+            (columns.text_pair, "--text-pair-column"),
+            (columns.label, "--label-column"),
+        )
+    )
+    text, pair = _usual_pair(table, text, pair, label)
+    if text is None:
+        text = usual_column(table, _TEXT_NAMES, "Choose with --text-column.", (pair, label))
+    # Only a file's lone column is in doubt, as its name may be the first text.
+    if text is None and len(table.names) == 1 and table.blank is None:
+        text = 0
+    if text is None:
+        raise InputError(
+            f"{table.source} has no column with a usual name for text. {table.listing()}",
+            "Name one with --text-column, or add a header such as `sentence` and `label`.",
+        )
+    if label is None:
+        label = usual_column(table, label_names, "Choose with --label-column.", (text, pair))
+    return Choice(text, pair, label)
+
+
+def _usual_pair(
+    table: Table, text: int | None, pair: int | None, label: int | None
+) -> tuple[int | None, int | None]:
+    """Complete `text` and `pair` with two columns that usually go together, if any agree."""
+    for names in _PAIR_NAMES:
+        if not all(positions(table, [name]) for name in names):
+            continue
+        first = named_column(table, names[0], "--text-column")
+        second = named_column(table, names[1], "--text-pair-column")
+        if text in (None, first) and pair in (None, second) and label not in (first, second):
+            return first, second
+    return text, pair

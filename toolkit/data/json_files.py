@@ -1,0 +1,113 @@
+"""JSON Lines, SQuAD's JSON, and tables that were saved as one JSON document."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from toolkit.data.tables import Table, in_chunks, table_of
+from toolkit.data.text_files import TextFile, excerpt, numbered_lines
+from toolkit.errors import InputError
+
+SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+_RECORDS = 'Give each example as an object, such as {"text": "Lovely.", "label": 1}.'
+
+
+def is_json(file: TextFile) -> bool:
+    if (suffix := file.path.suffix.lower()) in (".csv", ".tsv", *SUFFIXES):
+        return suffix in SUFFIXES
+    return next(numbered_lines(file.lines()))[1].startswith('{"')
+
+
+def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
+    if _is_in_lines(file):
+        return lambda: _tables(file.path, _line_records(file), "line")
+    records = list(enumerate(_document_records(file.path, _parsed(file.path, file.text())), 1))
+    if not records:
+        raise InputError(f"{file.path} has no examples.", _RECORDS)
+    return partial(_tables, file.path, records, "record")
+
+
+def _is_in_lines(file: TextFile) -> bool:
+    """A .json file is, if its first line is a whole object and more follows."""
+    if file.path.suffix.lower() in SUFFIXES[1:]:
+        return True
+    with suppress(InputError, ValueError, RecursionError):
+        (_, first), _ = islice(numbered_lines(file.lines()), 2)
+        return isinstance(json.loads(first), dict)
+    return False
+
+
+def _parsed(path: Path, text: str, line: int | None = None) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise InputError(
+            f"{path}, line {line or getattr(error, 'lineno', 1)}, is not valid JSON "
+            f"({getattr(error, 'msg', cause)})" + (f": {excerpt(text)}." if line else "."),
+            "Put one whole example on each line." if line else "Mend it, or save it again.",
+        ) from None
+
+
+def _line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
+    return ((n, _parsed(file.path, line, n)) for n, line in numbered_lines(file.lines()))
+
+
+def _tables(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Iterator[Table]:
+    """The columns are the keys of the first chunk."""
+    names: list[str] = []
+    for chunk in in_chunks(records):
+        rows = [{"text": record} if isinstance(record, str) else record for _, record in chunk]
+        for (number, _), row in zip(chunk, rows, strict=True):
+            if not isinstance(row, dict):
+                raise InputError(f"{path}, {unit} {number}, is not an object.", _RECORDS)
+        names = names or list(dict.fromkeys(key for row in rows for key in row))
+        yield table_of(path, names, rows, [number for number, _ in chunk], unit)
+
+
+def _document_records(path: Path, document: Any) -> list[Any]:
+    if isinstance(document, list):
+        return list(_questions(path, document)) if _is_squad(document) else document
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no examples.", _RECORDS)
+    if isinstance(data := document.get("data"), list):
+        names = document.get("columns")
+        if isinstance(names, list) and all(isinstance(row, list) for row in data):
+            return [dict(zip(map(str, names), row, strict=False)) for row in data]
+        return _document_records(path, data)
+    # As pandas writes a table by default: each column is a list, or an object by row.
+    if not document or not all(isinstance(cells, list | dict) for cells in document.values()):
+        return [document]
+    rows: dict[Any, dict[str, Any]] = {}
+    for name, cells in document.items():
+        for key, cell in cells.items() if isinstance(cells, dict) else enumerate(cells):
+            rows.setdefault(key, {})[name] = cell
+    return list(rows.values())
+
+
+def _is_squad(articles: list[Any]) -> bool:
+    return any(isinstance(article, dict) and "paragraphs" in article for article in articles)
+
+
+def _questions(path: Path, articles: list[Any]) -> Iterator[dict[str, Any]]:
+    for number, article in enumerate(articles, 1):
+        try:
+            for paragraph in article["paragraphs"]:
+                for asked in paragraph["qas"]:
+                    yield {
+                        "question": asked["question"],
+                        "context": paragraph["context"],
+                        "answers": asked.get("answers"),
+                    }
+        except (KeyError, TypeError) as error:
+            cause = f"lacks {error}" if isinstance(error, KeyError) else "has another layout"
+            raise InputError(
+                f"{path} is not in SQuAD's form: article {number} {cause}.",
+                "Each article has `paragraphs`; each of those a `context` and `qas`; and each of "
+                "those a `question`.",
+            ) from None

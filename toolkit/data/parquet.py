@@ -1,0 +1,70 @@
+"""Parquet files, a few rows at a time."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from toolkit.data.tables import CHUNK_ROWS, Table
+from toolkit.data.text_files import unreadable
+from toolkit.errors import InputError, SystemFault, first_words
+
+SUFFIXES = (".parquet", ".pq")
+
+
+def is_parquet(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as stream:
+                if stream.read(5) == b"PAR1\x15":
+                    return True
+    return path.suffix.lower() in SUFFIXES
+
+
+def import_arrow() -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise SystemFault(
+            "Parquet needs pyarrow, which this environment lacks.",
+            "Install it, or use CSV or JSON Lines.",
+        ) from error
+    return pyarrow
+
+
+def tables(path: Path) -> Iterator[Table]:
+    arrow, seen = import_arrow(), 0
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    try:
+        # Without these, it would hold a whole row group, and read ahead into the next.
+        with stream, arrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(CHUNK_ROWS, use_threads=False):
+                rows = range(seen + 1, (seen := seen + len(batch)) + 1)
+                if rows:
+                    column = partial(_column, path, batch)
+                    yield Table(path, tuple(batch.schema.names), column, rows, "row")
+    except (OSError, UnicodeError, arrow.ArrowException) as error:
+        raise _damaged(path, error) from error
+    if not seen:
+        raise InputError(f"{path} has no rows.", "Check that it is the right file.")
+
+
+def _column(path: Path, batch: Any, index: int) -> list[Any]:
+    try:
+        cells = batch.column(index).to_pylist()
+        # Some writers store texts without saying that they are texts.
+        return [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
+    except UnicodeError as error:
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged, or is not Parquet: {first_words(error).rstrip('.')}.",
+        "Write it again.",
+    )

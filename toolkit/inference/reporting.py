@@ -1,0 +1,67 @@
+"""Progress and warnings as a Python caller expects them: a tqdm bar, and the `warnings` module."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from toolkit import progress
+from toolkit.files import PACKAGE
+
+
+class _Warner:
+    """Passes on all but warnings, which it keeps."""
+
+    def __init__(self) -> None:
+        self._outer = progress.current()
+        self.begin, self.update, self.end = self._outer.begin, self._outer.update, self._outer.end
+        self.kept: list[str] = []
+
+    def note(self, text: str, warning: bool) -> None:
+        if warning:
+            self.kept.append(text)
+        else:
+            self._outer.note(text, warning)
+
+
+@contextmanager
+def warning_the_caller() -> Iterator[None]:
+    with progress.reporting_to(warner := _Warner()):
+        yield
+    for text in warner.kept:
+        warnings.warn(text, stacklevel=_callers_depth())
+
+
+def _callers_depth() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((str(PACKAGE), contextlib.__file__)):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+@contextmanager
+def bar(is_shown: bool) -> Iterator[Any]:
+    """A bar of rows, on stderr, or None. Its `total` can be set once that is known."""
+    if not is_shown:
+        yield None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(unit=" rows") as shown:
+        yield shown
+
+
+def advancing(shown: Any) -> progress.Advance | None:
+    """An example may be several rows of several batches, so a step may be a fraction."""
+    if shown is None:
+        return None
+    done = 0.0
+
+    def advance(amount: float = 1, detail: str = "") -> None:
+        nonlocal done
+        done += amount
+        shown.update(round(done) - shown.n)
+
+    return advance
