@@ -20,11 +20,13 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/has-base
-	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds imagenet/ and sst2/."; exit 2; }
-	@missed=0; for name in speed startup accuracy memory container; do \
+benchmarks: $(VENV)/has-test
+	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
+	@missed=0; for name in speed startup accuracy memory loading container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
-		$(BIN)/python benchmarks/tuned.py "$(DATA)" $(VENV)/benchmarks || missed=1; exit $$missed
+		for name in tuned pipelines; do \
+		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || missed=1; done; \
+		exit $$missed
 
 $(VENV)/has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=PATH."; exit 2; }

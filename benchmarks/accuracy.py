@@ -1,8 +1,8 @@
 """What int8 loses against float.
 
-    python benchmarks/accuracy.py DATA
+    python benchmarks/accuracy.py DATA [MODEL...]
 
-DATA holds imagenet/val and sst2/dev.tsv. Neither was used to calibrate or to choose a recipe.
+DATA holds the sets in CASES. None was used to calibrate or to choose a recipe.
 """
 
 import sys
@@ -12,14 +12,26 @@ from harness import heading
 
 import toolkit
 
-CASES = (("resnet50", "imagenet/val", 1.5), ("distilbert-sst2", "sst2/dev.tsv", 1.0))
+SENTIMENTS = {"0": "negative", "1": "positive"}
+# The model, the data, the points that it may lose, and eval's options.
+CASES = (
+    ("resnet50", "imagenet/val", 1.5, {}),
+    ("distilbert-sst2", "sst2/dev.tsv", 1.0, {}),
+    ("distilbert-squad", "squad/dev.json", 1.0, {}),
+    ("bert-ner", "wikigold/wikigold.conll.txt", 1.0, {}),
+    ("minilm", "stsb/dev.tsv", 1.0, {}),
+    ("bart-mnli", "mnli/dev_matched.jsonl", 1.0, {"limit": 1000}),
+    ("bart-mnli", "sst2/dev.tsv", 1.0, {"limit": 500, "label_map": SENTIMENTS}),
+)
 
 
-def main(data: Path) -> bool:
+def main(data: Path, names: list[str]) -> bool:
     met = []
-    for model, part, limit in CASES:
+    for model, part, limit, options in (case for case in CASES if case[0] in names or not names):
         heading(f"{model} on {part}")
-        result = toolkit.evaluate(model, data / part, variant="float,int8", max_drop=limit)
+        result = toolkit.evaluate(
+            model, data / part, variant="float,int8", max_drop=limit, **options
+        )
         before, after = result.rows
         assert after.drop
         print(
@@ -28,9 +40,11 @@ def main(data: Path) -> bool:
             f"  drop {after.drop.value:.2f} ({after.drop.low:.2f} to {after.drop.high:.2f})  "
             f"at most {limit}: {'met' if result.passed else 'MISSED'}"
         )
+        for name in list(after.metrics)[1:]:
+            print(f"  {name} {before.metrics[name].value:.1f} -> {after.metrics[name].value:.1f}")
         met.append(result.passed)
     return all(met)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(Path(sys.argv[1])) else 1)
+    sys.exit(0 if main(Path(sys.argv[1]), sys.argv[2:]) else 1)

@@ -26,10 +26,15 @@ from toolkit.data import read_photos
 FEW, MANY = 25, 250
 
 
-def peak_bytes(*arguments: object, every: float = 0.02, log: Any = subprocess.DEVNULL) -> float:
-    command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
+def peak_bytes(*arguments: object, **options: Any) -> float:
+    return peak_of([sys.executable, "-m", "toolkit", *map(str, arguments)], **options)
+
+
+def peak_of(
+    command: list, every: float = 0.02, log: Any = subprocess.DEVNULL, cwd: Any = None
+) -> float:
     peak = 0
-    with psutil.Popen(command, stdout=log, stderr=log) as process:
+    with psutil.Popen(command, stdout=log, stderr=log, cwd=cwd) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]

@@ -161,7 +161,8 @@ from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
 kind, found, right = json.load(open(sys.argv[2]))
 def mean(score):
     return sum(max(score(r, a) for r in own) for a, own in zip(found, right)) / len(found)
-print([f1_score(right, found)] if kind == "tags" else [mean(compute_f1), mean(compute_exact)])
+scores = [f1_score(right, found)] if kind == "tags" else [mean(compute_f1), mean(compute_exact)]
+print(json.dumps(scores))
 """
 
 

@@ -83,10 +83,11 @@ def _print_result(result: "TuneResult") -> None:
     )
     shown = _shown(result)
     if shown:
+        thinned = ", ^ fewer pixels or tokens" * any(row.positions for row in shown)
         print_table(_HEADINGS, map(_cells, shown), text_columns=4)
         print_text(
-            "\n* chosen, + on the frontier. Layout is instances x threads, and batch. In the "
-            "search, `same` is the agreement with float and `drop` the drop to expect, in points.\n"
+            f"\n* chosen, + on the frontier{thinned}. Layout is instances x threads, and batch. "
+            "In the search, `same` is the agreement with float and `drop` the drop to expect, in points.\n"
         )
     print_text(f"Chosen: {_described(chosen)}.")
     if chosen.speedup and chosen.throughput:
@@ -123,7 +124,7 @@ def _cells(row: "TuneRow") -> list[str]:
     assert row.latency_ms and row.speedup
     return [
         "*" if row.status == "chosen" else "+" * row.frontier,
-        row.name,
+        row.name.partition(",")[0] + "^" * bool(row.positions),
         row.backend or "",
         f"{row.instances}x{row.threads} b{row.batch}",
         short_number(row.latency_ms.p50),

@@ -48,6 +48,7 @@ class Pipeline:
         self.model, self.bundle, self._task = model, model.bundle, task_of(model.bundle)
         self.task, self._forms, self._defaults = self._task.name, FORMS[self._task.name], defaults
         _task_options(self.task, defaults)
+        self.labels = model.bundle.labels()
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """An iterator gives an iterator, whose inputs are read as its results are."""

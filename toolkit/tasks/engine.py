@@ -40,6 +40,7 @@ class Engine:
         self._stage, self._since = "decoding", time.perf_counter()
         self._cut: Counter[tuple[str, int]] = Counter()
         self._examples = 0
+        self._warned: set[str] = set()
 
     def outputs(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
         """The batches hold so many `rows`, made of so many `examples`."""
@@ -91,6 +92,11 @@ class Engine:
         self.seconds[last] += now - self._since
         self._stage, self._since = name, now
         return last
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            progress.warn(text)
 
     def note_cut(self, count: int, length: int, what: str = "texts") -> None:
         if count:

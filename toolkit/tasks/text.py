@@ -88,6 +88,11 @@ class TextTask(Task):
         """For few enough examples to tokenize at once."""
         raise NotImplementedError
 
+    def _mind_pairs(self, engine: Engine, examples: Examples) -> None:
+        """For a task that has no use for a second text."""
+        if examples.pairs:
+            engine.warn_once(f"{self.name} reads only the first text of each pair.")
+
     def _rows(self, examples: Examples) -> list[Row]:
         """What the model sees of them: at least one row for each."""
         return self.encoder.rows(examples.inputs, examples.pairs)[0]

@@ -110,6 +110,7 @@ class TokenClassification(TextTask):
         self, engine: Engine, examples: Examples, options: _Options
     ) -> Iterator[tuple[_Text, list[NDArray[Any]]]]:
         """Each text, with the scores of the tokens in each of its windows."""
+        self._mind_pairs(engine, examples)
         with engine.stage("preprocessing"):
             texts = list(self._texts(examples, options))
             rows = [row for text in texts for row in text.rows()]

@@ -83,6 +83,7 @@ class ZeroShot(TextClassification):
                 f"Zero-shot takes from 1 to {MAX_CANDIDATES:,} labels, and has {len(labels):,}.",
                 _NAME_THEM,
             )
+        self._mind_pairs(engine, examples)
         step, places = max(_ROWS_AT_ONCE // len(labels), 1), range(len(examples))
         parts = (examples.take(places[start : start + step]) for start in places[::step])
         logits = np.concatenate([self._logits(engine, part, options) for part in parts])
