@@ -60,9 +60,8 @@ def tenfold(title: str, rows: Callable[[int], pandas.DataFrame], count: int, com
             rows(count * (10 if name == "many" else 1)).to_csv(Path(folder, f"{name}.csv"))
         times = interleave({name: partial(measure, name) for name in peaks}, rounds=3)
     for name in peaks:
-        print(
-            f"  {name}: {statistics.median(times[name]):.1f} s, {statistics.median(peaks[name]) / 1e6:.0f} MB"
-        )
+        taken, peak = (statistics.median(found[name]) for found in (times, peaks))
+        print(f"  {name}: {taken:.1f} s, {peak / 1e6:.0f} MB")
     met = []
     for label, found, limit in (("time", times, 11), ("memory", peaks, 1.5)):
         met.append(report(label, found["many"], found["few"], at_most=limit))

@@ -7,6 +7,7 @@ it makes the call for that long and prints its median seconds; for 0, once.
 """
 
 import json
+import os
 import sys
 import time
 from importlib import import_module
@@ -18,6 +19,7 @@ from contender import median_seconds
 def main(spec: dict, call_file: str) -> None:
     sys.path[:0] = spec["path"]
     if spec["library"] == "transformers":
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
         import_module("torch").set_num_threads(spec["threads"])
     made = import_module(spec["library"]).pipeline(spec["task"], spec["model"], **spec["options"])
     named = json.loads(Path(call_file).read_text())

@@ -112,12 +112,11 @@ def whole_data_set(data: Path, work: Path) -> bool:
 
 def main(data: Path, work: Path, parts: list[str]) -> bool:
     work.mkdir(parents=True, exist_ok=True)
-    return all(
-        [
-            whole_data_set(data, work) if part == "sst2" else one_short_input(part, work)
-            for part in parts or ["sst2", *CALLS]
-        ]
-    )
+    met = [
+        whole_data_set(data, work) if part == "sst2" else one_short_input(part, work)
+        for part in parts or ["sst2", *CALLS]
+    ]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def _print_result(result: "TuneResult") -> None:
         print_table(_HEADINGS, map(_cells, shown), text_columns=4)
         print_text(
             f"\n* chosen, + on the frontier{thinned}. Layout is instances x threads, and batch. "
-            "In the search, `same` is the agreement with float and `drop` the drop to expect, in points.\n"
+            "In the search, `same` is the agreement with float and `drop` the drop to expect, in "
+            "points.\n"
         )
     print_text(f"Chosen: {_described(chosen)}.")
     if chosen.speedup and chosen.throughput:
