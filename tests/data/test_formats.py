@@ -27,6 +27,7 @@ def read(tmp_path):
     [
         ("a.csv", FRAME.to_csv()),
         ("a.parquet", FRAME.to_parquet()),
+        ("a.jsonl", FRAME.to_json(orient="records", indent=1)),
         ("parquet.csv", FRAME.to_parquet()),
         *(
             (name, FRAME.to_json(orient="records", lines=True))
@@ -48,9 +49,11 @@ def test_what_pandas_writes_comes_back(read, name, content):
     assert (examples.inputs, examples.labels) == (tuple(FRAME["Text"]), ("1", "0"))
 
 
+@pytest.mark.parametrize("title", ["", "My report\n", "# source = x\n"])
 @pytest.mark.parametrize("name", ["a.conll", "train.txt", "eng.testa"])
-def test_conll(read, name):
-    examples = read(CONLL, name, label_names=TAG_NAMES)
+def test_conll(read, name, title, caplog):
+    examples = read(title + CONLL, name, label_names=TAG_NAMES)
+    assert ("My report" in caplog.text) == ("report" in title)
     assert (examples.inputs, examples.labels) == (("Ada #", "Paris"), ("B-PER O", "I-LOC"))
 
 

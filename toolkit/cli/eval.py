@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
-from toolkit.cli.output import print_json, print_table, print_text
+from toolkit.cli.output import line_width, print_json, print_table, print_text, table_width
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -69,15 +69,22 @@ def _print_result(result: "EvalResult") -> None:
     print_text(f"{first.model} on {first.samples:,} samples of {result.data}")
     print_text("In points, with 95% intervals.\n")
     names = ["model"] * (len({row.model for row in shown}) > 1) + ["backend", "variant"]
-    table = [[*(getattr(row, name) for name in names), *_figures(row, baseline)] for row in shown]
     headings = [*names, *first.metrics, *(["drop", "agreement"] if baseline else [])]
+    # Where they do not fit, only the gate's metric keeps its interval.
+    for intervals in (len(first.metrics), 1):
+        table = [[*(getattr(r, n) for n in names), *_figures(r, baseline, intervals)] for r in shown]
+        if table_width([headings, *table]) <= line_width():
+            break
     print_table(headings, table, text_columns=len(names))
     if result.passed:
         print_text(f"\nPassed: no row loses more than {result.max_drop:g}.")
 
 
-def _figures(row: "EvalRow", baseline: "EvalRow | None") -> list[str]:
-    figures = [_interval(estimate, "-") for estimate in row.metrics.values()]
+def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list[str]:
+    figures = [
+        _interval(estimate, "-") if index < intervals else f"{estimate.value:.1f}"
+        for index, estimate in enumerate(row.metrics.values())
+    ]
     if row == baseline:
         return [*figures, "baseline"]
     return [*figures, _interval(row.drop, " to "), f"{row.agreement:.1f}"] if row.drop else figures

@@ -1,7 +1,7 @@
 import click
 
-from toolkit.cli.options import json_option
-from toolkit.cli.output import print_json, print_table
+from toolkit.cli.options import VARIANT_NAMES, json_option
+from toolkit.cli.output import print_json, print_table, print_text
 
 
 @click.command("list")
@@ -17,8 +17,6 @@ def command(task: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"models": models})
         return
-    rows = [
-        (m["name"], m["task"], ",".join(m["variants"]), m["license"], m["description"])
-        for m in models
-    ]
-    print_table(("name", "task", "variants", "licence", "description"), rows)
+    rows = [(m["name"], m["task"], m["license"], m["description"]) for m in models]
+    print_table(("name", "task", "licence", "description"), rows)
+    print_text(f"\nEach comes as {VARIANT_NAMES}.")

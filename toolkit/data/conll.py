@@ -1,9 +1,11 @@
 """CoNLL: a word and its tag on each line, and an empty line after each sentence."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 
+from toolkit.data.delimited import warn_of_titles
 from toolkit.data.tables import Table, in_chunks
 from toolkit.data.text_files import TextFile, excerpt, numbered_lines
 from toolkit.errors import InputError
@@ -15,29 +17,42 @@ _SNIFFED_LINES = 50
 
 
 def is_conll(file: TextFile, has_header: bool) -> bool:
-    """By its name, or else by a tag at the end of nearly every early line."""
-    if any(suffix.lower() in SUFFIXES for suffix in file.path.suffixes):
-        return True
-    lines = [line for _, line in islice(numbered_lines(file.lines()), _SNIFFED_LINES)]
-    tagged = [line for line in lines if _TAGGED.fullmatch(line)]
-    is_even = len({len(line.split()) for line in tagged}) <= 2
-    return not has_header and is_even and len(tagged) > max(0.8 * len(lines), 1)
+    """By its name, or else by its tags."""
+    is_named = any(suffix.lower() in SUFFIXES for suffix in file.path.suffixes)
+    return is_named or (not has_header and _first_tagged_line(file) is not None)
 
 
-def tables(file: TextFile) -> Iterator[Table]:
+def _first_tagged_line(file: TextFile) -> int | None:
+    """If, below any title, nearly every early line ends in a tag of the usual form."""
+    early = list(islice(numbered_lines(file.lines()), _SNIFFED_LINES))
+    tagged = [(number, line) for number, line in early if _TAGGED.fullmatch(line)]
+    if len(tagged) < 2 or len({len(line.split()) for _, line in tagged}) > 2:
+        return None
+    below = [line for number, line in early if number >= tagged[0][0] and line[:2] != "# "]
+    is_usual = len(tagged) > 0.9 * len(below) and len(early) - len(below) < len(tagged)
+    return tagged[0][0] if is_usual else None
+
+
+def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
+    skipped = (_first_tagged_line(file) or 1) - 1
+    warn_of_titles(file.path, [line for line in islice(file.lines(), skipped) if line[:2] != "# "])
+    return partial(_tables, file, skipped)
+
+
+def _tables(file: TextFile, skipped: int) -> Iterator[Table]:
     rows = None
-    for rows in in_chunks(_sentences(file)):
+    for rows in in_chunks(_sentences(file, skipped)):
         lines, *columns = zip(*rows, strict=True)
         yield Table(file.path, ("tokens", "tags"), columns.__getitem__, lines)
     if rows is None:
         raise InputError(f"{file.path} has no sentences.", "Check that it is the right file.")
 
 
-def _sentences(file: TextFile) -> Iterator[tuple[int, str, str]]:
+def _sentences(file: TextFile, skipped: int) -> Iterator[tuple[int, str, str]]:
     """Each one's first line, words and tags."""
     rows: list[list[str]] = []
     first = width = 0
-    for number, line in enumerate(chain(file.lines(), [""]), 1):
+    for number, line in islice(enumerate(chain(file.lines(), [""]), 1), skipped, None):
         fields = re.findall(r"[^ \t]+", line)
         if line.startswith("# ") and not rows and not _TAGGED.fullmatch(line.rstrip()):
             continue
@@ -51,8 +66,7 @@ def _sentences(file: TextFile) -> Iterator[tuple[int, str, str]]:
             raise InputError(
                 f"{file.path}, line {number}, has {len(fields)} of a word's fields{above}: "
                 f"{excerpt(line)}.",
-                "Each line has a word first and its tag last, divided by spaces or tabs. Remove "
-                "any title.",
+                "Each line has a word first and its tag last, divided by spaces or tabs.",
             )
         first, width = first if rows else number, len(fields)
         rows.append(fields)

@@ -35,7 +35,7 @@ def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
 def _is_in_lines(file: TextFile) -> bool:
     """A .json file is, if its first line is a whole object and more follows."""
     if file.path.suffix.lower() in SUFFIXES[1:]:
-        return True
+        return not next(numbered_lines(file.lines()))[1].startswith("[")
     with suppress(InputError, ValueError, RecursionError):
         (_, first), _ = islice(numbered_lines(file.lines()), 2)
         return isinstance(json.loads(first), dict)

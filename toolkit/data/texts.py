@@ -59,7 +59,7 @@ def _opened(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
     header = find_header(path, file.lines(), [*named, *USUAL_NAMES])
     is_table = bool(named) or _heads_a_table(header)
     if conll.is_conll(file, is_table):
-        return partial(conll.tables, file)
+        return conll.reader(file)
     if suffix != ".txt" or is_table:
         return Delimited(path, file.lines, header).tables
     if all("\t" in line for _, line in numbered_lines(file.lines())):

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from toolkit import progress
@@ -39,6 +40,8 @@ def run(
         kind.options.of(asked := {**kind.run_options, **task_options})
         with progress.step("Reading the inputs"):
             feed = kind.from_arguments(inputs, options.columns)
+            chunks = (replace(chunk, options=asked) for chunk in feed.chunks)
+            kind.check_asked(first := next(chunks))
         bundle, runtime = prepared(origin, variant, backend, options)
         threads, lanes = _layout(bundle, runtime, options.machine, feed.count or 0)
         info, task = bundle.info, task_of(bundle)
@@ -47,8 +50,8 @@ def run(
             Model(bundle, runtime, threads) as loaded,
             Engine(info, loaded, advance, lanes=lanes) as engine,
         ):
-            for chunk in feed.chunks:
-                found = task.predict(engine, replace(chunk, options=asked))
+            for chunk in chain([first], chunks):
+                found = task.predict(engine, chunk)
                 pairs = (
                     [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
                 )

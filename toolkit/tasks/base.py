@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -36,7 +37,11 @@ class Options(BaseModel):
             problem = error.errors()[0]
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            raise InputError(f"This task has no option {name!r}.", suggest(name, cls.model_fields))
+            near = get_close_matches(name, cls.model_fields, n=1, cutoff=0.75)
+            raise InputError(
+                f"This task has no option {name!r}.",
+                suggest(name, near) if near else f"It has {', '.join(cls.model_fields)}.",
+            )
         raise InputError(
             f"{name} cannot be {str(given.get(name))[:80]!r}.",
             f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.",
@@ -80,6 +85,10 @@ class Task(ABC):
     @abstractmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
         """Understand the inputs of `toolkit run`."""
+
+    @classmethod  # noqa: B027
+    def check_asked(cls, examples: Examples) -> None:
+        """Refuse examples and options that leave something out. It takes no model to tell."""
 
     @abstractmethod
     def check(self) -> None:

@@ -74,6 +74,11 @@ class QuestionAnswering(TextTask):
         context = read_text(Path(context)) if names_a_file(context) else context
         return feed_texts([(question, context) for question in questions], Columns())
 
+    @classmethod
+    def check_asked(cls, examples: Examples) -> None:
+        if not examples.pairs:
+            raise _no_context(examples.source)
+
     def _sample(self, text: str) -> dict[str, str]:
         return {"question": self._question, "context": text}
 
@@ -92,8 +97,7 @@ class QuestionAnswering(TextTask):
     def _windows(
         self, examples: Examples, options: _Options, engine: Engine | None
     ) -> Iterator[_Window]:
-        if not examples.pairs:
-            raise _no_context(examples.source)
+        self.check_asked(examples)
         limit = self.encoder.limit(options.max_seq_len)
         overlap = min(limit // 2, 128) if options.doc_stride is None else options.doc_stride
         encodings = self.encoder.encode(examples.inputs, examples.pairs, offsets=True)
@@ -147,8 +151,7 @@ class QuestionAnswering(TextTask):
         return [_best(*each, options) for each in zip(found, nothing, strict=True)]
 
     def posed(self, examples: Examples, label_map: LabelMap) -> Examples:
-        if not examples.pairs:
-            raise _no_context(examples.source)
+        self.check_asked(examples)
         if examples.labels and not all(map(_references, examples.label_places)):
             return replace(examples, options={"handle_impossible_answer": True, **examples.options})
         return examples

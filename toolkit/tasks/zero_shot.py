@@ -68,6 +68,15 @@ class ZeroShot(TextClassification):
         )
         return self.class_count - 1
 
+    @classmethod
+    def check_asked(cls, examples: Examples) -> None:
+        count = len(_Options.of(examples.options).candidate_labels)
+        if count > MAX_CANDIDATES or not (count or examples.pairs):
+            raise InputError(
+                f"Zero-shot takes from 1 to {MAX_CANDIDATES:,} labels, and has {count:,}.",
+                _NAME_THEM,
+            )
+
     def check(self) -> None:
         super().check()
         if self.class_count < 2:
@@ -78,11 +87,7 @@ class ZeroShot(TextClassification):
         labels = options.candidate_labels
         if not labels and examples.pairs:
             return super()._predict(engine, replace(examples, options={"top_k": options.top_k}))
-        if not 0 < len(labels) <= MAX_CANDIDATES:
-            raise InputError(
-                f"Zero-shot takes from 1 to {MAX_CANDIDATES:,} labels, and has {len(labels):,}.",
-                _NAME_THEM,
-            )
+        self.check_asked(examples)
         self._mind_pairs(engine, examples)
         step, places = max(_ROWS_AT_ONCE // len(labels), 1), range(len(examples))
         parts = (examples.take(places[start : start + step]) for start in places[::step])
