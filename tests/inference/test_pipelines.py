@@ -78,8 +78,9 @@ def test_the_bar_counts_every_row(classify, capsys):
     ],
 )
 def test_bad_calls(classify, arguments, named, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as caught:
         classify(*arguments, **named)
+    assert isinstance(caught.value, ValueError)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,13 @@ def test_stages_and_operators_on_the_users_data(colour_bundle, colours, backend,
     assert sum(own.percent for own in profile.operators) == pytest.approx(100)
 
 
+@pytest.mark.real
+def test_torch_names_its_own_operators(cli):
+    options = ["--backend", "torch", "--seq-len", 8, "--duration", "0.1s", "--profile", "--json"]
+    (row,) = cli("bench", "distilbert-sst2", *options).json["rows"]
+    assert row["profile"]["operators"][0]["name"].startswith("aten::")
+
+
 def test_the_table_and_a_model_with_no_task(cli, text_bundle, tmp_path):
     printed = cli("bench", text_bundle.path, "--profile", "--duration", "0.1s").out
     assert all(word in printed for word in [*STAGES, "MatMul", "made-up inputs"])

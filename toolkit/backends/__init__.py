@@ -93,6 +93,11 @@ def backend_named(name: str) -> Backend:
     return BACKENDS[name]
 
 
+def backend_or_default(name: str | None) -> Backend:
+    """For when there is no model to go by."""
+    return backend_named(name) if name else default_backend("onnx")
+
+
 def default_backend(
     model_format: str, variants: Collection[str] = (), tuned: str | None = None
 ) -> Backend:

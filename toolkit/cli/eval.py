@@ -72,7 +72,9 @@ def _print_result(result: "EvalResult") -> None:
     headings = [*names, *first.metrics, *(["drop", "agreement"] if baseline else [])]
     # Where they do not fit, only the gate's metric keeps its interval.
     for intervals in (len(first.metrics), 1):
-        table = [[*(getattr(r, n) for n in names), *_figures(r, baseline, intervals)] for r in shown]
+        table = [
+            [*(getattr(r, n) for n in names), *_figures(r, baseline, intervals)] for r in shown
+        ]
         if table_width([headings, *table]) <= line_width():
             break
     print_table(headings, table, text_columns=len(names))

@@ -9,7 +9,7 @@ from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.inference.call_forms import FORMS, Call, Given
 from toolkit.inference.model import Model, load
-from toolkit.inference.reporting import advancing, bar, warning_the_caller
+from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
 from toolkit.tasks import TASKS, task_name, task_of
 from toolkit.tasks.engine import Engine
 from toolkit.zoo.resolve import ModelName, ModelOptions
@@ -50,6 +50,7 @@ class Pipeline:
         _task_options(self.task, defaults)
         self.labels = model.bundle.labels()
 
+    @as_value_errors()
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """An iterator gives an iterator, whose inputs are read as its results are."""
         call = self._forms.call(arguments, named)
@@ -106,6 +107,7 @@ def _task_options(task: str, options: Given) -> Given:
     return TASKS[task].options.of(asked).model_dump(exclude_unset=True)
 
 
+@as_value_errors()
 def pipeline(
     task: str | None = None,
     model: ModelName | Model | None = None,

@@ -1,4 +1,4 @@
-"""Progress and warnings as a Python caller expects them: a tqdm bar, and the `warnings` module."""
+"""What a Python caller expects: a tqdm bar, the `warnings` module, and ValueError."""
 
 import contextlib
 import sys
@@ -8,7 +8,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from toolkit import progress
+from toolkit.errors import InputError
 from toolkit.files import PACKAGE
+
+
+class CallError(InputError, ValueError):
+    """Code that was written for transformers catches ValueError."""
+
+
+@contextmanager
+def as_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise CallError(error.message, error.hint) from error.__cause__
 
 
 class _Warner:
@@ -28,7 +41,7 @@ class _Warner:
 
 @contextmanager
 def warning_the_caller() -> Iterator[None]:
-    with progress.reporting_to(warner := _Warner()):
+    with progress.reporting_to(warner := _Warner()), as_value_errors():
         yield
     for text in warner.kept:
         warnings.warn(text, stacklevel=_callers_depth())

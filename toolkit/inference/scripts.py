@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends import Backend, backend_named, default_backend
+from toolkit.backends import Backend, backend_or_default
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import LocalPlace, Runner, Where, replay_in, runner_for
 from toolkit.errors import InputError
@@ -59,7 +59,7 @@ def execute(
         if origin:
             runtime = origin.backend(name, [variant])
         else:
-            runtime = backend_named(name) if name else default_backend("onnx")
+            runtime = backend_or_default(name)
         if variant and (refusal := runtime.refusal(variant)):
             raise refusal
         bundle = None

@@ -78,6 +78,9 @@ class QuestionAnswering(TextTask):
     def check_asked(cls, examples: Examples) -> None:
         if not examples.pairs:
             raise _no_context(examples.source)
+        for what, texts in (("question", examples.inputs), ("context", examples.pairs)):
+            if "" in texts:
+                raise InputError(f"{examples.source} has an empty {what}.", "Fill it in.")
 
     def _sample(self, text: str) -> dict[str, str]:
         return {"question": self._question, "context": text}

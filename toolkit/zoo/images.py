@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from toolkit import progress
-from toolkit.backends import backend_named, default_backend
+from toolkit.backends import backend_or_default
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.deploy import context as contexts
 from toolkit.deploy.dockerfile import (
@@ -149,7 +149,7 @@ def _spec(
     if origin:
         runtime = origin.backend(backend, [variant])
     else:
-        runtime = backend_named(backend) if backend else default_backend("onnx")
+        runtime = backend_or_default(backend)
     spec = ImageSpec(runtime, options.machine, base_image_named(base_image))
     if origin is None:
         return spec
