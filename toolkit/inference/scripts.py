@@ -56,10 +56,7 @@ def execute(
         raise InputError("--variant needs a model.", "Add --model, such as --model resnet50.")
     with runner_for(where) as runner:
         name = backend or runner.own_backend
-        if origin:
-            runtime = origin.backend(name, [variant])
-        else:
-            runtime = backend_or_default(name)
+        runtime = origin.backend(name, [variant]) if origin else backend_or_default(name)
         if variant and (refusal := runtime.refusal(variant)):
             raise refusal
         bundle = None

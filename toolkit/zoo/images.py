@@ -146,10 +146,7 @@ def _spec(
     origin = None if model is None else resolve(model, ModelOptions(**other_options))
     if origin is None and variant:
         raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
-    if origin:
-        runtime = origin.backend(backend, [variant])
-    else:
-        runtime = backend_or_default(backend)
+    runtime = origin.backend(backend, [variant]) if origin else backend_or_default(backend)
     spec = ImageSpec(runtime, options.machine, base_image_named(base_image))
     if origin is None:
         return spec
