@@ -33,7 +33,10 @@ class Engine:
         self._info, self._session, self._advance, self._lanes = info, session, advance, lanes
         singly = info.quantization is not None and info.quantization.rows_singly
         tuned = info.tuning.batch if info.tuning and info.tuning.goal == "throughput" else None
-        self.most_rows = 1 if singly else info.fixed_batch or most_rows or tuned
+        # That was tuned on rows as they come. Texts that are grouped by length do better.
+        self.most_rows = (
+            1 if singly else info.fixed_batch or most_rows or (None if info.text else tuned)
+        )
         # Padding moves the last bit of a sum, and only float32 leaves it at that.
         self.may_pad = info.is_exact
         self.seconds: dict[str, float] = defaultdict(float)

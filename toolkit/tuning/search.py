@@ -85,7 +85,8 @@ class Search:
         floats = self._trials[0].search
         assert floats
         floor = unpruned.search.changed if unpruned.search else 0
-        is_many = (self._base.info.main_output.fixed(-1) or 0) >= _MANY_CLASSES
+        output = self._base.info.main_output
+        is_many = len(output.shape) == 2 and (output.fixed(1) or 0) >= _MANY_CLASSES
         slope = MANY_CLASSES_SLOPE if is_many else FEW_CLASSES_SLOPE
         ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline, slope)
         began = time.monotonic()
