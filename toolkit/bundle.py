@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -169,6 +169,12 @@ class Accuracy(Record):
     drop: float
     drop_low: float
     drop_high: float
+
+    @classmethod
+    def of(cls, data: str, metric: str, found: Any) -> Self:
+        """`found` has `samples`, `value`, and a `drop` with its interval."""
+        drop = {"drop": found.drop.value, "drop_low": found.drop.low, "drop_high": found.drop.high}
+        return cls(data=data, metric=metric, samples=found.samples, value=found.value, **drop)
 
     def __str__(self) -> str:
         return (

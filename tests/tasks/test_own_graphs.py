@@ -53,8 +53,8 @@ def test_an_answers_ends_are_found_by_their_names(with_head):
         answer(question="good", context="")
 
 
-@pytest.mark.parametrize("task", ["ner", "question-answering"])
-def test_a_classifier_is_refused_for_a_task_of_tokens(words, task):
+@pytest.mark.parametrize("task", ["ner", "question-answering", "feature-extraction"])
+def test_a_classifier_is_refused_for_another_task(words, task):
     with pytest.raises(InputError, match="The output logits of words is not"):
         toolkit.pipeline(task, words.model, **words.description)
 

@@ -104,7 +104,8 @@ def evaluate(
     rows = tuple(_row(scored[run.key], against, task) for run in runs)
     for run, row in zip(runs, rows, strict=True):
         if reference and not is_flattered and _is_made_from(run.bundle, reference.bundle):
-            _remember(run.bundle, row, Path(data))
+            name = "/".join(Path(data).resolve().parts[-2:])
+            record_accuracy(run.bundle, Accuracy.of(name, row.metric, row))
     drops = [row.drop.value for row in rows if row.drop]
     return EvalResult(
         machine=runner.machine,
@@ -210,17 +211,3 @@ def _row(scored: _Scored, baseline: _Scored | None, task: Task) -> EvalRow:
         bundle_checksum=bundle.checksum,
         predicted=tuple(map(task.brief, scored.answers)),
     )
-
-
-def _remember(bundle: Bundle, row: EvalRow, data: Path) -> None:
-    assert row.drop
-    accuracy = Accuracy(
-        data="/".join(data.resolve().parts[-2:]),
-        metric=row.metric,
-        samples=row.samples,
-        value=row.value,
-        drop=row.drop.value,
-        drop_low=row.drop.low,
-        drop_high=row.drop.high,
-    )
-    record_accuracy(bundle, accuracy)

@@ -47,7 +47,7 @@ class FeatureExtraction(TextTask):
     def check(self) -> None:
         name = self.info.main_output.name
         output = read_cases(self.bundle.path)[0].outputs[name]
-        if output.ndim not in (2, 3) or output.dtype.kind != "f":
+        if output.ndim not in (2, 3) or output.dtype.kind != "f" or self.bundle.labels():
             raise self._unfit(name, "a state for each token, or an embedding")
 
     def _rows(self, examples: Examples) -> list[Row]:

@@ -49,12 +49,4 @@ def _accuracy(result: TuneResult) -> Accuracy | None:
     found = result.chosen.confirmed
     if found is None or result.chosen.variant == "float":
         return None
-    return Accuracy(
-        data=result.split.data,
-        metric=result.metric,
-        samples=found.samples,
-        value=found.value,
-        drop=found.drop.value,
-        drop_low=found.drop.low,
-        drop_high=found.drop.high,
-    )
+    return Accuracy.of(result.split.data, result.metric, found)

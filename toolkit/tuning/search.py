@@ -3,10 +3,11 @@
 import time
 from dataclasses import replace
 from functools import cache, partial
+from itertools import takewhile
 
 from toolkit import progress
 from toolkit.bundle import Bundle, Target, variant_that_is
-from toolkit.errors import InputError, ToolkitError
+from toolkit.errors import ToolkitError
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration
 from toolkit.optimize.quantize import target_for
@@ -133,22 +134,24 @@ class Search:
 
     def _thin(self, whole: Trial) -> bool:
         """Returns whether any passed. These take no fit, so they are simply tried in turn."""
-        passed, seen = False, set()
-        for ratios in (_POSITION_RATIOS[1:], _POSITION_RATIOS[:1]):
-            for ratio in () if passed else ratios:
-                assert whole.bundle
-                try:
-                    bundle = making.thinned(whole.bundle, self._base, ratio)
-                except InputError:
-                    break
-                pruning = bundle.info.pruning
-                assert pruning
-                if pruning.positions not in seen:
-                    seen.add(pruning.positions)
-                    share = round(pruning.ratio, 2)
-                    trial = Trial(bundle.info.variant, whole.recipe, share, pruning.positions)
-                    self._judge.attempt(self._add(trial), partial(bundle.at, bundle.path))
-                    if trial.refusal:
-                        break
-                    passed = True
-        return passed
+        seen: set[str | None] = set()
+        smallest, *others = _POSITION_RATIOS
+        passed = list(takewhile(partial(self._passes_thinned, whole, seen), others))
+        return bool(passed) or self._passes_thinned(whole, seen, smallest)
+
+    def _passes_thinned(self, whole: Trial, seen: set[str | None], ratio: float) -> bool:
+        """Two ratios may come to one size, which is scored once and noted in `seen`."""
+        assert whole.bundle
+        try:
+            bundle = making.thinned(whole.bundle, self._base, ratio)
+        except ToolkitError:
+            return False
+        pruning = bundle.info.pruning
+        assert pruning
+        if pruning.positions not in seen:
+            seen.add(pruning.positions)
+            trial = Trial(
+                bundle.info.variant, whole.recipe, round(pruning.ratio, 2), pruning.positions
+            )
+            self._judge.attempt(self._add(trial), lambda: bundle)
+        return self._trials[-1].refusal is None
