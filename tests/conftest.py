@@ -114,7 +114,16 @@ def twins(tmp_path_factory):
 @pytest.fixture(scope="session")
 def in_torch(session_home):
     """Run a script with the real torch and transformers, and return what it prints."""
-    python = ready_environment(BACKENDS["torch"]).python
+    return _script_runner("torch")
+
+
+@pytest.fixture(scope="session")
+def in_tensorflow(session_home):
+    return _script_runner("tensorflow")
+
+
+def _script_runner(backend):
+    python = ready_environment(BACKENDS[backend]).python
 
     def run(script, *arguments):
         command = [python, "-I", "-c", script, *map(str, arguments)]

@@ -32,7 +32,17 @@ TOKENIZER_FILE = "tokenizer.json"
 MAX_INFO_BYTES = 1 << 20
 
 VARIANTS = ("float", "bf16", "int8", "pruned", "pruned-int8")
-MODEL_FILES = {"onnx": "model.onnx", "torch": "model.pt2"}
+MODEL_FILES = {
+    "onnx": "model.onnx",
+    "torch": "model.pt2",
+    "tensorflow": "model.pb",
+    "sklearn": "model.joblib",
+}
+# The torch format can be asked for in its older form, under this name.
+TORCHSCRIPT, TORCHSCRIPT_FILE = "torchscript", "model.pt"
+SAVED_MODEL_FILE = "saved_model.pb"
+# The dtype of a tensor of texts.
+TEXT = "str"
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
 _Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
@@ -61,8 +71,11 @@ class ImageRecipe(Record):
     """Resize, crop the centre, then (pixel * scale - mean) / std."""
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
-    crop: tuple[PositiveInt, PositiveInt] | None
-    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    crop: tuple[PositiveInt, PositiveInt] | None = None
+    # "tensorflow" is bilinear without the smoothing that Pillow adds when it shrinks.
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming", "tensorflow"]
+    # The share of each side that is kept before resizing.
+    central_fraction: float = Field(default=1, gt=0, le=1)
     scale: FiniteFloat
     mean: _Rgb
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -78,6 +91,25 @@ class TextRecipe(Record):
 
     max_length: PositiveInt
     pad_id: int = 0
+
+
+class TableRecipe(Record):
+    """How a table's rows become the inputs `X`, for numbers, and `texts`."""
+
+    width: PositiveInt
+    # With none, columns count by their order.
+    names: tuple[str, ...] | None = None
+    text_columns: tuple[int, ...] = ()
+    # No step reads these, so they are in neither input.
+    unread_columns: tuple[int, ...] = ()
+    # What the output `label` can be, in the order of `probabilities`.
+    classes: tuple[int, ...] | tuple[str, ...] = ()
+    # Whether the estimator holds the user's own classes or functions.
+    has_own_code: bool = False
+
+    @property
+    def number_columns(self) -> list[int]:
+        return sorted(set(range(self.width)) - {*self.text_columns, *self.unread_columns})
 
 
 class Pooling(Record):
@@ -202,7 +234,10 @@ class BundleInfo(Record):
     activations: dict[str, Literal["sigmoid", "none"]] = {}
     image: ImageRecipe | None = None
     text: TextRecipe | None = None
+    table: TableRecipe | None = None
     pooling: Pooling | None = None
+    # Inputs that the source model takes with channels first, and this one with channels last.
+    channels_last: tuple[str, ...] = ()
     convolutional: bool = False
     # Exact rewrites of the source's graph, in words.
     savings: tuple[str, ...] = ()
@@ -219,6 +254,8 @@ class BundleInfo(Record):
     def _is_usable(self) -> Self:
         if not self.inputs or not self.outputs:
             raise ValueError("a model needs at least one input and one output")
+        if self.model_file == "model.skops" and self.format != "sklearn":
+            raise ValueError("only the sklearn format has a .skops file")
         if self.format not in MODEL_FILES:
             raise ValueError(f"this toolkit has no format {self.format!r}")
         return self
@@ -232,6 +269,11 @@ class BundleInfo(Record):
         named = (spec for spec in self.outputs if spec.name == self.output_name)
         scores = (spec for spec in self.outputs if spec.dtype.startswith("float"))
         return next(chain(named, scores, self.outputs))
+
+    @property
+    def is_pickled(self) -> bool:
+        """Whether loading it can run any code."""
+        return self.format in ("torch", "sklearn") and self.model_file != "model.skops"
 
     @property
     def is_exact(self) -> bool:
@@ -276,6 +318,13 @@ class Bundle:
         changes = {"variant": variant, "parent": parent, "accuracy": None, "tuning": None}
         return self.info.model_copy(update=changes)
 
+    def converted(self, folder: Path, model_format: str, **changes: Any) -> "Bundle":
+        """A draft of this model in another format: `folder` gets all but the model's own files."""
+        self.copy_files(folder, skip=(self.info.model_file, SAVED_MODEL_FILE))
+        changes |= {"format": model_format, "model_file": MODEL_FILES[model_format]}
+        changes |= {"accuracy": None, "tuning": None, "savings": ()}
+        return Bundle(folder, self.info.model_copy(update=changes))
+
     def labels(self) -> tuple[str, ...] | None:
         if LABELS_FILE not in self.info.files:
             return None
@@ -291,6 +340,10 @@ def variant_named(name: str) -> str:
     if name not in VARIANTS:
         raise InputError(f"There is no variant named {name!r}.", suggest(name, VARIANTS))
     return name
+
+
+def quantized_elsewhere(rows_singly: bool = False) -> Quantization:
+    return Quantization(recipe="quantized elsewhere", rows_singly=rows_singly)
 
 
 def variant_that_is(*, pruned: object, int8: object) -> str:

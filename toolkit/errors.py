@@ -31,6 +31,10 @@ class InputError(ToolkitError):
     exit_code = 2
 
 
+class Unsupported(InputError):
+    """A backend cannot run a variant or a format, though nothing is wrong with either."""
+
+
 class SystemFault(ToolkitError):
     """The environment is at fault: network, disk, packages or a crashed runtime."""
 

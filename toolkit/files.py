@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from toolkit import progress
 from toolkit.errors import InputError, SystemFault
@@ -136,10 +136,22 @@ def _usage_lock() -> BinaryIO:
 
 def has_passed(check: object) -> bool:
     """Whether the check that this JSON value describes was recorded as passed."""
-    return (home() / "checks" / value_digest(check)).exists()
+    return _check_file(check).exists()
 
 
-def record_pass(check: object) -> None:
+def finding(check: object) -> Any:
+    """What was recorded with a pass, or None."""
+    try:
+        return json.loads(_check_file(check).read_bytes())["found"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def record_pass(check: object, found: object = None) -> None:
     # Where this cannot be written, the check just runs again next time.
     with suppress(OSError):
-        write_atomically(home() / "checks" / value_digest(check), json.dumps(check))
+        write_atomically(_check_file(check), json.dumps({"check": check, "found": found}))
+
+
+def _check_file(check: object) -> Path:
+    return home() / "checks" / value_digest(check)

@@ -149,7 +149,7 @@ def test_a_vision_transformers_alike_tokens_merge_with_no_loss(made, tmp_path):
     table.CopyFrom(onnx.numpy_helper.from_array(np.zeros(table.dims, np.float32), table.name))
     path = models.save(redundant.scrambled(model), tmp_path / "flat.onnx")
     got = toolkit.get(path, variant="pruned", prune=0.3, prune_by="positions")
-    assert 0.3 <= got.bundle.info.pruning.ratio < 0.35
+    assert got.bundle.info.pruning.ratio == pytest.approx(0.3, abs=0.02)
     assert "from 65 to" in got.bundle.info.pruning.removed
     photos = np.random.default_rng(0).normal(size=(3, 3, 1, 1)) * np.ones((16, 16))
     photos[1, :, 8:] *= -1

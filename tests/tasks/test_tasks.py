@@ -8,7 +8,7 @@ from tests import models
 from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.tasks import task_of
-from toolkit.tasks.image_recipes import NAMED_RECIPES, apply_recipe, recipe_from_config
+from toolkit.tasks.image_recipes import apply_recipe, named_recipe, recipe_from_config
 from toolkit.tasks.text_classification import TextClassification
 
 COMMON = {"resample": 3, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -39,7 +39,7 @@ def test_an_incomplete_recipe_names_what_it_lacks():
 
 @pytest.mark.parametrize("size", [(1, 60_000), (500, 375), (7, 7)])
 def test_any_photo_comes_out_at_the_models_size(size):
-    pixels = apply_recipe(NAMED_RECIPES["imagenet"], Image.new("RGB", size, (255, 0, 0)))
+    pixels = apply_recipe(named_recipe("imagenet", (224, 224)), Image.new("RGB", size, (255, 0, 0)))
     assert pixels.shape == (224, 224, 3)
     assert pixels[100, 100] == pytest.approx([0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225])
 

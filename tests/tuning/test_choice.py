@@ -5,7 +5,7 @@ from toolkit.hardware import Layout, detect
 from toolkit.measure.results import Percentiles
 from toolkit.measure.statistics import Estimate
 from toolkit.tuning.choice import choose
-from toolkit.tuning.gate import score
+from toolkit.tuning.gate import Score
 from toolkit.tuning.search import int8_target
 from toolkit.tuning.settings import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
@@ -41,7 +41,7 @@ class Course:
 
 def chosen(sound):
     trials = [Trial("float")] + [
-        Trial("pruned", prune=n / 10, search=score([1] * n + [0] * 99, [0] * (n + 99), None))
+        Trial("pruned", prune=n / 10, search=Score(100, 100 - n, 100, Estimate(n, 0, 9), 100 - n))
         for n in range(1, 8)
     ]
     trials[-1].refusal = "The search refused it."

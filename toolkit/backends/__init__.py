@@ -1,4 +1,7 @@
-"""One file for each runtime, imported on demand. Each has `open_session` and `operator_seconds`."""
+"""One file for each runtime, imported on demand.
+
+Each has `open_session` and `operator_seconds`. One with a plugin has `activity` too.
+"""
 
 import os
 import shutil
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 
 from toolkit.builds.catalog import BUILDS, Build
 from toolkit.bundle import VARIANTS, variant_named
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, Unsupported, plural, suggest
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -35,6 +38,21 @@ class Settings:
     bf16: bool = False
 
 
+@dataclass(frozen=True)
+class Activity:
+    """What a traced call showed of a plugin's own operators."""
+
+    active: bool
+    evidence: str
+
+    @classmethod
+    def of(cls, library: str, operators: int) -> "Activity":
+        return cls(operators > 0, f"{plural(operators, f'{library} operator')} ran")
+
+    def __str__(self) -> str:
+        return f"{'active' if self.active else 'inactive'}: {self.evidence}"
+
+
 @dataclass(frozen=True, eq=False)
 class Backend:
     name: str
@@ -46,6 +64,11 @@ class Backend:
     is_reentrant: bool = False
     # Set on a backend that compiles at run time: the one that runs the same file without.
     compiles: str | None = None
+    # Whether it reads its build's variables once, as it is imported.
+    is_set_at_import: bool = False
+    # Whether tune races it on any model that it can run, unasked.
+    is_usual: bool = False
+    carries_texts: bool = True
 
     def import_runtime(self) -> ModuleType:
         return import_module(f"{__name__}.{self.name.replace('-', '_')}")
@@ -54,11 +77,29 @@ class Backend:
         session: Session = self.import_runtime().open_session(model, settings)
         return session
 
-    def refusal(self, variant: str) -> InputError | None:
-        if variant_named(variant) in self.variants:
+    def activity(self, session: Session, inputs: Tensors) -> Activity | None:
+        """None for a backend that has no plugin."""
+        look = getattr(self.import_runtime(), "activity", None)
+        return look(session, inputs) if look else None
+
+    def refusal(self, variant: str, given_in: str | None = None) -> Unsupported | None:
+        """`given_in` is the format of a model that is this variant already."""
+        is_own = given_in == self.format != "onnx" and variant != "bf16"
+        if variant_named(variant) in self.variants or (is_own and self.runs_as_given(variant)):
             return None
         able = next(other for other in BACKENDS.values() if variant in other.variants)
-        return InputError(f"{self.name} does not run {variant}.", f"Use {able.name} for it.")
+        if self.format == "onnx" or variant == "bf16":
+            why = f"toolkit has no {variant} kernels to call there"
+        elif self.build.linux_only and "int8" in variant:
+            why = "ZenDNN has no int8 convolutions, and int8 is made as ONNX"
+        else:
+            why = f"{variant} is made as ONNX"
+        return Unsupported(
+            f"{self.name} does not run {variant}: {why}.", f"Use {able.name} for it."
+        )
+
+    def runs_as_given(self, variant: str) -> bool:
+        return not (self.compiles and "int8" in variant)
 
     def missing_tool(self) -> str | None:
         compiler = os.environ.get("CXX", "c++")
@@ -79,12 +120,39 @@ BACKENDS = {
             _NOT_BF16,
             has_exact_int8=True,
             is_reentrant=True,
+            is_usual=True,
         ),
-        Backend("openvino", BUILDS["openvino"], "onnx", VARIANTS),
+        Backend("openvino", BUILDS["openvino"], "onnx", VARIANTS, is_usual=True),
+        Backend(
+            "onnxruntime-bind",
+            BUILDS["onnxruntime"],
+            "onnx",
+            _NOT_BF16,
+            has_exact_int8=True,
+            carries_texts=False,
+        ),
+        Backend("numpy", BUILDS["numpy"], "onnx", ("float", "pruned"), is_reentrant=True),
         Backend("torch", BUILDS["torch"], "torch", ("float", "bf16")),
         Backend("torch-compile", BUILDS["torch"], "torch", ("float", "bf16"), compiles="torch"),
+        Backend(
+            "zentorch",
+            BUILDS["zentorch"],
+            "torch",
+            ("float", "bf16"),
+            compiles="torch",
+            is_set_at_import=True,
+        ),
+        Backend(
+            "tensorflow", BUILDS["tensorflow"], "tensorflow", ("float",), is_set_at_import=True
+        ),
+        Backend("zentf", BUILDS["zentf"], "tensorflow", ("float",), is_set_at_import=True),
+        Backend("sklearn", BUILDS["sklearn"], "sklearn", ("float",)),
     )
 }
+
+
+# What an estimator is raced on. The first is the one that the others must match.
+TABLE_BACKENDS = ("sklearn", "onnxruntime", "onnxruntime-bind", "numpy")
 
 
 def backend_named(name: str) -> Backend:

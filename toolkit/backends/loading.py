@@ -10,6 +10,7 @@ from toolkit import progress
 from toolkit.backends import BACKENDS, Backend, Session, Settings
 from toolkit.backends.reference import read_cases, replay
 from toolkit.builds.environments import Environment, running
+from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
 from toolkit.errors import (
     InputError,
@@ -20,17 +21,12 @@ from toolkit.errors import (
     out_of_memory,
 )
 from toolkit.files import has_passed, record_pass
-from toolkit.hardware import Machine, default_threads, detect
+from toolkit.hardware import default_threads, detect
 
 # One flipped rounding sets off others, so sound int8 runtimes differ by up to about 0.1. A model
 # whose sums overflow into nonsense is near 1.
 FLOAT_TOLERANCE = 0.01
 ROUNDED_TOLERANCE = 0.2
-
-
-def cpu_kind(machine: Machine) -> list[str]:
-    """What decides which kernels a runtime picks."""
-    return [machine.arch, machine.name, *machine.features]
 
 
 def blame_the_model(action: str, error: Exception) -> NoReturn:
@@ -112,11 +108,11 @@ def _deviation(bundle: Bundle, backend: Backend, session: Session | None) -> flo
 
 
 def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
-    # Compiling for each reference shape would take minutes, so the uncompiled program answers.
-    backend = BACKENDS[backend.compiles or backend.name]
     identity = _identity(bundle, backend, running(backend.build))
     if has_passed(identity):
         return
+    # Compiling for each reference shape would take minutes, so the uncompiled program answers.
+    backend = BACKENDS[backend.compiles or backend.name]
     found = _deviation(bundle, backend, session)
     is_float = bundle.info.quantization is None
     tolerance = FLOAT_TOLERANCE if bundle.info.is_exact else ROUNDED_TOLERANCE

@@ -27,11 +27,15 @@ def session_options(settings: Settings) -> Any:
     return options
 
 
+def bare_session(model: Path | bytes, settings: Settings) -> Any:
+    return onnxruntime.InferenceSession(
+        model, session_options(settings), providers=["CPUExecutionProvider"]
+    )
+
+
 class _Session:
-    def __init__(self, model: str | bytes, settings: Settings) -> None:
-        self._session = onnxruntime.InferenceSession(
-            model, session_options(settings), providers=["CPUExecutionProvider"]
-        )
+    def __init__(self, model: Path | bytes, settings: Settings) -> None:
+        self._session = bare_session(model, settings)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
@@ -39,7 +43,7 @@ class _Session:
 
 
 def open_session(model: Path | bytes, settings: Settings) -> _Session:
-    return _Session(model if isinstance(model, bytes) else str(model), settings)
+    return _Session(model, settings)
 
 
 def operator_seconds(

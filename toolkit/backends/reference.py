@@ -24,7 +24,7 @@ def record_cases(session: Session, inputs: Iterable[Tensors]) -> list[Case]:
 
 def write_cases(folder: Path, cases: Sequence[Case]) -> None:
     arrays: dict[str, Any] = {
-        f"{index}/{side}/{name}": value
+        f"{index}/{side}/{name}": value.astype(str) if value.dtype == object else value
         for index, case in enumerate(cases)
         for side, tensors in (("in", case.inputs), ("out", case.outputs))
         for name, value in tensors.items()
@@ -48,6 +48,10 @@ def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
         pairs = [(a.outputs[name], b.outputs[name]) for a, b in zip(expected, actual, strict=True)]
         if any(a.shape != b.shape for a, b in pairs):
             return float("inf")
+        if pairs[0][0].dtype.kind in "OU":
+            differing = np.concatenate([(a != b).ravel() for a, b in pairs])
+            worst = max(worst, float(differing.mean()))
+            continue
         want, got = (
             np.concatenate([pair[side].ravel() for pair in pairs]).astype(np.float64)
             for side in (0, 1)

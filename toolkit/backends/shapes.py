@@ -1,13 +1,41 @@
 """Checking a caller's tensors against a model's inputs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from toolkit.backends import Tensors
-from toolkit.bundle import BundleInfo
+from toolkit.bundle import TEXT, BundleInfo, TensorSpec
 from toolkit.errors import InputError
+
+# A small model runs in less time than checking takes, so what has fitted is remembered.
+_REMEMBERED = 256
+
+
+class Conformer:
+    """`conform` for one model, quick where the same types and shapes come again."""
+
+    def __init__(self, info: BundleInfo) -> None:
+        self._info, self._count = info, len(info.inputs)
+        self._known: set[tuple[str, Any, tuple[int, ...]]] = set()
+
+    def __call__(self, given: Any) -> Tensors:
+        if type(given) is dict and len(given) == self._count:
+            for name, value in given.items():
+                if (
+                    type(value) is not np.ndarray
+                    or (name, value.dtype, value.shape) not in self._known
+                ):
+                    break
+            else:
+                return given
+        tensors = conform(self._info, given)
+        if len(self._known) > _REMEMBERED:
+            self._known.clear()
+        self._known.update((name, value.dtype, value.shape) for name, value in tensors.items())
+        return tensors
 
 
 def conform(info: BundleInfo, given: Mapping[str, ArrayLike]) -> Tensors:
@@ -18,25 +46,38 @@ def conform(info: BundleInfo, given: Mapping[str, ArrayLike]) -> Tensors:
         raise _misfit(info, f"The inputs are named {', '.join(map(str, given)) or 'nothing'}.")
     tensors = {}
     for spec in info.inputs:
-        value = np.asarray(given[spec.name])
-        if value.dtype != spec.dtype:
-            if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
-                raise _misfit(info, f"The input {spec.name} is {value.dtype}.")
-            given_value, value = value, value.astype(spec.dtype)
-            if value.dtype.kind in "iu" and not np.array_equal(given_value, value):
-                raise _misfit(info, f"The input {spec.name} has values too large for its type.")
-        # ONNX does not tell a scalar from a tensor of unknown rank.
-        fits = not spec.shape or (
-            value.ndim == len(spec.shape)
-            and all(
-                size == wanted or (size > 0 and isinstance(wanted, str))
-                for size, wanted in zip(value.shape, spec.shape, strict=True)
-            )
-        )
-        if not fits:
-            raise _misfit(info, f"The input {spec.name} is {'x'.join(map(str, value.shape))}.")
+        value = _typed(info, spec, np.asarray(given[spec.name]))
+        if not _fits(spec, value):
+            may_move = spec.name in info.channels_last and value.ndim == 4
+            if not (may_move and _fits(spec, moved := value.transpose(0, 2, 3, 1))):
+                raise _misfit(info, f"The input {spec.name} is {'x'.join(map(str, value.shape))}.")
+            value = np.ascontiguousarray(moved)
         tensors[spec.name] = value
     return tensors
+
+
+def _typed(info: BundleInfo, spec: TensorSpec, value: NDArray[Any]) -> NDArray[Any]:
+    if spec.dtype == TEXT:
+        return value.astype(str, copy=False)
+    if value.dtype == spec.dtype:
+        return value
+    if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
+        raise _misfit(info, f"The input {spec.name} is {value.dtype}.")
+    cast = value.astype(spec.dtype)
+    if cast.dtype.kind in "iu" and not np.array_equal(value, cast):
+        raise _misfit(info, f"The input {spec.name} has values too large for its type.")
+    return cast
+
+
+def _fits(spec: TensorSpec, value: NDArray[Any]) -> bool:
+    # ONNX does not tell a scalar from a tensor of unknown rank.
+    return not spec.shape or (
+        value.ndim == len(spec.shape)
+        and all(
+            size == wanted or (size > 0 and isinstance(wanted, str))
+            for size, wanted in zip(value.shape, spec.shape, strict=True)
+        )
+    )
 
 
 def _misfit(info: BundleInfo, cause: str) -> InputError:

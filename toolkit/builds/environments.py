@@ -56,6 +56,8 @@ def interpreter(path: str | Path | None = None) -> Interpreter:
 
 
 def wrong_python(build: Build, python: Interpreter) -> str | None:
+    if build.linux_only and sys.platform != "linux":
+        return "It has wheels for Linux only."
     if python.version in SpecifierSet(build.pythons):
         return None
     return f"It needs Python {build.pythons}, not {python.version}."
@@ -68,8 +70,8 @@ def in_image() -> bool:
 
 def running(build: Build) -> Environment | None:
     """The running Python, if it already holds this build."""
-    wanted = build.packages if in_image() else build.accepts or (*build.packages, *build.tools)
-    versions = _versions(wanted, sys.path)
+    sets = [build.pins()] if in_image() else build.accepts or [(*build.pins(), *build.tools)]
+    versions = next(filter(None, (_versions(wanted, sys.path) for wanted in sets)), None)
     return Environment(build, Path(sys.executable), versions) if versions else None
 
 
@@ -146,7 +148,7 @@ def _folders(build: Build) -> list[Path]:
 def _open(build: Build, folder: Path) -> Environment | None:
     python = folder / "bin" / "python"
     versions = _versions(
-        (*build.packages, *build.tools), map(str, folder.glob("lib/python*/site-packages"))
+        (*build.pins(), *build.tools), map(str, folder.glob("lib/python*/site-packages"))
     )
     return Environment(build, python, versions, folder) if versions and python.exists() else None
 

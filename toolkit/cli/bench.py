@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,7 +18,7 @@ from toolkit.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from toolkit.measure.results import BenchResult, BenchRow, Share
+    from toolkit.measure.results import BatchWinner, BenchResult, BenchRow, Share
 
 _COUNTS = CommaList(numbers=True)
 # What can tell rows apart: each one's heading in the table, and how it reads outside it.
@@ -26,9 +27,11 @@ _SETTINGS = {
     "backend": ("backend", "{}"),
     "variant": ("variant", "{}"),
     "seq_len": ("len", "{} tokens"),
+    "features": ("features", "{} features"),
     "batch": ("batch", "batch {}"),
     "layout": ("layout", "layout {} (instances x threads)"),
 }
+_RIVALRY = ("backend", "variant", "layout")
 _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load s")
 
 
@@ -36,7 +39,9 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @click.argument("models", nargs=-1, metavar="MODEL...")
 @options.backends_option
 @click.option("--variant", type=CommaList(), metavar="NAME,...", help="By default float,int8.")
-@click.option("--batch", type=_COUNTS, metavar="N,...", help="Items a call (1).")
+@click.option(
+    "--batch", type=_COUNTS, metavar="N,...", help="Items a call (1; for estimators 1 to 10,000)."
+)
 @click.option("--seq-len", type=_COUNTS, metavar="N,...", help="Tokens an item, for text (128).")
 @click.option(
     "--threads", type=_COUNTS, metavar="N,...", help="For each instance. By default, fit the CPU."
@@ -47,13 +52,14 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
     metavar="N,...",
     help="Processes that run at once (1), or auto.",
 )
-@click.option("--duration", type=Duration(), default="5s", help="Timing for each row (5s).")
+@click.option("--features", type=_COUNTS, metavar="N,...", help="Columns for a zoo estimator (10).")
+@click.option("--duration", type=Duration(), help="Timing for each row (5s; for estimators 1s).")
 @click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
 @click.option("--profile", is_flag=True, help="Show where each row's time goes.")
 @click.option("--data", metavar="PATH", help="Inputs for the profile. By default, made-up ones.")
 @options.making_options
 @options.where_options
-@options.model_options
+@options.describing_options
 @options.data_options
 @options.task_options(shaping=False)
 @options.json_option
@@ -86,7 +92,7 @@ def print_result(result: "BenchResult") -> None:
 
     # Settings that do not fit beside the figures head a table each.
     columns = list(varied)
-    for name in ("model", "seq_len", "batch", "backend", "layout"):
+    for name in ("model", "seq_len", "features", "batch", "layout", "backend"):
         if name in columns and table_width(table(columns)) > line_width():
             columns.remove(name)
     headings, *body = table(columns)
@@ -100,7 +106,11 @@ def print_result(result: "BenchResult") -> None:
         print_text(f"{title}\n")
         print_table(headings, lines, text_columns=1 + len(columns))
         print_text()
-    if result.winner is None:
+    if "batch" in varied and len(result.winners) < sum(not row.error for row in rows):
+        _print_winners(
+            result, [_phrase(cell, [n for n in varied if n in _RIVALRY]) for cell in cells]
+        )
+    elif result.winner is None:
         print_text("No winner: the fastest rows are too close to tell apart.")
     elif sum(not row.error for row in rows) > 1:
         among = " at the first length" * ("seq_len" in varied)
@@ -108,9 +118,15 @@ def print_result(result: "BenchResult") -> None:
     changed = (row for row in rows if row.variant != "float" and not row.error)
     for sentence in dict.fromkeys(map(_accuracy, changed)):
         print_text(sentence)
+    for sentence in dict.fromkeys(map(_plugin, (row for row in rows if row.plugin))):
+        print_text(sentence)
+    failures: dict[str, list[str]] = {}
     for index, row in enumerate(rows):
         if row.error:
-            print_text(f"Row {index} failed: {row.error}")
+            how = "is unsupported" if row.unsupported else "failed"
+            failures.setdefault(f"{how}: {row.error}", []).append(str(index))
+    for sentence, indices in failures.items():
+        print_text(f"Row {', '.join(indices)} {sentence}")
     for index, row in enumerate(rows):
         if row.profile:
             print_text(
@@ -119,6 +135,26 @@ def print_result(result: "BenchResult") -> None:
             _print_shares("stage", row.profile.stages)
             print_text()
             _print_shares("operator", row.profile.operators)
+
+
+def _print_winners(result: "BenchResult", names: list[str]) -> None:
+    """One line for each model and size, which says where the winner changes."""
+    print_text("Fastest at each batch size (~ is too close to tell from the next):")
+    for (model, length, features), own in groupby(sorted(result.winners, key=_job), key=_job):
+        spans = []
+        for name, run in groupby(own, key=lambda w: names[w.row] + "~" * (not w.is_clear)):
+            first, *others = (f"{winner.batch:,}" for winner in run)
+            spans.append(f"{name} at {' to '.join([first, *others[-1:]])}")
+        size = f", {length} tokens" * bool(length) + f", {features} features" * bool(features)
+        print_text(f"  {model}{size}: {'; '.join(spans)}")
+
+
+def _job(winner: "BatchWinner") -> tuple[str, int, int]:
+    return winner.model, winner.seq_len or 0, winner.features or 0
+
+
+def _plugin(row: "BenchRow") -> str:
+    return f"{row.backend} on {row.model} {row.variant}: {row.plugin}."
 
 
 def _print_shares(heading: str, shares: "Sequence[Share]") -> None:
@@ -138,7 +174,7 @@ def _setting(row: "BenchRow", name: str) -> str:
 
 def _figures(row: "BenchRow") -> list[str]:
     if not (row.latency_ms and row.speedup):
-        return ["failed"]
+        return ["unsupported" if row.unsupported else "failed"]
     return [
         *map(short_number, [*vars(row.latency_ms).values(), row.throughput or 0]),
         speedup_text(row.speedup),

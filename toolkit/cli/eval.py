@@ -4,11 +4,13 @@ import click
 
 from toolkit.cli import options
 from toolkit.cli.output import line_width, print_json, print_table, print_text, table_width
-from toolkit.errors import GateError
+from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
     from toolkit.measure.results import EvalResult, EvalRow
     from toolkit.measure.statistics import Estimate
+
+_SHOWN_ROWS = 10
 
 
 @click.command("eval")
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     "--data",
     required=True,
     metavar="PATH",
-    help="A folder of class folders, a `path label` list, or a file of labelled texts.",
+    help="Class folders, a `path label` list, a file of texts or rows, or an .npz file.",
 )
 @click.option(
     "--variant",
@@ -70,6 +72,7 @@ def _print_result(result: "EvalResult") -> None:
     print_text("In points, with 95% intervals.\n")
     names = ["model"] * (len({row.model for row in shown}) > 1) + ["backend", "variant"]
     headings = [*names, *first.metrics, *(["drop", "agreement"] if baseline else [])]
+    headings = headings[:-1] if first.metric == "agreement" else headings
     # Where they do not fit, only the gate's metric keeps its interval.
     for intervals in (len(first.metrics), 1):
         table = [
@@ -78,8 +81,26 @@ def _print_result(result: "EvalResult") -> None:
         if table_width([headings, *table]) <= line_width():
             break
     print_table(headings, table, text_columns=len(names))
+    for own in result.unsupported:
+        print_text(f"{own.backend} {own.variant} is unsupported: {own.reason}")
+    for row in result.rows:
+        _print_disagreements(row, baseline)
     if result.passed:
         print_text(f"\nPassed: no row loses more than {result.max_drop:g}.")
+
+
+def _print_disagreements(row: "EvalRow", baseline: "EvalRow | None") -> None:
+    if not (baseline and row.disagreements):
+        return
+    count, shown = len(row.disagreements), row.disagreements[:_SHOWN_ROWS]
+    fault = f" The step at fault is {row.step_at_fault}." if row.step_at_fault else ""
+    print_text(
+        f"\n{row.backend} differs from {baseline.backend} on {plural(count, 'row')}.{fault}\n"
+    )
+    lines = [[str(own.line), str(own.baseline)[:40], str(own.found)[:40]] for own in shown]
+    print_table(["line", baseline.backend, row.backend], lines)
+    if count > len(shown):
+        print_text("--json lists them all.")
 
 
 def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list[str]:
@@ -89,7 +110,8 @@ def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list
     ]
     if row == baseline:
         return [*figures, "baseline"]
-    return [*figures, _interval(row.drop, " to "), f"{row.agreement:.1f}"] if row.drop else figures
+    agreement = [f"{row.agreement or 0:.1f}"] * (row.metric != "agreement")
+    return [*figures, _interval(row.drop, " to "), *agreement] if row.drop else figures
 
 
 def _interval(estimate: "Estimate", between: str) -> str:

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 @click.command("get")
 @click.argument("words", nargs=-1, required=True, metavar="[model] MODEL")
 @click.option("--variant", help=f"{options.VARIANT_NAMES}. By default, the one that suits the CPU.")
-@click.option("--format", help="onnx (the default) or torch.")
+@click.option("--format", help="onnx (the default), torch, torchscript, tensorflow or sklearn.")
 @options.target_option
 @options.making_options
-@click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare .onnx file.")
+@click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare model file.")
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
 @options.data_options
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Fetch, export, quantize and prune a model.
 
-    MODEL is a zoo name, an .onnx file, a Bundle, or a Hugging Face folder or id.
+    MODEL is a zoo name, a model's file or folder, a Bundle, or a Hugging Face folder or id.
     """
     names = words[1:] if words[0] == "model" else words
     if len(names) != 1:

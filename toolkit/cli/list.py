@@ -17,6 +17,18 @@ def command(task: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"models": models})
         return
-    rows = [(m["name"], m["task"], m["license"], m["description"]) for m in models]
+    rows = [
+        (
+            m["name"] + "*" * (not m["verified"]),
+            m["task"] or "",
+            m["license"] or "",
+            m["description"],
+        )
+        for m in models
+    ]
     print_table(("name", "task", "licence", "description"), rows)
-    print_text(f"\nEach comes as {VARIANT_NAMES}.")
+    print_text(f"\nEach network comes as {VARIANT_NAMES}; an estimator as float.")
+    if not all(model["verified"] for model in models):
+        print_text(
+            "* Unverified: tested on that architecture with seeded weights, not the real ones."
+        )

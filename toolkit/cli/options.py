@@ -12,6 +12,10 @@ from toolkit import progress
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 VARIANT_NAMES = "float, bf16, int8, pruned or pruned-int8"
+_BACKEND_NAMES = (
+    "onnxruntime, onnxruntime-bind, openvino, torch, torch-compile, zentorch, tensorflow, zentf, "
+    "sklearn, numpy"
+)
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -74,11 +78,9 @@ backends_option = click.option(
     "--backend",
     type=CommaList(),
     metavar="NAME,...",
-    help="Any of onnxruntime, openvino, torch, torch-compile.",
+    help=f"Any of {_BACKEND_NAMES}.",
 )
-backend_option = click.option(
-    "--backend", metavar="NAME", help="onnxruntime, openvino, torch or torch-compile."
-)
+backend_option = click.option("--backend", metavar="NAME", help=f"One of {_BACKEND_NAMES}.")
 variant_option = click.option(
     "--variant",
     metavar="NAME",
@@ -127,12 +129,14 @@ where_options = _group(
     click.option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
     click.option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
 )
-model_options = _group(
+describing_options = _group(
     click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
     click.option("--task", help="What the model does, such as text-classification or ner."),
-    click.option("--labels", metavar="FILE", help="The classes' names, one a line."),
-    click.option("--input-name", metavar="NAME", help="The input that takes the data."),
-    click.option("--output-name", metavar="NAME", help="The output that holds the scores."),
+    click.option("--labels", metavar="FILE", help="The classes' names, one a line; or imagenet."),
+    click.option("--input-name", metavar="NAME", help="The input or layer that takes the data."),
+    click.option(
+        "--output-name", metavar="NAME", help="The output or layer that holds the scores."
+    ),
     click.option(
         "--shape",
         "shapes",
@@ -144,12 +148,18 @@ model_options = _group(
     click.option(
         "--preprocess",
         metavar="RECIPE",
-        help="imagenet, imagenet-bicubic, a preprocessor_config.json or a tokenizer.json.",
+        help="imagenet, imagenet-bicubic, crop, cropwithmeansub, bilinear, a "
+        "preprocessor_config.json or a tokenizer.json.",
     ),
     click.option(
         "--max-length", type=click.IntRange(4, 1 << 20), metavar="N", help="Cut texts to N tokens."
     ),
-    click.option("--trust-pickle", is_flag=True, help="Load a torch program, which can run code."),
+    click.option("--trust-pickle", is_flag=True, help="Load a pickled model, which can run code."),
+    click.option("--weights", metavar="PATH", help="A checkpoint for a zoo entry's network."),
+)
+model_options = _group(
+    describing_options,
+    click.option("--features", type=int, metavar="N", help="Columns for a zoo estimator (10)."),
 )
 
 

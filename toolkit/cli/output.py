@@ -83,7 +83,7 @@ def human_size(size: float) -> str:
 
 def short_number(value: float) -> str:
     """Three figures, without an exponent."""
-    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.1))}f}"
+    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.1, 0.01))}f}"
 
 
 def speedup_text(ratio: "Estimate") -> str:

@@ -34,10 +34,10 @@ def command(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Print what a model makes of photos or texts, or write it to a file.
+    """Print what a model makes of photos, texts or rows, or write it to a file.
 
     An INPUT is a photo, a folder of photos, a text, or a CSV, TSV, JSON Lines, Parquet, SQuAD,
-    CoNLL or .txt file. Questions come first, and then their context or its file.
+    CoNLL, .txt or .npz file. Questions come first, and then their context or its file.
     """
     from toolkit.inference import outputs, predict
 
@@ -75,9 +75,14 @@ def _lines(prediction: dict[str, Any]) -> Iterator[str]:
         yield f"{entry['score']:{'6.1%' if is_chance else '6.2f'}}  {words}{place}"
     if prediction.get("entities") == []:
         yield "(no entities)"
-    if "similarity" in prediction:
+    if "label" in prediction and "top" not in prediction:
+        yield prediction["label"]
+    elif "value" in prediction:
+        yield f"{prediction['value']:.6g}"
+    elif "similarity" in prediction:
         yield f"similarity {prediction['similarity']:.3f}"
-    elif (values := prediction.get("embedding", prediction.get("states"))) is not None:
+    elif key := next((k for k in ("embedding", "states", "values") if k in prediction), None):
+        values = prediction[key]
         first = ", ".join(f"{value:.4f}" for value in values.ravel()[:4])
         size = "x".join(map(str, values.shape))
         yield f"{size} values: {first}, ... (--json or --output has them all)"

@@ -33,7 +33,7 @@ def command(
         print_json(result.to_json())
     else:
         print_text(f"Builds for {result.machine.summary()}\n")
-        rows = [(b.name, _version(b), _state(b), b.reason) for b in result.builds]
+        rows = [(b.name, _version(b), _state(b), _why(b)) for b in result.builds]
         print_table(("build", "version", "state", "why"), rows)
     if errors := [build.error for build in result.builds if build.error]:
         raise SystemFault("\n".join(errors))
@@ -41,6 +41,12 @@ def command(
 
 def _version(build: "BuildChoice") -> str:
     return next(iter(build.versions.values()), build.packages[0].partition("==")[2])
+
+
+def _why(build: "BuildChoice") -> str:
+    if build.active is None:
+        return build.reason
+    return f"{build.reason} {'Active' if build.active else 'Inactive'}: {build.evidence}."
 
 
 def _state(build: "BuildChoice") -> str:

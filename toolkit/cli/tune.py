@@ -24,7 +24,9 @@ _HEADINGS = (
 
 @click.command("tune")
 @click.argument("model")
-@click.option("--data", required=True, metavar="PATH", help="Typical inputs, best with labels.")
+@click.option(
+    "--data", metavar="PATH", help="Typical inputs, best with labels. An estimator needs none."
+)
 @options.calibration_option
 @click.option("--max-drop", type=float, default=1.0, metavar="POINTS", help="What may be lost (1).")
 @click.option("--strict", is_flag=True, help="Gate on the drop's upper 95% bound.")
@@ -40,7 +42,7 @@ _HEADINGS = (
     "--backend",
     type=options.CommaList(),
     metavar="NAME,...",
-    help="By default onnxruntime,openvino.",
+    help="By default onnxruntime, openvino and the model's own framework.",
 )
 @click.option("--seed", type=int, default=0, metavar="N", help="For dividing the data (0).")
 @click.option("--output", metavar="PATH", help="Write the Bundle to a folder or a .zip.")
@@ -50,7 +52,11 @@ _HEADINGS = (
 @options.task_options(shaping=False)
 @options.json_option
 def command(
-    model: str, data: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any
+    model: str,
+    data: str | None,
+    as_json: bool,
+    label_map: dict[str, str] | None = None,
+    **arguments: Any,
 ) -> None:
     """Find the fastest way to run a model within an accuracy budget.
 
@@ -96,7 +102,7 @@ def _print_result(result: "TuneResult") -> None:
             f"  {speedup_text(chosen.speedup)} the speed of the model as it came: "
             f"{short_number(chosen.throughput)} items a second."
         )
-    if chosen.confirmed and chosen.variant != "float":
+    if chosen.confirmed and chosen.name != "float":
         found, drop = chosen.confirmed, chosen.confirmed.drop
         print_text(
             f"  Confirmed on {found.samples:,} unseen samples: {result.metric} {found.value:.1f}, "

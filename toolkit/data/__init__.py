@@ -1,6 +1,6 @@
 """Data set files in, examples out: photos, texts, their labels, and ready-made arrays."""
 
-from toolkit.data.arrays import count_arrays, read_arrays
+from toolkit.data.arrays import count_arrays, holds_arrays, read_arrays
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed
 from toolkit.data.images import as_photo, open_photo, to_rgb
@@ -17,6 +17,7 @@ __all__ = [
     "class_indices",
     "count_arrays",
     "feed_texts",
+    "holds_arrays",
     "open_photo",
     "parse_label_map",
     "read_arrays",

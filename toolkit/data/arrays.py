@@ -4,8 +4,10 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,22 @@ _DAMAGE = (
 )
 
 
+def holds_arrays(path: Path) -> bool:
+    return path.suffix == ".npz" or (path.is_dir() and any(path.glob("*.npz")))
+
+
+def list_arrays(path: Path) -> list[tuple[str, int]]:
+    """Each sample's file and its row there."""
+    counts = _survey(path).items()
+    return [(str(file.absolute()), row) for file, count in counts for row in range(count)]
+
+
+def arrays_at(places: Iterable[tuple[str, int]]) -> Iterator[dict[str, NDArray[Any]]]:
+    """Some samples of `list_arrays`, each with a leading axis of 1. One file is held at a time."""
+    for file, own in groupby(places, key=itemgetter(0)):
+        yield from _samples(Path(file), (row for _, row in own))
+
+
 def count_arrays(path: Path) -> int:
     """How many samples `read_arrays` yields. Reads only the arrays' headers."""
     return sum(_survey(path).values())
@@ -39,17 +57,16 @@ def count_arrays(path: Path) -> int:
 def read_arrays(path: Path) -> Iterator[dict[str, NDArray[Any]]]:
     """The samples of an .npz file or a folder of them, each with a leading axis of 1."""
     # Not a generator itself, so that bad files are reported before the work starts.
-    counts = _survey(path)
-    return (sample for file, count in counts.items() for sample in _samples(file, count))
+    return arrays_at(list_arrays(path))
 
 
-def _samples(file: Path, count: int) -> Iterator[dict[str, NDArray[Any]]]:
+def _samples(file: Path, rows: Iterable[int]) -> Iterator[dict[str, NDArray[Any]]]:
     arrays = {}
     with _opened(file) as archive:
         for name, member in _members(archive).items():
             with archive.open(member) as stream:
                 arrays[name] = npy.read_array(stream, allow_pickle=False)
-    for index in range(count):
+    for index in rows:
         # A copy lets a kept sample outlive its file's arrays. Runtimes need native C order.
         yield {
             name: array[index : index + 1].astype(array.dtype.newbyteorder("="), order="C")

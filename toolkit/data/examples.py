@@ -14,7 +14,7 @@ _CHUNK_CHARACTERS = 2**20
 
 @dataclass(frozen=True)
 class Examples:
-    """Texts or absolute photo paths, with their labels as written.
+    """Texts, absolute photo paths or a table's rows, with their labels as written.
 
     A pipeline's photos may also be images, arrays or a file's bytes.
     """
@@ -23,6 +23,11 @@ class Examples:
     inputs: tuple[Any, ...]
     pairs: tuple[str, ...] | None = None
     labels: tuple[str, ...] | None = None
+    # For a table's rows: its columns' names, and where each row stands in the source.
+    names: tuple[str, ...] | None = None
+    lines: tuple[int, ...] | None = None
+    # For queries: the photos among which each is looked for.
+    gallery: tuple[str, ...] = ()
     # What the task is asked about each: a pipeline's options.
     options: Mapping[str, Any] = field(default_factory=dict)
     # Where each label first stands. A sample keeps them all, so that what a label means never
@@ -68,6 +73,7 @@ class Examples:
             inputs=pick(self.inputs),
             pairs=self.pairs and pick(self.pairs),
             labels=self.labels and pick(self.labels),
+            lines=self.lines and pick(self.lines),
         )
 
 

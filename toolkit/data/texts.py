@@ -28,7 +28,7 @@ _FORMS = (
 def read_texts(
     path: Path, columns: Columns = _USUAL, label_names: LabelNames = LABEL_NAMES
 ) -> Examples:
-    return gathered(examples_in(_opened(path, columns)(), columns, label_names))
+    return gathered(examples_in(open_tables(path, columns)(), columns, label_names))
 
 
 def feed_texts(
@@ -38,7 +38,7 @@ def feed_texts(
     if not isinstance(source, str | os.PathLike):
         tables, count = tables_in(source, first_chunk)
         return Feed(examples_in(tables, columns, label_names), count)
-    read, choice, total = _opened(Path(source), columns), None, 0
+    read, choice, total = open_tables(Path(source), columns), None, 0
     for table in read():
         choice = choice or choose_columns(table, columns, label_names)
         total += len(choice.examples_in(table))
@@ -46,10 +46,10 @@ def feed_texts(
     return Feed(map(choice.examples_in, read()), total)
 
 
-def _opened(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
+def open_tables(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
     """What reads the file anew each time. It gives at least one row."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder, not a file of texts.", _FORMS)
+        raise InputError(f"{path} is a folder, not a file of texts or rows.", _FORMS)
     if parquet.is_parquet(path):
         return partial(parquet.tables, path)
     file, suffix = TextFile(path), path.suffix.lower()

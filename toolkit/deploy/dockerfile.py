@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from toolkit import __version__
 from toolkit.backends import Backend
+from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.deploy.references import checked_reference, slug
 from toolkit.deploy.templates import bundle_options, render
@@ -42,7 +43,7 @@ class ImageSpec:
         if self.bundle is None:
             return
         info = self.bundle.info
-        if refusal := self.backend.refusal(info.variant):
+        if refusal := self.backend.refusal(info.variant, info.format):
             raise refusal
         if info.target and not info.target.suits(self.target.features):
             if info.variant == "bf16":
@@ -81,7 +82,7 @@ def render_dockerfile(spec: ImageSpec) -> str:
         "TOOLKIT_TARGET": spec.target.name,
         "TOOLKIT_TARGET_FEATURES": " ".join(f for f in _KERNEL_FEATURES if f in spec.target),
         "TOOLKIT_NEEDED_FEATURES": " ".join(build.x86_needs if on_x86 else ()),
-        **build.env,
+        **variables(build, spec.target),
     }
     command = ["toolkit", "detect"]
     if info:
@@ -93,7 +94,7 @@ def render_dockerfile(spec: ImageSpec) -> str:
         platform=spec.platform,
         base_image=spec.base_image,
         compiler=spec.backend.compiles is not None,
-        pins=build.runtime("linux"),
+        pins=build.runtime("linux", spec.target.arch),
         pythons=PYTHONS,
         root=ROOT,
         env=env,
@@ -113,7 +114,7 @@ def _labels(spec: ImageSpec) -> dict[str, str]:
     }
     own = {
         BACKEND_LABEL: spec.backend.name,
-        "toolkit.packages": " ".join(spec.backend.build.runtime("linux")),
+        "toolkit.packages": " ".join(spec.backend.build.runtime("linux", spec.target.arch)),
         "toolkit.target": spec.target.name,
     }
     if spec.bundle:

@@ -3,25 +3,28 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from toolkit.backends import Backend
 from toolkit.backends.loading import check, is_checked
+from toolkit.builds.catalog import Build
 from toolkit.builds.environments import Environment
+from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.deploy.dockerfile import BACKEND_LABEL, ImageSpec, base_image_named
 from toolkit.deploy.image import build_image, tag_image
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError
 from toolkit.hardware import Machine, default_threads, detect
-from toolkit.runners.channel import Worker
+from toolkit.runners.channel import Worker, worker_settings
 from toolkit.runners.container import ContainerWorker
 from toolkit.runners.engine import Engine, connect
 from toolkit.runners.limits import Limits, machine_within, parse_limits
 from toolkit.runners.process import ProcessWorker
-from toolkit.runners.ready import ready_environment
+from toolkit.runners.ready import ready_environment, settle_switch
 
 if TYPE_CHECKING:
     from docker.models.images import Image
@@ -89,6 +92,7 @@ class LocalPlace:
 
 @dataclass(frozen=True)
 class ContainerPlace:
+    build: Build
     engine: Engine
     image_id: str
     limits: Limits
@@ -99,7 +103,8 @@ class ContainerPlace:
         self, threads: int, folders: Sequence[Path], cpus: Sequence[int] | None = None, of: int = 1
     ) -> Worker:
         limits = self.limits.shared_by(of)
-        return ContainerWorker(self.engine, self.image_id, limits, threads, cpus, folders)
+        env = variables(self.build, detect()) | worker_settings(self.build, threads)
+        return ContainerWorker(self.engine, self.image_id, limits, env, cpus, folders)
 
     def has_checked(self, bundle: Bundle) -> bool:
         return False
@@ -149,11 +154,18 @@ class Runner:
         if self.engine is None:
             environment = ready_environment(backend)
             return LocalPlace(backend, environment, self.limits, machine_within(self.limits))
-        image = self.image_for(backend)
-        packages = [pin.partition("==")[0] for pin in backend.build.runtime()]
-        with ContainerWorker(self.engine, image, self.limits, 1, None, ()) as worker:
+        engine, image, build = self.engine, self.image_for(backend), backend.build
+        packages = [pin.partition("==")[0] for pin in build.runtime()]
+
+        def start(threads: int, env: Mapping[str, str]) -> Worker:
+            settings = {**worker_settings(build, threads), **env}
+            return ContainerWorker(engine, image, self.limits, settings, None, ())
+
+        with start(1, {}) as worker:
             machine, versions = worker.send(look_around, packages).result(_LOOK_SECONDS)
-        return ContainerPlace(self.engine, image, self.limits, machine, versions)
+        threads = default_threads(machine)
+        settle_switch(backend, threads, partial(start, threads))
+        return ContainerPlace(build, engine, image, self.limits, machine, versions)
 
 
 @contextmanager

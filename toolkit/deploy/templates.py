@@ -34,7 +34,7 @@ def render(template: str, **values: Any) -> str:
 
 def bundle_options(info: BundleInfo) -> list[str]:
     """What makes a command take a Bundle as it is."""
-    return [f"--variant={info.variant}", *(["--trust-pickle"] if info.format != "onnx" else [])]
+    return [f"--variant={info.variant}", *(["--trust-pickle"] if info.is_pickled else [])]
 
 
 def bundle_extras(info: BundleInfo) -> dict[str, str]:

@@ -31,7 +31,7 @@ def gather(build: Build, base: Base, arch: str) -> Path:
             f"The {build.name} build needs Python {build.pythons}; the base has {base.python}.",
             "Choose another --base-image.",
         )
-    wanted = [*build.runtime("linux"), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
+    wanted = [*build.runtime("linux", arch), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
     name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from toolkit.data import Columns, Examples, Feed, feed_texts
+from toolkit.data.rows import feed_rows
 from toolkit.data.tables import in_chunks
 from toolkit.errors import InputError, first_words
 from toolkit.tasks.base import Prediction
@@ -217,6 +218,36 @@ class ImageClassification(Forms):
         return _classes(found)
 
 
+class ReIdentification(ImageClassification):
+    default_model = "personreid-resnet50"
+
+    def shaped(self, text: Any, found: Prediction, options: Given) -> Any:
+        return found["embedding"].tolist()
+
+
+class TabularRegression(Forms):
+    default_model = "linear-regression"
+    input_names = ("inputs", "X")
+
+    def _is_one(self, given: Any, options: Given) -> bool:
+        return isinstance(given, Mapping) and super()._is_one(given, options)
+
+    def feed(self, source: Any, columns: Columns, options: Given) -> Feed:
+        return feed_rows(source)
+
+    def shaped(self, text: Any, found: Prediction, options: Given) -> Any:
+        return found["value"] if "value" in found else found["values"].tolist()
+
+
+class TabularClassification(TabularRegression):
+    default_model = "random-forest"
+
+    def shaped(self, text: Any, found: Prediction, options: Given) -> Any:
+        if "top_k" in options and "top" in found:
+            return _classes(found)
+        return {key: found[key] for key in ("label", "score") if key in found}
+
+
 def _fetched(photo: Any, timeout: float | None) -> Any:
     """The bytes behind a URL. Any other photo stays as it is."""
     if not isinstance(photo, str) or not photo.startswith(("http://", "https://", "data:")):
@@ -240,4 +271,7 @@ FORMS: dict[str, Forms] = {
     "feature-extraction": FeatureExtraction(),
     "zero-shot-classification": ZeroShot(),
     "image-classification": ImageClassification(),
+    "re-identification": ReIdentification(),
+    "tabular-classification": TabularClassification(),
+    "tabular-regression": TabularRegression(),
 }

@@ -8,16 +8,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from toolkit.backends import Backend, Session, Settings
 from toolkit.backends.loading import blame_the_model, open_checked
-from toolkit.backends.shapes import conform
+from toolkit.backends.shapes import Conformer
 from toolkit.builds import environments
+from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
-from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.origin import Origin
+from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.tuned import TunedSettings, tuned_settings
-from toolkit.zoo.variants import VariantOptions, in_variant
+from toolkit.zoo.variants import VariantOptions
 
 
 class Model:
@@ -35,8 +37,8 @@ class Model:
         self.variant = bundle.info.variant
         self.inputs = bundle.info.inputs
         self.outputs = bundle.info.outputs
-        importable = environments.running(backend.build) is not None
-        opener = open_checked if importable else RemoteSession
+        self._conformed = Conformer(bundle.info)
+        opener = open_checked if runs_here(backend) else RemoteSession
         self._session: Session | None = opener(bundle, backend, Settings(threads))
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
@@ -45,7 +47,7 @@ class Model:
         if session is None:
             raise InputError("The model is closed.", "Load it again.")
         try:
-            return session.infer(conform(self.bundle.info, inputs))
+            return session.infer(self._conformed(inputs))
         except Exception as error:
             blame_the_model(f"run {self.bundle.info.name}", error)
 
@@ -63,6 +65,12 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.bundle.info.name} {self.variant} on {self.backend}>"
+
+
+def runs_here(backend: Backend) -> bool:
+    """Whether this process has the build, and would be sure to run it with its own settings."""
+    needed = variables(backend.build, detect()) if backend.is_set_at_import else {}
+    return environments.running(backend.build) is not None and needed.items() <= os.environ.items()
 
 
 @using_home()
@@ -94,9 +102,7 @@ def prepared(
     origin: Origin, variant: str | None, backend: str | None, options: VariantOptions
 ) -> tuple[Bundle, Backend]:
     runtime = origin.backend(backend, [variant])
-    if refusal := runtime.refusal(variant or (origin.info.variant if origin.info else "float")):
-        raise refusal
-    return in_variant(origin.bundle(runtime.format), variant, options), runtime
+    return origin.on(runtime, variant, options), runtime
 
 
 def threads_allowed(machine: Machine) -> int:

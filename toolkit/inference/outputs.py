@@ -127,7 +127,7 @@ def _write_parquet(stream: IO[bytes], chunks: Iterable[dict[str, list[Any]]]) ->
 def _column(arrow: Any, name: str, cells: list[Any]) -> Any:
     """The types are fixed, as one chunk's empty cells would say nothing of the next one's."""
     text, whole, real, many = arrow.string(), arrow.int64(), arrow.float64(), arrow.list_
-    simple = {"score": real, "similarity": real, "start": whole, "end": whole}
+    simple = {"score": real, "value": real, "similarity": real, "start": whole, "end": whole}
     entity = arrow.struct(
         {"entity": text, "word": text, "start": whole, "end": whole, "score": real}
     )
@@ -142,6 +142,8 @@ def _column(arrow: Any, name: str, cells: list[Any]) -> Any:
             if kind == "embedding"
             else arrow.array(list(map(list, cells)), many(vector))
         )
+    if kind == "values":
+        return arrow.array([own.ravel().astype(float) for own in cells], many(real))
     if kind in simple:
         return arrow.array(cells, simple[kind])
     # A file's name need not be valid Unicode.

@@ -11,7 +11,9 @@ from toolkit.inference.call_forms import FORMS, Call, Given
 from toolkit.inference.model import Model, load
 from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
 from toolkit.tasks import TASKS, task_name, task_of
+from toolkit.tasks.arrays import unknown_task
 from toolkit.tasks.engine import Engine
+from toolkit.zoo.estimators import Estimator
 from toolkit.zoo.resolve import ModelName, ModelOptions
 
 _COLUMNS = ("text_column", "text_pair_column")
@@ -46,6 +48,8 @@ class Pipeline:
 
     def __init__(self, model: Model, defaults: Given) -> None:
         self.model, self.bundle, self._task = model, model.bundle, task_of(model.bundle)
+        if self._task.name not in FORMS:
+            raise unknown_task(model.bundle.info.name)
         self.task, self._forms, self._defaults = self._task.name, FORMS[self._task.name], defaults
         _task_options(self.task, defaults)
         self.labels = model.bundle.labels()
@@ -128,7 +132,7 @@ def pipeline(
             "A pipeline needs a task or a model.", f"The tasks are {', '.join(TASKS)}."
         )
     model = FORMS[str(task)].default_model if model is None else model
-    if not isinstance(model, str | os.PathLike | Model):
+    if not isinstance(model, str | os.PathLike | Model | Estimator):
         raise InputError(
             f"A {type(model).__name__} is not a model's name or path.",
             "Save it with save_pretrained, together with its tokenizer, and give the folder.",
@@ -155,7 +159,7 @@ def pipeline(
 
 def _tokenizer_option(tokenizer: Any, model: ModelName) -> Given:
     name = getattr(tokenizer, "name_or_path", tokenizer)
-    if name is None or str(name) == os.fspath(model):
+    if name is None or str(name) == str(model):
         return {}
     if isinstance(tokenizer, str | os.PathLike) and os.path.exists(tokenizer):  # noqa: PTH110
         return {"preprocess": tokenizer}

@@ -7,11 +7,10 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.builds import environments
 from toolkit.bundle import Bundle
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
-from toolkit.inference.model import Model, prepared, threads_allowed
+from toolkit.inference.model import Model, prepared, runs_here, threads_allowed
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Prediction
 from toolkit.tasks.engine import Engine
@@ -55,7 +54,7 @@ def run(
                 pairs = (
                     [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
                 )
-                rows = zip(chunk.inputs, pairs, found, strict=True)
+                rows = zip(task.shown(chunk), pairs, found, strict=True)
                 yield [{"input": text, **pair, **own} for text, pair, own in rows]
 
 
@@ -67,7 +66,8 @@ def _layout(bundle: Bundle, runtime: Backend, machine: Machine, count: int) -> t
     cores = threads_allowed(machine)
     if (
         runtime.is_reentrant
-        and environments.running(runtime.build)
+        and runs_here(runtime)
+        and not bundle.info.table
         and count >= _INPUTS_A_LANE * cores
     ):
         return 1, cores

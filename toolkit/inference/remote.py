@@ -63,6 +63,7 @@ def _memory_file() -> IO[bytes]:
 
 def _write(shared: IO[bytes], tensors: Tensors) -> list[Slot]:
     shared.seek(0)
+    tensors = {k: v.astype(str) if v.dtype == object else v for k, v in tensors.items()}
     for value in tensors.values():
         unwritten = np.ravel(value).view(np.uint8).data
         while unwritten:

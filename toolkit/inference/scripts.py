@@ -21,7 +21,7 @@ from toolkit.hardware import default_threads, detect, pin, thread_settings
 from toolkit.runners.container import STDOUT, Attached, ContainerSettings, Mount, attached
 from toolkit.runners.process import build_settings
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
-from toolkit.zoo.variants import VariantOptions, in_variant
+from toolkit.zoo.variants import VariantOptions
 
 _MODEL_FOLDER = Path("/mnt/model")
 # Mounting one of this machine's folders over these would break the image.
@@ -57,11 +57,9 @@ def execute(
     with runner_for(where) as runner:
         name = backend or runner.own_backend
         runtime = origin.backend(name, [variant]) if origin else backend_or_default(name)
-        if variant and (refusal := runtime.refusal(variant)):
-            raise refusal
         bundle = None
         if origin:
-            bundle = in_variant(origin.bundle(runtime.format), variant, making)
+            bundle = origin.on(runtime, variant, making)
             # The script may open the model file itself, so this cannot be left to `load`.
             replay_in(runner.place(runtime), bundle, runtime)
         run = _in_container if runner.engine else _locally

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -14,25 +15,28 @@ from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import Place, Runner, Where, runner_for
-from toolkit.errors import InputError, ToolkitError
+from toolkit.errors import InputError, ToolkitError, Unsupported
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
-from toolkit.measure.choices import Names, as_list, backends_for, variants_named
+from toolkit.measure.choices import Names, as_list, backends_asked, variants_named
 from toolkit.measure.profile import Sample, profile_of
 from toolkit.measure.race import Candidate, Entrant, race
-from toolkit.measure.results import BenchResult, BenchRow, Percentiles, Profile
-from toolkit.measure.statistics import clear_winner, paired_ratio
+from toolkit.measure.results import BatchWinner, BenchResult, BenchRow, Percentiles, Profile
+from toolkit.measure.statistics import clear_winner, fastest, paired_ratio
 from toolkit.measure.timing import length_axis
 from toolkit.zoo.images import origin_in_image
-from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.origin import Origin
+from toolkit.zoo.resolve import ModelName, ModelOptions, resolve_all
 from toolkit.zoo.store import accuracy_of
 from toolkit.zoo.tuned import TunedSettings, tuned_settings
-from toolkit.zoo.variants import VariantOptions, in_variant
+from toolkit.zoo.variants import VariantOptions
 
 Instances = int | Literal["auto"]
 
 DEFAULT_LENGTH = 128
+TABLE_BATCHES = (1, 10, 100, 1000, 10_000)
 MAX_ROWS = 256
+_SECONDS, _TABLE_SECONDS = 5.0, 1.0
 # A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
 MAX_KEPT_SAMPLES = 5000
 
@@ -42,10 +46,13 @@ class _Program:
     """A model in one variant on one backend: ready to run, or with the reason why not."""
 
     model: str
+    features: int | None
     backend: Backend
     variant: str
     ready: tuple[Bundle, Place] | ToolkitError
     tuned: TunedSettings | None = None
+    # Whether it is dropped where the backends were not named, as another of them runs it.
+    is_left_out: bool = False
 
 
 @using_home()
@@ -58,7 +65,8 @@ def bench(
     seq_len: int | Sequence[int] | None = None,
     threads: int | Sequence[int] | None = None,
     instances: Instances | Sequence[Instances] | None = None,
-    duration: float = 5.0,
+    features: int | Sequence[int] | None = None,
+    duration: float | None = None,
     timeout: float = 120.0,
     profile: bool = False,
     data: str | Path | None = None,
@@ -67,11 +75,12 @@ def bench(
 ) -> BenchResult:
     """Time every combination for `duration` seconds each. By default, float races int8.
 
+    An estimator races its four backends at five batch sizes.
     A tuned Bundle brings its own defaults. A candidate that fails is a row with an `error`. If all
     fail, the first error is raised. `profile` adds where each row's time goes, on `data` if given.
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
-    _check_sweep(sweep, duration, timeout)
+    _check_sweep(sweep, 1 if duration is None else duration, timeout)
     where = Where.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants or ["int8"], detect())
@@ -81,7 +90,12 @@ def bench(
     sample = Sample(
         None if data is None else Path(data).resolve(), options.columns, dict(task_options or {})
     )
-    origins = [resolve(model, described) for model in as_list(models)]
+    origins = [
+        origin
+        for width in as_list(features)
+        for model in as_list(models)
+        for origin in resolve_all(model, replace(described, features=width))
+    ]
     for origin in origins if sample.data or task_options else ():
         kind = origin.task_type()
         kind.options.of(sample.options)
@@ -91,11 +105,27 @@ def bench(
         if not origins:
             origins = [origin_in_image(runner)]
             variants = variants or [origins[0].bundle().info.variant]
-        pairs = [(o, b) for o in origins for b in backends_for(o, backend, variants, runner)]
-        if not 0 < len(pairs) * (len(variants) or 2) * math.prod(map(len, sweep)) <= MAX_ROWS:
+        asked = backends_asked(backend, runner)
+        pairs = [(origin, own) for origin in origins for own in asked or origin.rivals(variants)]
+        are_estimators = all(map(_is_untuned_estimator, origins))
+        if are_estimators and batch is None:
+            sweep[1] = list(TABLE_BATCHES)
+        rows = len(pairs) * (len(variants) or 2 - are_estimators) * math.prod(map(len, sweep))
+        if not 0 < rows <= MAX_ROWS:
             raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
-        programs = [p for pair in pairs for p in _programs(*pair, variants, options, runner)]
-        return _sweep(programs, sweep, runner, duration, timeout, sample if profile else None)
+        programs = [
+            program
+            for pair in pairs
+            for program in _programs(*pair, variants, options, runner)
+            if asked or len(pairs) == len(origins) or not program.is_left_out
+        ]
+        seconds = duration or (_TABLE_SECONDS if are_estimators else _SECONDS)
+        return _sweep(programs, sweep, runner, seconds, timeout, sample if profile else None)
+
+
+def _is_untuned_estimator(origin: Origin) -> bool:
+    info = origin.info
+    return bool(info.table and not info.tuning) if info else origin.native == "sklearn"
 
 
 def _sweep(
@@ -110,11 +140,12 @@ def _sweep(
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
     winners = []
-    # Lengths are different jobs, so each has a race of its own, which also saves memory.
-    for length in sweep[0]:
+    # Lengths and widths are different jobs, so each has a race of its own, which also saves memory.
+    for features, length in product(dict.fromkeys(p.features for p in programs), sweep[0]):
+        own = [program for program in programs if program.features == features]
         plans = [
             _plan(program, machine, length, size, width, count)
-            for size, program, width, count in product(sweep[1], programs, *sweep[2:])
+            for size, program, width, count in product(sweep[1], own, *sweep[2:])
         ]
         runnable = [plan for _, plan in plans if isinstance(plan, Candidate)]
         entrants = iter(race(runnable, duration, timeout) if runnable else ())
@@ -124,7 +155,9 @@ def _sweep(
             error = entrant.error if entrant else plan
             if isinstance(error, ToolkitError):
                 errors.append(error)
-                heat.append(replace(row, error=str(error)))
+                heat.append(
+                    replace(row, error=str(error), unsupported=isinstance(error, Unsupported))
+                )
             elif entrant:
                 found = _profiled(entrant.candidate, sample) if sample else None
                 heat.append(replace(_measured(row, entrant), profile=found))
@@ -138,6 +171,7 @@ def _sweep(
         runner=runner.name,
         image=next(filter(None, (row.image for row in rows)), None),
         winner=winners[0],
+        winners=tuple(_batch_winners(rows)),
         rows=tuple(rows),
     )
 
@@ -156,25 +190,24 @@ def _programs(
     origin: Origin, backend: Backend, variants: list[str], options: VariantOptions, runner: Runner
 ) -> Iterator[_Program]:
     # A model that cannot be read is the user's to mend first. A backend's trouble is one row's.
-    if origin.format or backend.format == "onnx":
-        origin.bundle()
-    try:
-        base, place = origin.bundle(backend.format), runner.place(backend)
-    except ToolkitError as error:
-        yield from (_Program(origin.name, backend, v, error) for v in variants or ["float"])
-        return
-    usual = [name for name in ("float", "int8") if name in backend.variants]
-    is_source = base.info.variant == "float" and not base.info.tuning
-    for variant in variants or (usual if is_source else [base.info.variant]):
+    info = origin.bundle(origin.native).info if origin.native or backend.format == "onnx" else None
+    own = info.variant if info else "float"
+    usual = [own, *origin.supplied]
+    if own == "float" and not (info and (info.tuning or info.table)) and "int8" in backend.variants:
+        usual += ["int8"] * ("int8" not in usual)
+    program = partial(_Program, origin.name, origin.features, backend)
+    for variant in variants or usual:
         try:
-            if refusal := backend.refusal(variant):
-                raise refusal
-            bundle = in_variant(base, variant, options)
-            tuned = tuned_settings(bundle.info, place.machine)
-            yield _Program(origin.name, backend, variant, (bundle, place), tuned)
+            bundle = origin.on(backend, variant, options)
+            place = runner.place(backend)
+            yield program(variant, (bundle, place), tuned_settings(bundle.info, place.machine))
         except ToolkitError as error:
-            if variants or options.calibration or not isinstance(error, InputError):
-                yield _Program(origin.name, backend, variant, error)
+            is_wanted = (
+                variants or variant == own or variant in origin.supplied or options.calibration
+            )
+            if is_wanted or not isinstance(error, InputError):
+                is_left_out = bool(origin.refusal(backend, variant))
+                yield program(variant, error, None, is_left_out)
             else:
                 progress.note(f"{variant} is left out. {error}")
 
@@ -198,6 +231,7 @@ def _plan(
         variant=program.variant,
         batch=batch or 1,
         seq_len=length,
+        features=program.features,
         threads=threads,
         instances=instances if isinstance(instances, int) else None,
     )
@@ -257,6 +291,7 @@ def _measured(row: BenchRow, entrant: Entrant) -> BenchRow:
         throughput=fmean(entrant.rates),
         peak_rss_bytes=entrant.peak_rss_bytes,
         load_seconds=entrant.load_seconds,
+        plugin=entrant.plugin,
         samples_ms=tuple(kept.round(5).tolist()),
         round_throughputs=tuple(entrant.rates),
     )
@@ -275,6 +310,16 @@ def _profiled(candidate: Candidate, sample: Sample) -> Profile:
         seen = replace(sample, data=sample.data and worker.inside(sample.data))
         job = bundle.at(worker.inside(bundle.path)), candidate.backend.name, layout.threads
         return worker.send(profile_of, *job, candidate.batch, candidate.length, seen).result()
+
+
+def _batch_winners(rows: list[BenchRow]) -> Iterator[BatchWinner]:
+    groups: dict[tuple[str, int | None, int | None, int], dict[int, Sequence[float]]] = {}
+    for index, row in enumerate(rows):
+        if not row.error:
+            key = row.model, row.seq_len, row.features, row.batch
+            groups.setdefault(key, {})[index] = row.round_throughputs
+    for key, rates in groups.items():
+        yield BatchWinner(*key, fastest(rates), clear_winner(rates) is not None)
 
 
 def _with_speedups(rows: list[BenchRow]) -> Iterator[BenchRow]:

@@ -8,7 +8,6 @@ import numpy as np
 from toolkit.backends import Backend, backend_named
 from toolkit.bundle import variant_named
 from toolkit.deploy.places import Runner
-from toolkit.zoo.resolve import Origin
 
 Names = str | Sequence[str] | None
 
@@ -28,10 +27,9 @@ def backends_named(names: Names) -> list[Backend]:
     return [backend_named(name) for name in _split(names)]
 
 
-def backends_for(
-    origin: Origin, names: Names, variants: list[str], runner: Runner
-) -> list[Backend]:
-    return backends_named(names or runner.own_backend) or [origin.backend(None, variants)]
+def backends_asked(names: Names, runner: Runner) -> list[Backend]:
+    """An image has only its own."""
+    return backends_named(names or runner.own_backend)
 
 
 def _split(names: Names) -> Iterable[str]:

@@ -2,29 +2,32 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toolkit import progress
-from toolkit.backends import Backend
+from toolkit.backends import Backend, default_backend
 from toolkit.bundle import Accuracy, Bundle
 from toolkit.data import Examples
 from toolkit.deploy.places import Place, Where, runner_for
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
-from toolkit.measure.choices import Names, backends_for, variants_named
-from toolkit.measure.results import EvalResult, EvalRow
-from toolkit.measure.scoring import answers_of, drop, estimate, points
+from toolkit.measure.choices import Names, backends_asked, variants_named
+from toolkit.measure.disagreements import with_disagreements
+from toolkit.measure.results import EvalResult, EvalRow, Skipped
+from toolkit.measure.scoring import answers_of, drop, estimate, points, shortfall
 from toolkit.measure.statistics import Estimate
 from toolkit.tasks import Task, task_of
-from toolkit.tasks.base import Answer, Marks
+from toolkit.tasks.base import Answer
+from toolkit.tasks.tabular import Tabular
 from toolkit.zoo.images import origin_in_image
-from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.origin import Origin
+from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.store import record_accuracy
 from toolkit.zoo.tuned import tuned_settings
-from toolkit.zoo.variants import VariantOptions, in_variant
+from toolkit.zoo.variants import VariantOptions
 
 _MAX_FOLDERS = 16
 
@@ -44,7 +47,6 @@ class _Scored:
     run: _Run
     place: Place
     answers: list[Answer]
-    marks: dict[str, Marks]
 
 
 @using_home()
@@ -78,30 +80,32 @@ def evaluate(
 
     with runner_for(where) as runner:
         origin = origin or origin_in_image(runner)
-        backends = backends_for(origin, backend, variants, runner)
-        for refusal in filter(None, (b.refusal(name) for b in backends for name in variants)):
-            raise refusal
+        backends = backends_asked(backend, runner) or [origin.backend(None, variants)]
+        pairs, skipped = _supported(origin, backends, variants)
         examples = origin.task_type().read_for(Path(data), options.columns, task_options)
-        own = _Run(origin.bundle(backends[0].format), backends[0])
-        task = task_of(own.bundle)
+        task = task_of(origin.bundle(origin.native or pairs[0][0].format))
         examples = task.posed(examples, label_map).sample(limit)
-        expected = task.expected(examples, label_map)
-        runs = [
-            _Run(in_variant(origin.bundle(runtime.format), name, options), runtime)
-            for runtime in backends
-            for name in variants or [own.bundle.info.variant]
-        ]
-        reference = _baseline(runs, own, other)
-        if reference is None and max_drop is not None:
-            raise _no_baseline(own.bundle)
+        has_labels = task.needs_labels or examples.labels or label_map
+        expected = task.expected(examples, label_map) if has_labels else None
+        runs = [_Run(origin.on(own, name, options), own) for own, name in pairs]
+        reference = _baseline(runs, origin, other, bool(runner.image))
+        if reference is None and (max_drop is not None or expected is None):
+            raise _no_baseline(runs[0].bundle, "--max-drop" if expected else "Data without labels")
         distinct = {run.key: run for run in filter(None, [reference, *runs])}
         scored = {
-            key: _score(run, runner.place(run.backend), examples, expected, task)
-            for key, run in distinct.items()
+            key: _score(run, runner.place(run.backend), examples) for key, run in distinct.items()
         }
 
     against = scored[reference.key] if reference else None
-    rows = tuple(_row(scored[run.key], against, task) for run in runs)
+    rows = tuple(_row(scored[run.key], against, task, expected) for run in runs)
+    if against and isinstance(task, Tabular):
+        source = origin if other is None and origin.native == "sklearn" else None
+        rows = tuple(
+            with_disagreements(
+                row, scored[run.key].answers, against.answers, task, examples, source
+            )
+            for run, row in zip(runs, rows, strict=True)
+        )
     for run, row in zip(runs, rows, strict=True):
         if reference and not is_flattered and _is_made_from(run.bundle, reference.bundle):
             name = "/".join(Path(data).resolve().parts[-2:])
@@ -114,23 +118,48 @@ def evaluate(
         data=str(data),
         max_drop=max_drop,
         passed=None if max_drop is None else max(drops) <= max_drop,
-        baseline=_row(against, against, task) if against else None,
+        baseline=_row(against, against, task, expected) if against else None,
         rows=rows,
-        expected=tuple(expected),
+        unsupported=skipped,
+        expected=tuple(expected or ()),
     )
 
 
-def _baseline(runs: list[_Run], own: _Run, other: Origin | None) -> _Run | None:
-    chosen = own if own.bundle.info.variant == "float" else None
+def _supported(
+    origin: Origin, backends: list[Backend], variants: list[str]
+) -> tuple[list[tuple[Backend, str | None]], tuple[Skipped, ...]]:
+    """Each backend with each variant that it runs, and the others. It is an error if none does."""
+    names: list[str | None] = [*variants] or [None]
+    refusals = {(own, name): origin.refusal(own, name) for own in backends for name in names}
+    if all(refusals.values()):
+        raise next(filter(None, refusals.values()))
+    skipped = (
+        Skipped(own.name, name or origin.variant, str(why))
+        for (own, name), why in refusals.items()
+        if why
+    )
+    return [pair for pair, why in refusals.items() if not why], tuple(skipped)
+
+
+def _baseline(
+    runs: list[_Run], origin: Origin, other: Origin | None, in_image: bool
+) -> _Run | None:
+    first, source = runs[0].backend, other or origin
+    is_converted = all(run.bundle.info.variant == "float" for run in runs) and not in_image
+    if source.native not in (None, "onnx") and not source.info and is_converted:
+        # A conversion answers to the framework that it came from.
+        own = (run.backend for run in runs if run.backend.format == source.native)
+        backend = next(own, default_backend(str(source.native)))
+    else:
+        fits = other is None or (first.format == other.format and not other.refusal(first, None))
+        backend = first if fits else source.backend(None, [])
+    chosen = _Run(source.bundle(backend.format), backend)
     if other:
-        bundle = other.bundle()
-        _check_comparable(bundle, own.bundle)
-        fits = (
-            own.backend.format == bundle.info.format and bundle.info.variant in own.backend.variants
-        )
-        chosen = _Run(bundle, own.backend if fits else other.backend(None, []))
+        _check_comparable(chosen.bundle, runs[0].bundle)
+    elif chosen.bundle.info.variant != "float":
+        return None
     # A model is no baseline for itself.
-    return chosen if chosen and any(run.key != chosen.key for run in runs) else None
+    return chosen if any(run.key != chosen.key for run in runs) else None
 
 
 def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
@@ -139,12 +168,12 @@ def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
     return is_fed_alike and ours.parent == theirs.files[theirs.model_file]
 
 
-def _no_baseline(bundle: Bundle) -> InputError:
+def _no_baseline(bundle: Bundle, who: str) -> InputError:
     info = bundle.info
     return InputError(
-        f"--max-drop has no baseline to compare {info.name} ({info.variant}) with.",
+        f"{who} has no baseline to compare {info.name} ({info.variant}) with.",
         "Add --variant int8, or name another model with --baseline."
-        if info.variant == "float"
+        if info.variant == "float" and not info.table
         else "Name the float model with --baseline.",
     )
 
@@ -164,18 +193,20 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
         )
 
 
-def _score(
-    run: _Run, place: Place, examples: Examples, expected: list[Answer], task: Task
-) -> _Scored:
+def _score(run: _Run, place: Place, examples: Examples) -> _Scored:
     bundle, tuned = run.bundle, tuned_settings(run.bundle.info, place.machine)
     threads = tuned.threads_alone(place.machine) if tuned else default_threads(place.machine)
-    photos = [Path(photo).resolve() for photo in examples.inputs] if bundle.info.image else []
-    with place.start(threads, [bundle.path, *_folders_of(photos)]) as worker:
-        if photos:
-            examples = replace(examples, inputs=tuple(str(worker.inside(p)) for p in photos))
-        job = (bundle.at(worker.inside(bundle.path)), run.backend.name, threads, examples)
-        answers = worker.send(answers_of, *job).result()
-    return _Scored(run, place, answers, task.marks(answers, expected))
+    task, files = task_of(bundle), []
+
+    def noted(path: Path) -> Path:
+        files.append(path.resolve())
+        return files[-1]
+
+    examples = task.moved(examples, noted)
+    with place.start(threads, [bundle.path, *_folders_of(files)]) as worker:
+        seen = bundle.at(worker.inside(bundle.path)), run.backend.name, threads
+        answers = worker.send(answers_of, *seen, task.moved(examples, worker.inside)).result()
+    return _Scored(run, place, answers)
 
 
 def _folders_of(files: list[Path]) -> list[Path]:
@@ -187,14 +218,28 @@ def _folders_of(files: list[Path]) -> list[Path]:
     return sorted(folders)
 
 
-def _row(scored: _Scored, baseline: _Scored | None, task: Task) -> EvalRow:
-    metric, metrics = task.metrics[0], {name: estimate(own) for name, own in scored.marks.items()}
+def _row(
+    scored: _Scored, baseline: _Scored | None, task: Task, expected: list[Answer] | None
+) -> EvalRow:
+    """With nothing `expected`, the baseline's answers count as right."""
     lost = agreement = None
+    if expected is None:
+        assert baseline
+        marks = {"agreement": task.agreement(scored.answers, baseline.answers)}
+    else:
+        marks = task.marks(scored.answers, expected)
+    metric = task.metrics[0] if expected else "agreement"
+    metrics = {name: estimate(own) for name, own in marks.items()}
     if baseline is scored:
         lost, agreement = Estimate(0.0, 0.0, 0.0), 100.0
     elif baseline:
-        lost = drop(scored.marks[metric], baseline.marks[metric])
-        agreement = points(task.agreement(scored.answers, baseline.answers))
+        alike = task.agreement(scored.answers, baseline.answers)
+        agreement = points(alike)
+        lost = (
+            shortfall(alike)
+            if expected is None
+            else drop(marks[metric], task.marks(baseline.answers, expected)[metric])
+        )
     bundle = scored.run.bundle
     return EvalRow(
         model=bundle.info.name,

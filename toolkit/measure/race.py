@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from toolkit import progress
-from toolkit.backends import Backend
+from toolkit.backends import Activity, Backend
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import Place, replay_in
 from toolkit.errors import SystemFault, ToolkitError
@@ -43,6 +43,7 @@ class Entrant:
     candidate: Candidate
     error: ToolkitError | None = None
     load_seconds: float = 0.0
+    plugin: Activity | None = None
     peak_rss_bytes: int = 0
     latencies: list[float] = field(default_factory=list)
     # Items a second in each round, over all instances.
@@ -113,7 +114,8 @@ def _start(entrant: Entrant, timeout: float) -> None:
     )
     replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
-    entrant.load_seconds = max(reply.result(patience) for reply in replies)
+    loads = [reply.result(patience) for reply in replies]
+    entrant.load_seconds, entrant.plugin = max(seconds for seconds, _ in loads), loads[0][1]
 
 
 def _take_turn(entrant: Entrant, seconds: float, timeout: float) -> None:

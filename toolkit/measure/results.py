@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from toolkit.backends import Activity
 from toolkit.bundle import Accuracy
 from toolkit.hardware import Machine
 from toolkit.measure.statistics import Estimate
@@ -41,6 +42,7 @@ class BenchRow:
     variant: str
     batch: int
     seq_len: int | None
+    features: int | None = None
     threads: int | None
     instances: int | None
     latency_ms: Percentiles | None = None
@@ -49,6 +51,9 @@ class BenchRow:
     peak_rss_bytes: int | None = None
     load_seconds: float | None = None
     error: str | None = None
+    # Whether the error is only that this backend cannot run this model.
+    unsupported: bool = False
+    plugin: Activity | None = None
     cpus: tuple[tuple[int, ...], ...] | None = None
     build: Mapping[str, str] = field(default_factory=dict)
     image: str | None = None
@@ -57,6 +62,34 @@ class BenchRow:
     profile: Profile | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     round_throughputs: tuple[float, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class BatchWinner:
+    """The fastest row among those of one model and size."""
+
+    model: str
+    seq_len: int | None
+    features: int | None
+    batch: int
+    row: int
+    # Whether it is surely ahead of all the others.
+    is_clear: bool
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    # In the table's file.
+    line: int
+    baseline: Any
+    found: Any
+
+
+@dataclass(frozen=True)
+class Skipped:
+    backend: str
+    variant: str
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +110,9 @@ class EvalRow:
     image: str | None
     bundle_checksum: str
     predicted: tuple[Any, ...] = field(repr=False)
+    # For a table: the rows on which it differs from the baseline, and the step that causes that.
+    disagreements: tuple[Disagreement, ...] = field(default=(), repr=False)
+    step_at_fault: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,13 +123,17 @@ class _Result:
     image: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: to_jsonable_python(value) for name, value in vars(self).items()}
+        fields = {
+            name: to_jsonable_python(value, inf_nan_mode="null")
+            for name, value in vars(self).items()
+        }
         return {**fields, "machine": self.machine.to_json()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchResult(_Result):
     winner: int | None
+    winners: tuple[BatchWinner, ...] = ()
     rows: tuple[BenchRow, ...]
 
 
@@ -105,4 +145,5 @@ class EvalResult(_Result):
     passed: bool | None
     baseline: EvalRow | None
     rows: tuple[EvalRow, ...]
+    unsupported: tuple[Skipped, ...] = ()
     expected: tuple[Any, ...] = field(repr=False)

@@ -56,11 +56,15 @@ def paired_ratio(values: Sequence[float], references: Sequence[float]) -> Estima
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
+def fastest(rates: Mapping[int, Sequence[float]]) -> int:
+    return max(rates, key=lambda key: fmean(map(math.log, rates[key])))
+
+
 def clear_winner(rates: Mapping[int, Sequence[float]]) -> int | None:
     """The key whose rates, round by round, are surely above all the others'."""
-    best = max(rates, key=lambda key: fmean(map(math.log, rates[key])), default=None)
-    if best is None:
+    if not rates:
         return None
+    best = fastest(rates)
     others = (values for key, values in rates.items() if key != best)
     return best if all(paired_ratio(rates[best], o).low > WINNING_MARGIN for o in others) else None
 

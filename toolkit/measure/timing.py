@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.backends import BACKENDS, Settings, Tensors
+from toolkit.backends import BACKENDS, Activity, Settings, Tensors
 from toolkit.backends.loading import blaming_the_model, open_unchecked
 from toolkit.backends.reference import read_cases
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle, TensorSpec
+from toolkit.tasks import task_of
+from toolkit.tasks.tabular import Tabular
 
+_DIFFERENT_ROWS = 4096
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 0.3
 _SETTLE_STEP, _SETTLE_LIMIT = 0.01, 2.0
@@ -51,6 +54,15 @@ def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
     return conform(bundle.info, tensors)
 
 
+def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tensors]:
+    """A tree's time depends on its rows: the CPU would learn a repeated one's branches."""
+    if bundle.info.table is None:
+        return [timing_inputs(bundle, batch, length)]
+    task, random = task_of(bundle), np.random.default_rng(0)
+    assert isinstance(task, Tabular)
+    return [task.made_up(batch, random) for _ in range(max(_DIFFERENT_ROWS // batch, 2))]
+
+
 _call: Callable[[], object]
 _cycle: int
 
@@ -62,15 +74,15 @@ def start(
     batch: int,
     length: int | None,
     cases: Path | None,
-) -> float:
-    """Load and warm up. Returns the seconds from the start of loading to the first answer."""
+) -> tuple[float, Activity | None]:
+    """Load and warm up. Returns the seconds to the first answer, and what its plugin did."""
     global _call, _cycle
     inputs = (
-        [case.inputs for case in read_cases(cases)]
+        [conform(bundle.info, case.inputs) for case in read_cases(cases)]
         if cases
-        else [timing_inputs(bundle, batch, length)]
+        else changing_inputs(bundle, batch, length)
     )
-    _cycle, turns = len(inputs), cycle(inputs)
+    _cycle, turns = len(inputs) if cases else 1, cycle(inputs)
     backend = BACKENDS[backend_name]
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
         backend.import_runtime()
@@ -79,9 +91,10 @@ def start(
         _call = lambda: session.infer(next(turns))  # noqa: E731
         _call()
         load_seconds = time.perf_counter() - began
+        activity = backend.activity(session, inputs[0])
         repeat(_call, _WARM_UP_SECONDS, max(_WARM_UP_CALLS, _cycle))
     settle()
-    return load_seconds
+    return load_seconds, activity
 
 
 def take_turn(seconds: float) -> Turn:

@@ -15,7 +15,7 @@ from toolkit.backends import Tensors
 from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples, count_arrays, read_arrays
+from toolkit.data import Columns, Examples, count_arrays, holds_arrays, read_arrays
 from toolkit.errors import InputError
 from toolkit.files import file_digest, value_digest
 from toolkit.optimize.graph import Graph
@@ -53,16 +53,12 @@ class Calibration:
         return replace(self, count=count, drawn=0) if count < self.count else self
 
     def digest(self, bundle: Bundle) -> str:
-        if self.examples is None:
+        if (own := self.examples) is None:
             files = sorted(self.path.rglob("*.npz")) if self.path.is_dir() else [self.path]
-        elif bundle.info.image:
-            files = list(map(Path, self.examples.inputs))
-        else:
-            texts = self.examples
-            return value_digest(
-                [self.count, texts.inputs, texts.pairs, *sorted(texts.options.items())]
-            )
-        return value_digest([self.count, *map(file_digest, files)])
+            return value_digest([self.count, *map(file_digest, files)])
+        if bundle.info.text:
+            return value_digest([self.count, own.inputs, own.pairs, *sorted(own.options.items())])
+        return value_digest([self.count, *task_of(bundle).digests(own)])
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
         """One sample at a time. Any first few are a fair draw, except from arrays."""
@@ -74,10 +70,6 @@ class Calibration:
             conform(bundle.info, fit_batch(bundle.info, tensors))
             for tensors in islice(rows, self.count)
         )
-
-
-def holds_arrays(path: Path) -> bool:
-    return path.suffix == ".npz" or (path.is_dir() and any(path.glob("*.npz")))
 
 
 def sample_limit(bundle: Bundle) -> int:

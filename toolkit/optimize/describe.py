@@ -22,7 +22,7 @@ from toolkit.files import file_digest
 from toolkit.tasks import task_name, task_of
 from toolkit.tasks.classify import check_label_count
 from toolkit.tasks.encoding import pad_id_of, read_tokenizer
-from toolkit.tasks.image_recipes import NAMED_RECIPES, recipe_from_config
+from toolkit.tasks.image_recipes import RECIPE_NAMES, named_recipe, recipe_from_config
 
 _MAX_CONFIG_BYTES = 1 << 20
 _DEFAULT_MAX_LENGTH = 512
@@ -47,7 +47,7 @@ class Description:
             given["task"] = task_name(self.task)
         if self.labels:
             given["labels"] = read_class_names(Path(self.labels))
-        if self.preprocess and self.preprocess not in NAMED_RECIPES:
+        if self.preprocess and self.preprocess not in RECIPE_NAMES:
             given["preprocess"] = file_digest(_preprocess_file(self.preprocess))
         return given
 
@@ -58,11 +58,11 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
     if description.labels:
         write_labels(folder, read_class_names(Path(description.labels)))
     if description.input_name:
-        changes["input_name"] = _spec_named(description.input_name, info.inputs, "input").name
+        changes["input_name"] = spec_named(description.input_name, info.inputs, "input").name
     if description.output_name:
-        changes["output_name"] = _spec_named(description.output_name, info.outputs, "output").name
+        changes["output_name"] = spec_named(description.output_name, info.outputs, "output").name
     if description.preprocess:
-        changes |= _preprocessing(folder, description.preprocess, info)
+        changes |= _preprocessing(folder, description.preprocess, info.model_copy(update=changes))
     if description.task:
         changes["task"] = task_name(description.task)
     if info.text and (description.max_length or 0) > info.text.max_length:
@@ -83,7 +83,7 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
 
 def check_description(bundle: Bundle) -> None:
     """Refuse a description that does not fit the model."""
-    if bundle.info.image or bundle.info.text:
+    if bundle.info.task:
         task_of(bundle).check()
     elif labels := bundle.labels():
         output = read_cases(bundle.path)[0].outputs[bundle.info.main_output.name]
@@ -100,14 +100,17 @@ def _preprocess_file(preprocess: str | Path) -> Path:
         raise InputError(
             f"--preprocess {preprocess} is not a recipe, a preprocessor_config.json or a "
             "tokenizer.json.",
-            suggest(str(preprocess), NAMED_RECIPES),
+            suggest(str(preprocess), RECIPE_NAMES),
         )
     return path
 
 
 def _preprocessing(folder: Path, preprocess: str | Path, info: BundleInfo) -> dict[str, Any]:
-    recipe = NAMED_RECIPES.get(str(preprocess))
-    if recipe is None:
+    if preprocess in RECIPE_NAMES:
+        spec = info.main_input
+        height, width = map(spec.fixed, (1, 2) if spec.fixed(3) == 3 else (2, 3))
+        recipe = named_recipe(str(preprocess), (height or 224, width or 224))
+    else:
         path = _preprocess_file(preprocess)
         config = _small_json_object(path)
         if config is None or "model" in config:
@@ -137,9 +140,10 @@ def _small_json_object(path: Path) -> dict[str, Any] | None:
     return document
 
 
-def _spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
+def spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
     for spec in specs:
-        if spec.name == name:
+        # TensorFlow's users write a node's first output both ways.
+        if spec.name in (name, name.removesuffix(":0")):
             return spec
     raise InputError(
         f"The model has no {side} named {name!r}.", f"Its {side}s are {', '.join(map(str, specs))}."
@@ -152,7 +156,9 @@ def _reshaped(
     """The inputs with their free dimensions filled in. The batch axis stays free."""
     specs = {spec.name: spec for spec in inputs}
     for name, shape in shapes.items():
-        spec = _spec_named(name, inputs, "input")
+        spec = spec_named(name, inputs, "input")
+        # A model may not even say how many axes an input has.
+        spec = spec if spec.shape else spec.model_copy(update={"shape": ("batch",) * len(shape)})
         if len(shape) != len(spec.shape) or any(
             spec.fixed(axis) not in (None, size) for axis, size in enumerate(shape)
         ):
@@ -160,5 +166,5 @@ def _reshaped(
                 f"The shape {'x'.join(map(str, shape))} does not fit the input {spec}.",
                 "Give --shape a size for every axis, keeping those that are fixed.",
             )
-        specs[name] = spec.model_copy(update={"shape": (*spec.shape[:1], *shape[1:])})
+        specs[spec.name] = spec.model_copy(update={"shape": (*spec.shape[:1], *shape[1:])})
     return tuple(specs.values())

@@ -4,6 +4,8 @@ The Bundle's reference outputs are the source model's own, at shapes that the tr
 replaying them checks the export.
 """
 
+import io
+import zipfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,11 @@ from toolkit.backends.reference import record_cases, write_cases
 from toolkit.bundle import (
     MODEL_FILES,
     TOKENIZER_FILE,
+    TORCHSCRIPT,
+    TORCHSCRIPT_FILE,
     Bundle,
     BundleInfo,
+    ImageRecipe,
     Source,
     TensorSpec,
     TextRecipe,
@@ -28,11 +33,12 @@ from toolkit.bundle import (
 from toolkit.errors import InputError, explain, first_words
 from toolkit.optimize.graph import all_nodes
 from toolkit.optimize.heads import LOCAL, load_model, output_specs, positions_of, with_named_tensors
+from toolkit.optimize.importing import specs_found
 from toolkit.optimize.onnx_files import is_convolutional
 from toolkit.optimize.pooling import read_pooling
 from toolkit.tasks import task_of
-from toolkit.tasks.image_classification import made_up_photo
 from toolkit.tasks.image_recipes import apply_recipe, recipe_from_config
+from toolkit.tasks.photos import made_up_photo
 
 _OPSET = 20
 # Tracing takes a dimension of 1 for a constant. No reference case has these sizes.
@@ -60,27 +66,77 @@ def export(
     names = [spec.name for spec in outputs]
     if names == ["logits"]:
         feeding |= _classes(folder, task, model.config)
-    info = BundleInfo(
-        name=name,
-        variant="float",
-        format=model_format,
-        model_file=MODEL_FILES[model_format],
-        source=source,
-        task=task,
-        outputs=outputs,
-        **feeding,
-    )
-    draft, module = Bundle(folder, info), with_named_tensors(model, names, to_trace=True)
+    draft = _draft(folder, name, task, source, model_format, outputs=outputs, **feeding)
     inputs = task_of(draft).reference_inputs()
     source_model = TorchSession(with_named_tensors(model, names, to_trace=False))
     write_cases(folder, record_cases(source_model, inputs))
-    example = _trace_example(inputs[1])
-    with blaming_the_model(f"export {name}"):
-        if model_format == "torch":
+    return _written(with_named_tensors(model, names, to_trace=True), inputs, draft)
+
+
+def export_network(
+    weights: Path,
+    folder: Path,
+    name: str,
+    task: str,
+    source: Source,
+    model_format: str,
+    architecture: str,
+    recipe: ImageRecipe,
+    labels: tuple[str, ...],
+) -> Bundle:
+    """The same for one of toolkit's own architectures."""
+    from toolkit.backends.torch import TorchSession
+    from toolkit.optimize.architectures import load_network
+
+    output = "logits" if task == "image-classification" else "embedding"
+    photos = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", 3, *recipe.size))
+    fields = {"image": recipe, "inputs": (photos,)}
+    inputs = task_of(
+        _draft(folder, name, task, source, model_format, outputs=(photos,), **fields)
+    ).reference_inputs()
+    try:
+        network = load_network(architecture, weights, output)
+        cases = record_cases(TorchSession(network), inputs)
+    except Exception as error:
+        raise explain(error) or InputError(
+            f"{source.name} could not be loaded as {name}: {first_words(error)}",
+            "Give --weights an intact checkpoint of that architecture.",
+        ) from error
+    write_cases(folder, cases)
+    outputs = specs_found(cases)
+    if len(labels) == outputs[0].fixed(1):
+        write_labels(folder, labels)
+    return _written(
+        network, inputs, _draft(folder, name, task, source, model_format, outputs=outputs, **fields)
+    )
+
+
+def _draft(
+    folder: Path, name: str, task: str, source: Source, model_format: str, **fields: Any
+) -> Bundle:
+    is_script = model_format == TORCHSCRIPT
+    info = BundleInfo(
+        name=name,
+        variant="float",
+        format="torch" if is_script else model_format,
+        model_file=TORCHSCRIPT_FILE if is_script else MODEL_FILES[model_format],
+        source=source,
+        task=task,
+        **fields,
+    )
+    return Bundle(folder, info)
+
+
+def _written(module: Any, inputs: list[Tensors], draft: Bundle) -> Bundle:
+    info, example = draft.info, _trace_example(inputs[1])
+    with blaming_the_model(f"export {info.name}"):
+        if info.model_file == TORCHSCRIPT_FILE:
+            _write_script(module, example, draft)
+        elif info.format == "torch":
             _write_torch(module, example, draft)
         else:
             info = info.model_copy(update={"convolutional": _write_onnx(module, example, draft)})
-    return seal(folder, info)
+    return seal(draft.path, info)
 
 
 def _classes(folder: Path, task: str, config: Any) -> dict[str, Any]:
@@ -160,6 +216,18 @@ def _write_torch(module: Any, example: dict[str, Any], draft: Bundle) -> None:
         node.meta.pop("stack_trace", None)
     with draft.model_path.open("wb") as stream:
         torch.export.save(program, stream)
+
+
+def _write_script(module: Any, example: dict[str, Any], draft: Bundle) -> None:
+    import torch
+
+    traced = torch.jit.trace(module, example_kwarg_inputs=example, strict=False, check_trace=False)
+    with io.BytesIO() as stream:
+        torch.jit.save(traced, stream)
+        with zipfile.ZipFile(stream) as saved, zipfile.ZipFile(draft.model_path, "w") as kept:
+            # Its notes for debugging hold this machine's paths.
+            for name in (own for own in saved.namelist() if not own.endswith(".debug_pkl")):
+                kept.writestr(zipfile.ZipInfo(name), saved.read(name))
 
 
 def _write_onnx(module: Any, example: dict[str, Any], draft: Bundle) -> bool:

@@ -1,30 +1,32 @@
 """A user's ONNX file -> a Bundle."""
 
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from toolkit.backends import Settings, Tensors
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.loading import ROUNDED_TOLERANCE, blaming_the_model
 from toolkit.backends.onnxruntime import open_session
-from toolkit.backends.reference import record_cases, write_cases
-from toolkit.bundle import MODEL_FILES, Bundle, BundleInfo, Source, TensorSpec, seal
-from toolkit.errors import InputError
+from toolkit.backends.reference import read_cases, replay, write_cases
+from toolkit.bundle import MODEL_FILES, Bundle, BundleInfo, Source, seal, variant_that_is
+from toolkit.errors import InputError, explain, first_words
 from toolkit.hardware import default_threads, detect
 from toolkit.optimize.describe import Description, apply_description
 from toolkit.optimize.graph import Graph
+from toolkit.optimize.importing import (
+    CONVERSION_TOLERANCE,
+    reference_inputs,
+    steady_cases,
+    unconvertible,
+)
 from toolkit.optimize.onnx_files import (
     existing_quantization,
     is_convolutional,
     read_model,
     tensor_specs,
+    unknown_operators,
 )
-from toolkit.optimize.streamline import streamline
-from toolkit.tasks import task_of
-from toolkit.tasks.engine import fit_batch
+from toolkit.optimize.streamline import simplified, streamline
 
 _KEEP_VALUES = {
     "Cast",
@@ -38,12 +40,19 @@ _KEEP_VALUES = {
 }
 
 
-def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:
+def import_onnx(
+    path: Path, folder: Path, description: Description, variant: str = "float"
+) -> Bundle:
     model = read_model(path)
+    if strange := unknown_operators(model):
+        raise InputError(
+            f"{path} has the operator {', '.join(strange[:5])}, which ONNX Runtime does not have.",
+            "Export it with standard operators only.",
+        )
     quantization = existing_quantization(model)
     info = BundleInfo(
         name=path.stem,
-        variant="int8" if quantization else "float",
+        variant=variant_that_is(pruned="pruned" in variant, int8=quantization) or "float",
         format="onnx",
         model_file=MODEL_FILES["onnx"],
         source=Source(name=path.name),
@@ -56,11 +65,7 @@ def import_onnx(path: Path, folder: Path, description: Description) -> Bundle:
     info = apply_description(folder, info, description)
     draft = Bundle(folder, info)
     draft.model_path.write_bytes(model.SerializeToString())
-    if info.image or info.text:
-        inputs = [fit_batch(info, tensors) for tensors in task_of(draft).reference_inputs()]
-    else:
-        inputs = _random_inputs(Graph(model), info)
-    record_references(draft, inputs, f"run {path}")
+    record_references(draft, reference_inputs(draft, _vocabularies(Graph(model))), f"run {path}")
     bundle = seal(folder, info)
     return bundle if quantization else streamline(bundle)
 
@@ -69,14 +74,30 @@ def record_references(draft: Bundle, inputs: list[Tensors], action: str) -> None
     """Save what the model answers where no sum overflows, whatever this CPU would make of it."""
     settings = Settings(default_threads(detect()), exact_int8=True)
     with blaming_the_model(action):
-        session = open_session(draft.model_path, settings)
-        cases, again = record_cases(session, inputs), record_cases(session, inputs)
-    # A model that draws random numbers has no right answer, which NaN stands for.
-    for case, repeated in zip(cases, again, strict=True):
-        for name, value in case.outputs.items():
-            if value.dtype.kind == "f" and not np.array_equal(value, repeated.outputs[name]):
-                value.fill(np.nan)
+        cases = steady_cases(open_session(draft.model_path, settings), inputs)
     write_cases(draft.path, cases)
+
+
+def adopt_onnx(native: Bundle, converted: Path, folder: Path) -> Bundle:
+    """A Bundle of what another framework's converter wrote, if it answers as the original does."""
+    info, model = native.info, read_model(converted)
+    if strange := unknown_operators(model):
+        raise unconvertible(info, f"ONNX has no operator {', '.join(strange[:5])}")
+    draft = native.converted(folder, "onnx", convolutional=is_convolutional(model))
+    cases = read_cases(native.path)
+    try:
+        model = simplified(model, always=True) if info.is_exact else model
+        draft.model_path.write_bytes(model.SerializeToString())
+        session = open_session(
+            draft.model_path, Settings(default_threads(detect()), exact_int8=True)
+        )
+        found = replay(session, cases)
+    except Exception as error:
+        raise explain(error) or unconvertible(info, first_words(error)) from error
+    if not found <= (CONVERSION_TOLERANCE if info.is_exact else ROUNDED_TOLERANCE):
+        raise unconvertible(info, f"its outputs would be off by {found:.2g} of their spread")
+    bundle = seal(folder, draft.info)
+    return streamline(bundle) if info.is_exact else bundle
 
 
 def _ends_in_scores(model: onnx.ModelProto, output: str) -> bool:
@@ -87,36 +108,8 @@ def _ends_in_scores(model: onnx.ModelProto, output: str) -> bool:
     return node is not None and node.op_type in ("Softmax", "Sigmoid")
 
 
-def _random_inputs(graph: Graph, info: BundleInfo) -> list[Tensors]:
-    random = np.random.default_rng(0)
-    return [
-        {spec.name: _random_tensor(graph, spec, batch, random) for spec in info.inputs}
-        for batch in (1, 3)
-    ]
-
-
-def _random_tensor(
-    graph: Graph, spec: TensorSpec, batch: int, random: np.random.Generator
-) -> NDArray[Any]:
-    is_float = spec.dtype.startswith("float")
-    free = [axis for axis in range(1, len(spec.shape)) if spec.fixed(axis) is None]
-    # The second axis of a table of tokens is their number, and any will do.
-    is_mask = "mask" in spec.name.lower()
-    if free and ((is_float and not is_mask) or len(spec.shape) > 2):
-        raise InputError(
-            f"The size of the input {spec} is not fixed in the model.",
-            f"Give it with --shape, such as --shape {spec.name}=1x"
-            + "x".join(str(spec.fixed(axis) or 224) for axis in range(1, len(spec.shape))),
-        )
-    shape = [spec.fixed(axis) or (16 if axis else batch) for axis in range(len(spec.shape))]
-    if is_mask:
-        return np.ones(shape, spec.dtype)
-    if is_float:
-        return np.asarray(random.standard_normal(shape)).astype(spec.dtype)
-    tables = [
-        len(graph.constant(node.input[0]))
-        for node in graph.consumers[spec.name]
-        if node.op_type == "Gather" and graph.is_constant(node.input[0])
-    ]
-    limit = min(tables, default=256 if spec.dtype == "uint8" else 1)
-    return np.asarray(random.integers(0, limit, shape)).astype(spec.dtype)
+def _vocabularies(graph: Graph) -> dict[str, int]:
+    """For each tensor that picks rows of a table, how many the smallest has."""
+    lookups = (n for n in graph.nodes if n.op_type == "Gather" and graph.is_constant(n.input[0]))
+    sizes = [(n.input[1], dims[0]) for n in lookups if (dims := graph.tensor(n.input[0]).dims)]
+    return dict(sorted(sizes, key=lambda pair: -pair[1]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from toolkit.bundle import Quantization, TensorSpec
+from toolkit.bundle import Quantization, TensorSpec, quantized_elsewhere
 from toolkit.errors import InputError, explain, first_words
 from toolkit.optimize.graph import all_nodes
 
@@ -79,6 +79,17 @@ def tensor_specs(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...
     return tuple(specs)
 
 
+def unknown_operators(model: onnx.ModelProto) -> list[str]:
+    """Those that are neither standard, nor the model's own functions, nor ONNX Runtime's."""
+    own = {(function.domain, function.name) for function in model.functions}
+    kinds = {(node.domain, node.op_type) for node in all_nodes(model.graph)} - own
+    if strange := {kind for domain, kind in kinds if not onnx.defs.has(kind, domain)}:
+        from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+        strange -= {schema.name for schema in get_all_operator_schema()}
+    return sorted(strange)
+
+
 def is_convolutional(model: onnx.ModelProto) -> bool:
     """Whether convolutions do the work. A vision transformer's single one does not count."""
     counts = Counter(node.op_type for node in model.graph.node)
@@ -89,5 +100,5 @@ def existing_quantization(model: onnx.ModelProto) -> Quantization | None:
     operators = {node.op_type for node in all_nodes(model.graph)}
     singly = bool(operators & _WHOLE_BATCH_SCALES)
     if singly or operators & _INTEGER_OPERATORS or any(o.startswith("QLinear") for o in operators):
-        return Quantization(recipe="quantized elsewhere", rows_singly=singly)
+        return quantized_elsewhere(singly)
     return None

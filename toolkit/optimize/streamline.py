@@ -59,12 +59,14 @@ def with_savings(
     return model, []
 
 
-def simplified(model: onnx.ModelProto, min_opset: int = 0) -> onnx.ModelProto:
+def simplified(
+    model: onnx.ModelProto, min_opset: int = 0, *, always: bool = False
+) -> onnx.ModelProto:
     """The model with its weights as plain constants, and batch normalization folded into them."""
     if opset(model) < (version := max(min_opset, _MIN_OPSET)):
         model = onnx.version_converter.convert_version(model, version)
     constants = {tensor.name for tensor in model.graph.initializer}
-    if not any(
+    if not always and not any(
         node.op_type == "BatchNormalization" or constants.issuperset(node.input)
         for node in model.graph.node
     ):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from toolkit import progress
+from toolkit.builds.catalog import Build
 from toolkit.errors import SystemFault, ToolkitError, from_exit_code
 from toolkit.hardware import thread_settings
 from toolkit.runners.deadline import OutOfTime, seconds_left
@@ -24,9 +25,10 @@ R = TypeVar("R")
 _MAX_WAIT = 86400.0
 
 
-def worker_settings(threads: int) -> dict[str, str]:
-    # NumPy only prepares inputs in a worker; its own pool would compete with the runtime's.
-    return {**thread_settings(threads), "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+def worker_settings(build: Build, threads: int) -> dict[str, str]:
+    # Where NumPy only prepares inputs, its own pool would compete with the runtime's.
+    numpy = {"OPENBLAS_NUM_THREADS": str(threads if build.computes_in_numpy else 1)}
+    return {**thread_settings(threads), **numpy, "HF_HUB_OFFLINE": "1"}
 
 
 class Reply(Generic[R]):

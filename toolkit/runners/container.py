@@ -17,7 +17,7 @@ import psutil
 from toolkit.errors import SystemFault, ToolkitError
 from toolkit.files import PACKAGE
 from toolkit.hardware.cpulist import format_list
-from toolkit.runners.channel import Worker, worker_settings
+from toolkit.runners.channel import Worker
 from toolkit.runners.engine import Engine
 from toolkit.runners.limits import Limits
 
@@ -195,7 +195,7 @@ class ContainerWorker(Worker):
         engine: Engine,
         image: str,
         limits: Limits,
-        threads: int,
+        env: Mapping[str, str],
         cpus: Sequence[int] | None,
         folders: Sequence[Path],
     ) -> None:
@@ -205,7 +205,7 @@ class ContainerWorker(Worker):
         mounts = [Mount(path, self.inside(path)) for path in outermost]
         command = ["python", "-I", str(self.inside(PACKAGE) / "worker.py")]
         command += [",".join(map(str, cpus))] if cpus else []
-        settings = ContainerSettings(limits, mounts, worker_settings(threads))
+        settings = ContainerSettings(limits, mounts, env)
         with ExitStack() as stack:
             self._container = stack.enter_context(attached(engine, image, command, settings))
             super().__init__("container", self._container.stream, stack)

@@ -8,14 +8,16 @@ from contextlib import ExitStack
 
 from toolkit.builds.commands import kill_group
 from toolkit.builds.environments import Environment
+from toolkit.builds.settings import variables
 from toolkit.errors import SystemFault
 from toolkit.files import PACKAGE, home, using_home
+from toolkit.hardware import detect
 from toolkit.runners.channel import Worker, worker_settings
 
 
 def build_settings(environment: Environment) -> dict[str, str]:
     return {
-        **environment.build.env,
+        **variables(environment.build, detect()),
         "TOOLKIT_HOME": str(home()),
         "TORCHINDUCTOR_CACHE_DIR": str(home() / "compiled"),
     }
@@ -30,7 +32,8 @@ class ProcessWorker(Worker):
         pass_fds: Sequence[int] = (),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        settings = {**build_settings(environment), **worker_settings(threads), **(env or {})}
+        settings = build_settings(environment) | worker_settings(environment.build, threads)
+        settings |= env or {}
         isolation = "-I" if environment.folder else "-P"
         command = [str(environment.python), isolation, str(PACKAGE / "worker.py")]
         command += [",".join(map(str, cpus))] if cpus else []

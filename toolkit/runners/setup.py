@@ -10,6 +10,7 @@ from toolkit.backends import BACKENDS, Backend, backend_named
 from toolkit.builds import environments
 from toolkit.builds.catalog import BUILDS, Build
 from toolkit.builds.environments import Environment, Interpreter
+from toolkit.builds.settings import variables
 from toolkit.errors import InputError, ToolkitError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
@@ -29,7 +30,11 @@ class BuildChoice:
     python: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     proven: tuple[str, ...] = ()
+    # For a build with a plugin: whether a small model ran on its operators, and how that showed.
+    active: bool | None = None
+    evidence: str | None = None
     error: str | None = None
+    pythons: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def setup(
     choices = []
     for build in BUILDS.values():
         wanted = [b for b in asked or BACKENDS.values() if b.build is build]
-        choice = _choose(build, bool(wanted), machine, chosen_python)
+        choice = _choose(build, bool(wanted), bool(asked), machine, chosen_python)
         if choice.selected and (machine.arch != here.arch or build.unsuited(here)):
             note = "It is not installed, as this machine cannot run the target's wheels."
             choice = replace(choice, reason=f"{choice.reason} {note}")
@@ -77,19 +82,21 @@ def setup(
 
 
 def _choose(
-    build: Build, wanted: bool, machine: Machine, python: Interpreter | None
+    build: Build, wanted: bool, by_name: bool, machine: Machine, python: Interpreter | None
 ) -> BuildChoice:
     refusal = (
         build.unsuited(machine)
         or environments.wrong_python(build, python or environments.interpreter())
         or (None if wanted else "--backend leaves it out.")
+        or (None if by_name else build.pointless(machine))
     )
     return BuildChoice(
         name=build.name,
-        packages=build.requirements(),
-        env=dict(build.env),
+        packages=build.requirements(machine.arch),
+        env=variables(build, machine),
+        pythons=build.pythons,
         selected=refusal is None,
-        reason=refusal or build.purpose(machine),
+        reason=refusal or build.pointless(machine) or build.purpose(machine),
         status="out" if refusal else "planned",
     )
 
@@ -114,7 +121,9 @@ def _carry_out(
             if (reason := backend.missing_tool()) and not by_name:
                 choice = replace(choice, reason=f"{choice.reason} {reason}")
                 continue
-            prove(backend, environment)
+            if found := prove(backend, environment):
+                env = variables(environment.build, detect())
+                choice = replace(choice, active=found.active, evidence=found.evidence, env=env)
             choice = replace(choice, proven=(*choice.proven, backend.name))
     except ToolkitError as error:
         return replace(choice, status="failed", error=str(error))

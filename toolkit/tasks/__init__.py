@@ -2,10 +2,13 @@
 
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, suggest
+from toolkit.tasks.arrays import Arrays
 from toolkit.tasks.base import Task
 from toolkit.tasks.feature_extraction import FeatureExtraction
 from toolkit.tasks.image_classification import ImageClassification
 from toolkit.tasks.question_answering import QuestionAnswering
+from toolkit.tasks.re_identification import ReIdentification
+from toolkit.tasks.tabular import TabularClassification, TabularRegression
 from toolkit.tasks.text_classification import TextClassification
 from toolkit.tasks.token_classification import TokenClassification
 from toolkit.tasks.zero_shot import ZeroShot
@@ -21,6 +24,9 @@ TASKS: dict[str, type[Task]] = {
         TokenClassification,
         FeatureExtraction,
         ZeroShot,
+        ReIdentification,
+        TabularClassification,
+        TabularRegression,
     )
 }
 _ALIASES = {"sentiment-analysis": TextClassification.name, "ner": TokenClassification.name}
@@ -34,9 +40,5 @@ def task_name(name: str) -> str:
 
 
 def task_of(bundle: Bundle) -> Task:
-    if bundle.info.task is None:
-        raise InputError(
-            f"It is not known how to prepare data for {bundle.info.name}.",
-            "Give --task and --preprocess (and --labels for the names of its classes).",
-        )
-    return TASKS[task_name(bundle.info.task)](bundle)
+    name = bundle.info.task
+    return (Arrays if name is None else TASKS[task_name(name)])(bundle)

@@ -15,6 +15,7 @@ from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed
 from toolkit.errors import InputError, suggest
+from toolkit.files import value_digest
 from toolkit.tasks.engine import Engine
 
 # One example's result, as `run --json` shows it.
@@ -40,7 +41,7 @@ class Options(BaseModel):
             near = get_close_matches(name, cls.model_fields, n=1, cutoff=0.75)
             raise InputError(
                 f"This task has no option {name!r}.",
-                suggest(name, near) if near else f"It has {', '.join(cls.model_fields)}.",
+                suggest(name, near) if near else f"It has {', '.join(cls.model_fields) or 'none'}.",
             )
         raise InputError(
             f"{name} cannot be {str(given.get(name))[:80]!r}.",
@@ -63,6 +64,10 @@ class Task(ABC):
     options: ClassVar[type[Options]]
     # What `run` asks for, where that is not a pipeline's default.
     run_options: ClassVar[Mapping[str, Any]] = {}
+    # What `tune` asks for.
+    tune_options: ClassVar[Mapping[str, Any]] = {}
+    # Whether eval refuses data without labels, rather than compare with the baseline alone.
+    needs_labels: ClassVar[bool] = True
 
     # Whether any examples can share a batch of any size.
     can_batch: bool
@@ -115,6 +120,18 @@ class Task(ABC):
     @abstractmethod
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         """In the examples' order."""
+
+    def shown(self, examples: Examples) -> Sequence[Any]:
+        """What stands for each example beside its prediction."""
+        return examples.inputs
+
+    def digests(self, examples: Examples) -> list[str]:
+        """Equal for examples that are copies of each other."""
+        return list(map(value_digest, examples.inputs))
+
+    def moved(self, examples: Examples, move: Callable[[Path], Path]) -> Examples:
+        """With each file that they name as `move` gives it."""
+        return examples
 
     def posed(self, examples: Examples, label_map: LabelMap) -> Examples:
         """The examples with any options that follow from their labels."""

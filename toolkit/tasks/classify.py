@@ -31,7 +31,15 @@ class Classifier(Task):
 
     @cached_property
     def labels(self) -> tuple[str, ...] | None:
-        return self.bundle.labels()
+        names = self.bundle.labels()
+        # TensorFlow's ImageNet models have one class more, before the others.
+        if names and len(names) == 1000 and self._width == 1001:
+            return "background", *names
+        return names
+
+    @cached_property
+    def _width(self) -> int:
+        return int(read_cases(self.bundle.path)[0].outputs[self.info.main_output.name].shape[-1])
 
     @cached_property
     def class_count(self) -> int:

@@ -1,68 +1,24 @@
 """Photos in, classes out."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
-from PIL import Image
-
-from toolkit.backends import Tensors
-from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples, Feed, as_photo, read_photos
-from toolkit.errors import InputError
+from toolkit.data import Columns, Examples, read_photos
 from toolkit.tasks.base import Options, Prediction
 from toolkit.tasks.classify import Classifier, RankOptions
-from toolkit.tasks.engine import Batch, Engine
-from toolkit.tasks.image_recipes import NAMED_RECIPES, apply_recipe
-
-_BATCH = 4
+from toolkit.tasks.engine import Engine
+from toolkit.tasks.photos import PhotoTask
 
 
-class ImageClassification(Classifier):
+class ImageClassification(PhotoTask, Classifier):
     name = "image-classification"
     metrics, _counted = ("top1", "top5"), (1, 5)
     options: ClassVar[type[Options]] = RankOptions
 
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle)
-        info = bundle.info
-        if info.image is None:
-            raise InputError(
-                f"It is not known how to resize and scale photos for {info.name}.",
-                f"Give --preprocess a preprocessor_config.json or one of: "
-                f"{', '.join(NAMED_RECIPES)}.",
-            )
-        self._recipe, self._input = info.image, info.main_input
-        self.can_batch = info.fixed_batch is None
-        self._channels_first = self._input.fixed(3) != 3
-        axes = (1, 2, 3) if self._channels_first else (3, 1, 2)
-        fits = len(self._input.shape) == 4 and all(
-            self._input.fixed(axis) in (None, size)
-            for axis, size in zip(axes, (3, *self._recipe.size), strict=True)
-        )
-        if not fits or len(info.inputs) > 1 or not self._input.dtype.startswith("float"):
-            height, width = self._recipe.size
-            raise InputError(
-                f"The preprocessing makes one float input of {height}x{width} RGB photos, but "
-                f"{info.name} takes {', '.join(map(str, info.inputs))}.",
-                "Give the --task and --preprocess that the model was trained with.",
-            )
-
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
         return read_photos(path)
-
-    @classmethod
-    def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        photos = [photo for argument in arguments for photo in read_photos(Path(argument)).inputs]
-        return Feed.of(Examples(Path(arguments[0]), tuple(photos)))
-
-    def prepare(self, images: Iterable[Image.Image]) -> Tensors:
-        pixels = np.stack([apply_recipe(self._recipe, image) for image in images])
-        pixels = pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels
-        return {self._input.name: np.ascontiguousarray(pixels, self._input.dtype)}
 
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         options, count = RankOptions.of(examples.options), len(examples)
@@ -72,38 +28,3 @@ class ImageClassification(Classifier):
             if any(math.isnan(own["score"]) for own in found[rows[0] :]):
                 raise self._nan(examples.inputs[rows[0]])
         return found
-
-    def _batches(self, engine: Engine, examples: Examples) -> Iterator[Batch]:
-        def photo(row: int) -> Image.Image:
-            with engine.stage("reading"):
-                return as_photo(examples.inputs[row])
-
-        places, size = range(len(examples)), engine.most_rows or _BATCH
-        for rows in (places[start : start + size] for start in places[::size]):
-            yield rows, self.prepare(map(photo, rows))
-
-    def singly(self, examples: Examples) -> Iterator[Tensors]:
-        return (self.prepare([as_photo(photo)]) for photo in examples.inputs)
-
-    def together(self, examples: Examples) -> Tensors:
-        return self.prepare(map(as_photo, examples.inputs))
-
-    def write_sample(
-        self, folder: Path, count: int, length: int | None
-    ) -> tuple[Path, dict[str, Any]]:
-        made_up_photo(0).resize((500, 375)).save(folder / "photo.jpg", quality=90)
-        (folder / "photos.txt").write_text("photo.jpg\n" * count)
-        return folder / "photos.txt", {}
-
-    def reference_inputs(self) -> list[Tensors]:
-        return [self.prepare(map(made_up_photo, seeds)) for seeds in ([0], [1, 2, 3])]
-
-
-def made_up_photo(seed: int) -> Image.Image:
-    """Blotches of several sizes. Good for comparing two runs of a model; never to calibrate."""
-    random = np.random.default_rng(seed)
-    pixels = np.zeros((240, 320, 3))
-    for side, share in ((4, 0.5), (14, 0.3), (56, 0.2)):
-        coarse = Image.fromarray(random.integers(0, 256, (side, side, 3), dtype=np.uint8))
-        pixels += share * np.asarray(coarse.resize((320, 240), Image.Resampling.BICUBIC))
-    return Image.fromarray(pixels.astype(np.uint8))

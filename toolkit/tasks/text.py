@@ -20,6 +20,7 @@ from toolkit.data.columns import LabelNames
 from toolkit.data.tables import LABEL_NAMES
 from toolkit.data.texts import TEXT_SUFFIXES
 from toolkit.errors import InputError
+from toolkit.files import value_digest
 from toolkit.tasks.base import Options, Prediction, Task
 from toolkit.tasks.encoding import Encoder, Row
 from toolkit.tasks.engine import Engine
@@ -96,6 +97,10 @@ class TextTask(Task):
     def _rows(self, examples: Examples) -> list[Row]:
         """What the model sees of them: at least one row for each."""
         return self.encoder.rows(examples.inputs, examples.pairs)[0]
+
+    def digests(self, examples: Examples) -> list[str]:
+        pairs = zip(examples.inputs, examples.pairs or [""] * len(examples), strict=True)
+        return [value_digest([a.casefold().split(), b.casefold().split()]) for a, b in pairs]
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
         # Few at a time, as a caller may want only the first.

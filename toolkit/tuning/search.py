@@ -51,7 +51,7 @@ class Search:
     def run(self) -> None:
         plain = self._add(Trial("int8", "plain"))
         self._judge.attempt(plain, self._plain)
-        runs_bf16 = any("bf16" in backend.variants for backend in self._judge.backends)
+        runs_bf16 = any(b.format == "onnx" and "bf16" in b.variants for b in self._judge.backends)
         if runs_bf16 and all(map(making.has_bf16, self._cpus)):
             bf16 = partial(making.as_bf16, self._base, self._cpus[1])
             self._judge.attempt(self._add(Trial("bf16")), bf16)

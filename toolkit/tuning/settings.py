@@ -20,6 +20,7 @@ from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload
 
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
+_TABLE_BATCHES = (1, 16, 128, 1024, 8192)
 # So many are in memory at once, beside the one that they are compared with.
 _HEAT = 5
 _MAX_LAYOUTS = 5
@@ -92,7 +93,7 @@ class Track:
         return [t for setting, t in self.timings.items() if setting.trial is trial and t.speedup]
 
     def time_trials(self, trials: Sequence[Trial], backend: Backend) -> None:
-        runnable = (trial for trial in trials if trial.variant in backend.variants)
+        runnable = (trial for trial in trials if trial.runs_on(backend))
         self._time([replace(self._reference, trial=t, backend=backend) for t in runnable])
 
     def explore(self, trial: Trial, goal: Goal) -> None:
@@ -111,7 +112,8 @@ class Track:
         if goal.name == "latency" or singly:
             return
         peaks = {setting: self.timings[setting].speed for setting in settings}
-        for batch in _BATCHES[1:]:
+        batches = _TABLE_BATCHES if self._base.info.table else _BATCHES
+        for batch in batches[1:]:
             leading = goal.best(self.of(trial)).speed
             growing = [s for s in peaks if goal.allows(self.timings[s])]
             growing = [s for s in growing if peaks[s] >= _CONTENDING * leading]
@@ -121,7 +123,7 @@ class Track:
             peaks = {
                 setting: max(peak, self.timings[setting].speed)
                 for setting, peak in larger.items()
-                if self.timings[setting].speed > peak or batch == _BATCHES[1]
+                if self.timings[setting].speed > peak or batch == batches[1]
             }
 
     def _layouts(self, goal: Goal) -> list[Layout]:
@@ -164,8 +166,9 @@ class Track:
 
     def _candidate(self, setting: Setting) -> Candidate:
         trial, backend, batch = setting.trial, setting.backend, setting.batch
-        inputs = self._folder / f"batch-{batch}"
-        if not inputs.exists():
+        # A table's rows are made up as it runs, since a few that repeat would flatter a tree.
+        inputs = None if self._base.info.table else self._folder / f"batch-{batch}"
+        if inputs and not inputs.exists():
             write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
         assert trial.bundle
         label, place = f"{backend.name} {trial}", self._runner.place(backend)

@@ -8,13 +8,12 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples
+from toolkit.data import Columns, Examples, holds_arrays
 from toolkit.errors import InputError
-from toolkit.files import file_digest, value_digest
+from toolkit.files import value_digest
 from toolkit.optimize.calibration import (
     Calibration,
     calibration_of,
-    holds_arrays,
     read_calibration,
     sample_limit,
 )
@@ -59,7 +58,7 @@ def split(
 ) -> Parts:
     """Each part is in a random order, so its first rows are a fair draw too."""
     rows = data.random_order(seed)[:MAX_SAMPLES]
-    digests = dict(zip(rows, _digests(bundle, data.take(rows)), strict=True))
+    digests = dict(zip(rows, task_of(bundle).digests(data.take(rows)), strict=True))
     # Copies of one input stay together, or the search would have seen what confirms it.
     copies = defaultdict(list)
     for row in rows:
@@ -89,10 +88,11 @@ def _apart(
     bundle: Bundle, path: Path, columns: Columns, options: Mapping[str, Any], scored: set[str]
 ) -> tuple[Calibration | None, int]:
     """The calibration data without what is scored, and how much that was."""
-    if holds_arrays(path):
+    if holds_arrays(path) and bundle.info.task:
         return read_calibration(path, bundle, columns), 0
     examples = task_of(bundle).read_for(path, columns, options).sample(sample_limit(bundle))
-    own = [row for row, digest in enumerate(_digests(bundle, examples)) if digest not in scored]
+    digests = task_of(bundle).digests(examples)
+    own = [row for row, digest in enumerate(digests) if digest not in scored]
     is_enough = len(own) >= min(len(examples), len(scored) // 3)
     if overlap := len(examples) - len(own):
         progress.warn(
@@ -101,13 +101,3 @@ def _apart(
             + ("They do not calibrate." if is_enough else "A third of --data calibrates instead.")
         )
     return calibration_of(examples.take(own), bundle) if is_enough else None, overlap
-
-
-def _digests(bundle: Bundle, examples: Examples) -> list[str]:
-    if bundle.info.image:
-        return [file_digest(Path(photo)) for photo in examples.inputs]
-    pairs = examples.pairs or [""] * len(examples)
-    return [
-        value_digest([text.casefold().split(), pair.casefold().split()])
-        for text, pair in zip(examples.inputs, pairs, strict=True)
-    ]

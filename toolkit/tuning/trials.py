@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.backends.loading import cpu_kind
+from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import Runner
 from toolkit.errors import ToolkitError
@@ -36,9 +36,17 @@ class Trial:
     # Why it is out of the running.
     refusal: str | None = None
     resumed: bool = False
+    # Its format, where that is not the one of the model that it is judged against.
+    form: str | None = None
+
+    def runs_on(self, backend: Backend) -> bool:
+        assert self.bundle
+        own = self.bundle.info.format
+        return backend.format == own and not backend.refusal(self.variant, own)
 
     def __str__(self) -> str:
         parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.recipe]
+        parts += [f"as {self.form}"] if self.form else []
         return " ".join(filter(None, parts)) + f", {self.positions}" * bool(self.positions)
 
 
@@ -67,7 +75,7 @@ class Judge:
         """Fill in `trial`. If it cannot be made or run, that is its refusal."""
         try:
             trial.bundle = bundle = make()
-            backend = next(b for b in self.backends if trial.variant in b.variants)
+            backend = next(b for b in self.backends if trial.runs_on(b))
             stages = self._stages()
             for count in range(1, len(stages) + 1):
                 trial.search, trial.resumed = self._score(bundle, backend, stages[:count])

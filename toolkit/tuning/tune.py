@@ -4,17 +4,16 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, Backend
-from toolkit.builds import environments
-from toolkit.bundle import Bundle
-from toolkit.data import Columns
+from toolkit.backends import Backend
+from toolkit.bundle import Bundle, BundleInfo
+from toolkit.data import Columns, Examples
 from toolkit.deploy.places import Runner, Where, runner_for
 from toolkit.errors import InputError, ToolkitError, suggest
 from toolkit.files import home, using_home
@@ -23,7 +22,9 @@ from toolkit.measure.choices import Names, backends_named
 from toolkit.runners.deadline import OutOfTime, seconds_left, within
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
+from toolkit.tasks.tabular import Tabular
 from toolkit.tuning.choice import choose
+from toolkit.tuning.entrants import backends_to_race, given_forms
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.outcome import save
 from toolkit.tuning.pace import paced
@@ -33,14 +34,14 @@ from toolkit.tuning.settings import Goal, Setting, Timing, Track
 from toolkit.tuning.split import Parts, split
 from toolkit.tuning.trials import Judge, Trial
 from toolkit.zoo import archives
+from toolkit.zoo.origin import Origin
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.tuned import machine_kind
 from toolkit.zoo.variants import VariantOptions
 
 GOALS = ("latency", "throughput")
 
-# With less, a runtime that is not installed yet is not worth the wait.
-_BUDGET_TO_INSTALL = 300
+_MADE_UP_ROWS = 3000
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Run:
 @using_home()
 def tune(
     model: ModelName,
-    data: str | Path,
+    data: str | Path | None = None,
     *,
     calibration: str | Path | None = None,
     max_drop: float = 1.0,
@@ -78,7 +79,8 @@ def tune(
 ) -> TuneResult:
     """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
 
-    A `max_p99_ms` that nothing meets raises nothing: the result has not `passed`.
+    A `max_p99_ms` that nothing meets raises nothing: the result has not `passed`. Only an
+    estimator can do without `data`.
     """
     began, here = time.monotonic(), detect()
     _check(data, max_drop, goal, max_p99_ms, budget)
@@ -91,15 +93,16 @@ def tune(
         archives.check_output(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
-    examples = origin.task_type().read_for(Path(data), options.columns, task_options)
-    base = origin.bundle()
+    examples = _examples(origin, data, options.columns, task_options)
+    backends = backends_to_race(named, origin, (here, options.machine), budget)
+    base = origin.bundle(backends[0].format)
+    _check_target(base.info, options.machine)
     base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
     task, labels = task_of(base), None
     examples = task.posed(examples, label_map)
     if examples.labels or label_map or options.columns.label:
         labels = task.expected(examples, label_map)
     parts = split(base, examples, calibration, options.columns, seed)
-    backends = _backends(named, base, (here, options.machine), budget)
 
     aim, trial = Goal(goal, max_p99_ms), Trial(base.info.variant, bundle=base)
     first = Setting(trial, backends[0], plan_layout(here), base.info.fixed_batch or 1)
@@ -107,7 +110,7 @@ def tune(
     # Starting Python and writing the Bundle take time too.
     spare = min(3 + 0.01 * budget + base.size_bytes / 1e8, 0.4 * budget)
     with suppress(OutOfTime), within(began + budget - spare - time.monotonic()):
-        _work(run, backends, labels, aim, options.machine, budget)
+        _work(run, origin, backends, labels, aim, options.machine, budget)
 
     rows = rows_of(run.trials, run.timings, run.chosen, aim)
     is_elsewhere = machine_kind(options.machine) != machine_kind(here)
@@ -129,7 +132,7 @@ def tune(
         budget_seconds=budget,
         seconds=round(time.monotonic() - began, 1),
         split=SplitRecord(
-            data="/".join(Path(data).resolve().parts[-2:]),
+            data="/".join(Path(data).resolve().parts[-2:]) if data else str(examples.source),
             seed=seed,
             search=run.parts.search.rows,
             confirm=run.parts.confirm.rows,
@@ -156,35 +159,36 @@ def _check(data: object, max_drop: float, goal: str, limit: float | None, budget
         raise InputError(f"The budget cannot be {budget!r}.", "Give it in seconds, above 0.")
 
 
-def _backends(
-    named: list[Backend], base: Bundle, cpus: Sequence[Machine], budget: float
-) -> list[Backend]:
-    info = base.info
-
-    def objection(backend: Backend) -> str | None:
-        if backend.format != info.format or info.variant not in backend.variants:
-            return f"It does not run {info.variant} in the {info.format} format."
-        return next(filter(None, (backend.build.unsuited(cpu) for cpu in cpus)), None)
-
-    suited = [backend for backend in BACKENDS.values() if not objection(backend)]
-    for backend in named or ([] if suited else list(BACKENDS.values())):
-        if reason := objection(backend):
-            raise InputError(
-                f"{info.name} cannot be tuned on {backend.name}. {reason}",
-                "Choose another --backend or --target.",
-            )
-    if info.target and not info.target.suits(cpus[1].features):
+def _check_target(info: BundleInfo, target: Machine) -> None:
+    if info.target and not info.target.suits(target.features):
         raise InputError(
             f"{info.name} is {info.variant} for {info.target.name}, and is not right on "
-            f"{cpus[1].name}.",
+            f"{target.name}.",
             "Tune the float model.",
         )
-    others = [b for b in suited[1:] if budget >= _BUDGET_TO_INSTALL or environments.find(b.build)]
-    return named or [suited[0], *others]
+
+
+def _examples(
+    origin: Origin, data: str | Path | None, columns: Columns, options: Mapping[str, Any] | None
+) -> Examples:
+    kind = origin.task_type()
+    asked = {**kind.tune_options, **(options or {})}
+    if data is not None:
+        return kind.read_for(Path(data), columns, asked)
+    if not issubclass(kind, Tabular):
+        raise InputError(
+            f"Tuning {origin.name} needs --data.", "Give it typical inputs, best with labels."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        path, _ = task_of(origin.bundle(origin.native)).write_sample(
+            Path(folder), _MADE_UP_ROWS, None
+        )
+        return replace(kind.read_for(path, Columns(), asked), source=Path("made-up rows"))
 
 
 def _work(
     run: _Run,
+    origin: Origin,
     backends: list[Backend],
     labels: list[Answer] | None,
     goal: Goal,
@@ -199,16 +203,26 @@ def _work(
         pace = paced(trial.bundle, backends[0], run.parts, runner.machine, budget)
         run.parts, run.gate = pace.parts, replace(run.gate, samples=len(pace.parts.confirm))
         judge = Judge(trial.bundle, backends, runner, run.parts, labels, run.gate)
-        if trial.variant == "float" and trial.bundle.info.format == "onnx" and run.gate.can_pass:
-            confirming = pace.sample_seconds * len(run.parts.confirm)
-            last_steps = 20 + (0.1 if goal.name == "latency" else 0.2) * budget + confirming
-            search = Search(run.trials, judge, run.parts.calibration, (runner.machine, target))
-            try:
-                with within(max(seconds_left() - last_steps, seconds_left() / 2)):
+        cpus, info = (runner.machine, target), trial.bundle.info
+        confirming = pace.sample_seconds * len(run.parts.confirm)
+        last_steps = 20 + (0.1 if goal.name == "latency" else 0.2) * budget + confirming
+        forms = list(given_forms(origin, backends, cpus)) if run.gate.can_pass else []
+        may_change = (info.variant, info.format, info.table) == (
+            "float",
+            "onnx",
+            None,
+        ) and run.gate.can_pass
+        try:
+            with within(max(seconds_left() - last_steps, seconds_left() / 2)):
+                if forms or may_change:
                     judge.prepare(trial)
-                    search.run()
-            except OutOfTime:
-                run.is_cut_short = True
+                for other, make in forms:
+                    run.trials.append(other)
+                    judge.attempt(other, make)
+                if may_change:
+                    Search(run.trials, judge, run.parts.calibration, cpus).run()
+        except OutOfTime:
+            run.is_cut_short = True
         examples = run.parts.search.examples
         track = Track(run.chosen.setting, runner, examples, pace.sample_seconds, Path(folder))
         run.timings = track.timings

@@ -4,21 +4,21 @@ import os
 import shutil
 import stat
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from toolkit.bundle import INFO_FILE, Bundle, open_bundle, write_info
+from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, open_bundle, write_info
 from toolkit.deploy.templates import bundle_extras
 from toolkit.errors import InputError
 from toolkit.files import check_parents, file_digest, home, staged, write_atomically
 from toolkit.zoo.store import accuracy_of, stored
+from toolkit.zoo.zips import opened_zip
 
-MAX_ZIP_BYTES = 8 << 30
-MAX_ZIP_FILES = 100
-
-_MODEL_SUFFIXES = {".onnx": "onnx", ".pt2": "torch"}
-_OTHER_FORMATS = (".gz", ".json", ".pb", ".pt", ".pth", ".safetensors", ".tar", ".tgz", ".xz")
+_MODEL_SUFFIXES = {".onnx": "onnx", ".pt2": "torch", ".pt": TORCHSCRIPT, ".pb": "tensorflow"}
+_OTHER_FORMATS = (
+    *(".gz", ".h5", ".joblib", ".json", ".keras", ".pth", ".safetensors", ".skops"),
+    *(".tar", ".tgz", ".xz"),
+)
 
 
 def format_of_output(output: Path) -> str | None:
@@ -34,7 +34,7 @@ def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
     if output.suffix.lower() in _OTHER_FORMATS:
         raise InputError(
             f"toolkit does not write {output.suffix} files.",
-            "Name a folder, a .zip, or a bare .onnx or .pt2 file.",
+            "Name a folder, a .zip, or a bare .onnx, .pt2, .pt or .pb file.",
         )
     if not output.exists():
         return
@@ -75,17 +75,19 @@ def _mode(name: str) -> int:
     return 0o755 if name.endswith(".sh") else 0o644
 
 
+def holds_a_bundle(path: Path) -> bool:
+    with opened_zip(path) as archive:
+        return any(PurePosixPath(name).name == INFO_FILE for name in archive.namelist())
+
+
 def from_zip(path: Path) -> Bundle:
     def unpack(folder: Path) -> Bundle:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                for member in _bundle_members(path, archive):
-                    # Only the last part of a name is used, so nothing lands outside the folder.
-                    target = folder / PurePosixPath(member.filename).name
-                    with archive.open(member) as source, target.open("wb") as copy:
-                        shutil.copyfileobj(source, copy)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise InputError(f"{path} is damaged: {error}.", "Copy it again.") from None
+        with opened_zip(path) as archive:
+            for member in _bundle_members(path, archive):
+                # Only the last part of a name is used, so nothing lands outside the folder.
+                target = folder / PurePosixPath(member.filename).name
+                with archive.open(member) as source, target.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
         return open_bundle(folder, shown_as=path)
 
     return stored(path.stem, ["zip", file_digest(path)], unpack)
@@ -99,10 +101,4 @@ def _bundle_members(path: Path, archive: zipfile.ZipFile) -> list[zipfile.ZipInf
             f"{path} holds {len(roots)} Bundles, not one.",
             "Unpack it, and give the path of the model inside.",
         )
-    members = [m for name, m in files.items() if name.parent == roots[0] and name.name != ".."]
-    if len(members) > MAX_ZIP_FILES or sum(m.file_size for m in members) > MAX_ZIP_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {MAX_ZIP_FILES} files or {MAX_ZIP_BYTES >> 30} GiB.",
-            "If you trust it, unpack it and give the folder.",
-        )
-    return members
+    return [m for name, m in files.items() if name.parent == roots[0] and name.name != ".."]

@@ -1,18 +1,19 @@
 """Hugging Face checkpoints, from the zoo, the Hub or a folder -> float Bundles."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from toolkit.backends import BACKENDS, default_backend
 from toolkit.backends.loading import reference_deviation
 from toolkit.bundle import Bundle, Source
+from toolkit.data import read_class_names
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import file_digest
 from toolkit.optimize.pooling import POOLING_PATTERN
 from toolkit.runners.ready import run_job
 from toolkit.zoo import hub
-from toolkit.zoo.manifests import Entry
+from toolkit.zoo.manifests import Entry, entry_for
 from toolkit.zoo.store import making_models, stored
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
@@ -32,19 +33,60 @@ _HEADS = {
 }
 
 
-def from_entry(entry: Entry, wanted: str | None, model_format: str) -> Bundle:
-    source = Source(name=entry.source, revision=entry.revision, license=entry.license)
-    tasks = min((own for own in _HEADS.values() if entry.task in own), key=len)
-    task = _exported_task(entry.name, (entry.task, *tasks), wanted)
+def from_entry(entry: Entry, wanted: str | None, weights: Path | None, model_format: str) -> Bundle:
+    """`weights` take the place of the entry's own."""
+    origin = Source(name=str(entry.source), revision=entry.revision, license=entry.license)
+    source = Source(name=weights.name) if weights else origin
 
     def fetch() -> Path:
-        return hub.download_pinned(entry.source, entry.revision, entry.files)
+        return hub.download_pinned(origin.name, str(entry.revision), entry.files)
 
+    if entry.architecture:
+        _exported_task(entry.name, (str(entry.task),), wanted)
+        return _from_network(entry, source, weights or fetch, model_format)
+    if weights:
+        return from_folder(weights, source, wanted or entry.task, model_format, entry.name)
+    if not entry.files:
+        return from_hub(origin.name, entry.revision, wanted or entry.task, model_format, entry)
+    tasks = min((own for own in _HEADS.values() if entry.task in own), key=len, default=())
+    task = _exported_task(entry.name, (str(entry.task), *tasks), wanted)
     return _exported(entry.name, task, source, entry.files, fetch, model_format)
 
 
+def _from_network(
+    entry: Entry, source: Source, weights: Path | Callable[[], Path], model_format: str
+) -> Bundle:
+    assert entry.image and entry.task and entry.architecture
+    job = entry.name, entry.task, source, model_format, entry.architecture, entry.image
+
+    def export(folder: Path, title: str) -> Bundle:
+        from toolkit.optimize.export import export_network
+
+        file = weights if isinstance(weights, Path) else weights() / next(iter(entry.files))
+        names = imagenet_names() if entry.task == "image-classification" else ()
+        return run_job(title, BACKENDS["torch"], export_network, file, folder, *job, names)
+
+    checksums = file_digest(weights) if isinstance(weights, Path) else entry.files
+    recipe = [source.model_dump(), checksums, entry.architecture, entry.image.model_dump()]
+    return _checked_export(entry.name, recipe, export, model_format)
+
+
+def imagenet_names() -> tuple[str, ...]:
+    """As the zoo's ResNet-50 has them."""
+    entry = entry_for("microsoft/resnet-50", None)
+    assert entry and entry.source and entry.revision
+    pinned = {"config.json": entry.files["config.json"]}
+    return read_class_names(
+        hub.download_pinned(entry.source, entry.revision, pinned) / "config.json"
+    )
+
+
 def from_hub(
-    repository: str, revision: str | None, wanted: str | None, model_format: str
+    repository: str,
+    revision: str | None,
+    wanted: str | None,
+    model_format: str,
+    entry: Entry | None = None,
 ) -> Bundle:
     # Refuse a model of another kind before fetching its weights.
     config = hub.download_checkpoint(repository, revision, ("config.json",))
@@ -52,11 +94,13 @@ def from_hub(
     folder = hub.download_checkpoint(repository, revision, hub.CHECKPOINT_PATTERNS)
     if task == _FEATURES and (folder / "modules.json").exists():
         hub.download_checkpoint(repository, revision, (POOLING_PATTERN,))
-    source = Source(name=repository, revision=folder.name)
-    return from_folder(folder, source, wanted, model_format)
+    source = Source(name=repository, revision=folder.name, license=entry.license if entry else None)
+    return from_folder(folder, source, wanted, model_format, entry.name if entry else None)
 
 
-def from_folder(folder: Path, source: Source, wanted: str | None, model_format: str) -> Bundle:
+def from_folder(
+    folder: Path, source: Source, wanted: str | None, model_format: str, name: str | None = None
+) -> Bundle:
     task = _task_of(folder, source.name, wanted)
     patterns = (*hub.CHECKPOINT_PATTERNS, POOLING_PATTERN)
     files = {path for pattern in patterns for path in folder.glob(pattern)}
@@ -66,7 +110,7 @@ def from_folder(folder: Path, source: Source, wanted: str | None, model_format: 
             "Save it with transformers' save_pretrained; pickled weights are not loaded.",
         )
     checksums = {str(path.relative_to(folder)): file_digest(path) for path in files}
-    name = source.name.rsplit("/", 1)[-1]
+    name = name or source.name.rsplit("/", 1)[-1]
     return _exported(name, task, source, checksums, lambda: folder, model_format)
 
 
@@ -107,21 +151,27 @@ def _exported(
     fetch: Callable[[], Path],
     model_format: str,
 ) -> Bundle:
+    def export(folder: Path, title: str) -> Bundle:
+        from toolkit.optimize.export import export
+
+        job = fetch(), folder, name, task, source, model_format
+        return run_job(title, BACKENDS["torch"], export, *job)
+
+    recipe = [source.model_dump(), checksums, *[task] * (task == _FEATURES)]
+    return _checked_export(name, recipe, export, model_format)
+
+
+def _checked_export(
+    name: str, recipe: Sequence[object], export: Callable[[Path, str], Bundle], model_format: str
+) -> Bundle:
     def make(folder: Path) -> Bundle:
         with making_models():
-            from toolkit.optimize.export import export
             from toolkit.optimize.streamline import streamline
 
-        checkpoint = fetch()
-        bundle = run_job(
-            f"Exporting {name} to {model_format}",
-            BACKENDS["torch"],
-            export,
-            *(checkpoint, folder, name, task, source, model_format),
-        )
+        bundle = export(folder, f"Exporting {name} to {model_format}")
         if model_format == "onnx":
             bundle = run_job(f"Streamlining {name}", BACKENDS["onnxruntime"], streamline, bundle)
-        backend = default_backend(model_format)
+        backend = default_backend(bundle.info.format)
         title = "Checking the export against the source model"
         found = run_job(title, backend, reference_deviation, bundle, backend.name)
         if not found <= EXPORT_TOLERANCE:
@@ -132,6 +182,5 @@ def _exported(
             )
         return bundle
 
-    recipe = ["export", EXPORT_VERSION, model_format, name, source.model_dump(), checksums]
-    recipe += [task] * (task == _FEATURES)
-    return stored(f"{name} float {model_format}", recipe, make)
+    key = ["export", EXPORT_VERSION, model_format, name, *recipe]
+    return stored(f"{name} float {model_format}", key, make)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import MODEL_FILES, Accuracy, Bundle
+from toolkit.builds.catalog import int8_kernels
+from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
 from toolkit.zoo import archives
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.store import accuracy_of
-from toolkit.zoo.variants import VariantOptions, choose_variant, in_variant
+from toolkit.zoo.variants import VariantOptions, choose_variant
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,26 @@ def get(
     destination = None if output is None else Path(output).absolute()
     if destination:
         archives.check_output(destination, force, paths)
-    bundle, reason = origin.bundle(_format(format, destination)), None
+    wanted, reason = _format(format, destination), None
+    if variant is None and "int8" in origin.supplied and int8_kernels(options.machine):
+        variant, reason = (
+            "int8",
+            f"It came with the model, and {options.machine.name} runs int8 faster.",
+        )
     if variant is None:
-        bundle, reason = choose_variant(bundle, options)
+        bundle, reason = choose_variant(origin.bundle(wanted), options)
     else:
-        bundle = in_variant(bundle, variant, options)
+        bundle = origin.in_variant(wanted, variant, options)
 
     path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
     if destination:
+        if (
+            archives.format_of_output(destination)
+            and destination.suffix.lower() != bundle.model_path.suffix
+        ):
+            raise InputError(
+                f"{output} is not a name for this model.", f"End it in {bundle.model_path.suffix}."
+            )
         archives.write_output(bundle, destination)
         path, size = destination, size_on_disk(destination)
         is_bare = archives.format_of_output(destination)
@@ -90,9 +103,10 @@ def get(
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:
-    if asked is not None and asked not in MODEL_FILES:
-        raise InputError(f"There is no format named {asked!r}.", suggest(asked, MODEL_FILES))
+    if asked is not None and asked not in (formats := (*MODEL_FILES, TORCHSCRIPT)):
+        raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
     implied = output and archives.format_of_output(output)
+    asked = TORCHSCRIPT if (asked, implied) == ("torch", TORCHSCRIPT) else asked
     if asked and implied and asked != implied:
         raise InputError(f"{output} is not a name for the {asked} format.", "Change its suffix.")
     return asked or implied or None

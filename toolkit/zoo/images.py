@@ -30,9 +30,10 @@ from toolkit.hardware import detect
 from toolkit.runners.container import ContainerSettings, created
 from toolkit.runners.engine import connect
 from toolkit.zoo.archives import check_output
-from toolkit.zoo.resolve import ModelName, ModelOptions, Origin, resolve
+from toolkit.zoo.origin import Origin
+from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.store import accuracy_of, stored
-from toolkit.zoo.variants import VariantOptions, in_variant
+from toolkit.zoo.variants import VariantOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,9 +129,7 @@ def origin_in_image(runner: Runner) -> Origin:
                         shutil.copyfileobj(archive.extractfile(member) or io.BytesIO(), copy)
         return open_bundle(folder, shown_as=Path(ROOT, "model"))
 
-    bundle = stored("image model", ["image", image.id], copy_out)
-    info = bundle.info
-    return Origin(info.name, info.task, lambda _: bundle, info.format, info)
+    return Origin.of(stored("image model", ["image", image.id], copy_out))
 
 
 def _spec(
@@ -150,9 +149,7 @@ def _spec(
     spec = ImageSpec(runtime, options.machine, base_image_named(base_image))
     if origin is None:
         return spec
-    if variant and (refusal := runtime.refusal(variant)):
-        raise refusal
-    bundle = in_variant(origin.bundle(runtime.format), variant, options)
+    bundle = origin.on(runtime, variant, options)
     info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
     return replace(spec, bundle=Bundle(bundle.path, info))
 

@@ -1,18 +1,33 @@
-"""The zoo: one TOML manifest for each model."""
+"""The zoo: one TOML manifest for each model, in toolkit's own folder or one in TOOLKIT_ZOO."""
 
 import json
+import os
 import tomllib
 from functools import cache
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
-from toolkit.bundle import MODEL_FILES, VARIANTS, FileName, Record
+from toolkit import progress
+from toolkit.bundle import VARIANTS, FileName, ImageRecipe, Record
+from toolkit.data.text_files import read_text
+from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
 
 FOLDER = shipped_folder("model_zoo")
+MAX_MANIFEST_BYTES = 1 << 20
 
 _SourcePath = Annotated[str, StringConstraints(pattern=r"^(\w+/)?\w[\w.-]*$")]
+_LISTED = {"name", "description", "task", "license", "source", "revision", "verified"}
 
 
 class RangesFile(Record):
@@ -23,35 +38,119 @@ class RangesFile(Record):
 
 
 class Entry(Record):
-    format_version: Literal[1]
+    model_config = ConfigDict(extra="forbid")
+
+    format_version: Literal[1] = 1
     name: str
-    description: str
-    task: str
-    license: str
-    source: str
-    revision: str
-    files: dict[_SourcePath, str]
+    # The manifest's own, from which its paths count.
+    folder: Path
+    description: str = ""
+    task: str | None = None
+    license: str | None = None
+    # Whether its real weights have been run.
+    verified: bool = True
+
+    # A Hugging Face id. With `files` and their checksums, it is pinned.
+    source: str | None = None
+    revision: str | None = None
+    files: dict[_SourcePath, str] = Field(default_factory=dict)
+    # Only toolkit's own entries bring activation ranges.
     ranges: FileName | None = None
+    # One of toolkit's own networks, for weights that transformers cannot load.
+    architecture: Literal["inception-v3", "vgg16", "reid-resnet50"] | None = None
+    image: ImageRecipe | None = None
+
+    # Or a scikit-learn class, which is fitted to so many seeded rows.
+    estimator: str | None = None
+    parameters: dict[str, JsonValue] = Field(default_factory=dict)
+    rows: PositiveInt = 10_000
+
+    # Or any file or folder that MODEL could name.
+    path: str | None = None
+
+    # The options that describe a model.
+    labels: str | None = None
+    preprocess: str | None = None
+    input_name: str | None = None
+    output_name: str | None = None
+    shapes: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
+    max_length: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if sum(map(bool, (self.source or self.architecture, self.estimator, self.path))) != 1:
+            raise ValueError("it needs one of source, path and estimator")
+        if self.files and not (self.revision and self.task):
+            raise ValueError("pinned files need a revision and a task")
+        if self.architecture and not (self.image and self.task):
+            raise ValueError("an architecture needs an image recipe and a task")
+        return self
 
     def read_ranges(self) -> RangesFile | None:
         if self.ranges is None:
             return None
-        return RangesFile.model_validate(json.loads((FOLDER / self.ranges).read_bytes()))
+        return RangesFile.model_validate(json.loads((self.folder / self.ranges).read_bytes()))
 
     def to_json(self) -> dict[str, Any]:
-        shown = self.model_dump(exclude={"format_version", "files", "ranges"})
-        return {**shown, "variants": list(VARIANTS), "formats": list(MODEL_FILES)}
+        formats = ["onnx", "sklearn"] if self.estimator else ["onnx", "torch", "tensorflow"]
+        return {
+            **self.model_dump(include=_LISTED),
+            "variants": ["float"] if self.estimator else list(VARIANTS),
+            "formats": ["onnx"] if self.path else formats,
+            "needs_weights": bool(self.architecture and not self.source),
+        }
 
 
-@cache
-def entries() -> dict[str, Entry]:
+def _manifests() -> dict[str, Path]:
+    """As on PATH, the first folder that has a name counts. toolkit's own comes last."""
+    folders = [
+        Path(own).expanduser() for own in os.environ.get("TOOLKIT_ZOO", "").split(os.pathsep) if own
+    ]
+    if missing := next((folder for folder in folders if not folder.is_dir()), None):
+        raise InputError(f"TOOLKIT_ZOO names {missing}, which is no folder.", "Mend or unset it.")
     return {
-        path.stem: Entry(name=path.stem, **tomllib.loads(path.read_text(encoding="utf-8")))
-        for path in sorted(FOLDER.glob("*.toml"))
+        path.stem: path for folder in (FOLDER, *folders[::-1]) for path in folder.glob("*.toml")
     }
 
 
+def entry_named(name: str) -> Entry | None:
+    path = _manifests().get(name)
+    return _read(path) if path else None
+
+
+def entries() -> dict[str, Entry]:
+    """A manifest that cannot be read is left out, with a warning."""
+    found = {}
+    for name, path in sorted(_manifests().items()):
+        try:
+            found[name] = _read(path)
+        except InputError as error:
+            progress.warn(error.message)
+    return found
+
+
+def _read(path: Path) -> Entry:
+    try:
+        if path.is_file() and path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
+        fields = tomllib.loads(read_text(path))
+        return Entry.model_validate({**fields, "name": path.stem, "folder": path.parent.absolute()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(
+            [*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")]
+        )
+    except (ValueError, RecursionError) as error:
+        cause = first_words(error)
+    raise InputError(f"The manifest {path} cannot be used: {cause}.", "Mend it, or remove it.")
+
+
+@cache
+def _shipped() -> list[Entry]:
+    return list(map(_read, sorted(FOLDER.glob("*.toml"))))
+
+
 def entry_for(source: str, revision: str | None) -> Entry | None:
-    """The entry made from this Hub model, at this revision if one is given."""
-    matches = (e for e in entries().values() if e.source == source)
+    """toolkit's own entry that pins this Hub model, at this revision if one is given."""
+    matches = (e for e in _shipped() if e.source == source and e.files)
     return next((entry for entry in matches if revision in (None, entry.revision)), None)

@@ -1,28 +1,34 @@
-"""What a MODEL argument names, and its Bundle as it comes, before any change of variant."""
+"""What a MODEL argument names."""
 
 import os
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-from toolkit.backends import BACKENDS, Backend, backend_named, default_backend
-from toolkit.bundle import INFO_FILE, Bundle, BundleInfo, Source, open_bundle, seal
-from toolkit.errors import InputError, suggest
-from toolkit.files import file_digest
+from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, Source, open_bundle, seal
+from toolkit.errors import InputError, Unsupported, suggest
+from toolkit.files import home, write_atomically
 from toolkit.optimize.describe import Description, apply_description, check_description
-from toolkit.runners.ready import run_job
-from toolkit.tasks import TASKS, Task, task_of
-from toolkit.zoo import checkpoints
-from toolkit.zoo.archives import from_zip
-from toolkit.zoo.manifests import entries, entry_for
-from toolkit.zoo.store import making_models, stored
+from toolkit.tasks.image_recipes import RECIPE_NAMES
+from toolkit.zoo import checkpoints, estimators
+from toolkit.zoo.archives import from_zip, holds_a_bundle
+from toolkit.zoo.conversions import converted
+from toolkit.zoo.estimators import Estimator
+from toolkit.zoo.manifests import Entry, entries, entry_for, entry_named
+from toolkit.zoo.model_files import SUFFIXES, ModelFile, models_at
+from toolkit.zoo.origin import Origin
+from toolkit.zoo.own_models import imported, imported_estimator
+from toolkit.zoo.store import stored
+from toolkit.zoo.zips import unpacked
 
-ModelName = str | os.PathLike[str]
+ModelName = str | os.PathLike[str] | Estimator
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
-_FILE_SUFFIXES = (".onnx", ".zip", ".json")
+_FILE_SUFFIXES = (*SUFFIXES, ".zip", ".json")
+_IMAGENET = "imagenet"
 
 
 @dataclass(frozen=True)
@@ -31,93 +37,77 @@ class ModelOptions(Description):
 
     revision: str | None = None
     trust_pickle: bool = False
+    # For a zoo entry: a checkpoint in place of its own, or an estimator's number of columns.
+    weights: str | Path | None = None
+    features: int | None = None
 
     def description(self) -> Description:
-        return Description(**{name: getattr(self, name) for name in vars(Description())})
+        given = {name: getattr(self, name) for name in vars(Description())}
+        if self.labels == _IMAGENET and not Path(_IMAGENET).is_file():
+            given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
+            if not file.is_file():
+                write_atomically(file, "\n".join(checkpoints.imagenet_names()))
+        return Description(**given)
 
     def for_baseline(self, model: ModelName) -> "ModelOptions":
-        """A bare ONNX baseline needs describing as the model was. Any other describes itself."""
-        if Path(model).suffix.lower() == ".onnx":
-            return self
-        return ModelOptions(trust_pickle=self.trust_pickle)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a model comes from. Finding that out is quick; `bundle` may take minutes."""
-
-    name: str
-    task: str | None
-    make: Callable[[str], Bundle]
-    # The one format of a model that comes as a file; None if it can be exported to any.
-    format: str | None = None
-    # Of a model that comes as a Bundle.
-    info: BundleInfo | None = None
-    _made: dict[str, Bundle] = field(default_factory=dict)
-
-    def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
-        """The one named; by default one that runs these variants, or the model's own."""
-        if name:
-            return backend_named(name)
-        info = self.info
-        wanted = list(filter(None, variants)) or ([info.variant] if info else [])
-        tuned = info.tuning.backend if info and info.tuning else None
-        return default_backend(self.format or "onnx", wanted, tuned)
-
-    def task_type(self) -> type[Task]:
-        """Known without an export where possible, so that bad data is reported before one."""
-        return TASKS.get(self.task or "") or type(task_of(self.bundle()))
-
-    def bundle(self, model_format: str | None = None) -> Bundle:
-        wanted = model_format or self.format or "onnx"
-        if self.format not in (None, wanted):
-            raise InputError(
-                f"{self.name} is in the {self.format} format, and cannot be turned into {wanted}.",
-                "Use a backend for that format, or the checkpoint that it was exported from.",
-            )
-        if wanted not in self._made:
-            self._made[wanted] = self.make(wanted)
-        return self._made[wanted]
+        """A bare file needs describing as the model was. Any other baseline describes itself."""
+        if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
+            return replace(self, weights=None, features=None)
+        entry = entry_named(model) if isinstance(model, str) else None
+        own: dict[str, Any] = {"trust_pickle": self.trust_pickle}
+        if entry:
+            own |= {"features": self.features} if entry.estimator else {"weights": self.weights}
+        return ModelOptions(**own)
 
 
 def resolve(model: ModelName, options: ModelOptions) -> Origin:
-    """A zoo name, else a local model or Bundle, else a Hugging Face id."""
-    text, description = os.fspath(model), options.description()
-    given = description.identity()
-    path = Path(text).expanduser()
-    is_name = isinstance(model, str)
-    is_local = bool(text) and os.path.exists(path)  # noqa: PTH110  (it never raises)
+    first, *others = resolve_all(model, options)
+    if others:
+        raise InputError(
+            f"{model} holds several models that are not variants of one: "
+            f"{', '.join(own.name for own in (first, *others)[:8])}.",
+            "Give the path of one. `toolkit bench` races them all.",
+        )
+    return first
 
-    entry = entries().get(text) if is_name else None
-    if entry and options.revision not in (None, entry.revision):
+
+def resolve_all(model: ModelName, options: ModelOptions) -> list[Origin]:
+    """A zoo name, else a local model or Bundle, else a Hugging Face id. A folder may hold many."""
+    if not isinstance(model, str | os.PathLike):
+        return [_from_object(model, options)]
+    text, is_name = os.fspath(model), isinstance(model, str)
+    path = Path(text).expanduser()
+    is_local = bool(text) and os.path.exists(path)  # noqa: PTH110  (it never raises)
+    entry = entry_named(text) if is_name else None
+    if (
+        entry
+        and entry.source
+        and not entry.architecture
+        and options.revision not in (None, entry.revision)
+    ):
         text, entry, is_local = entry.source, None, False
     elif entry is None and is_name and not is_local:
         entry = entry_for(text, options.revision)
-
-    if is_local and not entry and options.revision:
-        raise InputError(f"{text} is local, so it has no revisions.", "Leave out --revision.")
-
-    task, model_format, info = None, None, None
-    make: Callable[[str], Bundle]
-    wanted = given.get("task")
     if entry:
-        name, task, make = entry.name, entry.task, partial(checkpoints.from_entry, entry, wanted)
-    elif not is_local:
-        if not is_name or not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
-            raise _unknown(text)
-        name, make = text, partial(checkpoints.from_hub, text, options.revision, wanted)
-    elif path.suffix.lower() == ".zip" or path.name == INFO_FILE or (path / INFO_FILE).exists():
-        bundle = _local_bundle(path, options.trust_pickle)
-        info = bundle.info
-        name, task, model_format = info.name, info.task, info.format
-        make = lambda _: bundle  # noqa: E731
-    elif file := _onnx_file(path):
-        return Origin(file.stem, given.get("task"), lambda _: _imported(file, description), "onnx")
-    else:
-        name = path.resolve().name
-        make = partial(checkpoints.from_folder, path.absolute(), Source(name=name), wanted)
-    task = given.get("task", task)
-    return Origin(name, task, lambda f: _described(make(f), description), model_format, info)
+        return _from_entry(entry, options)
+    _refuse_zoo_options(text, options)
+    if is_local:
+        return _from_path(path, options)
+    if not is_name or not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
+        raise _unknown(text)
+    export = partial(checkpoints.from_hub, text, options.revision, _task(options))
+    return [_exportable(text, None, export, options)]
+
+
+def _task(options: ModelOptions) -> str | None:
+    return Description(task=options.task).identity().get("task")
+
+
+def _refuse_zoo_options(name: str, options: ModelOptions, allowed: str = "") -> None:
+    kinds = {"weights": "the zoo's networks", "features": "the zoo's estimators"}
+    for option, kind in kinds.items():
+        if option != allowed and getattr(options, option) is not None:
+            raise InputError(f"--{option} is for {kind}, not for {name}.", "Leave it out.")
 
 
 def _unknown(text: str) -> InputError:
@@ -130,52 +120,154 @@ def _unknown(text: str) -> InputError:
     )
 
 
-def _local_bundle(path: Path, trust_pickle: bool) -> Bundle:
-    if path.is_file() and path.name != INFO_FILE:
-        bundle = from_zip(path)
-    else:
-        bundle = open_bundle(path.parent if path.is_file() else path)
-    if bundle.info.format != "onnx" and not trust_pickle:
-        raise InputError(
-            f"{path} holds a {bundle.info.format} program, and loading one can run any code.",
-            "Add --trust-pickle if you trust where it came from.",
+def _untrusted(path: Path) -> InputError:
+    return InputError(
+        f"{path} is pickled, and loading it can run any code.",
+        "Add --trust-pickle if you trust where it came from.",
+    )
+
+
+def _exportable(
+    name: str, task: str | None, export: Callable[[str], Bundle], options: ModelOptions
+) -> Origin:
+    description = options.description()
+    description.identity()
+
+    def make(wanted: str) -> Bundle:
+        if wanted == "sklearn":
+            raise Unsupported(f"{name} is no scikit-learn estimator.", "Use another --backend.")
+        exported = wanted if wanted in ("torch", TORCHSCRIPT) else "onnx"
+        return converted(_described(export(exported), description), wanted)
+
+    return Origin(name, _task(options) or task, make)
+
+
+def _from_entry(entry: Entry, options: ModelOptions) -> list[Origin]:
+    _refuse_zoo_options(
+        entry.name, options, "features" if entry.estimator else "" if entry.path else "weights"
+    )
+    said = {
+        name: getattr(entry, name) for name in vars(Description()) if name != "task" or entry.path
+    }
+    for name in ("labels", "preprocess"):
+        if said[name] not in (None, _IMAGENET, *RECIPE_NAMES):
+            said[name] = entry.folder / said[name]
+    options = replace(options, **{k: v for k, v in said.items() if not getattr(options, k)})
+    if entry.path:
+        if not (path := entry.folder / Path(entry.path).expanduser()).exists():
+            raise InputError(
+                f"There is no file or folder {path}.", f"Mend `path` in {entry.name}.toml."
+            )
+        found = _from_path(path, options)
+        return found if found[1:] else [_renamed(found[0], entry)]
+    if entry.estimator:
+        features = estimators.DEFAULT_FEATURES if options.features is None else options.features
+        native = cache(
+            lambda: _described(estimators.fitted(entry, features), options.description())
         )
-    return bundle
+        return [
+            Origin(
+                entry.name,
+                entry.task,
+                lambda f: converted(native(), f),
+                "sklearn",
+                features=features,
+            )
+        ]
+    export = partial(checkpoints.from_entry, entry, _task(options), _weights(entry, options))
+    return [_exportable(entry.name, entry.task, export, options)]
 
 
-def _onnx_file(path: Path) -> Path | None:
-    """The ONNX model at `path`; None if that is a Hugging Face folder."""
-    if path.is_file() and path.suffix.lower() == ".onnx":
-        return path.absolute()
-    if path.is_dir():
-        found = sorted(path.glob("*.onnx"))
-        if (path / "config.json").is_file() and (not found or any(path.glob("*.safetensors"))):
-            return None
-        if len(found) == 1:
-            return found[0].absolute()
-    raise InputError(
-        f"{path} is not a model that toolkit can read.",
-        "Give one .onnx file, a Bundle (a folder or a .zip), or a Hugging Face model folder.",
-    )
+def _renamed(origin: Origin, entry: Entry) -> Origin:
+    def make(wanted: str) -> Bundle:
+        bundle = origin.bundle(wanted)
+        source = bundle.info.source.model_copy(update={"license": entry.license})
+        return Bundle(
+            bundle.path, bundle.info.model_copy(update={"name": entry.name, "source": source})
+        )
+
+    supplied = {name: _renamed(own, entry) for name, own in origin.supplied.items()}
+    return replace(origin, name=entry.name, make=make, supplied=supplied)
 
 
-def _imported(file: Path, description: Description) -> Bundle:
-    with making_models():
-        from toolkit.optimize.import_onnx import import_onnx
-        from toolkit.optimize.onnx_files import external_files
+def _weights(entry: Entry, options: ModelOptions) -> Path | None:
+    if options.weights is None:
+        if entry.source is None:
+            raise InputError(
+                f"{entry.name} has no weights of its own.",
+                "Give --weights a torchreid checkpoint of resnet50 or resnet50_fc512.",
+            )
+        return None
+    path = Path(options.weights).expanduser().absolute()
+    if not (path.is_file() if entry.architecture else path.is_dir()):
+        wanted = "a .safetensors or .pth file" if entry.architecture else "a Hugging Face folder"
+        raise InputError(f"--weights {options.weights} is not {wanted}.", "Check the path.")
+    if path.is_file() and path.suffix != ".safetensors" and not options.trust_pickle:
+        raise _untrusted(path)
+    return path
 
-    def make(folder: Path) -> Bundle:
-        title = f"Reading {file.name}"
-        bundle = run_job(title, BACKENDS["onnxruntime"], import_onnx, file, folder, description)
-        check_description(bundle)
-        return bundle
 
-    checksums = [file_digest(part) for part in (file, *external_files(file))]
-    return stored(
-        file.stem,
-        ["onnx", checkpoints.EXPORT_VERSION, file.name, checksums, description.identity()],
-        make,
-    )
+def _from_object(estimator: object, options: ModelOptions) -> Origin:
+    name = type(estimator).__name__
+    if not isinstance(estimator, Estimator) or isinstance(estimator, type):
+        raise InputError(
+            f"A {name} is not a model's name, its path, or a scikit-learn estimator.",
+            "Save it, and give the path.",
+        )
+    _refuse_zoo_options(name, options)
+    native = _described(estimators.from_object(estimator), options.description())
+    make = partial(estimators.object_in, estimator, native)
+    return Origin(name, native.info.task, make, "sklearn", estimator=estimator)
+
+
+def _from_path(path: Path, options: ModelOptions) -> list[Origin]:
+    if options.revision:
+        raise InputError(f"{path} is local, so it has no revisions.", "Leave out --revision.")
+    is_zip = path.suffix.lower() == ".zip" and path.is_file()
+    if holds_a_bundle(path) if is_zip else path.name == INFO_FILE or (path / INFO_FILE).exists():
+        bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)
+        if bundle.info.is_pickled and not options.trust_pickle:
+            raise _untrusted(path)
+        return [Origin.of(_described(bundle, options.description()))]
+    files = models_at(unpacked(path) if is_zip else path, path)
+    if len(files) == 1:
+        if files[0].is_pickled and not options.trust_pickle:
+            raise _untrusted(path if is_zip else files[0].path)
+        return [_from_files(files, options)]
+    if len({(file.variant, file.format) for file in files}) < len(files):
+        return [replace(_from_files([file], options), name=file.name) for file in files]
+    variants = sorted({file.variant for file in files}, key=lambda name: (name != "float", name))
+    name = path.resolve().stem
+    origins = {
+        v: replace(_from_files([f for f in files if f.variant == v], options), name=name)
+        for v in variants
+    }
+    return [replace(origins.pop(variants[0]), supplied=origins)]
+
+
+def _from_files(files: Sequence[ModelFile], options: ModelOptions) -> Origin:
+    """One model in one variant, in one format or several."""
+    first = min(files, key=lambda file: (file.kind != "checkpoint", file.kind != "onnx"))
+    description = options.description()
+    if first.kind == "checkpoint":
+        name = first.path.resolve().name
+        export = partial(checkpoints.from_folder, first.path, Source(name=name), _task(options))
+        return _exportable(name, None, export, options)
+
+    @cache
+    def native(file: ModelFile) -> Bundle:
+        if file.is_pickled and not options.trust_pickle:
+            raise _untrusted(file.path)
+        if file.kind == "sklearn":
+            return _described(imported_estimator(file.path, options.trust_pickle), description)
+        return imported(file, description, options.trust_pickle)
+
+    def make(wanted: str) -> Bundle:
+        return converted(native(next((f for f in files if f.format == wanted), first)), wanted)
+
+    # For a lone ONNX file, reading it tells.
+    variant = "float" if first.kind == "onnx" and not first.name else first.variant
+    return Origin(first.path.stem, description.identity().get("task"), make, first.format, variant)
 
 
 def _described(bundle: Bundle, description: Description) -> Bundle:

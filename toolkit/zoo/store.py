@@ -1,6 +1,7 @@
 """The store: Bundles under TOOLKIT_HOME, each keyed by the content that it was made from."""
 
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from toolkit import progress
-from toolkit.bundle import Accuracy, Bundle, open_bundle
+from toolkit.bundle import Accuracy, Bundle, open_bundle, write_info
 from toolkit.errors import InputError
 from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
 
@@ -33,6 +34,20 @@ def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle
             spare.mkdir()
             info = make(spare).info
     return Bundle(folder, info)
+
+
+def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:
+    """For what no recipe identifies: it is made every time, and kept once."""
+    home().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home()) as scratch:
+        made = make(Path(scratch))
+
+        def keep(folder: Path) -> Bundle:
+            made.copy_files(folder)
+            write_info(folder, made.info)
+            return made.at(folder)
+
+        return stored(label, ["content", made.checksum], keep)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from toolkit import progress
 from toolkit.builds.catalog import int8_kernels
 from toolkit.bundle import Bundle, variant_named
 from toolkit.data import Columns
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, Unsupported, suggest
 from toolkit.hardware import Machine, detect
 from toolkit.zoo import making
 from toolkit.zoo.store import making_models
@@ -75,6 +75,10 @@ class VariantOptions:
 def obstacle(bundle: Bundle, variant: str, options: VariantOptions) -> InputError | None:
     """What is known, without trying, to stand between a float Bundle and `variant`."""
     info, machine, recipe = bundle.info, options.machine, options.recipe
+    if info.table:
+        return Unsupported(
+            f"An estimator has no {variant} variant: it is kept exact.", "Use --variant float."
+        )
     if variant == "bf16":
         return (
             None
@@ -85,7 +89,7 @@ def obstacle(bundle: Bundle, variant: str, options: VariantOptions) -> InputErro
             )
         )
     if info.format != "onnx":
-        return InputError(
+        return Unsupported(
             f"The {info.format} format has no {variant} variant.", "Use the onnx format."
         )
     if variant == "pruned-int8" and recipe == "plain":

@@ -1,0 +1,233 @@
+"""A fitted scikit-learn estimator: loading it, what it takes, and what it gives."""
+
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit import progress
+from toolkit.backends import Tensors
+from toolkit.bundle import TableRecipe
+from toolkit.errors import InputError
+
+# These predict the class with the highest probability, so one call gives both outputs.
+_PREDICT_THE_LIKELIEST = (
+    *("Forest", "Tree", "KNeighbors", "Logistic", "Boost", "NB", "MLP", "Discriminant"),
+    "Calibrated",
+)
+_PLAIN_TYPES = ("numpy.dtype", "builtins.slice", "builtins.object")
+_NO_MODEL_PARTS = ("sklearn.datasets", "sklearn.externals", "sklearn.utils._testing")
+
+
+def load_estimator(path: Path, *, trusted: bool = False) -> Any:
+    from sklearn.exceptions import InconsistentVersionWarning
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InconsistentVersionWarning)
+        if path.suffix.lower() == ".skops":
+            import skops.io
+
+            if (foreign := foreign_types(path)) and not trusted:
+                raise InputError(
+                    f"{path} names {', '.join(foreign[:3])}, which could run any code.",
+                    "Add --trust-pickle if you trust where it came from.",
+                )
+            estimator = skops.io.load(path, trusted=skops.io.get_untrusted_types(file=path))
+        else:
+            import joblib
+
+            estimator = _unpickled(joblib.load, path)
+    old: Any = next((w.message for w in caught if w.category is InconsistentVersionWarning), None)
+    if old:
+        progress.warn(
+            f"The estimator was saved by scikit-learn {old.original_sklearn_version}, and is read "
+            f"by {old.current_sklearn_version}. To use your own, install toolkit's extra [sklearn]."
+        )
+    return estimator
+
+
+def _unpickled(load: Callable[[Path], Any], path: Path) -> Any:
+    try:
+        return load(path)
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise InputError(
+            f"{path.name} needs code that is not here: {error}.",
+            "Install toolkit's extra [sklearn] beside that code, and put its module on PYTHONPATH; "
+            "or pass the estimator itself to toolkit's Python functions.",
+        ) from error
+
+
+def foreign_types(path: Path) -> list[str]:
+    """What a .skops file names beyond skops' safe list and scikit-learn's own classes."""
+    import skops.io
+
+    def is_own(name: str) -> bool:
+        if not name.startswith("sklearn.") or name.startswith(_NO_MODEL_PARTS):
+            return name in _PLAIN_TYPES
+        found = pkgutil.resolve_name(name)
+        return isinstance(found, type) and found.__module__.startswith("sklearn.")
+
+    return [name for name in skops.io.get_untrusted_types(file=path) if not is_own(name)]
+
+
+def unwrapped(estimator: Any) -> Any:
+    """A search stands for its best estimator."""
+    while hasattr(estimator, "best_estimator_") or type(estimator).__name__ == "FrozenEstimator":
+        estimator = getattr(estimator, "best_estimator_", None) or estimator.estimator
+    return estimator
+
+
+def last_step(estimator: Any) -> Any:
+    while hasattr(estimator := unwrapped(estimator), "steps"):
+        estimator = estimator.steps[-1][1]
+    return estimator
+
+
+def first_readers(estimator: Any, columns: list[int]) -> Iterator[tuple[Any, list[int]]]:
+    """Each step that sees some of the table's own columns, with their positions."""
+    estimator = unwrapped(estimator)
+    if hasattr(estimator, "steps"):
+        for _, step in estimator.steps:
+            yield from first_readers(step, columns)
+            if not (step is None or step == "passthrough" or hasattr(step, "statistics_")):
+                return
+    elif hasattr(estimator, "transformers_"):
+        for name, step, _ in estimator.transformers_:
+            own = [columns[at] for at in estimator._transformer_to_input_indices[name]]
+            yield from first_readers(step, own) if own else ()
+    elif hasattr(estimator, "transformer_list"):
+        for _, step in estimator.transformer_list:
+            yield from first_readers(step, columns)
+    else:
+        yield estimator, columns
+
+
+def known_texts(step: Any, at: int) -> list[str]:
+    """The words that a step expects in its column `at`; none if that holds numbers."""
+    if hasattr(step, "vocabulary_"):
+        return sorted(step.vocabulary_)
+    known = step.categories_[at] if hasattr(step, "categories_") else ()
+    known = step.statistics_[at : at + 1] if hasattr(step, "statistics_") else known
+    return [str(value) for value in known if isinstance(value, str)]
+
+
+def recipe_of(estimator: Any) -> TableRecipe:
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    kind = type(estimator).__name__
+    if not hasattr(estimator, "get_params") or not (
+        hasattr(estimator, "predict") or hasattr(estimator, "transform")
+    ):
+        raise InputError(
+            f"A {kind} is not a scikit-learn estimator that can predict or transform.",
+            "Give a fitted estimator or Pipeline.",
+        )
+    try:
+        check_is_fitted(estimator)
+    except NotFittedError:
+        raise InputError(f"The {kind} is not fitted.", "Call its fit method first.") from None
+    width = getattr(estimator, "n_features_in_", 1 if takes_bare_texts(estimator) else None)
+    if width is None:
+        raise InputError(
+            f"The {kind} does not say how many columns it takes.",
+            "Have its first step set n_features_in_ when it is fitted.",
+        )
+    readers = list(first_readers(estimator, list(range(width))))
+    texts = {c for step, own in readers for at, c in enumerate(own) if known_texts(step, at)}
+    # A column that no step reads may hold anything, as an id or a name does.
+    unread = {c for step, own in readers if step == "drop" for c in own}
+    unread -= {c for step, own in readers if step != "drop" for c in own}
+    names = getattr(estimator, "feature_names_in_", None)
+    return TableRecipe(
+        width=width,
+        names=None if names is None else tuple(map(str, names)),
+        text_columns=tuple(sorted(texts)),
+        unread_columns=tuple(sorted(unread)),
+        classes=tuple(as_labels(classes_of(estimator)).tolist()),
+    )
+
+
+def takes_bare_texts(estimator: Any) -> bool:
+    """Whether it takes a list of texts, not a table."""
+    if hasattr(estimator, "n_features_in_"):
+        return False
+    return hasattr(next(first_readers(estimator, [0]))[0], "vocabulary_")
+
+
+def classes_of(estimator: Any) -> NDArray[Any]:
+    """What it can predict, if that is one of a few labels."""
+    last = last_step(estimator)
+    kind = last.__sklearn_tags__().estimator_type if hasattr(last, "__sklearn_tags__") else None
+    if not hasattr(last, "predict"):
+        return np.zeros(0, int)
+    if kind == "outlier_detector":
+        return np.array([-1, 1])
+    if hasattr(last, "classes_"):
+        return last.classes_ if isinstance(last.classes_, np.ndarray) else np.zeros(0, int)
+    return np.arange(len(getattr(last, "cluster_centers_", getattr(last, "means_", ()))))
+
+
+def as_labels(values: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers if they all are, and otherwise texts."""
+    if values.dtype.kind in "biu" or (values.dtype.kind == "f" and not (values % 1).any()):
+        return values.astype(np.int64, copy=False)
+    return values.astype(str, copy=False)
+
+
+def dense(values: Any) -> NDArray[Any]:
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+
+
+def outputs_of(estimator: Any) -> Callable[[Any], dict[str, NDArray[Any]]]:
+    """`label` and any `probabilities` for a classifier; `values` for anything else."""
+    classes = as_labels(classes_of(estimator))
+
+    def values(data: Any) -> dict[str, NDArray[Any]]:
+        found = dense(call(data))
+        return {"values": found.astype(np.float64, copy=False).reshape(len(found), -1)}
+
+    def label(data: Any) -> dict[str, NDArray[Any]]:
+        return {"label": np.asarray(estimator.predict(data)).astype(classes.dtype)}
+
+    def with_chances(data: Any) -> dict[str, NDArray[Any]]:
+        chances = estimator.predict_proba(data).astype(np.float64, copy=False)
+        best = {"label": classes[chances.argmax(1)]} if is_likeliest else label(data)
+        return {**best, "probabilities": chances}
+
+    call = getattr(estimator, "predict", None) or estimator.transform
+    kind = type(last_step(estimator))
+    is_likeliest = kind.__module__.startswith("sklearn.") and any(
+        word in kind.__name__ for word in _PREDICT_THE_LIKELIEST
+    )
+    if not len(classes):
+        return values
+    return with_chances if hasattr(estimator, "predict_proba") else label
+
+
+def as_table(recipe: TableRecipe, inputs: Tensors, estimator: Any) -> Any:
+    """The inputs in the form that the estimator was fitted on. An empty text is a missing one."""
+    if not (recipe.text_columns or recipe.unread_columns):
+        table = inputs["X"]
+    elif takes_bare_texts(estimator):
+        return inputs["texts"][:, 0].tolist()
+    else:
+        table = np.zeros((len(next(iter(inputs.values()))), recipe.width), object)
+        if recipe.number_columns:
+            table[:, recipe.number_columns] = inputs["X"]
+        if recipe.text_columns:
+            texts = inputs["texts"].astype(object)
+            texts[texts == ""] = np.nan
+            table[:, recipe.text_columns] = texts
+    if recipe.names is None:
+        return table
+    import pandas
+
+    frame = pandas.DataFrame(table, columns=recipe.names, copy=False)
+    if table.dtype != object:
+        return frame
+    return frame.astype({recipe.names[at]: np.float64 for at in recipe.number_columns})

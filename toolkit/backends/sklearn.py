@@ -1,0 +1,50 @@
+"""scikit-learn itself, taking and giving the same tensors as the converted estimator."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.backends import Settings, Tensors
+from toolkit.backends.estimators import as_table, load_estimator, outputs_of, recipe_of
+
+
+class EstimatorSession:
+    def __init__(self, estimator: Any) -> None:
+        self.estimator, self.recipe = estimator, recipe_of(estimator)
+        self._outputs = outputs_of(estimator)
+
+    def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
+        return self._outputs(as_table(self.recipe, inputs, self.estimator))
+
+
+def open_session(model: Path, settings: Settings) -> EstimatorSession:
+    estimator = load_estimator(model)
+    # n_jobs=-1 would follow the host's cores, whatever this process is allowed.
+    jobs = {
+        name: settings.threads
+        for name, value in estimator.get_params().items()
+        if name.rpartition("__")[2] == "n_jobs" and value and not 0 < value <= settings.threads
+    }
+    return EstimatorSession(estimator.set_params(**jobs))
+
+
+def operator_seconds(
+    model: Path, settings: Settings, inputs: Tensors, calls: int
+) -> dict[str, float]:
+    """By the steps of a Pipeline."""
+    session = open_session(model, settings)
+    steps = getattr(session.estimator, "steps", [("estimator", session.estimator)])
+    data, seconds = as_table(session.recipe, inputs, session.estimator), {}
+    for name, step in steps:
+        if step is None or isinstance(step, str):
+            continue
+        call, times = outputs_of(step) if step is steps[-1][1] else step.transform, []
+        for _ in range(calls):
+            began = perf_counter()
+            result = call(data)
+            times.append(perf_counter() - began)
+        data, seconds[f"{name} ({type(step).__name__})"] = result, float(np.mean(times))
+    return seconds

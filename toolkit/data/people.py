@@ -1,0 +1,51 @@
+"""Photos of people, in Market-1501's layout: queries, and a gallery to find them in."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.data.examples import Examples
+from toolkit.data.photos import read_photos
+from toolkit.errors import InputError
+
+# A detection that is too poor to count either way. Person 0 is nobody: it counts as wrong.
+JUNK = -1
+
+_QUERIES, _GALLERY = "query", "bounding_box_test"
+_NAME = re.compile(r"(-1|\d{1,9})_c(\d{1,9})")
+_LAYOUT = (
+    f"Give a folder that holds {_QUERIES}/ and {_GALLERY}/, with photos named as in "
+    "0002_c1s1_000451_03.jpg: the person, and then the camera."
+)
+
+
+def person_and_camera(photo: str) -> tuple[int, int]:
+    found = _NAME.match(Path(photo).name)
+    if found is None:
+        raise InputError(f"The name of {photo} has no person and camera.", _LAYOUT)
+    return int(found[1]), int(found[2])
+
+
+def read_people(path: Path) -> Examples:
+    """Any other photos come without labels, which will do for calibration."""
+    root = next(
+        (p for p in (path, path / "Market-1501-v15.09.15") if (p / _QUERIES).is_dir()), None
+    )
+    if root is None or not (root / _GALLERY).is_dir():
+        why = (f"{path} has no {_QUERIES} and {_GALLERY} folders.", _LAYOUT)
+        return Examples(path, read_photos(path).inputs, why_unlabelled=why)
+    gallery = [p for p in read_photos(root / _GALLERY).inputs if person_and_camera(p)[0] != JUNK]
+    cameras: dict[int, set[int]] = {}
+    for person, camera in map(person_and_camera, gallery):
+        cameras.setdefault(person, set()).add(camera)
+    # The protocol leaves out a query whose person no other camera has seen.
+    queries = {
+        photo: person
+        for photo in read_photos(root / _QUERIES).inputs
+        for person, camera in [person_and_camera(photo)]
+        if person > 0 and cameras.get(person, set()) - {camera}
+    }
+    if not queries:
+        raise InputError(f"No query of {path} is in its gallery from another camera.", _LAYOUT)
+    found = Examples(path, tuple(queries), labels=tuple(map(str, queries.values())))
+    return replace(found, gallery=tuple(gallery))

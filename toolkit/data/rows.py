@@ -1,0 +1,131 @@
+"""A table's rows, for a model that takes columns of numbers and words."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.data.columns import Columns
+from toolkit.data.examples import Examples, Feed, with_labels
+from toolkit.data.in_memory import tables_in
+from toolkit.data.tables import CHUNK_ROWS, LABEL_NAMES, Table, in_chunks, name_key, named_column
+from toolkit.data.text_files import excerpt
+from toolkit.data.texts import open_tables
+from toolkit.errors import InputError
+
+_MEMORY = Path("The input")
+_MISSING = ("", "na", "n/a", "nan", "null", "none", "?")
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_USUAL_LABELS = {name_key(name) for rank in LABEL_NAMES[:2] for name in (*rank, "y")}
+
+
+def read_rows(path: Path, columns: Columns) -> Examples:
+    """Only a column that was named is taken for the labels: any other may be a feature."""
+    first, *_ = chunks = list(_chunks(open_tables(path, columns)()))
+    rows = replace(
+        first,
+        inputs=tuple(row for chunk in chunks for row in chunk.inputs),
+        lines=tuple(line for chunk in chunks for line in chunk.lines or ()),
+    )
+    return labelled_by(rows, position_of(rows, columns.label)) if columns.label else rows
+
+
+def feed_rows(source: Any) -> Feed:
+    """From a file, a DataFrame, an array, or lists or dicts in a list."""
+    if isinstance(source, str | os.PathLike):
+        read = open_tables(Path(source), Columns())
+        return Feed(_chunks(read()), sum(map(len, _chunks(read()))))
+    is_table = hasattr(source, "iloc") or hasattr(source, "column_names")
+    if not is_table and not isinstance(source, Mapping):
+        source = source.tolist() if hasattr(source, "tolist") else list(source)
+    if is_table or isinstance(source, Mapping) or all(isinstance(r, Mapping) for r in source):
+        tables, count = tables_in(source, CHUNK_ROWS)
+        return Feed(map(_rows_of, tables), count)
+    rows = (
+        tuple(row) if isinstance(row, Sequence) and not isinstance(row, str) else (row,)
+        for row in source
+    )
+    numbered = (zip(*chunk, strict=True) for chunk in in_chunks(enumerate(rows)))
+    return Feed((Examples(_MEMORY, own, lines=lines) for lines, own in numbered), len(source))
+
+
+def _chunks(tables: Iterable[Table]) -> Iterator[Examples]:
+    for index, table in enumerate(tables):
+        rows = _rows_of(table)
+        counted = tuple(map(str, range(len(table.names))))
+        # With no header, the first line is a row too, and the columns go by their positions.
+        if table.names != counted and all(_number(name) is not None for name in table.names):
+            rows = replace(rows, names=counted)
+            if not index:
+                lines = (table.lines[0] - 1, *table.lines)
+                rows = replace(rows, inputs=(table.names, *rows.inputs), lines=lines)
+        yield rows
+
+
+def _rows_of(table: Table) -> Examples:
+    cells = zip(*map(table.column, range(len(table.names))), strict=True)
+    return Examples(table.source, tuple(cells), names=table.names, lines=tuple(table.lines))
+
+
+def position_of(rows: Examples, name: str, option: str = "--label-column") -> int:
+    return named_column(Table(rows.source, rows.names or (), lambda _: (), ()), name, option)
+
+
+def usual_label(rows: Examples, features: Sequence[str]) -> int | None:
+    names = enumerate(rows.names or ())
+    return next((at for at, n in names if name_key(n) in _USUAL_LABELS and n not in features), None)
+
+
+def labelled_by(rows: Examples, at: int) -> Examples:
+    """That column becomes the labels."""
+    names, cells = rows.names or (), [row[at] for row in rows.inputs]
+    rest = replace(
+        rows,
+        inputs=tuple((*row[:at], *row[at + 1 :]) for row in rows.inputs),
+        names=(*names[:at], *names[at + 1 :]),
+    )
+    return with_labels(
+        rest, ["" if c is None else str(c).strip() for c in cells], rows.lines or (), "line"
+    )
+
+
+def numbers_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.float64]:
+    """A missing one is NaN."""
+    cells = [[row[at] for at in positions] for row in rows.inputs]
+    try:
+        return np.array(cells, np.float64).reshape(len(rows), len(positions))
+    except (ValueError, TypeError, OverflowError):
+        found = [list(map(_number, row)) for row in cells]
+    for index, row in enumerate(found):
+        if None in row:
+            at = positions[row.index(None)]
+            raise InputError(
+                f"{place_of(rows, index)}, has {excerpt(str(rows.inputs[index][at]))} in the "
+                f"column {rows.names[at] if rows.names else at!r}, which is not a number.",
+                "Put a number there, with a point for decimals, or leave it empty.",
+            )
+    return np.array(found, np.float64)
+
+
+def texts_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.str_]:
+    """A missing one is empty."""
+    cells = ([row[at] for at in positions] for row in rows.inputs)
+    return np.array([["" if c is None or c != c else str(c) for c in row] for row in cells], str)
+
+
+def place_of(rows: Examples, index: int) -> str:
+    unit = "row" if rows.source == _MEMORY else "line"
+    return f"{rows.source}, {unit} {rows.lines[index] if rows.lines else index}"
+
+
+def _number(cell: Any) -> float | None:
+    word = "" if cell is None else str(cell).strip().casefold()
+    try:
+        return math.nan if word in _MISSING else float(_TRUTHS.get(word, word))
+    except ValueError:
+        return None

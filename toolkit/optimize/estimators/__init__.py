@@ -1,0 +1,1 @@
+"""scikit-learn estimators -> Bundles and ONNX. This runs in the sklearn build."""

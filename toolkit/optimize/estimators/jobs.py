@@ -1,0 +1,185 @@
+"""The jobs: an estimator's Bundle, its ONNX form, and the step at which the two part."""
+
+import io
+import pickle
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import JsonValue
+
+from toolkit.backends import Settings
+from toolkit.backends.estimators import foreign_types, load_estimator
+from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.reference import read_cases, record_cases, write_cases
+from toolkit.backends.sklearn import EstimatorSession
+from toolkit.bundle import (
+    MODEL_FILES,
+    TEXT,
+    Bundle,
+    BundleInfo,
+    Source,
+    TensorSpec,
+    seal,
+    write_labels,
+)
+from toolkit.data import Examples
+from toolkit.errors import InputError, suggest
+from toolkit.optimize.importing import specs_found, unconvertible
+from toolkit.tasks import task_of
+from toolkit.tasks.tabular import TabularClassification, TabularRegression, alike
+
+_LIBRARIES = (
+    "sklearn",
+    "numpy",
+    "scipy",
+    "pandas",
+    "builtins",
+    "collections",
+    "functools",
+    "copyreg",
+)
+
+
+def import_estimator(path: Path, folder: Path, source: Source, trusted: bool) -> Bundle:
+    with blaming_the_model(f"load {path}"):
+        estimator = load_estimator(path, trusted=trusted)
+        is_skops = path.suffix.lower() == ".skops"
+        model = folder / (
+            "model.skops" if is_skops and not foreign_types(path) else MODEL_FILES["sklearn"]
+        )
+        if is_skops and model.suffix != ".skops":
+            model.write_bytes(pickled(estimator))
+        else:
+            shutil.copyfile(path, model)
+        return bundle_of(estimator, model, Path(source.name).stem, source)
+
+
+def fit_estimator(
+    folder: Path,
+    name: str,
+    source: Source,
+    kind: str,
+    parameters: Mapping[str, JsonValue],
+    shape: tuple[int, int],
+) -> Bundle:
+    """On seeded rows of this shape: a linear target with a bend and some noise, or its thirds."""
+    import skops.io
+    from sklearn.base import is_classifier
+    from sklearn.utils import all_estimators
+
+    kinds = dict(all_estimators())
+    if kind not in kinds:
+        raise InputError(f"scikit-learn has no {kind}.", suggest(kind, kinds))
+    random = np.random.default_rng(0)
+    rows = random.standard_normal(shape)
+    target = rows @ (1 / np.arange(1, shape[1] + 1)) + 0.3 * rows[:, 0] * rows[:, -1]
+    target += 0.1 * random.standard_normal(len(rows))
+    with blaming_the_model(f"fit {name}"):
+        estimator = kinds[kind](**parameters)
+        classes = np.digitize(target, np.quantile(target, [1 / 3, 2 / 3]))
+        estimator.fit(rows, classes if is_classifier(estimator) else target)
+        skops.io.dump(estimator, model := folder / "model.skops")
+        return bundle_of(estimator, model, name, source)
+
+
+def pickled(estimator: Any) -> bytes:
+    """Lambdas, and classes that a script or a notebook defines, go along by value."""
+    try:
+        import cloudpickle
+    except ImportError:
+        from joblib.externals import cloudpickle
+    return bytes(cloudpickle.dumps(estimator))
+
+
+def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
+    from toolkit.backends.estimators import classes_of
+    from toolkit.optimize.estimators.samples import made_up_rows
+
+    session, folder = EstimatorSession(estimator), model.parent
+    recipe = session.recipe.model_copy(update={"has_own_code": _has_own_code(estimator)})
+    rows = made_up_rows(estimator, recipe, session.infer)
+    cases = record_cases(session, [{key: own[:1] for key, own in rows.items()}, rows])
+    write_cases(folder, cases)
+    if recipe.classes:
+        write_labels(folder, tuple(map(str, classes_of(estimator).tolist())))
+    inputs = (
+        TensorSpec(
+            name=key,
+            dtype=TEXT if key == "texts" else own.dtype.name,
+            shape=("batch", own.shape[1]),
+        )
+        for key, own in rows.items()
+    )
+    info = BundleInfo(
+        name=name,
+        variant="float",
+        format="sklearn",
+        model_file=model.name,
+        source=source,
+        task=(TabularClassification if recipe.classes else TabularRegression).name,
+        inputs=tuple(inputs),
+        outputs=specs_found(cases),
+        table=recipe,
+    )
+    return seal(folder, info)
+
+
+def _has_own_code(estimator: Any) -> bool:
+    modules = set()
+
+    class Watcher(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if not isinstance(part, type) and not hasattr(part, "__code__"):
+                return NotImplemented
+            module = str(part.__module__).partition(".")[0]
+            modules.add(module)
+            return NotImplemented if module in _LIBRARIES else (str, ())
+
+    try:
+        Watcher(io.BytesIO()).dump(estimator)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return True
+    return not modules <= set(_LIBRARIES)
+
+
+def convert_estimator(native: Bundle, folder: Path) -> Bundle:
+    with blaming_the_model(f"load {native.info.name}"):
+        estimator = load_estimator(native.model_path)
+    return onnx_bundle_of(estimator, native, folder)
+
+
+def onnx_bundle_of(estimator: Any, native: Bundle, folder: Path) -> Bundle:
+    from toolkit.backends.onnxruntime import open_session
+    from toolkit.optimize.estimators.pipelines import converted
+
+    info, wanted = native.info, read_cases(native.path)
+    assert info.table
+    draft = native.converted(folder, "onnx")
+    with blaming_the_model(f"convert {info.name}"):
+        draft.model_path.write_bytes(
+            converted(estimator, info.table, wanted[-1].inputs).SerializeToString()
+        )
+        cases = record_cases(
+            open_session(draft.model_path, Settings(1)), (c.inputs for c in wanted)
+        )
+    share = min(alike(cases[-1].outputs[k], v, 1e-3).mean() for k, v in wanted[-1].outputs.items())
+    if share < 0.9:
+        raise unconvertible(info, f"it would answer otherwise on {1 - share:.0%} of made-up rows")
+    write_cases(folder, cases)
+    return seal(folder, draft.info)
+
+
+def find_fault(native: Bundle, rows: Examples) -> str | None:
+    """The step whose converted form answers otherwise on these rows."""
+    return fault_in(load_estimator(native.model_path), native, rows)
+
+
+def fault_in(estimator: Any, native: Bundle, rows: Examples) -> str | None:
+    from toolkit.optimize.estimators.pipelines import step_at_fault
+
+    assert native.info.table
+    sample = read_cases(native.path)[-1].inputs
+    return step_at_fault(estimator, native.info.table, sample, task_of(native).together(rows))

@@ -1,0 +1,149 @@
+"""A whole estimator -> ONNX, a step at a time, with sample rows running beside the graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from toolkit.backends import Tensors
+from toolkit.backends.estimators import as_table, dense, outputs_of, unwrapped
+from toolkit.bundle import TableRecipe
+from toolkit.optimize.estimators.drafts import Draft
+from toolkit.optimize.estimators.steps import Step, step_graph
+
+_NUMBERS, _TEXTS = "X", "texts"
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """Some columns: in the graph, and as scikit-learn has them."""
+
+    # For each column, the tensor that holds it; None if nothing reads it.
+    kinds: Sequence[str | None]
+    tensors: dict[str, str]
+    data: Any
+
+
+class _Walk:
+    def __init__(self, inputs: Tensors, graph_of: Callable[[Step], onnx.ModelProto]) -> None:
+        self.draft, self._graph_of = Draft(inputs), graph_of
+
+    def through(self, name: str, estimator: Any, flow: _Flow, is_last: bool = False) -> _Flow:
+        """Past the last step, `tensors` has the outputs."""
+        own = unwrapped(estimator)
+        is_copy = type(own).__name__ == "FunctionTransformer" and own.func is None
+        if own is None or own == "passthrough" or is_copy:
+            found = flow
+        elif hasattr(own, "steps"):
+            for at, (key, step) in enumerate(own.steps, 1):
+                flow = self.through(_inner(name, key), step, flow, is_last and at == len(own.steps))
+            return flow
+        elif hasattr(own, "transformers_"):
+            found = self._side_by_side(name, own, flow, self._columns(own, flow))
+        elif hasattr(own, "transformer_list"):
+            found = self._side_by_side(
+                name, own, flow, [(k, s, flow) for k, s in own.transformer_list]
+            )
+        else:
+            return self._step(
+                Step(name, own, flow.data, [k == _TEXTS for k in flow.kinds], is_last), flow
+            )
+        if not is_last:
+            return found
+        return replace(
+            found, tensors={"values": self.draft.cast(found.tensors[_NUMBERS], np.float64)}
+        )
+
+    def _step(self, step: Step, flow: _Flow) -> _Flow:
+        fed = dict(flow.tensors)
+        found = self.draft.include(self._graph_of(step), fed)
+        if step.is_last:
+            return replace(flow, tensors=found)
+        tensors = {_NUMBERS if name == "values" else _TEXTS: own for name, own in found.items()}
+        kinds = flow.kinds if step.keeps_texts else [_NUMBERS] * step.outputs["values"].shape[1]
+        return _Flow(kinds, tensors, step.transformed)
+
+    def _columns(self, own: Any, flow: _Flow) -> list[tuple[str, Any, _Flow]]:
+        from sklearn.utils import _safe_indexing
+
+        branches = []
+        for key, step, chosen in own.transformers_:
+            places = own._transformer_to_input_indices[key]
+            if step == "drop" or not len(places):
+                continue
+            tensors = {
+                kind: self.draft.picked(tensor, inner)
+                for kind, tensor in flow.tensors.items()
+                if (
+                    inner := [
+                        flow.kinds[:at].count(kind) for at in places if flow.kinds[at] == kind
+                    ]
+                )
+            }
+            data = _safe_indexing(flow.data, chosen, axis=1)
+            branches.append((key, step, _Flow([flow.kinds[at] for at in places], tensors, data)))
+        return branches
+
+    def _side_by_side(
+        self, name: str, own: Any, flow: _Flow, branches: Sequence[tuple[str, Any, _Flow]]
+    ) -> _Flow:
+        draft, data = self.draft, own.transform(flow.data)
+        dtype = np.float32 if dense(data).dtype == np.float32 else np.float64
+        kinds: list[str | None] = []
+        parts: dict[str, list[str]] = {}
+        for key, step, given in (branch for branch in branches if branch[1] != "drop"):
+            found = self.through(_inner(name, key), step, given)
+            kinds += found.kinds
+            for kind, tensor in found.tensors.items():
+                tensor = draft.cast(tensor, dtype) if kind == _NUMBERS else tensor
+                if (weight := (own.transformer_weights or {}).get(key)) is not None:
+                    tensor = draft.add("Mul", tensor, draft.constant(weight, dtype))
+                parts.setdefault(kind, []).append(tensor)
+        return _Flow(kinds, {kind: draft.joined(own) for kind, own in parts.items()}, data)
+
+
+def _inner(name: str, key: str) -> str:
+    """As scikit-learn names a nested step's parameters."""
+    return f"{name}__{key}" if name else key
+
+
+def _walked(
+    estimator: Any,
+    recipe: TableRecipe,
+    inputs: Tensors,
+    graph_of: Callable[[Step], onnx.ModelProto],
+) -> onnx.ModelProto:
+    kinds: dict[int, str] = dict.fromkeys(recipe.number_columns, _NUMBERS)
+    kinds |= dict.fromkeys(recipe.text_columns, _TEXTS)
+    data, walk = as_table(recipe, inputs, estimator), _Walk(inputs, graph_of)
+    flow = _Flow(list(map(kinds.get, range(recipe.width))), {name: name for name in inputs}, data)
+    return walk.draft.finished(
+        walk.through("", estimator, flow, True).tensors, outputs_of(estimator)(data)
+    )
+
+
+def converted(estimator: Any, recipe: TableRecipe, sample: Tensors) -> onnx.ModelProto:
+    return _walked(estimator, recipe, sample, step_graph)
+
+
+def step_at_fault(
+    estimator: Any, recipe: TableRecipe, sample: Tensors, rows: Tensors
+) -> str | None:
+    """Which step's converted form answers otherwise on `rows`, each fed by scikit-learn's own."""
+    graphs: dict[str, onnx.ModelProto] = {}
+    seen: list[Step] = []
+    _walked(estimator, recipe, sample, lambda step: graphs.setdefault(step.name, step_graph(step)))
+
+    def watched(step: Step) -> onnx.ModelProto:
+        seen.append(step)
+        return graphs[step.name]
+
+    _walked(estimator, recipe, rows, watched)
+    # A gross difference counts before a last bit, though that too can tip a later comparison.
+    for near in (1e-3, 1e-6, 0):
+        for step in seen:
+            if step.share_alike(graphs[step.name], near) < 1:
+                return str(step)
+    return None

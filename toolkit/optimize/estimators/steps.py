@@ -1,0 +1,193 @@
+"""One step of an estimator -> an ONNX graph that is shown to answer as the step does."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from toolkit.backends import Settings, Tensors
+from toolkit.backends.estimators import dense, outputs_of
+from toolkit.backends.onnxruntime import open_session
+from toolkit.errors import Unsupported, explain, first_words
+from toolkit.optimize.estimators.categories import ENCODERS, encoder_graph, imputer_graph
+from toolkit.optimize.estimators.drafts import OPSETS, Draft
+from toolkit.optimize.estimators.neighbours import neighbours_graph
+from toolkit.optimize.estimators.trees import rounds_its_rows, tree_graph
+from toolkit.tasks.tabular import alike
+
+# Made-up rows may fall on ties, as between neighbours, which either side may break its own way.
+_ALIKE_SHARE, _NEAR = 0.9, 1e-3
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that is not made of others, with the rows that reach it."""
+
+    name: str
+    estimator: Any
+    data: Any
+    is_text: Sequence[bool]
+    is_last: bool
+
+    def __str__(self) -> str:
+        kind = type(self.estimator).__name__
+        return f"{self.name} ({kind})" if self.name else kind
+
+    @cached_property
+    def inputs(self) -> Tensors:
+        cells = np.array(self.data, object) if any(self.is_text) else dense(self.data)
+        cells, tensors = cells.reshape(len(cells), -1), {}
+        if not all(self.is_text):
+            dtype = np.float32 if cells.dtype == np.float32 else np.float64
+            tensors["X"] = np.ascontiguousarray(cells[:, ~np.array(self.is_text)], dtype)
+        if any(self.is_text):
+            words = cells[:, np.array(self.is_text)]
+            tensors["texts"] = np.array(
+                [[w if isinstance(w, str) else "" for w in r] for r in words]
+            )
+        return tensors
+
+    @cached_property
+    def transformed(self) -> Any:
+        return self.estimator.transform(self.data)
+
+    @cached_property
+    def outputs(self) -> Tensors:
+        if self.is_last:
+            return outputs_of(self.estimator)(self.data)
+        if self.keeps_texts:
+            own = Step("", None, self.transformed, self.is_text, False).inputs
+            return {"values" if name == "X" else "words": value for name, value in own.items()}
+        found = dense(self.transformed)
+        dtype = np.float32 if found.dtype == np.float32 else np.float64
+        return {"values": found.astype(dtype).reshape(len(found), -1)}
+
+    @property
+    def keeps_texts(self) -> bool:
+        return any(self.is_text) and hasattr(self.estimator, "statistics_")
+
+    def share_alike(self, model: onnx.ModelProto, near: float) -> float:
+        found = open_session(model.SerializeToString(), Settings(1)).infer(self.inputs)
+        rows = [alike(found[name], wanted, near) for name, wanted in self.outputs.items()]
+        return float(np.logical_and.reduce(rows).mean())
+
+
+def step_graph(step: Step) -> onnx.ModelProto:
+    causes: list[str] = []
+    for way in _ways(step):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if (raw := way()) is None:
+                    continue
+            model = _fitted_to(step, raw)
+            if (share := step.share_alike(model, _NEAR)) >= _ALIKE_SHARE:
+                return model
+            causes.insert(0, f"its converted form differs on {1 - share:.0%} of made-up rows")
+        except Exception as error:
+            if known := explain(error):
+                raise known from error
+            is_unknown = type(error).__name__ in ("MissingShapeCalculator", "MissingConverter")
+            causes.append(
+                "no converter is registered for it" if is_unknown else first_words(error)[:200]
+            )
+    raise Unsupported(
+        f"The step {step} cannot be converted to ONNX: {causes[0].rstrip('.')}.",
+        "Register a converter with skl2onnx.update_registered_converter, or use --backend sklearn.",
+    )
+
+
+def _ways(step: Step) -> Iterator[Callable[[], onnx.ModelProto | None]]:
+    """The best first."""
+    own, inputs, kind = step.estimator, step.inputs, type(step.estimator).__name__
+    if kind == "FunctionTransformer":
+        from toolkit.optimize.estimators.functions import function_graph
+
+        names = getattr(step.data, "columns", ())
+        yield partial(function_graph, own, inputs, list(map(str, names)))
+        return
+    if kind in ENCODERS:
+        yield partial(encoder_graph, own, inputs, step.is_text)
+    elif kind == "SimpleImputer":
+        yield partial(imputer_graph, own, inputs, step.is_text)
+    elif step.is_last:
+        yield partial(tree_graph, own, inputs)
+        yield partial(neighbours_graph, own, inputs)
+        yield partial(_linear_graph, own, inputs)
+    # Division as multiplying by the inverse, or float32 anywhere, could tip a later comparison.
+    is_single = rounds_its_rows(own) or "X" not in inputs or inputs["X"].dtype == np.float32
+    for dtype in (np.float32, np.float64) if is_single else (np.float64, np.float32):
+        yield partial(_library_graph, step, dtype)
+
+
+def _linear_graph(own: Any, inputs: Tensors) -> onnx.ModelProto | None:
+    """Two calls and no more, as at one row their overhead is all of the time."""
+    from sklearn.linear_model import LinearRegression
+
+    if getattr(type(own), "predict", None) is not LinearRegression.predict:
+        return None
+    draft, dtype = Draft(inputs), inputs["X"].dtype
+    product = draft.add("MatMul", "X", draft.constant(np.atleast_2d(own.coef_).T, dtype))
+    return draft.finished(
+        {"values": draft.add("Add", product, draft.constant(own.intercept_, dtype))}
+    )
+
+
+def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
+    from skl2onnx import convert_sklearn
+    from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType, StringTensorType
+    from sklearn.base import is_classifier
+    from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+    from sklearn.preprocessing import StandardScaler
+
+    if len(step.inputs) > 1:
+        raise ValueError("it takes texts and numbers together")
+    own, ((name, sample),) = step.estimator, step.inputs.items()
+    kind = (
+        StringTensorType
+        if name == "texts"
+        else FloatTensorType
+        if dtype == np.float32
+        else DoubleTensorType
+    )
+    options: dict[object, Any] = {StandardScaler: {"div": "div"}}
+    options |= {words: {"locale": "C.UTF-8"} for words in (CountVectorizer, TfidfVectorizer)}
+
+    def converted(**more: object) -> onnx.ModelProto:
+        model: onnx.ModelProto = convert_sklearn(
+            own,
+            initial_types=[(name, kind([None, sample.shape[1]]))],
+            options=options | ({id(own): more} if more else {}),
+            target_opset=OPSETS,
+        )
+        return model
+
+    try:
+        raw = converted(zipmap=False) if is_classifier(own) else converted()
+    except NameError:
+        # Its converter has no such option.
+        raw = converted()
+    draft = Draft(step.inputs)
+    fed = name if name == "texts" or sample.dtype == dtype else draft.cast(name, dtype)
+    found = list(draft.include(raw, {name: fed}).values())
+    # Of a clusterer that only transforms here, the distances come after the labels.
+    found = found if step.is_last else found[-1:]
+    return draft.finished(dict(zip(step.outputs, found, strict=False)))
+
+
+def _fitted_to(step: Step, raw: onnx.ModelProto) -> onnx.ModelProto:
+    """With just the types and shapes that scikit-learn gives."""
+    found = open_session(raw.SerializeToString(), Settings(1)).infer(step.inputs)
+    draft, outputs = Draft(step.inputs), {}
+    inner = draft.include(raw, {name: name for name in step.inputs})
+    for name, wanted in step.outputs.items():
+        own = inner[name]
+        if wanted.dtype.kind != "U" and found[name].dtype != wanted.dtype:
+            own = draft.cast(own, wanted.dtype)
+        if found[name].shape != wanted.shape:
+            own = draft.add("Reshape", own, draft.constant([-1, *wanted.shape[1:]], np.int64))
+        outputs[name] = own
+    return draft.finished(outputs, step.outputs)

@@ -1,0 +1,176 @@
+"""Trees, forests and boosting as one ONNX ensemble that takes the same branches as scikit-learn.
+
+scikit-learn rounds a row to float32 and compares that with a threshold in double precision. A
+threshold that is rounded to the nearest float32 may land on the other side of a value; one that is
+rounded down never does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import numpy_helper
+
+from toolkit.backends import Tensors
+from toolkit.backends.estimators import as_labels
+from toolkit.optimize.estimators.drafts import Draft
+
+_Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class _Tree:
+    feature: _Array
+    threshold: _Array
+    # Both are 0 or less at a leaf.
+    left: _Array
+    right: _Array
+    missing_left: _Array
+    # One row for each node, and one column for each class or target.
+    values: _Array
+
+
+@dataclass(frozen=True)
+class _Ensemble:
+    trees: Sequence[_Tree]
+    base: _Array | None = None
+    # What the sums are divided by; for a softmax, its temperature.
+    divisor: float = 1.0
+    has_softmax: bool = False
+    rounds_rows: bool = True
+
+
+def _plain(estimator: Any) -> _Tree:
+    own = estimator.tree_
+    values = own.value[:, 0] if hasattr(estimator, "classes_") else own.value[:, :, 0]
+    parts = own.feature, own.threshold, own.children_left, own.children_right
+    return _Tree(*parts, own.missing_go_to_left, values)
+
+
+def _binned(nodes: _Array) -> _Tree:
+    parts = nodes["feature_idx"], nodes["num_threshold"], nodes["left"], nodes["right"]
+    return _Tree(*parts, nodes["missing_go_to_left"], nodes["value"][:, None])
+
+
+def _in_column(tree: _Tree, column: int, width: int, factor: float = 1.0) -> _Tree:
+    return replace(tree, values=factor * tree.values * np.eye(width)[column])
+
+
+def _ensemble_of(step: Any) -> _Ensemble | None:
+    kind, is_classifier = type(step).__name__, hasattr(step, "classes_")
+    if not type(step).__module__.startswith("sklearn.") or (
+        getattr(step, "n_outputs_", 1) > 1 and is_classifier
+    ):
+        return None
+    if kind.startswith(("DecisionTree", "ExtraTree", "RandomForest")):
+        members = getattr(step, "estimators_", [step])
+        return _Ensemble(list(map(_plain, members)), divisor=len(members))
+    if kind == "AdaBoostClassifier" and hasattr(step.estimators_[0], "tree_"):
+        count, trees = step.n_classes_, list(map(_plain, step.estimators_))
+        votes = np.where(np.eye(count), 1, -1 / (count - 1)) / step.estimator_weights_.sum()
+        pairs = zip(trees, step.estimator_weights_, strict=False)
+        trees = [replace(tree, values=own * votes[tree.values.argmax(1)]) for tree, own in pairs]
+        return _Ensemble(trees, divisor=count - 1, has_softmax=True)
+    if kind.startswith("GradientBoosting") and step.init in (None, "zero"):
+        width, rate = step.estimators_.shape[1], step.learning_rate
+        trees = [
+            _in_column(_plain(own), at, width, rate)
+            for (_, at), own in np.ndenumerate(step.estimators_)
+        ]
+        base = step._raw_predict_init(np.zeros((1, step.n_features_in_), np.float32))[0]
+        return _Ensemble(trees, base, 0.5 if step.loss == "exponential" else 1, is_classifier)
+    if (
+        kind.startswith("HistGradient")
+        and step.is_categorical_ is None
+        and step.loss not in ("poisson", "gamma")
+    ):
+        rounds = (enumerate(row) for row in step._predictors)
+        width = step.n_trees_per_iteration_
+        trees = [_in_column(_binned(own.nodes), at, width) for row in rounds for at, own in row]
+        return _Ensemble(
+            trees, step._baseline_prediction.ravel(), 1, is_classifier, rounds_rows=False
+        )
+    return None
+
+
+def rounds_its_rows(step: Any) -> bool:
+    """Whether it is made of trees that see float32 alone."""
+    members = np.ravel(np.array(getattr(step, "estimators_", [step]), object))
+    return all(hasattr(own, "tree_") for own in members)
+
+
+def tree_graph(step: Any, inputs: Tensors) -> onnx.ModelProto | None:
+    """None for any other kind of step."""
+    if (found := _ensemble_of(step)) is None:
+        return None
+    draft, classes = Draft(inputs), as_labels(getattr(step, "classes_", np.zeros(0)))
+    trees = found.trees
+    if len(classes) == 2 == trees[0].values.shape[1]:
+        # The lead of one class is half the work, and its sign survives rounding to float32.
+        trees = [replace(tree, values=np.diff(tree.values)) for tree in trees]
+    sums = draft.cast(_summed(draft, inputs["X"].dtype, replace(found, trees=trees)), np.float64)
+    if len(classes) == 2:
+        sums = draft.add("Mul", sums, draft.constant([-0.5, 0.5]))
+    scores = draft.add("Div", sums, draft.constant(found.divisor, np.float64))
+    if not len(classes):
+        return draft.finished({"values": scores})
+    if found.has_softmax:
+        scores = draft.add("Softmax", scores, axis=1)
+    elif len(classes) == 2:
+        scores = draft.add("Add", scores, draft.constant(0.5))
+    best = draft.add("ArgMax", sums, axis=1, keepdims=0)
+    return draft.finished(
+        {"label": draft.add("Gather", draft.constant(classes), best), "probabilities": scores}
+    )
+
+
+def _summed(draft: Draft, dtype: Any, ensemble: _Ensemble) -> str:
+    trees = ensemble.trees
+
+    def every(field: str) -> _Array:
+        return np.concatenate([getattr(tree, field) for tree in trees])
+
+    owners = np.repeat(np.arange(len(trees)), [len(tree.left) for tree in trees])
+    nodes = np.concatenate([np.arange(len(tree.left)) for tree in trees])
+    is_leaf, values, limits = every("left") <= 0, every("values"), every("threshold")
+    leaves, targets = np.nonzero(is_leaf[:, None] & ((values != 0) | (values.shape[1] == 1)))
+    numbers = {"nodes_values": limits, "target_weights": values[leaves, targets]}
+    numbers |= {} if ensemble.base is None else {"base_values": ensemble.base}
+    rows = draft.cast("X", np.float32) if ensemble.rounds_rows and dtype != np.float32 else "X"
+    # Whole votes add up exactly in float32, which is the quicker. Fractions need double.
+    if ensemble.rounds_rows and ensemble.base is None and not (numbers["target_weights"] % 1).any():
+        near = limits.astype(np.float32)
+        numbers["nodes_values"] = np.where(
+            near > limits, np.nextafter(near, np.float32(-np.inf)), near
+        )
+        attributes: dict[str, Any] = {name: own.tolist() for name, own in numbers.items()}
+    else:
+        rows = draft.cast(rows, np.float64)
+        attributes = {
+            f"{k}_as_tensor": numpy_helper.from_array(v.astype(np.float64))
+            for k, v in numbers.items()
+        }
+
+    def of_branches(field: str) -> Any:
+        return np.where(is_leaf, 0, every(field)).tolist()
+
+    return draft.add(
+        "TreeEnsembleRegressor",
+        rows,
+        domain="ai.onnx.ml",
+        n_targets=values.shape[1],
+        nodes_treeids=owners.tolist(),
+        nodes_nodeids=nodes.tolist(),
+        nodes_modes=np.where(is_leaf, b"LEAF", b"BRANCH_LEQ").tolist(),
+        nodes_featureids=of_branches("feature"),
+        nodes_truenodeids=of_branches("left"),
+        nodes_falsenodeids=of_branches("right"),
+        nodes_missing_value_tracks_true=of_branches("missing_left"),
+        target_treeids=owners[leaves].tolist(),
+        target_nodeids=nodes[leaves].tolist(),
+        target_ids=targets.tolist(),
+        **attributes,
+    )

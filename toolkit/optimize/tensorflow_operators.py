@@ -1,0 +1,254 @@
+"""ONNX operators in TensorFlow. Each takes the node's attributes, and then its inputs."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from onnx import helper, numpy_helper
+
+_Given = dict[str, Any]
+_Operator = Callable[..., Any]
+
+
+def _padded(given: _Given, x: Any, kernel: Any, fill: float | None) -> tuple[Any, str]:
+    """The image and TensorFlow's name for its padding. With no `fill`, padding must not count."""
+    if len(kernel) != 2 or given.get("ceil_mode"):
+        raise ValueError("only two-dimensional windows without ceil_mode have a TensorFlow form")
+    if given.get("auto_pad") == b"SAME_UPPER":
+        return x, "SAME"
+    pads = given.get("pads", [0] * 4)
+    if not any(pads):
+        return x, "VALID"
+    steps = [*given.get("strides", ()), *given.get("dilations", ())]
+    is_same = set(steps) <= {1} and [2 * own + 1 for own in pads] == [*kernel, *kernel]
+    if fill is None or (is_same and given.get("count_include_pad") != 1):
+        return x, "SAME"
+    return tf.pad(x, [(0, 0), pads[0::2], pads[1::2], (0, 0)], constant_values=fill), "VALID"
+
+
+def _conv(given: _Given, x: Any, weights: Any, bias: Any = None) -> Any:
+    x, padding = _padded(given, x, weights.shape[2:], 0)
+    groups, filters = given.get("group", 1), np.transpose(weights, (2, 3, 1, 0))
+    steps = [1, *given.get("strides", (1, 1)), 1]
+    rates = list(given.get("dilations", (1, 1)))
+    if groups > 1 and weights.shape[1] == 1:
+        filters = filters.reshape(*filters.shape[:2], groups, -1)
+        found = tf.nn.depthwise_conv2d(x, filters, steps, padding, dilations=rates)
+    elif groups > 1:
+        parts = zip(tf.split(x, groups, 3), np.split(filters, groups, 3), strict=True)
+        found = tf.concat([tf.nn.conv2d(*own, steps, padding, dilations=rates) for own in parts], 3)
+    else:
+        found = tf.nn.conv2d(x, filters, steps, padding, dilations=rates)
+    return found if bias is None else tf.nn.bias_add(found, bias)
+
+
+def _max_pool(given: _Given, x: Any) -> Any:
+    # After a ReLU zeros will do, which TensorFlow pads with more quickly.
+    x, padding = _padded(given, x, given["kernel_shape"], 0 if x.op.type == "Relu" else -math.inf)
+    return tf.nn.max_pool2d(x, given["kernel_shape"], given.get("strides", 1), padding)
+
+
+def _average_pool(given: _Given, x: Any) -> Any:
+    fill = 0 if given.get("count_include_pad") else None
+    x, padding = _padded(given, x, given["kernel_shape"], fill)
+    return tf.nn.avg_pool2d(x, given["kernel_shape"], given.get("strides", 1), padding)
+
+
+def _normalized(given: _Given, x: Any, gain: Any, shift: Any, mean: Any, variance: Any) -> Any:
+    factor = gain / np.sqrt(variance + np.float32(given.get("epsilon", 1e-5)))
+    return x * factor + (shift - mean * factor)
+
+
+def _layer_norm(given: _Given, x: Any, gain: Any, shift: Any = None) -> Any:
+    axes = list(range(given.get("axis", -1) % len(x.shape), len(x.shape)))
+    mean, variance = tf.nn.moments(x, axes, keepdims=True)
+    return tf.nn.batch_normalization(x, mean, variance, shift, gain, given.get("epsilon", 1e-5))
+
+
+def _add(_: _Given, a: Any, b: Any) -> Any:
+    """TensorFlow fuses a bias with the product before it only under its own name."""
+    is_bias = isinstance(b, np.ndarray) and b.ndim == 1 and b.dtype.kind == "f" and b.size > 1
+    return (
+        tf.nn.bias_add(a, b)
+        if is_bias and len(a.shape) > 1 and a.shape[-1] == b.size
+        else tf.add(a, b)
+    )
+
+
+def _clip(given: _Given, x: Any, low: Any = None, high: Any = None) -> Any:
+    low, high = given.get("min", low), given.get("max", high)
+    if isinstance(low, float | np.ndarray) and (low, high) == (0, 6):
+        return tf.nn.relu6(x)
+    x = x if low is None else tf.maximum(x, low)
+    return x if high is None else tf.minimum(x, high)
+
+
+def _matmul(_: _Given, a: Any, b: Any) -> Any:
+    if isinstance(b, np.ndarray) and b.ndim == 2 and len(a.shape) > 2:
+        return tf.tensordot(a, b, 1)
+    return tf.matmul(a, b)
+
+
+def _gemm(given: _Given, a: Any, b: Any, c: Any = None) -> Any:
+    b = (b.T if isinstance(b, np.ndarray) else tf.transpose(b)) if given.get("transB") else b
+    found = tf.matmul(a, b * given.get("alpha", 1), transpose_a=bool(given.get("transA")))
+    return found if c is None else _add(given, found, c * given.get("beta", 1))
+
+
+def _attention(given: _Given, query: Any, key: Any, value: Any, mask: Any = None) -> Any:
+    if given.get("is_causal") or given.get("q_num_heads") != given.get("kv_num_heads"):
+        raise ValueError("causal or grouped attention has no TensorFlow form here")
+    heads = given.get("q_num_heads") if len(query.shape) == 3 else None
+
+    def by_head(x: Any) -> Any:
+        size = tf.shape(x)
+        return tf.transpose(tf.reshape(x, [size[0], size[1], heads, -1]), (0, 2, 1, 3))
+
+    width = value.shape[-1]
+    query, key, value = map(by_head, (query, key, value)) if heads else (query, key, value)
+    scale = given.get("scale") or tf.math.rsqrt(tf.cast(tf.shape(query)[-1], query.dtype))
+    scores = tf.matmul(query, key, transpose_b=True) * scale
+    if mask is not None:
+        scores = tf.where(mask, scores, scores.dtype.min) if mask.dtype == bool else scores + mask
+    found = tf.matmul(tf.nn.softmax(scores), value)
+    if not heads:
+        return found
+    size = tf.shape(found)
+    return tf.reshape(tf.transpose(found, (0, 2, 1, 3)), [size[0], size[2], width or -1])
+
+
+def _reshape(given: _Given, x: Any, shape: Any) -> Any:
+    if isinstance(shape, np.ndarray) and not given.get("allowzero"):
+        shape = [size or tf.shape(x)[axis] for axis, size in enumerate(shape.tolist())]
+    return tf.reshape(x, shape)
+
+
+def _slice(_: _Given, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    index: list[Any] = [slice(None)] * len(x.shape)
+    for at, axis in enumerate(range(starts.shape[0]) if axes is None else axes):
+        bounds = (starts[at], ends[at], 1 if steps is None else steps[at])
+        index[axis] = slice(*(tf.cast(own, tf.int64) for own in bounds))
+    return tf.convert_to_tensor(x)[tuple(index)]
+
+
+def _gather(given: _Given, x: Any, places: Any) -> Any:
+    axis = given.get("axis", 0)
+    size = tf.cast(tf.shape(x)[axis], places.dtype)
+    return tf.gather(x, tf.where(places < 0, places + size, places), axis=axis)
+
+
+def _unsqueeze(given: _Given, x: Any, axes: Any = None) -> Any:
+    axes = np.ravel(given.get("axes", axes))
+    return reduce(tf.expand_dims, sorted(np.mod(axes, len(x.shape) + len(axes)).tolist()), x)
+
+
+def _split(given: _Given, x: Any, sizes: Any = None) -> Any:
+    return tf.split(x, given["num_outputs"] if sizes is None else sizes, given.get("axis", 0))
+
+
+def _flatten(given: _Given, x: Any) -> Any:
+    rest = x.shape[given.get("axis", 1) :]
+    return tf.reshape(x, [-1, math.prod(rest)] if None not in list(rest) else [tf.shape(x)[0], -1])
+
+
+def _filled(given: _Given, shape: Any) -> Any:
+    return tf.fill(shape, numpy_helper.to_array(given["value"])[0] if given else 0.0)
+
+
+def _reducing(function: _Operator) -> _Operator:
+    return lambda given, x, axes=None: function(
+        x, given.get("axes", axes), bool(given.get("keepdims", 1))
+    )
+
+
+def _plainly(function: _Operator) -> _Operator:
+    return lambda _, *inputs: function(*inputs)
+
+
+# These take and give images with channels last.
+ON_IMAGES: dict[str, _Operator] = {
+    "AveragePool": _average_pool,
+    "BatchNormalization": _normalized,
+    "Conv": _conv,
+    "GlobalAveragePool": lambda _, x: tf.reduce_mean(x, [1, 2], True),
+    "MaxPool": _max_pool,
+}
+# These work in either layout.
+ELEMENTWISE: dict[str, _Operator] = {
+    **{
+        name: _plainly(function)
+        for name, function in {
+            "Abs": tf.abs,
+            "And": tf.logical_and,
+            "Equal": tf.equal,
+            "Erf": tf.math.erf,
+            "Exp": tf.exp,
+            "Greater": tf.greater,
+            "GreaterOrEqual": tf.greater_equal,
+            "HardSwish": lambda x: x * tf.nn.relu6(x + 3) / 6,
+            "Identity": lambda x: x,
+            "IsNaN": tf.math.is_nan,
+            "Less": tf.less,
+            "LessOrEqual": tf.less_equal,
+            "Log": tf.math.log,
+            "Max": lambda *inputs: reduce(tf.maximum, inputs),
+            "Min": lambda *inputs: reduce(tf.minimum, inputs),
+            "Mul": tf.multiply,
+            "Neg": tf.negative,
+            "Not": tf.logical_not,
+            "Or": tf.logical_or,
+            "Pow": lambda x, power: tf.pow(x, tf.cast(power, x.dtype)),
+            "Relu": tf.nn.relu,
+            "Sigmoid": tf.sigmoid,
+            "Sqrt": tf.sqrt,
+            "Sub": tf.subtract,
+            "Tanh": tf.tanh,
+            "Where": tf.where,
+        }.items()
+    },
+    "Add": _add,
+    "Cast": lambda given, x: tf.cast(x, helper.tensor_dtype_to_np_dtype(given["to"])),
+    "Clip": _clip,
+    "Div": lambda _, a, b: (tf.truediv if tf.as_dtype(a.dtype).is_floating else tf.truncatediv)(
+        a, b
+    ),
+    "Gelu": lambda given, x: tf.nn.gelu(x, given.get("approximate") == b"tanh"),
+    "HardSigmoid": lambda given, x: tf.clip_by_value(
+        x * given.get("alpha", 0.2) + given.get("beta", 0.5), 0, 1
+    ),
+    "LeakyRelu": lambda given, x: tf.nn.leaky_relu(x, given.get("alpha", 0.01)),
+}
+# These take and give ONNX's layout.
+PLAIN: dict[str, _Operator] = {
+    "Attention": _attention,
+    "ConstantOfShape": _filled,
+    "CumSum": lambda _, x, axis: tf.cumsum(x, int(axis)),
+    "Expand": lambda _, x, shape: tf.broadcast_to(
+        x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), shape)
+    ),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "GatherElements": lambda given, x, places: tf.experimental.numpy.take_along_axis(
+        x, places, given.get("axis", 0)
+    ),
+    "GatherND": lambda given, x, places: tf.gather_nd(x, places, given.get("batch_dims", 0)),
+    "Gemm": _gemm,
+    "LayerNormalization": _layer_norm,
+    "MatMul": _matmul,
+    "Range": _plainly(tf.range),
+    "ReduceMax": _reducing(tf.reduce_max),
+    "ReduceSum": _reducing(tf.reduce_sum),
+    "Reshape": _reshape,
+    "Shape": lambda given, x: tf.shape(x, tf.int64)[given.get("start", 0) : given.get("end")],
+    "Slice": _slice,
+    "Softmax": lambda given, x: tf.nn.softmax(x, given.get("axis", -1)),
+    "Split": _split,
+    "Squeeze": lambda given, x, axes=None: tf.squeeze(
+        x, given.get("axes", axes if axes is None else list(axes))
+    ),
+    "Transpose": lambda given, x: tf.transpose(x, given.get("perm")),
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,103 @@
+"""Where a model comes from, and its Bundles by format and variant."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from toolkit.backends import BACKENDS, TABLE_BACKENDS, Backend, backend_named, default_backend
+from toolkit.bundle import TEXT, Bundle, BundleInfo
+from toolkit.errors import Unsupported
+from toolkit.tasks import TASKS, Task, task_of
+from toolkit.zoo.conversions import converted
+from toolkit.zoo.estimators import Estimator
+from toolkit.zoo.variants import VariantOptions, in_variant
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Finding one is quick; `bundle` may take minutes."""
+
+    name: str
+    task: str | None
+    # From a format to the model as it comes, before any change of variant.
+    make: Callable[[str], Bundle]
+    # The format of a model that comes as a file; None if it is exported to each.
+    native: str | None = None
+    variant: str = "float"
+    # Of a model that comes as a Bundle.
+    info: BundleInfo | None = None
+    # Other variants that came with it, in one folder.
+    supplied: Mapping[str, "Origin"] = field(default_factory=dict)
+    # Of a model that comes as an object, and of one of the zoo's estimators.
+    estimator: Estimator | None = None
+    features: int | None = None
+    _made: dict[str, Bundle] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        info = bundle.info
+        return cls(
+            info.name, info.task, lambda f: converted(bundle, f), info.format, info.variant, info
+        )
+
+    @property
+    def format(self) -> str:
+        """The one to use unless a backend says otherwise. A changed model is left as it is."""
+        return self.native if self.native and (self.info or self.variant != "float") else "onnx"
+
+    def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
+        """The one named; by default one that runs these variants, or the model's own."""
+        if name:
+            return backend_named(name)
+        wanted = list(filter(None, variants)) or [self.variant]
+        own = next((self.supplied[v] for v in wanted if v in self.supplied), self)
+        tuned = self.info.tuning.backend if self.info and self.info.tuning else None
+        return default_backend(own.format, wanted, tuned)
+
+    def rivals(self, variants: Collection[str | None]) -> list[Backend]:
+        """What to race by default: the model's own framework first, and then its conversion."""
+        usual = self.backend(None, variants)
+        if self.info or self.native in (None, "onnx"):
+            return [usual]
+        if self.native == "sklearn":
+            return [BACKENDS[name] for name in TABLE_BACKENDS]
+        return list(dict.fromkeys([default_backend(str(self.native)), usual]))
+
+    def task_type(self) -> type[Task]:
+        """Known without an export where possible, so that bad data is reported before one."""
+        return TASKS.get(self.task or "") or type(task_of(self.bundle(self.native)))
+
+    def bundle(self, model_format: str | None = None) -> Bundle:
+        wanted = model_format or self.format
+        if wanted not in self._made:
+            self._made[wanted] = self.make(wanted)
+        return self._made[wanted]
+
+    def in_variant(
+        self, model_format: str | None, variant: str | None, options: VariantOptions
+    ) -> Bundle:
+        if variant and variant in self.supplied:
+            return self.supplied[variant].bundle(model_format)
+        return in_variant(self.bundle(model_format), variant, options)
+
+    def refusal(self, backend: Backend, variant: str | None) -> Unsupported | None:
+        own = self.supplied.get(variant or "", self)
+        is_given = variant in (None, own.variant)
+        return backend.refusal(variant or own.variant, own.native if is_given else None)
+
+    def on(self, backend: Backend, variant: str | None, options: VariantOptions) -> Bundle:
+        """The Bundle that `backend` runs as `variant`, or as it comes."""
+        if refusal := self.refusal(backend, variant):
+            raise refusal
+        bundle = self.in_variant(backend.format, variant, options)
+        if refusal := text_refusal(bundle.info, backend):
+            raise refusal
+        return bundle
+
+
+def text_refusal(info: BundleInfo, backend: Backend) -> Unsupported | None:
+    if backend.carries_texts or all(spec.dtype != TEXT for spec in (*info.inputs, *info.outputs)):
+        return None
+    return Unsupported(
+        f"{backend.name} cannot carry texts, which {info.name} has.", "Use onnxruntime."
+    )
