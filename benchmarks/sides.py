@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from harness import interleave
@@ -22,6 +23,10 @@ from toolkit.zoo.manifests import entries
 
 CONTENDER = Path(__file__).with_name("contender.py")
 THREADS = default_threads(toolkit.detect())
+
+
+class Startable(Protocol):
+    def command(self, inputs: Path) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def plain_export(name: str, inputs: Path, folder: Path) -> Path:
 
 
 def race(
-    sides: Mapping[str, Side], inputs: Path, rounds: int, seconds: float
+    sides: Mapping[str, Startable], inputs: Path, rounds: int, seconds: float
 ) -> dict[str, list[float]]:
     def turn(process: "subprocess.Popen[str]") -> float:
         assert process.stdin and process.stdout
@@ -81,5 +86,5 @@ def race(
 
 
 def print_medians(times: Mapping[str, list[float]]) -> None:
-    medians = (f"{name} {1000 * statistics.median(t):.1f} ms" for name, t in times.items())
+    medians = (f"{name} {1000 * statistics.median(t):.3g} ms" for name, t in times.items())
     print(f"  {', '.join(medians)}")

@@ -145,7 +145,7 @@ def closed_port():
 @pytest.fixture(scope="session")
 def older(session_home):
     """A folder with transformers 4, sentence-transformers and seqeval, for the torch build."""
-    return reference.install_older(session_home / "older")
+    return reference.install_beside(session_home / "older", reference.OLDER)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Hugging Face's own pipelines, as the reference, and comparing results with theirs."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -27,14 +29,15 @@ print(json.dumps(results, default=lambda value: value.tolist()))
 """
 
 
-def install_older(folder):
+def install_beside(folder, packages):
     if not folder.exists():
-        spare = folder.with_name("older.partial")
+        spare = folder.with_name(f"{folder.name}.{os.getpid()}.partial")
         options = ["-q", "--no-deps", "--no-compile", "--upgrade", "--target", spare]
         subprocess.run(
-            [sys.executable, "-m", "pip", "install", *options, *OLDER.split()], check=True
+            [sys.executable, "-m", "pip", "install", *options, *packages.split()], check=True
         )
-        spare.rename(folder)
+        with contextlib.suppress(OSError):
+            spare.rename(folder)
     return folder
 
 

@@ -41,9 +41,10 @@ class SystemFault(ToolkitError):
     exit_code = 3
 
 
-def from_exit_code(code: int, message: str, hint: str) -> ToolkitError:
-    """Rebuild an error that crossed a process boundary."""
-    return {1: GateError, 2: InputError}.get(code, SystemFault)(message, hint)
+def rebuilt(kind: str, message: str, hint: str) -> ToolkitError:
+    """An error that crossed a process boundary, from the name of its class."""
+    kinds = {own.__name__: own for own in (GateError, InputError, Unsupported)}
+    return kinds.get(kind, SystemFault)(message, hint)
 
 
 def disk_full(place: object = None) -> SystemFault:

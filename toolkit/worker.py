@@ -69,7 +69,7 @@ def _answer(line: bytes) -> dict[str, Any]:
     except Exception as error:
         known = unexpected(error)
         return {
-            "error": [known.exit_code, known.message, known.hint],
+            "error": [type(known).__name__, known.message, known.hint],
             "traceback": traceback.format_exc(),
         }
 

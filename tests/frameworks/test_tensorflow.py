@@ -46,7 +46,8 @@ def frozen(name, build):
 
 
 def colours(x):
-    means = tf.reduce_mean(tf.nn.conv2d(x, np.eye(3, dtype="f")[None, None], 1, "SAME"), [1, 2], name="means")
+    same = tf.nn.conv2d(x, np.eye(3, dtype="f")[None, None], 1, "SAME")
+    means = tf.reduce_mean(same, [1, 2], name="means")
     table = np.zeros((3, 1001), "f")
     table[[0, 1, 2], [1, 2, 3]] = 10
     tf.argmax(tf.nn.softmax(tf.matmul(means, table), name="net/predictions"), 1, name="best")
@@ -56,14 +57,16 @@ frozen("colours.pb", colours)
 frozen("odd.pb", lambda x: tf.math.digamma(tf.abs(x) + 1, name="y"))
 frozen("fake.pb", lambda x: tf.quantization.fake_quant_with_min_max_args(x, name="y"))
 frozen("reads.pb", lambda x: x + tf.strings.to_number(tf.io.read_file("secret")))
-(folder / "vitis.pb").write_bytes((folder / "odd.pb").read_bytes().replace(b"\\x12\\x07Digamma", b"\\x12\\x07VitisOp"))
+odd = (folder / "odd.pb").read_bytes()
+(folder / "vitis.pb").write_bytes(odd.replace(b"\\x12\\x07Digamma", b"\\x12\\x07VitisOp"))
 
 # AMD's three recipes, on TensorFlow's own resizing.
 pixels = np.random.default_rng(0).integers(0, 256, (301, 417, 3), dtype="uint8")
 Image.fromarray(pixels).save(folder / "noise.png")
 crop = tf.image.resize(pixels, (256, 256 * 417 // 301))[16:240, 65:289].numpy()
 centre = tf.image.resize(tf.image.central_crop(pixels / 255, 0.875), (224, 224)).numpy()
-np.savez(folder / "recipes.npz", crop=crop, cropwithmeansub=crop - [123.68, 116.78, 103.94], bilinear=(centre - 0.5) * 2)
+less = crop - [123.68, 116.78, 103.94]
+np.savez(folder / "recipes.npz", crop=crop, cropwithmeansub=less, bilinear=(centre - 0.5) * 2)
 """
 SHAPES = {"input": (1, 8, 8, 3)}
 

@@ -20,7 +20,8 @@ torch.manual_seed(0)
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 32, 3))
+        first = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()
+        self.body = nn.Sequential(*first, nn.Conv2d(16, 32, 3))
         self.head = nn.Linear(32, 4)
 
     def forward(self, photo):
@@ -37,7 +38,8 @@ net, batch = Net().eval(), torch.randn(5, 3, 12, 12)
 np.savez(folder / "case.npz", photo=batch, wanted=net(batch)[0].detach())
 torch.jit.save(torch.jit.trace(net, batch[:1]), folder / "traced.pt")
 torch.jit.save(torch.jit.script(net.body), folder / "scripted.pt")
-torch.export.save(torch.export.export(net, (batch,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), folder / "net.pt2")
+free = ({0: torch.export.Dim.DYNAMIC},)
+torch.export.save(torch.export.export(net, (batch,), dynamic_shapes=free), folder / "net.pt2")
 torch.jit.save(torch.jit.trace(Odd(), batch), folder / "odd.pt")
 torch.save(net.state_dict(), folder / "weights.pth")
 """

@@ -21,7 +21,9 @@ class TensorflowSession:
             inter_op_parallelism_threads=1,
             device_count={"GPU": 0},
         )
-        self._session = tf.compat.v1.Session(graph=imported(definition), config=config)
+        graph = imported(definition)
+        del definition
+        self._session = tf.compat.v1.Session(graph=graph, config=config)
         self._feeds = [f"{name}:0" for name in self._inputs]
         self._fetches = [f"{name}:0" for name in self._outputs]
         self._call = self._session.make_callable(self._fetches, self._feeds)

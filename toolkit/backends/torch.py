@@ -46,7 +46,11 @@ def load_program(model: Path) -> Program:
         exported = torch.export.load(model)
     inputs, spec = exported.graph_signature.user_inputs, exported.call_spec.in_spec
     # An argument that was no tensor is fixed in the program, and listed by its value.
-    names = tuple(own for own in inputs if isinstance(own, str))
+    # The graph's own names are in lower case, but only they tell a nested argument's parts apart.
+    spelt = {
+        own.lower(): own for own in exported.module_call_graph[0].signature.forward_arg_names or ()
+    }
+    names = tuple(spelt.get(own, own) for own in inputs if isinstance(own, str))
 
     def arguments(given: list[Any]) -> Any:
         rest = iter(given)

@@ -63,7 +63,8 @@ def write_saved_model(folder: Path, definition: Any) -> None:
         {name: graph.get_tensor_by_name(f"{name}:0") for name in names}
         for names in (graphs.placeholders_of(definition), graphs.ends_of(definition))
     )
-    signature = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
+    with graph.as_default():
+        signature = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
     meta.signature_def["serving_default"].CopyFrom(signature)
     (folder / SAVED_MODEL_FILE).write_bytes(saved.SerializeToString())
 
@@ -246,9 +247,7 @@ def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
 
     info, definition = bundle.info, read_graph(bundle.model_path)
     inputs, outputs = ([f"{spec.name}:0" for spec in own] for own in (info.inputs, info.outputs))
-    shapes = {
-        f"{s.name}:0": [s.fixed(axis) or -1 for axis in range(len(s.shape))] for s in info.inputs
-    }
+    shapes = {f"{s.name}:0": [s.fixed(axis) for axis in range(len(s.shape))] for s in info.inputs}
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     try:
         model, _ = tf2onnx.convert.from_graph_def(

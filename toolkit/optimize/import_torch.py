@@ -42,9 +42,12 @@ def _spec(name: str, tensor: Any, is_batch_free: bool = False) -> TensorSpec:
 
 def _of_program(program: Any) -> tuple[list[TensorSpec], list[str]]:
     """Its inputs, and the operator that gives each output."""
-    nodes = {node.name: node for node in program.exported.graph.nodes}
+    nodes: dict[str, Any] = {node.name: node for node in program.exported.graph.nodes}
     ends = [nodes.get(name) for name in program.exported.graph_signature.user_outputs]
-    inputs = [_spec(name, nodes[name].meta["val"]) for name in program.names]
+    inputs = [
+        _spec(name, nodes[name if name in nodes else name.lower()].meta["val"])
+        for name in program.names
+    ]
     return inputs, [str(node.target) for node in ends if node]
 
 

@@ -27,7 +27,7 @@ _STEPS = 14
 
 
 def thin(bundle: Bundle, float_model: Path, folder: Path, ratio: float) -> Bundle:
-    """Without at least `ratio` of the compute that `bundle` has."""
+    """Without about `ratio` of the compute that `bundle` has."""
     info, inputs = bundle.info, read_cases(bundle.path)[0].inputs
     with blaming_the_model(f"prune the positions of {info.name}"):
         model = read_model(bundle.model_path)

@@ -58,7 +58,14 @@ class _Values:
 
     def plain(self, name: str) -> Any:
         value = self._values[name]
-        return tf.transpose(value, _TO_FIRST) if name in self.last else value
+        if name not in self.last:
+            return value
+        is_pooled = value.shape[1:3] == (1, 1) and value.shape[3]
+        return (
+            tf.reshape(value, (-1, value.shape[3], 1, 1))
+            if is_pooled
+            else tf.transpose(value, _TO_FIRST)
+        )
 
     def channels_last(self, name: str) -> Any:
         value = self._values[name]

@@ -64,8 +64,11 @@ def _normalized(given: _Given, x: Any, gain: Any, shift: Any, mean: Any, varianc
 
 def _layer_norm(given: _Given, x: Any, gain: Any, shift: Any = None) -> Any:
     axes = list(range(given.get("axis", -1) % len(x.shape), len(x.shape)))
-    mean, variance = tf.nn.moments(x, axes, keepdims=True)
-    return tf.nn.batch_normalization(x, mean, variance, shift, gain, given.get("epsilon", 1e-5))
+    # Written as tf.nn.batch_normalization, oneDNN's rewrite of it changes the answers.
+    centred = x - tf.reduce_mean(x, axes, True)
+    variance = tf.reduce_mean(tf.square(centred), axes, True)
+    found = centred * tf.math.rsqrt(variance + given.get("epsilon", 1e-5)) * gain
+    return found if shift is None else found + shift
 
 
 def _add(_: _Given, a: Any, b: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from toolkit import progress
 from toolkit.builds.catalog import Build
-from toolkit.errors import SystemFault, ToolkitError, from_exit_code
+from toolkit.errors import SystemFault, ToolkitError, rebuilt
 from toolkit.hardware import thread_settings
 from toolkit.runners.deadline import OutOfTime, seconds_left
 from toolkit.runners.protocol import Message, decode_value, encode_call, to_line
@@ -99,7 +99,7 @@ class Worker(ABC):
                 self.close()
                 raise
         if "error" in message:
-            error = from_exit_code(*message["error"])
+            error = rebuilt(*message["error"])
             error.add_note(f"In the {self._name}:\n{message['traceback']}")
             raise error
         return message["result"]

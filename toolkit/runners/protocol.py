@@ -1,7 +1,7 @@
 """What crosses between a runner and a worker: one JSON object a line.
 
 To the worker: {"call": "module:function", "arguments": {...}}. Back: any number of
-{"progress": [method, ...]}, then one {"result": ...} or {"error": [exit code, message, hint]}.
+{"progress": [method, ...]}, then one {"result": ...} or {"error": [its class, message, hint]}.
 A function's annotations say how its arguments and its result are encoded.
 """
 
