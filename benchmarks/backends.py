@@ -67,4 +67,5 @@ def compare(name: str, folder: Path) -> bool:
 if __name__ == "__main__":
     usable = [name for name, own in BACKENDS.items() if not own.build.unsuited(toolkit.detect())]
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all([compare(name, Path(scratch)) for name in sys.argv[1:] or usable]))
+        met = [compare(name, Path(scratch)) for name in sys.argv[1:] or usable]
+    sys.exit(not all(met))

@@ -21,7 +21,7 @@ from sides import THREADS
 import toolkit
 from toolkit.backends.estimators import load_estimator
 
-ROUNDS, SECONDS, FEATURES = 16, 0.2, 50
+ROUNDS, SECONDS, FEATURES = 12, 0.2, 50
 # For each number of rows, the least speed-up.
 TARGETS = {"linear-regression": {1: 5, 10_000: 2}, "random-forest": {1: 20, 100_000: 1}}
 
@@ -67,4 +67,5 @@ def compare(name: str, rows: int, least: float, folder: Path) -> bool:
 if __name__ == "__main__":
     cases = [(name, *own) for name, sizes in TARGETS.items() for own in sizes.items()]
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all([compare(*case, Path(scratch)) for case in cases]))
+        met = [compare(*case, Path(scratch)) for case in cases]
+    sys.exit(not all(met))

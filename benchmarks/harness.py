@@ -1,7 +1,10 @@
 """What the benchmarks share: interleaved rounds, and printing a ratio against its target."""
 
 import random
+import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import toolkit
 from toolkit.measure.statistics import paired_ratio
@@ -16,6 +19,16 @@ def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict
         for name in order:
             samples[name].append(measures[name]())
     return samples
+
+
+def python_with(folder: Path, *packages: str) -> Path:
+    """A peer's own environment, made once."""
+    python = folder / "bin" / "python"
+    if not (folder / "done").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        (folder / "done").touch()
+    return python
 
 
 def heading(title: str) -> None:

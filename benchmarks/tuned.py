@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import heading, report
+from harness import heading, python_with, report
 from memory import peak_bytes
 from sides import THREADS, Side, plain_export, print_medians, race, save_batches
 
@@ -180,11 +180,7 @@ def verdict(met: bool) -> str:
 
 
 def peers_python(work: Path) -> Path:
-    python = work / "peers" / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", work / "peers"], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-qr", HERE / "peers.txt"], check=True)
-    return python
+    return python_with(work / "peers", "-r", str(HERE / "peers.txt"))
 
 
 def int8_peak() -> float:

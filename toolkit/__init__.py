@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from toolkit.measure.bench import bench
     from toolkit.measure.evaluate import evaluate
     from toolkit.runners.setup import setup
+    from toolkit.serve.server import Server
     from toolkit.tuning.tune import tune
     from toolkit.zoo.get import get
     from toolkit.zoo.images import build, dockerfile
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GateError",
     "InputError",
+    "Server",
     "SystemFault",
     "ToolkitError",
     "batches",
@@ -42,6 +44,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: `toolkit --help` and a worker must not pay for all of them.
 _MODULES = {
+    "Server": "serve.server",
     "batches": "inference.loader",
     "bench": "measure.bench",
     "build": "zoo.images",

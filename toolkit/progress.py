@@ -44,7 +44,7 @@ def current() -> Reporter:
 
 
 @contextmanager
-def reporting_to(reporter: Reporter) -> Iterator[None]:
+def reporting_to(reporter: Reporter | None) -> Iterator[None]:
     token = _reporter.set(reporter)
     try:
         yield

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 
 from toolkit.hardware import Machine, default_threads, detect, thread_settings
@@ -36,7 +37,27 @@ def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
     )
 
 
+def is_healthy() -> bool:
+    """Whether the server in this container is ready, with or without TLS."""
+    import http.client
+    import ssl
+
+    port = int(os.environ.get("TOOLKIT_HTTP_PORT", 8998))
+    # Its certificate is for the name that others call it by.
+    unchecked = ssl._create_unverified_context()
+    for link in (
+        http.client.HTTPConnection("127.0.0.1", port, timeout=5),
+        http.client.HTTPSConnection("127.0.0.1", port, timeout=5, context=unchecked),
+    ):
+        with closing(link), suppress(OSError, http.client.HTTPException):
+            link.request("GET", "/v2/health/ready")
+            return link.getresponse().status == 200
+    return False
+
+
 def main() -> int:
+    if sys.argv[1:] == ["--health"]:
+        return 0 if is_healthy() else 1
     machine = detect()
     if reason := refusal(machine, os.environ):
         print(f"Error: {reason}", file=sys.stderr)

@@ -34,6 +34,8 @@ class Settings:
     exact_int8: bool = False
     # For a few calls with other work between them: run the graph just as it is written.
     briefly: bool = False
+    # Between calls, a server and its clients need the cores.
+    is_served: bool = False
     # Compute a float model in bfloat16.
     bf16: bool = False
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -50,14 +51,16 @@ def _step(node: onnx.NodeProto, opsets: dict[str, int]) -> Callable[[dict[str, A
     if call is None:
         return _reference_step(node, opsets)
 
-    def binary(values: dict[str, Any]) -> None:
-        values[writes[0]] = call(values[reads[0]], values[reads[1]])
+    fetch = itemgetter(*reads)
+
+    def usual(values: dict[str, Any]) -> None:
+        values[writes[0]] = call(*fetch(values))
 
     def general(values: dict[str, Any]) -> None:
         found = call(*[values[name] for name in reads])
         values.update(zip(writes, found if len(writes) > 1 else [found], strict=True))
 
-    return binary if (len(reads), len(writes)) == (2, 1) else general
+    return usual if len(reads) > 1 == len(writes) else general
 
 
 def _reference_step(node: onnx.NodeProto, opsets: dict[str, int]) -> Callable[..., None]:

@@ -123,6 +123,12 @@ def _softmax(given: _Given) -> _Call:
     return call
 
 
+def _affine(rows: _Array, weights: _Array, bias: _Array | int = 0) -> _Array:
+    found: _Array = rows @ weights
+    found += bias
+    return found
+
+
 def _always(call: _Call) -> Callable[[_Given], _Call]:
     return lambda _: call
 
@@ -138,6 +144,7 @@ QUICK: dict[str, Callable[[_Given], _Call | None]] = {
     "Div": _always(_divided),
     "Equal": _always(lambda a, b: a == b),
     "Gather": lambda given: lambda values, places: values.take(places, given.get("axis", 0)),
+    "Gemm": lambda given: None if given else _affine,
     "Identity": _always(lambda values: values),
     "MatMul": _always(np.matmul),
     "Mul": _always(np.multiply),

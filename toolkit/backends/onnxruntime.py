@@ -20,6 +20,8 @@ def session_options(settings: Settings) -> Any:
     options.log_severity_level = 4
     if settings.exact_int8:
         options.add_session_config_entry("session.x64quantprecision", "1")
+    if settings.is_served:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if settings.briefly:
         # The caller computes between calls, and needs the cores that idle threads would spin on.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

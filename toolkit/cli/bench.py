@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.load_table import print_load
 from toolkit.cli.options import CommaList, Duration
 from toolkit.cli.output import (
     human_size,
@@ -16,6 +17,7 @@ from toolkit.cli.output import (
     speedup_text,
     table_width,
 )
+from toolkit.errors import GateError
 
 if TYPE_CHECKING:
     from toolkit.measure.results import BatchWinner, BenchResult, BenchRow, Share
@@ -57,6 +59,19 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
 @click.option("--profile", is_flag=True, help="Show where each row's time goes.")
 @click.option("--data", metavar="PATH", help="Inputs for the profile. By default, made-up ones.")
+@click.option(
+    "--url", metavar="URL", help="Load a server instead: http://HOST:PORT or grpc://HOST:PORT."
+)
+@click.option(
+    "--concurrency", type=_COUNTS, metavar="N,...", help="With --url: clients at once (1)."
+)
+@click.option(
+    "--rate", type=_COUNTS, metavar="N,...", help="With --url: requests a second, at random."
+)
+@click.option(
+    "--max-p99-ms", type=float, metavar="N", help="With --url: find the highest rate within it."
+)
+@options.api_key_option
 @options.making_options
 @options.where_options
 @options.describing_options
@@ -67,15 +82,22 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Race models, variants, backends and thread layouts.
 
     Every combination of the comma-separated lists is one row. With --image and no MODEL, it is
-    the image's own model.
+    the image's own model. With --url, MODEL is a name on that server.
     """
     from toolkit.measure.bench import bench
 
     result = bench(models, **arguments)
     if as_json:
         print_json(result.to_json())
+    elif result.runner == "url":
+        print_load(result)
     else:
         print_result(result)
+    if result.max_p99_ms is not None and result.winner is None:
+        raise GateError(
+            f"No load that was tried keeps within --max-p99-ms {result.max_p99_ms:g}.",
+            "Raise the limit, or serve a faster variant.",
+        )
 
 
 def print_result(result: "BenchResult") -> None:

@@ -26,6 +26,7 @@ _COMMANDS = (
     "exec",
     "dockerfile",
     "build",
+    "serve",
     "clean",
 )
 

@@ -71,6 +71,9 @@ def _group(*options: Decorator) -> Decorator:
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
 )
+api_key_option = click.option(
+    "--api-key", envvar="TOOLKIT_API_KEY", metavar="KEY", help="The server's; or TOOLKIT_API_KEY."
+)
 target_option = click.option(
     "--target", metavar="CAPTURE", help="Choose for this CPU: a capture, or a name such as zen4."
 )

@@ -86,7 +86,7 @@ def render_dockerfile(spec: ImageSpec) -> str:
     }
     command = ["toolkit", "detect"]
     if info:
-        command = ["toolkit", "bench", f"{ROOT}/model", *bundle_options(info)]
+        command = ["toolkit", "serve", f"{ROOT}/model", *bundle_options(info)]
     return render(
         "Dockerfile",
         backend=spec.backend.name,

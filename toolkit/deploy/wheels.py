@@ -18,8 +18,11 @@ from toolkit.files import file_digest, home, locked, remove, staged, value_diges
 
 LOCK_FILE = "requirements.txt"
 
-# The command line works inside an image too.
-_COMMAND_PACKAGES = ("click>=8.2", "rich>=13.9")
+# The command line and the server work inside an image too.
+_COMMAND_PACKAGES = (
+    *("click>=8.2", "rich>=13.9", "aiohttp>=3.11", "grpcio>=1.70", "protobuf>=5"),
+    *("orjson>=3.10", "prometheus-client>=0.20"),
+)
 _GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 

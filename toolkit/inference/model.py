@@ -26,7 +26,13 @@ class Model:
     """A Bundle, loaded on a backend. Threads may share it."""
 
     def __init__(
-        self, bundle: Bundle, backend: Backend, threads: int, tuned: TunedSettings | None = None
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        threads: int,
+        tuned: TunedSettings | None = None,
+        *,
+        is_served: bool = False,
     ) -> None:
         self.bundle = bundle
         # How many such instances a tuned Bundle does best with here, and at which batch size.
@@ -38,8 +44,10 @@ class Model:
         self.inputs = bundle.info.inputs
         self.outputs = bundle.info.outputs
         self._conformed = Conformer(bundle.info)
-        opener = open_checked if runs_here(backend) else RemoteSession
-        self._session: Session | None = opener(bundle, backend, Settings(threads))
+        opener = open_checked if is_served or runs_here(backend) else RemoteSession
+        self._session: Session | None = opener(
+            bundle, backend, Settings(threads, is_served=is_served)
+        )
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one batch. Inputs and outputs have the source model's names."""

@@ -64,6 +64,12 @@ class Pipeline:
             return results
         return self._forms.whole(list(results), call, named)
 
+    def each(self, inputs: list[Any], options: Given) -> list[Any]:
+        """One result for each input, whatever their number. Only the task's own options count."""
+        if general := next((name for name in options if name in _GENERAL), None):
+            raise InputError(f"{general} is not an option of the task.", "Leave it out.")
+        return list(self._results(Call(inputs, False), options, _task_options(self.task, options)))
+
     def _results(self, call: Call, options: Given, asked: Given) -> Iterator[Any]:
         columns, forms = Columns(*map(options.get, _COLUMNS)), self._forms
         with bar(bool(options.get("progress"))) as shown:

@@ -29,7 +29,7 @@ class Slot:
 class RemoteSession:
     def __init__(self, bundle: Bundle, backend: Backend, settings: Settings) -> None:
         environment = ready_environment(backend)
-        self._shared = _memory_file()
+        self._shared = memory_file()
         self._worker = ProcessWorker(
             environment, settings.threads, pass_fds=[self._shared.fileno()]
         )
@@ -54,7 +54,7 @@ def _release(worker: ProcessWorker, shared: IO[bytes], owner: int) -> None:
         shared.close()
 
 
-def _memory_file() -> IO[bytes]:
+def memory_file() -> IO[bytes]:
     # Unlike /dev/shm, this is not held to 64 MB in a container, and cannot be left behind.
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("toolkit"), "r+b", buffering=0)

@@ -6,10 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
-
-import numpy as np
 
 from toolkit import progress
 from toolkit.backends import Backend
@@ -21,8 +18,15 @@ from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, as_list, backends_asked, variants_named
 from toolkit.measure.profile import Sample, profile_of
 from toolkit.measure.race import Candidate, Entrant, race
-from toolkit.measure.results import BatchWinner, BenchResult, BenchRow, Percentiles, Profile
-from toolkit.measure.statistics import clear_winner, fastest, paired_ratio
+from toolkit.measure.results import (
+    BatchWinner,
+    BenchResult,
+    BenchRow,
+    Profile,
+    timed_row,
+    with_speedups,
+)
+from toolkit.measure.statistics import clear_winner, fastest
 from toolkit.measure.timing import length_axis
 from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.origin import Origin
@@ -37,8 +41,6 @@ DEFAULT_LENGTH = 128
 TABLE_BATCHES = (1, 10, 100, 1000, 10_000)
 MAX_ROWS = 256
 _SECONDS, _TABLE_SECONDS = 5.0, 1.0
-# A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
-MAX_KEPT_SAMPLES = 5000
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,43 @@ def bench(
     profile: bool = False,
     data: str | Path | None = None,
     task_options: Mapping[str, Any] | None = None,
+    url: str | None = None,
+    concurrency: int | Sequence[int] | None = None,
+    rate: float | Sequence[float] | None = None,
+    max_p99_ms: float | None = None,
+    api_key: str | None = None,
     **other_options: Any,
 ) -> BenchResult:
     """Time every combination for `duration` seconds each. By default, float races int8.
 
-    An estimator races its four backends at five batch sizes.
+    An estimator races its four backends at five batch sizes. With `url`, `models` are a server's.
     A tuned Bundle brings its own defaults. A candidate that fails is a row with an `error`. If all
     fail, the first error is raised. `profile` adds where each row's time goes, on `data` if given.
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
     _check_sweep(sweep, 1 if duration is None else duration, timeout)
+    if url is not None:
+        from toolkit.measure.bench_url import Demand, bench_url
+
+        shapes = other_options.pop("shapes", None) or {}
+        other_options.pop("columns", None)
+        local: dict[str, Any] = {"backend": backend, "variant": variant, "threads": threads}
+        local |= {
+            "instances": instances,
+            "features": features,
+            "profile": profile,
+            "data": data,
+            **other_options,
+        }
+        if name := next((name for name, value in local.items() if value), None):
+            raise InputError(f"--{name.replace('_', '-')} is the server's to set.", "Leave it out.")
+        counts, rates = ([] if own is None else as_list(own) for own in (concurrency, rate))
+        demand = Demand(
+            url, api_key, counts, rates, max_p99_ms, duration or _SECONDS, timeout, shapes
+        )
+        return bench_url(list(map(str, as_list(models))), demand, sweep[1], sweep[0])
+    if (concurrency, rate, max_p99_ms) != (None, None, None):
+        raise InputError("--concurrency, --rate and --max-p99-ms load a server.", "Add --url.")
     where = Where.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants or ["int8"], detect())
@@ -163,7 +192,7 @@ def _sweep(
                 heat.append(replace(_measured(row, entrant), profile=found))
         rates = {i: row.round_throughputs for i, row in enumerate(heat) if not row.error}
         winners.append(clear_winner(rates))
-        rows += _with_speedups(heat)
+        rows += with_speedups(heat)
     if len(errors) == len(rows):
         raise errors[0]
     return BenchResult(
@@ -283,17 +312,11 @@ def _length_for(bundle: Bundle, asked: int | None) -> int | None:
 
 
 def _measured(row: BenchRow, entrant: Entrant) -> BenchRow:
-    milliseconds = 1000 * np.array(entrant.latencies)
-    kept = milliseconds[:: math.ceil(len(milliseconds) / MAX_KEPT_SAMPLES)]
     return replace(
-        row,
-        latency_ms=Percentiles(*np.percentile(milliseconds, [50, 90, 99]).tolist()),
-        throughput=fmean(entrant.rates),
+        timed_row(row, entrant.latencies, entrant.rates),
         peak_rss_bytes=entrant.peak_rss_bytes,
         load_seconds=entrant.load_seconds,
         plugin=entrant.plugin,
-        samples_ms=tuple(kept.round(5).tolist()),
-        round_throughputs=tuple(entrant.rates),
     )
 
 
@@ -320,13 +343,3 @@ def _batch_winners(rows: list[BenchRow]) -> Iterator[BatchWinner]:
             groups.setdefault(key, {})[index] = row.round_throughputs
     for key, rates in groups.items():
         yield BatchWinner(*key, fastest(rates), clear_winner(rates) is not None)
-
-
-def _with_speedups(rows: list[BenchRow]) -> Iterator[BenchRow]:
-    first: dict[int, BenchRow] = {}
-    for row in rows:
-        if row.error:
-            yield row
-        else:
-            reference = first.setdefault(row.batch, row).round_throughputs
-            yield replace(row, speedup=paired_ratio(row.round_throughputs, reference))

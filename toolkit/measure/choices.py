@@ -1,6 +1,6 @@
 """The lists that bench and eval take, and the backends and variants that they expand to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,11 @@ def as_list(values: object) -> list[Any]:
 
 
 def variants_named(names: Names) -> list[str]:
-    return [variant_named(name) for name in _split(names)]
+    return [variant_named(name) for name in split_names(names)]
 
 
 def backends_named(names: Names) -> list[Backend]:
-    return [backend_named(name) for name in _split(names)]
+    return [backend_named(name) for name in split_names(names)]
 
 
 def backends_asked(names: Names, runner: Runner) -> list[Backend]:
@@ -32,5 +32,5 @@ def backends_asked(names: Names, runner: Runner) -> list[Backend]:
     return backends_named(names or runner.own_backend)
 
 
-def _split(names: Names) -> Iterable[str]:
-    return names.split(",") if isinstance(names, str) else names or ()
+def split_names(names: Names) -> list[str]:
+    return names.split(",") if isinstance(names, str) else list(names or ())

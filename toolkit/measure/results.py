@@ -1,15 +1,21 @@
 """What bench and eval return. `to_json` is what `--json` prints."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
 from toolkit.backends import Activity
 from toolkit.bundle import Accuracy
 from toolkit.hardware import Machine
-from toolkit.measure.statistics import Estimate
+from toolkit.measure.statistics import Estimate, paired_ratio
+
+# A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
+MAX_KEPT_SAMPLES = 5000
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,21 @@ class Profile:
     data: str
     stages: tuple[Share, ...]
     operators: tuple[Share, ...]
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a server was sent: by so many clients at once, or at so many requests a second."""
+
+    concurrency: int | None
+    rate: float | None
+    requests: int
+    failures: int
+    first_failure: str | None
+    # The load generator's own, in cores.
+    generator_cpu: float
+    # Whether all were answered, and within `max_p99_ms`; None if there was no limit.
+    within_limit: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +81,7 @@ class BenchRow:
     bundle_checksum: str | None = None
     accuracy: Accuracy | None = None
     profile: Profile | None = None
+    load: Load | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     round_throughputs: tuple[float, ...] = field(default=(), repr=False)
 
@@ -134,6 +156,9 @@ class _Result:
 class BenchResult(_Result):
     winner: int | None
     winners: tuple[BatchWinner, ...] = ()
+    # For a server: the limit, and the most requests a second that kept within it.
+    max_p99_ms: float | None = None
+    max_rate: float | None = None
     rows: tuple[BenchRow, ...]
 
 
@@ -147,3 +172,27 @@ class EvalResult(_Result):
     rows: tuple[EvalRow, ...]
     unsupported: tuple[Skipped, ...] = ()
     expected: tuple[Any, ...] = field(repr=False)
+
+
+def timed_row(row: BenchRow, latencies: Sequence[float], rates: Sequence[float]) -> BenchRow:
+    """From each call's seconds, and each round's items a second."""
+    milliseconds = 1000 * np.array(latencies)
+    kept = milliseconds[:: math.ceil(len(milliseconds) / MAX_KEPT_SAMPLES)]
+    return replace(
+        row,
+        latency_ms=Percentiles(*np.percentile(milliseconds, [50, 90, 99]).tolist()),
+        throughput=fmean(rates),
+        samples_ms=tuple(kept.round(5).tolist()),
+        round_throughputs=tuple(rates),
+    )
+
+
+def with_speedups(rows: Sequence[BenchRow]) -> Iterator[BenchRow]:
+    """Each against the first of its batch size that worked in every round."""
+    first: dict[int, BenchRow] = {}
+    for row in rows:
+        if row.error or not all(row.round_throughputs):
+            yield row
+        else:
+            reference = first.setdefault(row.batch, row).round_throughputs
+            yield replace(row, speedup=paired_ratio(row.round_throughputs, reference))

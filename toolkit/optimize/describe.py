@@ -156,7 +156,8 @@ def _reshaped(
     """The inputs with their free dimensions filled in. The batch axis stays free."""
     specs = {spec.name: spec for spec in inputs}
     for name, shape in shapes.items():
-        spec = spec_named(name, inputs, "input")
+        is_position = name not in specs and name in map(str, range(len(inputs)))
+        spec = inputs[int(name)] if is_position else spec_named(name, inputs, "input")
         # A model may not even say how many axes an input has.
         spec = spec if spec.shape else spec.model_copy(update={"shape": ("batch",) * len(shape)})
         if len(shape) != len(spec.shape) or any(

@@ -26,12 +26,12 @@ def import_tensorflow(
     from toolkit.backends import frozen_graphs as graphs
 
     with blaming_the_model(f"load {path}"):
-        if path.is_dir():
+        if path.is_dir() and _is_saved_model(path):
             definition = _frozen(*_signature(path), path)
         elif path.suffix.lower() == ".keras":
             definition = _frozen(*_keras_function(path, trusted), path)
         else:
-            definition = graphs.parse_graph(path)
+            definition = graphs.parse_graph(path / SAVED_MODEL_FILE if path.is_dir() else path)
         definition, end = _cut(definition, description)
         graphs.check_operators(definition, str(path))
         graph = graphs.imported(definition)
@@ -67,6 +67,12 @@ def write_saved_model(folder: Path, definition: Any) -> None:
         signature = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
     meta.signature_def["serving_default"].CopyFrom(signature)
     (folder / SAVED_MODEL_FILE).write_bytes(saved.SerializeToString())
+
+
+def _is_saved_model(folder: Path) -> bool:
+    """AMD's server keeps a frozen graph under that name. That starts with a node, not a version."""
+    with (folder / SAVED_MODEL_FILE).open("rb") as stream:
+        return stream.read(1) != b"\n"
 
 
 def _signature(folder: Path) -> tuple[Any, Any]:

@@ -48,7 +48,7 @@ class _Values:
     """Each tensor by its ONNX name. A constant stays an array, so that axes can be read."""
 
     def __init__(self, constants: dict[str, Any]) -> None:
-        self._values = {"": None, **constants}
+        self._values: dict[str, Any] = {"": None, **constants}
         self.last: set[str] = set()
 
     def put(self, name: str, value: Any, is_last: bool = False) -> None:

@@ -104,6 +104,8 @@ def created(
                 environment=dict(settings.env),
                 working_dir=str(settings.workdir) if settings.workdir else None,
                 stdin_open=True,
+                # It would take the cores from what is being timed.
+                healthcheck={"Test": ["NONE"]},
                 labels={_OWNER_LABEL: f"{socket.gethostname()} {os.getpid()}"},
                 host_config=_host_config(engine, settings),
                 use_config_proxy=False,

@@ -34,7 +34,8 @@ def parse_limits(
         raise InputError(
             f"--cpus cannot be {cpus:g}.", f"Give a number from 0.01 to {os.cpu_count()}."
         )
-    return Limits(cpus, _cpuset(cpuset, numa_node), numa_node, _bytes(memory))
+    size = None if memory is None else parse_size(memory, "--memory", _MIN_MEMORY)
+    return Limits(cpus, _cpuset(cpuset, numa_node), numa_node, size)
 
 
 def machine_within(limits: Limits) -> Machine:
@@ -79,11 +80,10 @@ def _cpuset(text: str | None, numa_node: int | None) -> tuple[int, ...] | None:
     return tuple(sorted(chosen))
 
 
-def _bytes(memory: str | int | None) -> int | None:
-    if memory is None:
-        return None
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)i?b?", str(memory).lower())
+def parse_size(given: str | int, option: str, least: int) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)i?b?", str(given).lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if not _MIN_MEMORY <= size < 1 << 62:
-        raise InputError(f"--memory cannot be {memory}.", "Give 16m or more, such as 512m or 2g.")
+    if not least <= size < 1 << 62:
+        smallest = f"{least >> 20}m" if least >> 20 else f"{least >> 10}k"
+        raise InputError(f"{option} cannot be {given}.", f"Give {smallest} or more, such as 512m.")
     return size

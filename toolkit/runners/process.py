@@ -57,6 +57,10 @@ class ProcessWorker(Worker):
             self._requests, self._replies = self._process.stdin, self._process.stdout
             super().__init__(f"{environment.build.name} process", self._replies, stack)
 
+    def kill(self) -> None:
+        """Safe from any thread. Whoever waits for it then finds that it has ended."""
+        self._process.kill()
+
     def _write(self, data: bytes) -> None:
         unsent = memoryview(data)
         while unsent:

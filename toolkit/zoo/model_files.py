@@ -18,6 +18,7 @@ MAX_DEPTH, MAX_ENTRIES = 4, 10_000
 _KINDS = {
     ".onnx": "onnx",
     ".pb": "tensorflow",
+    ".graphdef": "tensorflow",
     ".keras": "tensorflow",
     **dict.fromkeys((".skops", ".joblib", ".pkl", ".pickle"), "sklearn"),
 }

@@ -124,16 +124,14 @@ def _ways(step: Step) -> Iterator[Callable[[], onnx.ModelProto | None]]:
 
 
 def _linear_graph(own: Any, inputs: Tensors) -> onnx.ModelProto | None:
-    """Two calls and no more, as at one row their overhead is all of the time."""
+    """One call and no more, as at one row its overhead is all of the time."""
     from sklearn.linear_model import LinearRegression
 
     if getattr(type(own), "predict", None) is not LinearRegression.predict:
         return None
     draft, dtype = Draft(inputs), inputs["X"].dtype
-    product = draft.add("MatMul", "X", draft.constant(np.atleast_2d(own.coef_).T, dtype))
-    return draft.finished(
-        {"values": draft.add("Add", product, draft.constant(own.intercept_, dtype))}
-    )
+    parts = (draft.constant(part, dtype) for part in (np.atleast_2d(own.coef_).T, own.intercept_))
+    return draft.finished({"values": draft.add("Gemm", "X", *parts)})
 
 
 def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:

@@ -7,6 +7,7 @@ rounded down never does.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from toolkit.backends.estimators import as_labels
 from toolkit.optimize.estimators.drafts import Draft
 
 _Array = NDArray[Any]
+
+# ONNX Runtime takes a few rows through all of an operator's trees before the next few. So many
+# nodes stay in a core's cache meanwhile, and a whole forest's would not.
+_GROUP_NODES = 12_000
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ def tree_graph(step: Any, inputs: Tensors) -> onnx.ModelProto | None:
     if len(classes) == 2 == trees[0].values.shape[1]:
         # The lead of one class is half the work, and its sign survives rounding to float32.
         trees = [replace(tree, values=np.diff(tree.values)) for tree in trees]
-    sums = draft.cast(_summed(draft, inputs["X"].dtype, replace(found, trees=trees)), np.float64)
+    sums = _summed(draft, inputs["X"].dtype, replace(found, trees=trees))
     if len(classes) == 2:
         sums = draft.add("Mul", sums, draft.constant([-0.5, 0.5]))
     scores = draft.add("Div", sums, draft.constant(found.divisor, np.float64))
@@ -129,7 +134,18 @@ def tree_graph(step: Any, inputs: Tensors) -> onnx.ModelProto | None:
 
 def _summed(draft: Draft, dtype: Any, ensemble: _Ensemble) -> str:
     trees = ensemble.trees
+    # Whole votes add up exactly in float32, which is the quicker. Fractions need double.
+    is_single = ensemble.rounds_rows and not any((t.values[t.left <= 0] % 1).any() for t in trees)
+    rows = draft.cast("X", np.float32) if ensemble.rounds_rows and dtype != np.float32 else "X"
+    rows = rows if is_single else draft.cast(rows, np.float64)
+    size = max(_GROUP_NODES * len(trees) // sum(len(tree.left) for tree in trees), 2)
+    groups = (trees[start : start + size] for start in range(0, len(trees), size))
+    parts = [draft.cast(_group(draft, rows, own, is_single), np.float64) for own in groups]
+    parts += [] if ensemble.base is None else [draft.constant(ensemble.base, np.float64)]
+    return reduce(partial(draft.add, "Add"), parts)
 
+
+def _group(draft: Draft, rows: str, trees: Sequence[_Tree], is_single: bool) -> str:
     def every(field: str) -> _Array:
         return np.concatenate([getattr(tree, field) for tree in trees])
 
@@ -138,17 +154,13 @@ def _summed(draft: Draft, dtype: Any, ensemble: _Ensemble) -> str:
     is_leaf, values, limits = every("left") <= 0, every("values"), every("threshold")
     leaves, targets = np.nonzero(is_leaf[:, None] & ((values != 0) | (values.shape[1] == 1)))
     numbers = {"nodes_values": limits, "target_weights": values[leaves, targets]}
-    numbers |= {} if ensemble.base is None else {"base_values": ensemble.base}
-    rows = draft.cast("X", np.float32) if ensemble.rounds_rows and dtype != np.float32 else "X"
-    # Whole votes add up exactly in float32, which is the quicker. Fractions need double.
-    if ensemble.rounds_rows and ensemble.base is None and not (numbers["target_weights"] % 1).any():
+    if is_single:
         near = limits.astype(np.float32)
         numbers["nodes_values"] = np.where(
             near > limits, np.nextafter(near, np.float32(-np.inf)), near
         )
         attributes: dict[str, Any] = {name: own.tolist() for name, own in numbers.items()}
     else:
-        rows = draft.cast(rows, np.float64)
         attributes = {
             f"{k}_as_tensor": numpy_helper.from_array(v.astype(np.float64))
             for k, v in numbers.items()

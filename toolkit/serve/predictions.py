@@ -1,0 +1,107 @@
+"""`:predict`: texts, photos or rows in, and what the model's pipeline makes of them out."""
+
+import base64
+import binascii
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from toolkit.backends.reference import read_cases
+from toolkit.errors import InputError
+from toolkit.serve.served import Served
+from toolkit.wire.bodies import check_nesting, member, parse_object
+from toolkit.wire.tensors import DATATYPES, flattened, from_values
+
+MAX_INSTANCES = 100_000
+
+# One grey pixel, as PNG.
+_PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+)
+_EXAMPLES: dict[str | None, dict[str, Any]] = {
+    "question-answering": {"instances": [{"question": "Who sings?", "context": "Ada sings."}]},
+    "zero-shot-classification": {
+        "instances": ["The soup was cold."],
+        "parameters": {"candidate_labels": ["food", "travel"]},
+    },
+}
+
+
+async def predict(served: Served, body: bytes, query: Mapping[str, str]) -> list[Any]:
+    """`body` is JSON, or a photo's file. Options come in its "parameters", or in the query."""
+    options: dict[str, Any] = {name: _value(text) for name, text in query.items()}
+    check_nesting(options)
+    if served.info.image and body and not re.match(rb"\s*[{\[]", body):
+        return list(await served.predict([body], options))
+    document = parse_object(body)
+    check_nesting(document)
+    instances = member(document, "instances", list)
+    if not 0 < len(instances) <= MAX_INSTANCES:
+        raise InputError(f"The body needs 'instances': a list of 1 to {MAX_INSTANCES:,} inputs.")
+    if served.info.task is None:
+        return await _of_tensors(served, instances)
+    instances = list(map(_photo, instances)) if served.info.image else instances
+    return list(await served.predict(instances, options | member(document, "parameters", dict)))
+
+
+def example(served: Served) -> dict[str, Any] | None:
+    """A body that works, if a short one does."""
+    info = served.info
+    if info.image or info.text:
+        return _EXAMPLES.get(
+            info.task, {"instances": [{"b64": _PIXEL} if info.image else "What a lovely day."]}
+        )
+    if info.table and info.table.width <= 50 and not info.table.unread_columns:
+        first = read_cases(served.plan.bundle.path)[0].inputs
+        cells = dict(zip(info.table.number_columns, first.get("X", [[]])[0], strict=True))
+        row: dict[int, Any] = {at: float(f"{cell:.3g}") for at, cell in cells.items()}
+        row |= dict(
+            zip(info.table.text_columns, map(str, first.get("texts", [[]])[0]), strict=True)
+        )
+        return {"instances": [[row[at] for at in sorted(row)]]}
+    return None
+
+
+def _value(text: str) -> Any:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(text)
+    return text
+
+
+def _photo(instance: Any) -> Any:
+    """Never a path or an address, which a pipeline would open: only the content itself."""
+    if isinstance(instance, list):
+        return from_values(
+            "instances", "UINT8", list(flattened("instances", instance)[0]), instance
+        )
+    while isinstance(instance, dict) and len(instance) == 1:
+        (instance,) = instance.values()
+    with suppress(binascii.Error, ValueError):
+        if isinstance(instance, str):
+            return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", instance), validate=True)
+    raise InputError(
+        'A photo must be {"b64": "..."} with its file in base64, or lists of pixels.',
+        "Or send the file itself as the body.",
+    )
+
+
+async def _of_tensors(served: Served, instances: list[Any]) -> list[Any]:
+    """With no task, an instance is one row of the input, or of each input by its name."""
+    inputs, tensors = served.info.inputs, {}
+    for spec in inputs:
+        name = served.plan.aliases.get(spec.name, spec.name)
+        rows = [own.get(name) if isinstance(own, dict) else own for own in instances]
+        tensors[spec.name] = from_values(
+            name, DATATYPES[spec.dtype], list(flattened(name, rows)[0]), rows
+        )
+    found = {
+        served.plan.aliases.get(k, k): v.tolist() for k, v in (await served.infer(tensors)).items()
+    }
+    if not all(isinstance(own, list) and len(own) == len(instances) for own in found.values()):
+        return [found]
+    if len(found) == 1:
+        return list(*found.values())
+    return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
