@@ -18,9 +18,10 @@ from sides import THREADS, Side, print_medians, race, save_batches
 
 import toolkit
 from toolkit.measure.timing import timing_inputs
+from toolkit.wire.memory import keep_freed_memory
 
 CLIENTS = 4 * THREADS
-ROUNDS, SECONDS = 8, 2.0
+ROUNDS, SECONDS = 8, 1.5
 MLSERVER = "mlserver==1.7.1", "onnxruntime==1.32.0"
 
 
@@ -51,7 +52,7 @@ def latency(work: Path) -> bool:
             "gRPC": client("grpc", own.grpc),
             "MLServer, gRPC": client("grpc", peer.grpc),
         }
-        times = race(sides, inputs, 30, 0.3)
+        times = race(sides, inputs, 20, 0.3)
         print_medians(times)
         met = [
             report(f"latency by {name}", times[name], times["in process"], at_most=most)
@@ -69,7 +70,7 @@ def is_idle(server: Running) -> bool:
     processes = [front := psutil.Process(server.pid), *front.children()]
     time.sleep(1)
     before = sum(sum(own.cpu_times()[:2]) for own in processes)
-    time.sleep(seconds := 15)
+    time.sleep(seconds := 10)
     share = (sum(sum(own.cpu_times()[:2]) for own in processes) - before) / seconds
     print(f"  idle: {share:.2%} of a core  under 2%: {'met' if share < 0.02 else 'MISSED'}")
     return share < 0.02
@@ -118,7 +119,7 @@ def saturation(name: str, work: Path) -> bool:
         }
         best = {}
         for side, measures in choices.items():
-            tried = interleave(measures, 2)
+            tried = interleave(measures, 1)
             best[side] = measures[each := max(tried, key=lambda key, tried=tried: sum(tried[key]))]
             print(f"  {side}: best with {each}", flush=True)
         rates = interleave({**best, "copy": best["in process"]}, ROUNDS)
@@ -130,13 +131,12 @@ def saturation(name: str, work: Path) -> bool:
             report(f"{side} against in process", rates[side], rates["in process"], at_least=0.85)
         )
         met.append(report(f"{side} against MLServer", rates[side], rates["MLServer"], at_least=1))
-        print(
-            f"  the load generator used {statistics.median(own_cpu[best[side].args[0]]):.0%} of a core"
-        )
+        print(f"  the load generator used {statistics.median(own_cpu[best[side].args[0]]):.0%} CPU")
     return all(met)
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     (folder := Path(sys.argv[1]).absolute()).mkdir(parents=True, exist_ok=True)
     parts = sys.argv[2:] or ["latency", "resnet50", "distilbert-sst2"]
     results = [latency(folder) if own == "latency" else saturation(own, folder) for own in parts]

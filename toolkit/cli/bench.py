@@ -86,6 +86,10 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """
     from toolkit.measure.bench import bench
 
+    if arguments["url"]:
+        from toolkit.wire.memory import keep_freed_memory
+
+        keep_freed_memory()
     result = bench(models, **arguments)
     if as_json:
         print_json(result.to_json())

@@ -63,7 +63,9 @@ def command(
     """
     from toolkit.runners.limits import parse_size
     from toolkit.serve.server import Server
+    from toolkit.wire.memory import keep_freed_memory
 
+    keep_freed_memory()
     names = [own for listed in name for own in listed.split(",")]
     with Server(
         models, name=names, max_body=parse_size(max_body, "--max-body", 1024), **arguments

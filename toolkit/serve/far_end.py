@@ -58,7 +58,10 @@ def _rows_stand_alone(cases: Sequence[Case]) -> bool:
     batch = {name: value[:_TRIED_ROWS] for name, value in widest.items()}
     count = len(batch[info.main_input.name])
     # Rows that are all alike would hide their effect on each other.
-    if all((value == value[:1]).all() for value in batch.values()):
+    for value in batch.values():
+        if info.task is None and value.dtype.kind in "biu" and (value == value[:1]).all():
+            value[1::2] = value[1::2] == 0
+    if count < 2:
         return False
     try:
         together = _model.infer(batch)

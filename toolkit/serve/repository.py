@@ -1,5 +1,6 @@
 """A folder of models: NAME/ or NAME.zip as a Bundle, or AMD's and Triton's NAME/VERSION/FILE."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -144,6 +145,8 @@ def _from_pbtxt(text: str) -> Any:
     from toolkit.wire.messages import message
 
     try:
+        # The parser can skip a list of messages that it does not know only after a colon.
+        text = re.sub(r"(?<=\w)(\s*\[)", r":\1", text)
         parsed = text_format.Parse(text, message("ConfigFile")(), allow_unknown_field=True)
     except text_format.ParseError as error:
         raise ValueError(error) from None

@@ -28,6 +28,7 @@ DTYPES = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
+_BY_DTYPE = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 _ALLOWED: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
@@ -39,7 +40,7 @@ def fault(name: str, cause: str) -> InputError:
 
 
 def datatype_of(array: NDArray[Any]) -> str:
-    return "BYTES" if array.dtype.kind in "OU" else DATATYPES[array.dtype.name]
+    return "BYTES" if array.dtype.kind in "OU" else _BY_DTYPE[array.dtype]
 
 
 def from_raw(name: str, datatype: object, shape: object, raw: Buffer) -> NDArray[Any]:
