@@ -12,7 +12,7 @@ demo: $(VENV)/has-base
 	$(BIN)/toolkit bench resnet50
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -20,12 +20,15 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/has-test
+benchmarks: $(VENV)/has-test $(VENV)/has-benchmarks
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
 	@missed=0; for name in speed startup accuracy memory loading container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
 		for name in tuned pipelines; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || missed=1; done; \
+		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || missed=1; \
+		for name in backends estimators soak gate loadgen; do \
+		$(BIN)/python benchmarks/$$name.py || missed=1; done; \
 		exit $$missed
 
 $(VENV)/has-%: pyproject.toml

@@ -46,7 +46,8 @@ def report(
     """Print values / references with its 95% interval. Returns whether the target is met."""
     ratio = paired_ratio(values, references)
     met = (at_least or 0) <= ratio.value <= (at_most or ratio.value)
-    target = f"at least {at_least:.3g}" if at_least else at_most and f"at most {at_most:.3g}"
+    bounds = {"at least": at_least, "at most": at_most}
+    target = " and ".join(f"{name} {value:.3g}" for name, value in bounds.items() if value)
     verdict = f"  {target}: {'met' if met else 'MISSED'}" if target else ""
     print(
         f"  {label:<44}{ratio.value:7.3f} ({ratio.low:.3f} to {ratio.high:.3f}){verdict}",

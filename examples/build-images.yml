@@ -59,6 +59,25 @@ jobs:
           DATA: ${{ vars.DATA }}
         run: toolkit eval bundle --baseline "$MODEL" --data "$DATA" --max-drop 1 --container
 
+      # The Bundle that was last published is the one to keep up with.
+      - name: Fetch the last Bundle
+        uses: actions/cache/restore@v4
+        with:
+          path: published
+          key: bundle-${{ matrix.target }}-${{ github.sha }}
+          restore-keys: bundle-${{ matrix.target }}-
+
+      - name: Gate on regressions
+        if: hashFiles('published/bundle.json') != ''
+        env:
+          DATA: ${{ vars.DATA }}
+        run: toolkit compare published bundle --data "$DATA" --max-slowdown 5 --max-drop 0.5
+
+      - name: Summarize
+        run: |
+          toolkit bench bundle --json > bench.json
+          toolkit report bench.json >> "$GITHUB_STEP_SUMMARY"
+
       - name: Build
         if: github.event_name == 'pull_request'
         run: toolkit build bundle --target "$TARGET" --tag "$REF"
@@ -75,4 +94,11 @@ jobs:
 
       - name: Build and push
         if: github.event_name != 'pull_request'
-        run: toolkit build bundle --target "$TARGET" --tag "$REF" --push
+        run: toolkit build bundle --target "$TARGET" --tag "$REF" --push && rm -rf published && mv bundle published
+
+      - name: Keep the Bundle
+        if: github.event_name != 'pull_request'
+        uses: actions/cache/save@v4
+        with:
+          path: published
+          key: bundle-${{ matrix.target }}-${{ github.sha }}

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     from toolkit.inference.model import load
     from toolkit.inference.pipelines import pipeline
     from toolkit.measure.bench import bench
+    from toolkit.measure.compare import compare
+    from toolkit.measure.deployment import kube
     from toolkit.measure.evaluate import evaluate
+    from toolkit.report.writing import write_report
     from toolkit.runners.setup import setup
     from toolkit.serve.server import Server
     from toolkit.tuning.tune import tune
@@ -28,14 +31,17 @@ __all__ = [
     "batches",
     "bench",
     "build",
+    "compare",
     "detect",
     "dockerfile",
     "evaluate",
     "get",
+    "kube",
     "load",
     "pipeline",
     "setup",
     "tune",
+    "write_report",
 ]
 
 # Both libraries read these as they are imported. Workers inherit them.
@@ -48,6 +54,9 @@ _MODULES = {
     "batches": "inference.loader",
     "bench": "measure.bench",
     "build": "zoo.images",
+    "compare": "measure.compare",
+    "kube": "measure.deployment",
+    "write_report": "report.writing",
     "detect": "hardware",
     "dockerfile": "zoo.images",
     "evaluate": "measure.evaluate",

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
 from toolkit.cli.load_table import print_load
 from toolkit.cli.options import CommaList, Duration
 from toolkit.cli.output import (
     human_size,
     line_width,
-    print_json,
+    print_result_json,
     print_table,
     print_text,
     short_number,
@@ -38,9 +39,15 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 
 
 @click.command("bench")
-@click.argument("models", nargs=-1, metavar="MODEL...")
+@options.model_argument("models", nargs=-1, required=False, metavar="MODEL...")
 @options.backends_option
-@click.option("--variant", type=CommaList(), metavar="NAME,...", help="By default float,int8.")
+@click.option(
+    "--variant",
+    type=CommaList(),
+    shell_complete=options.complete_variant,
+    metavar="NAME,...",
+    help="By default float,int8.",
+)
 @click.option(
     "--batch", type=_COUNTS, metavar="N,...", help="Items a call (1; for estimators 1 to 10,000)."
 )
@@ -74,6 +81,8 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @options.api_key_option
 @options.making_options
 @options.where_options
+@options.kube_options
+@options.price_option
 @options.describing_options
 @options.data_options
 @options.task_options(shaping=False)
@@ -92,11 +101,17 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
         keep_freed_memory()
     result = bench(models, **arguments)
     if as_json:
-        print_json(result.to_json())
+        print_result_json(result)
+    elif result.runner == "kube":
+        headings = ["p50 ms", "items/s", "speed-up (95%)", "$ a million"][
+            : 3 + bool(arguments["price"])
+        ]
+        print_fleet(result, headings, lambda row: _fleet_figures(row)[: len(headings)])
     elif result.runner == "url":
         print_load(result)
     else:
         print_result(result)
+    fail_if_all_did(result)
     if result.max_p99_ms is not None and result.winner is None:
         raise GateError(
             f"No load that was tried keeps within --max-p99-ms {result.max_p99_ms:g}.",
@@ -207,6 +222,11 @@ def _figures(row: "BenchRow") -> list[str]:
         human_size(row.peak_rss_bytes or 0),
         f"{row.load_seconds:.1f}",
     ]
+
+
+def _fleet_figures(row: "BenchRow") -> list[str]:
+    figures, cost = _figures(row), row.cost_per_million
+    return [figures[0], *figures[3:5], "" if cost is None else f"{cost:.3g}"]
 
 
 def _accuracy(row: "BenchRow") -> str:

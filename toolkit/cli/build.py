@@ -8,7 +8,7 @@ from toolkit.cli.output import human_size, print_fields, print_json
 
 
 @click.command("build")
-@click.argument("model", required=False)
+@options.model_argument(required=False)
 @options.image_options
 @click.option("--tag", "tags", multiple=True, metavar="NAME", help="The image's name. Repeatable.")
 @click.option("--push", is_flag=True, help="Push each tag, with Docker's own credentials.")
@@ -28,6 +28,7 @@ def command(model: str | None, as_json: bool, **arguments: Any) -> None:
         print_json(result.to_json())
         return
     by_hand = ["docker", "build", "--platform", result.platform, result.context or ""]
+    ports = "-p 127.0.0.1:8998:8998 " * bool(model)
     fields = [
         ("Image", ", ".join(result.tags) + " (pushed)" * result.pushed),
         ("Context", result.context),
@@ -35,6 +36,6 @@ def command(model: str | None, as_json: bool, **arguments: Any) -> None:
         ("Platform", result.platform),
         ("Size", human_size(result.size_bytes)),
         ("Digest", result.digest),
-        ("Next", f"docker run --rm {result.image}" if result.image else shlex.join(by_hand)),
+        ("Next", f"docker run --rm {ports}{result.image}" if result.image else shlex.join(by_hand)),
     ]
     print_fields((name, value) for name, value in fields if value)

@@ -8,7 +8,7 @@ from toolkit.cli import options
 
 
 @click.command("dockerfile")
-@click.argument("model", required=False)
+@options.model_argument(required=False)
 @options.image_options
 @click.option("--output", type=Path, metavar="PATH", help="A file or a folder; by default stdout.")
 @options.model_options

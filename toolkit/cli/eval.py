@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
-from toolkit.cli.output import line_width, print_json, print_table, print_text, table_width
+from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
+from toolkit.cli.output import line_width, print_result_json, print_table, print_text, table_width
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
@@ -14,16 +15,16 @@ _SHOWN_ROWS = 10
 
 
 @click.command("eval")
-@click.argument("model", required=False)
+@options.model_argument(required=False)
 @click.option(
     "--data",
-    required=True,
     metavar="PATH",
     help="Class folders, a `path label` list, a file of texts or rows, or an .npz file.",
 )
 @click.option(
     "--variant",
     type=options.CommaList(),
+    shell_complete=options.complete_variant,
     metavar="NAME,...",
     help=f"{options.VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
 )
@@ -33,13 +34,15 @@ _SHOWN_ROWS = 10
 @click.option("--baseline", metavar="MODEL", help="What to compare with. By default, float.")
 @options.making_options
 @options.where_options
+@options.kube_options
+@click.option("--timeout", type=options.Duration(), default="2m", help="For a Job to start (2m).")
 @options.model_options
 @options.data_options
 @options.task_options(shaping=False)
 @options.json_option
 def command(
     model: str | None,
-    data: str,
+    data: str | None,
     as_json: bool,
     label_map: dict[str, str] | None = None,
     **arguments: Any,
@@ -52,9 +55,16 @@ def command(
 
     result = evaluate(model, data, label_map=label_map, **arguments)
     if as_json:
-        print_json(result.to_json())
+        print_result_json(result)
+    elif result.runner == "kube":
+        first = next((row for row in result.rows if not row.error), result.rows[0])
+        headings = [*first.metrics, *["drop", "agreement"] * bool(first.drop)] or [""]
+        print_fleet(result, headings, lambda row: _figures(row, None, 1))
     else:
         _print_result(result)
+    fail_if_all_did(result)
+    if result.passed is False and (failed := next((r for r in result.rows if r.error), None)):
+        raise GateError(f"The gate cannot pass, as the Job on {failed.node} gave no Result.")
     if result.passed is False:
         drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda p: p[0])
         raise GateError(

@@ -10,8 +10,12 @@ if TYPE_CHECKING:
 
 
 @click.command("get")
-@click.argument("words", nargs=-1, required=True, metavar="[model] MODEL")
-@click.option("--variant", help=f"{options.VARIANT_NAMES}. By default, the one that suits the CPU.")
+@options.model_argument("words", nargs=-1, required=True, metavar="[model] MODEL")
+@click.option(
+    "--variant",
+    shell_complete=options.complete_variant,
+    help=f"{options.VARIANT_NAMES}. By default, the one that suits the CPU.",
+)
 @click.option("--format", help="onnx (the default), torch, torchscript, tensorflow or sklearn.")
 @options.target_option
 @options.making_options

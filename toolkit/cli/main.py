@@ -27,6 +27,9 @@ _COMMANDS = (
     "dockerfile",
     "build",
     "serve",
+    "kube",
+    "report",
+    "compare",
     "clean",
 )
 

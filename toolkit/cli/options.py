@@ -68,6 +68,38 @@ def _group(*options: Decorator) -> Decorator:
     return decorate
 
 
+def _prices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
+    try:
+        pairs = (own.rsplit("=", 1) for own in ",".join(values).split(",") if own)
+        return {kind: float(dollars.lstrip("$")) for kind, dollars in pairs}
+    except ValueError:
+        raise click.BadParameter("write it as in m7a.large=0.116.") from None
+
+
+def _completing(names: str) -> Callable[..., list[str]]:
+    """For the last item of a list."""
+
+    def complete(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+        start, comma, last = typed.rpartition(",")
+        return [start + comma + own for own in re.split(", | or ", names) if own.startswith(last)]
+
+    return complete
+
+
+def _complete_model(_: click.Context, __: click.Parameter, typed: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    from toolkit.zoo.manifests import entries
+
+    names = [name for name in entries() if name.startswith(typed)]
+    return names or [CompletionItem(typed, "file")]
+
+
+def model_argument(name: str = "model", **more: Any) -> Decorator:
+    return click.argument(name, shell_complete=_complete_model, **more)
+
+
+complete_variant = _completing(VARIANT_NAMES)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
 )
@@ -81,12 +113,19 @@ backends_option = click.option(
     "--backend",
     type=CommaList(),
     metavar="NAME,...",
+    shell_complete=_completing(_BACKEND_NAMES),
     help=f"Any of {_BACKEND_NAMES}.",
 )
-backend_option = click.option("--backend", metavar="NAME", help=f"One of {_BACKEND_NAMES}.")
+backend_option = click.option(
+    "--backend",
+    metavar="NAME",
+    shell_complete=_completing(_BACKEND_NAMES),
+    help=f"One of {_BACKEND_NAMES}.",
+)
 variant_option = click.option(
     "--variant",
     metavar="NAME",
+    shell_complete=complete_variant,
     help=f"{VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
 )
 _base_image_option = click.option(
@@ -132,6 +171,22 @@ where_options = _group(
     click.option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
     click.option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
 )
+namespace_option = click.option("--namespace", metavar="NAME", help="By default the context's own.")
+kube_options = _group(
+    click.option("--kube", is_flag=True, help="Run --image on each kind of node in the cluster."),
+    namespace_option,
+    click.option("--data-volume", metavar="PVC:PATH", help="With --kube: where the data is."),
+)
+price_option = click.option(
+    "--price",
+    multiple=True,
+    callback=_prices,
+    metavar="TYPE=DOLLARS",
+    help="With --kube: a node's price for an hour.",
+)
+trust_option = click.option(
+    "--trust-pickle", is_flag=True, help="Load a pickled model, which can run code."
+)
 describing_options = _group(
     click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
     click.option("--task", help="What the model does, such as text-classification or ner."),
@@ -157,7 +212,7 @@ describing_options = _group(
     click.option(
         "--max-length", type=click.IntRange(4, 1 << 20), metavar="N", help="Cut texts to N tokens."
     ),
-    click.option("--trust-pickle", is_flag=True, help="Load a pickled model, which can run code."),
+    trust_option,
     click.option("--weights", metavar="PATH", help="A checkpoint for a zoo entry's network."),
 )
 model_options = _group(

@@ -1,6 +1,8 @@
 """What commands print on stdout: one JSON document, or text for people."""
 
 import json
+import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
@@ -15,7 +17,20 @@ _PIPE_WIDTH = 100
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    click.echo(json.dumps({"schema": 1, **document}, indent=2, allow_nan=False))
+    # A pod's log has stderr in it too, among which one line is the easier to find whole.
+    indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
+    click.echo(json.dumps({"schema": 1, **document}, indent=indent, allow_nan=False))
+
+
+def print_result_json(result: Any) -> None:
+    """With the command that made it, less any secret."""
+    words = sys.argv[1:]
+    pairs = zip(["", *words], words, strict=False)
+    kept = [
+        word for before, word in pairs if before != "--api-key" and not word.startswith("--api-key")
+    ]
+    command = ["toolkit", *(re.sub(r"(?<=://)[^/@]+@", "", word) for word in kept)]
+    print_json({**result.to_json(), "command": command})
 
 
 def printable(text: str) -> str:

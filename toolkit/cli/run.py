@@ -14,8 +14,8 @@ _HEADING_LENGTH = 200
 
 
 @click.command("run")
-@click.argument("model")
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@options.model_argument()
+@click.argument("inputs", nargs=-1, required=True, type=click.Path(), metavar="INPUT...")
 @options.variant_option
 @options.backend_option
 @click.option(

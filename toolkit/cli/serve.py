@@ -24,7 +24,7 @@ def _count(name: str, meaning: str, **more: Any) -> options.Decorator:
 
 
 @click.command("serve")
-@click.argument("models", nargs=-1, metavar="MODEL...")
+@options.model_argument("models", nargs=-1, required=False, metavar="MODEL...")
 @click.option(
     "--variant",
     type=CommaList(),

@@ -3,7 +3,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
-from toolkit.cli.output import print_json, print_table, print_text, short_number, speedup_text
+from toolkit.cli.output import (
+    print_result_json,
+    print_table,
+    print_text,
+    short_number,
+    speedup_text,
+)
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -23,7 +29,7 @@ _HEADINGS = (
 
 
 @click.command("tune")
-@click.argument("model")
+@options.model_argument()
 @click.option(
     "--data", metavar="PATH", help="Typical inputs, best with labels. An estimator needs none."
 )
@@ -67,7 +73,7 @@ def command(
 
     result = tune(model, data, label_map=label_map, **arguments)
     if as_json:
-        print_json(result.to_json())
+        print_result_json(result)
     else:
         _print_result(result)
     if not result.passed:

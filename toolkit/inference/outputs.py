@@ -95,10 +95,10 @@ def _write_table(stream: IO[str], chunks: Iterable[dict[str, list[Any]]], separa
     for index, columns in enumerate(chunks):
         if not index:
             writer.writerow(columns)
-        writer.writerows(zip(*(map(_cell, cells) for cells in columns.values()), strict=True))
+        writer.writerows(zip(*(map(as_cell, cells) for cells in columns.values()), strict=True))
 
 
-def _cell(value: Any) -> Any:
+def as_cell(value: Any) -> Any:
     if isinstance(value, str):
         # A spreadsheet would run a cell that starts like a formula.
         return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

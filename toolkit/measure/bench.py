@@ -16,6 +16,7 @@ from toolkit.errors import InputError, ToolkitError, Unsupported
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, as_list, backends_asked, variants_named
+from toolkit.measure.fleet import Fleet, bench_fleet, flags_for, note_own_model, task_flags
 from toolkit.measure.profile import Sample, profile_of
 from toolkit.measure.race import Candidate, Entrant, race
 from toolkit.measure.results import (
@@ -88,6 +89,16 @@ def bench(
     """
     sweep: list[list[Any]] = [as_list(v) for v in (seq_len, batch, threads, instances)]
     _check_sweep(sweep, 1 if duration is None else duration, timeout)
+    if fleet := Fleet.taken_from(other_options):
+        passed: dict[str, Any] = {"backend": backend, "variant": variant, "profile": profile}
+        passed |= dict(zip(("seq_len", "batch", "threads", "instances"), sweep, strict=True))
+        passed |= {"duration": duration and f"{duration:f}s", "timeout": f"{timeout:f}s"}
+        passed |= {"data": fleet.on_volume(data) if profile and fleet.data_volume else None}
+        passed |= task_flags(other_options.pop("columns", None), task_options)
+        note_own_model(as_list(models))
+        return bench_fleet(
+            fleet, flags_for(passed, {"url": url, "features": features, **other_options}), timeout
+        )
     if url is not None:
         from toolkit.measure.bench_url import Demand, bench_url
 
@@ -270,7 +281,7 @@ def _plan(
         if isinstance(program.ready, ToolkitError):
             return row, program.ready
         bundle, place = program.ready
-        length, batch = _length_for(bundle, length), _batch_for(bundle, batch)
+        length, batch = length_for(bundle, length), _batch_for(bundle, batch)
     except InputError as error:
         return row, error
     if layout.note and machine.core_groups:
@@ -298,7 +309,7 @@ def _batch_for(bundle: Bundle, asked: int | None) -> int:
     return asked or info.fixed_batch or 1
 
 
-def _length_for(bundle: Bundle, asked: int | None) -> int | None:
+def length_for(bundle: Bundle, asked: int | None) -> int | None:
     info = bundle.info
     tokens = next(filter(length_axis, info.inputs), None)
     if tokens is None:

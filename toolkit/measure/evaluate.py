@@ -16,6 +16,7 @@ from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
 from toolkit.measure.choices import Names, backends_asked, variants_named
 from toolkit.measure.disagreements import with_disagreements
+from toolkit.measure.fleet import Fleet, eval_fleet, flags_for, note_own_model, task_flags
 from toolkit.measure.results import EvalResult, EvalRow, Skipped
 from toolkit.measure.scoring import answers_of, drop, estimate, points, shortfall
 from toolkit.measure.statistics import Estimate
@@ -52,7 +53,7 @@ class _Scored:
 @using_home()
 def evaluate(
     model: ModelName | None,
-    data: str | Path,
+    data: str | Path | None = None,
     *,
     variant: Names = None,
     backend: Names = None,
@@ -61,13 +62,32 @@ def evaluate(
     baseline: ModelName | None = None,
     label_map: Mapping[str, str] | None = None,
     task_options: Mapping[str, Any] | None = None,
+    timeout: float = 120.0,
     **other_options: Any,
 ) -> EvalResult:
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
-    if data == "":
-        raise InputError("--data is empty.", "Give it a folder or a file of labelled examples.")
+    if fleet := Fleet.taken_from(other_options):
+        if max_drop is not None and baseline is None:
+            raise InputError(
+                "On a cluster, --max-drop needs a --baseline.",
+                "Give a Bundle's path on the volume.",
+            )
+        passed: dict[str, Any] = {
+            "data": fleet.on_volume(data),
+            "limit": limit,
+            "label_map": label_map,
+        }
+        passed |= {"backend": backend, "variant": variant}
+        passed |= {"baseline": baseline and fleet.on_volume(baseline, from_root=True)}
+        passed |= task_flags(other_options.pop("columns", None), task_options)
+        note_own_model([model])
+        return eval_fleet(fleet, flags_for(passed, other_options), max_drop, timeout)
+    if not data:
+        raise InputError(
+            "--data is missing or empty.", "Give it a folder or a file of labelled examples."
+        )
     where = Where.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants, detect())

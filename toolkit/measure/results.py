@@ -82,6 +82,10 @@ class BenchRow:
     accuracy: Accuracy | None = None
     profile: Profile | None = None
     load: Load | None = None
+    # On a cluster: the kind of node, its CPU, and dollars at its --price.
+    node: str | None = None
+    cpu: str | None = None
+    cost_per_million: float | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     round_throughputs: tuple[float, ...] = field(default=(), repr=False)
 
@@ -119,19 +123,23 @@ class EvalRow:
     model: str
     backend: str
     variant: str
-    metric: str
-    value: float
-    low: float
-    high: float
-    samples: int
-    drop: Estimate | None
-    agreement: float | None
+    metric: str = ""
+    # These are NaN in the row of a Job that failed, which has an `error`.
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    samples: int = 0
+    drop: Estimate | None = None
+    agreement: float | None = None
     # Every metric of the task, `metric` among them.
-    metrics: Mapping[str, Estimate]
-    build: Mapping[str, str]
-    image: str | None
-    bundle_checksum: str
-    predicted: tuple[Any, ...] = field(repr=False)
+    metrics: Mapping[str, Estimate] = field(default_factory=dict)
+    build: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    bundle_checksum: str | None = None
+    predicted: tuple[Any, ...] = field(default=(), repr=False)
+    node: str | None = None
+    cpu: str | None = None
+    error: str | None = None
     # For a table: the rows on which it differs from the baseline, and the step that causes that.
     disagreements: tuple[Disagreement, ...] = field(default=(), repr=False)
     step_at_fault: str | None = None
@@ -143,13 +151,16 @@ class _Result:
     runner: str = "process"
     # The id of the first row's image.
     image: str | None = None
+    # On a cluster, by kind of node. `machine` is the first.
+    machines: Mapping[str, Machine] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         fields = {
             name: to_jsonable_python(value, inf_nan_mode="null")
             for name, value in vars(self).items()
         }
-        return {**fields, "machine": self.machine.to_json()}
+        machines = {name: own.to_json() for name, own in self.machines.items()}
+        return {**fields, "machine": self.machine.to_json(), "machines": machines}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,17 @@ def paired_ratio(values: Sequence[float], references: Sequence[float]) -> Estima
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
+def unpaired_ratio(values: Sequence[float], references: Sequence[float]) -> Estimate:
+    """The ratio of geometric means, with Welch's interval, for rounds that took no turns."""
+    if values is references:
+        return Estimate(1.0, 1.0, 1.0)
+    logs = [list(map(math.log, own)) for own in (values, references)]
+    centre = fmean(logs[0]) - fmean(logs[1])
+    spread = math.sqrt(sum(stdev(own) ** 2 / len(own) for own in logs))
+    half = _student_quantile(min(map(len, logs)) - 1) * spread
+    return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
+
+
 def fastest(rates: Mapping[int, Sequence[float]]) -> int:
     return max(rates, key=lambda key: fmean(map(math.log, rates[key])))
 

@@ -112,7 +112,7 @@ def created(
             )
         yield name
     finally:
-        with _undisturbed(), suppress(ToolkitError), engine.errors("remove the container"):
+        with undisturbed(), suppress(ToolkitError), engine.errors("remove the container"):
             api.remove_container(name, v=True, force=True)
 
 
@@ -174,7 +174,7 @@ def _remove_orphans(engine: Engine) -> None:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Hold back a second Ctrl-C until the clean-up is done."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from toolkit.backends import Backend
@@ -53,6 +53,9 @@ def plan_for(
         layout = plan_layout(machine, tuned.threads, tuned.instances)
     else:
         layout = plan_layout(machine, sizing.threads, sizing.instances or "auto")
+    # Under a quota, the cores are shared with other containers, which would all pin the same ones.
+    if (machine.usable_cpus or 0) < len(machine.allowed_cpus or ()):
+        layout = replace(layout, cpus=None)
     most = sizing.max_batch or (tuned.batch if tuned else None)
     limits = most, sizing.max_queue, sizing.timeout
     return Plan(

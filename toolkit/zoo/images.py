@@ -59,7 +59,7 @@ class BuildResult:
 @using_home()
 def dockerfile(model: ModelName | None = None, **options: Any) -> str:
     """The Dockerfile for a backend, a `target` CPU and perhaps a model."""
-    return render_dockerfile(_spec(model, **options))
+    return render_dockerfile(image_spec(model, **options))
 
 
 @using_home()
@@ -80,7 +80,7 @@ def build(
             raise InputError("--context builds no image.", "Leave out --tag and --push.")
         folder = Path(context).absolute()
         check_output(folder, force, [model, *options.values()])
-        spec = _spec(model, **options)
+        spec = image_spec(model, **options)
         contexts.write_folder(standalone_context(spec), folder)
         return _result(spec, context=str(folder), size_bytes=size_on_disk(folder))
     if push and not names:
@@ -88,7 +88,7 @@ def build(
 
     base_image_named(options.get("base_image"))
     with connect() as engine:
-        spec = _spec(model, **options)
+        spec = image_spec(model, **options)
         image = build_image(engine, spec)
         names = names or (spec.default_tag,)
         for name in names:
@@ -132,7 +132,7 @@ def origin_in_image(runner: Runner) -> Origin:
     return Origin.of(stored("image model", ["image", image.id], copy_out))
 
 
-def _spec(
+def image_spec(
     model: ModelName | None,
     *,
     variant: str | None = None,

@@ -1,0 +1,150 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import toolkit
+from tests.waiting import wait_until
+from toolkit.errors import InputError
+
+PATHS = {
+    "Deployment": "/apis/apps/v1/namespaces/{}/deployments",
+    "Service": "/api/v1/namespaces/{}/services",
+    "HorizontalPodAutoscaler": "/apis/autoscaling/v2/namespaces/{}/horizontalpodautoscalers",
+}
+
+
+def applied(cluster, text):
+    """The API server checks every field, and the namespace the restricted standard."""
+    documents = list(yaml.safe_load_all(text))
+    for own in documents:
+        cluster.api(
+            "POST", PATHS[own["kind"]].format(cluster.namespace) + "?fieldValidation=Strict", own
+        )
+    return documents
+
+
+def pods_of(cluster, count):
+    def bound():
+        return [
+            p
+            for p in cluster.api("GET", f"{cluster.core}/pods")["items"]
+            if "nodeName" in p["spec"]
+        ]
+
+    wait_until(lambda: len(bound()) == count, 60)
+    return bound()
+
+
+def test_a_deployment_is_guaranteed_and_its_container_serves(cluster, image, colour_bundle):
+    cluster.add_node("any")
+    text = toolkit.kube(colour_bundle.path, image=image.image, max_replicas=3, cpus=1)
+    assert [own["kind"] for own in applied(cluster, text)] == list(PATHS)
+    (pod,) = pods_of(cluster, 1)
+    assert pod["status"]["qosClass"] == "Guaranteed"
+    container = cluster.start(pod["spec"])
+    try:
+        check = container.attrs["Config"]["Healthcheck"]["Test"][1:]
+        wait_until(lambda: container.exec_run(check).exit_code == 0, 60)
+        command = "toolkit bench --url 127.0.0.1:8998 --duration 200ms --json"
+        found = container.exec_run(command, stderr=False)
+        assert json.loads(found.output)["rows"][0]["load"]["failures"] == 0
+        container.stop()
+        assert container.wait()["StatusCode"] == 0
+        assert b"Serving colours" in container.logs()
+    finally:
+        container.remove(force=True)
+
+
+def test_8_bit_weights_are_scheduled_only_where_they_are_right(cluster, colours):
+    cluster.add_node("milan", **{"cpu-cpuid.AVX2": "true"})
+    genoa = cluster.add_node("genoa", **{"cpu-cpuid.AVX512VNNI": "true"})
+    options = {
+        "variant": "int8",
+        "target": "zen4",
+        "calibration": colours.data,
+        **colours.description,
+    }
+    applied(cluster, toolkit.kube(colours.model, image="localhost/own:1", replicas=3, **options))
+    assert {pod["spec"]["nodeName"] for pod in pods_of(cluster, 3)} == {genoa}
+
+
+def test_bench_runs_once_on_each_kind_and_says_why_not(cli, cluster, image):
+    for kind, cpus in (("large", 8), ("large", 8), ("medium", 4), ("tiny", 0)):
+        cluster.add_node(kind, cpus)
+    options = "--kube", "--image", image.image, "--namespace", cluster.namespace, "--cpus", 1
+    found = cli("bench", *options, "--duration", "200ms", "--price", "large=3.6", "--json").json
+    large, medium, tiny = found["rows"]
+    assert [row["node"] for row in found["rows"]] == ["large", "medium", "tiny"]
+    assert (large["model"], large["error"], large["speedup"]["value"]) == ("colours", None, 1)
+    share = 1 / found["machines"]["large"]["physical_cores"]
+    assert large["cost_per_million"] == pytest.approx(1000 * share / large["throughput"])
+    assert (medium["cost_per_million"], medium["throughput"] > 0) == (None, True)
+    assert "cannot be scheduled" in tiny["error"]
+    assert "Insufficient cpu" in tiny["error"]
+    assert (len(cluster.pods), cluster.jobs()) == (2, [])
+
+
+def test_eval_reads_its_data_from_the_volume(cli, cluster, image, colours):
+    cluster.add_node("large")
+    cluster.add_claim("sets")
+    shutil.copytree(colours.data, cluster.data / "colours $(HOME)")
+    options = (
+        "eval",
+        "--kube",
+        "--image",
+        image.image,
+        "--namespace",
+        cluster.namespace,
+        "--cpus",
+        1,
+    )
+    ran = cli(*options, "--data-volume", "sets:colours $(HOME)")
+    assert (ran.code, "90.0" in ran.out) == (0, True), ran.out + ran.err
+    cli(*options, "--data-volume", "sets:nothing").refused(
+        3, "large: It failed", "/mnt/data/nothing"
+    )
+    assert cluster.jobs() == []
+
+
+def test_an_image_that_cannot_be_pulled_is_a_row(cluster):
+    cluster.add_node("large")
+    (row,) = toolkit.bench(kube=True, image="localhost/nothing:1", namespace=cluster.namespace).rows
+    assert (row.node, "cannot be pulled: ErrImagePull" in row.error) == ("large", True)
+
+
+def test_ctrl_c_removes_the_jobs(cluster):
+    cluster.add_node("large")
+    cluster.is_stalled = True
+    command = [sys.executable, "-m", "toolkit", "bench", "--kube", "--image=localhost/own:1"]
+    with subprocess.Popen([*command, f"--namespace={cluster.namespace}"]) as process:
+        wait_until(lambda: cluster.pods, 60)
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, cluster.jobs()) == (130, [])
+
+
+def test_a_missing_or_silent_cluster_is_explained(cli, tmp_path, closed_port):
+    options, env = ("bench", "--kube", "--image", "own:1"), {"KUBECONFIG": str(tmp_path / "config")}
+    cli(*options, env=env).refused(3, "kubeconfig")
+    config = {
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{closed_port}"}}],
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    cli(*options, env=env).refused(3, "does not answer")
+    cli("eval", *options[1:], env=env).refused(2, "--data-volume")
+    cli("bench", "resnet50", "--price", "a=1").refused(2, "--kube")
+
+
+def test_a_models_name_stays_text(colours, tmp_path):
+    name = '9 "evil": {x}\n- y'
+    shutil.copy(colours.model, model := tmp_path / f"{name}.onnx")
+    documents = list(yaml.safe_load_all(toolkit.kube(model, image="own:1")))
+    assert [own["metadata"]["name"] for own in documents] == ["model-9-evil-x-y"] * 2
+    with pytest.raises(InputError, match="--name"):
+        toolkit.kube(model, image="own:1", name="A b")

@@ -1,0 +1,161 @@
+"""Reading a Result that `--json` printed: of bench, eval or tune, and of any release."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
+
+from toolkit.bundle import Accuracy
+from toolkit.data.text_files import read_text
+from toolkit.errors import InputError
+from toolkit.hardware import Machine
+
+SCHEMA = 1
+MAX_RESULT_BYTES = 256 << 20
+
+_Amount = Annotated[float, Field(ge=0, le=1e15)]
+_Count = Annotated[int, Field(ge=1, le=10**9)]
+_Machine = Annotated[Any, BeforeValidator(lambda own: Machine.from_json(dict(own)))]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+
+class Interval(_Part):
+    value: FiniteFloat
+    low: FiniteFloat
+    high: FiniteFloat
+
+
+class _Latency(_Part):
+    p50: _Amount
+    p90: _Amount
+    p99: _Amount
+
+
+class _Load(_Part):
+    concurrency: _Count | None = None
+    rate: _Amount | None = None
+
+
+class _Score(_Part):
+    drop: Interval
+
+
+class SavedRow(_Part):
+    """What any kind of row may have."""
+
+    model: str = ""
+    backend: str | None = None
+    variant: str
+    node: str | None = None
+    bundle_checksum: str | None = None
+    error: str | None = None
+    # Of bench and tune.
+    batch: _Count | None = None
+    seq_len: _Count | None = None
+    features: _Count | None = None
+    threads: _Count | None = None
+    instances: _Count | None = None
+    load: _Load | None = None
+    latency_ms: _Latency | None = None
+    throughput: _Amount | None = None
+    speedup: Interval | None = None
+    cost_per_million: _Amount | None = None
+    accuracy: Accuracy | None = None
+    samples_ms: tuple[_Amount, ...] = ()
+    round_throughputs: tuple[_Amount, ...] = ()
+    # Of eval.
+    metric: str | None = None
+    value: FiniteFloat | None = None
+    low: FiniteFloat | None = None
+    high: FiniteFloat | None = None
+    samples: int | None = None
+    drop: Interval | None = None
+    predicted: tuple[Any, ...] = ()
+    # Of tune.
+    name: str | None = None
+    status: str | None = None
+    reason: str | None = None
+    search: _Score | None = None
+    confirmed: _Score | None = None
+
+    def settings(self) -> dict[str, str]:
+        """In words, what may tell it from the other rows. Those that it lacks are empty."""
+        load = self.load
+        return {
+            "model": self.model,
+            "node": self.node or "",
+            "variant": self.name or self.variant,
+            "backend": self.backend or "",
+            "layout": f"{self.instances}x{self.threads}" if self.threads else "",
+            "size": f"{self.seq_len} tokens"
+            if self.seq_len
+            else f"{self.features} features" * bool(self.features),
+            "batch": f"batch {self.batch:,}" if self.batch else "",
+            "load": (f"{load.rate:g} requests/s" if load.rate else f"{load.concurrency} at once")
+            if load
+            else "",
+        }
+
+
+class Saved(_Part):
+    kind: Literal["bench", "eval", "tune"]
+    name: str
+    machine: _Machine
+    machines: dict[str, _Machine] = Field(default_factory=dict)
+    runner: str = "process"
+    command: tuple[str, ...] = ()
+    rows: tuple[SavedRow, ...] = Field(min_length=1)
+    data: str | None = None
+    expected: tuple[Any, ...] = ()
+    max_drop: FiniteFloat | None = None
+    max_p99_ms: FiniteFloat | None = None
+    max_rate: FiniteFloat | None = None
+
+
+def read_result(source: Any) -> Saved:
+    """From a file, or from what one of toolkit's functions returned."""
+    if hasattr(source, "to_json"):
+        return _validated(source.to_json(), "the Result")
+    path = Path(source)
+    if path.is_file() and path.stat().st_size > MAX_RESULT_BYTES:
+        raise _unusable(path, f"it is over the limit of {MAX_RESULT_BYTES >> 20} MiB")
+    try:
+        document = json.loads(read_text(path))
+    except (ValueError, RecursionError):
+        raise _unusable(path, "it is not valid JSON") from None
+    version = document.get("schema") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise _unusable(path, "it has no schema")
+    if version > SCHEMA:
+        raise InputError(
+            f"{path} has schema {version}; this toolkit reads up to {SCHEMA}.", "Upgrade toolkit."
+        )
+    return _validated(document, path)
+
+
+def _validated(document: Mapping[str, Any], name: object) -> Saved:
+    kind = "tune" if "candidates" in document else "eval" if "data" in document else "bench"
+    fields = {**document, "kind": kind, "name": str(name)}
+    try:
+        if kind == "tune":
+            fields["rows"] = [{"model": document["model"], **row} for row in document["candidates"]]
+        elif (baseline := document.get("baseline")) and baseline not in document["rows"]:
+            fields["rows"] = [baseline, *document["rows"]]
+        return Saved.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _unusable(name, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    except (TypeError, LookupError):
+        raise _unusable(name, "its rows or its machine are missing") from None
+
+
+def _unusable(name: object, cause: str) -> InputError:
+    return InputError(
+        f"{name} is not a Result of bench, eval or tune: {cause}.",
+        "Save one as in `toolkit bench MODEL --json > result.json`.",
+    )

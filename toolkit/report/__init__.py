@@ -1,0 +1,1 @@
+"""Saved Results -> a page, a summary, a table or a picture."""
