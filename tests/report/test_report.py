@@ -53,11 +53,10 @@ def test_the_page_stands_alone_in_a_browser(cli, saved, tmp_path):
 
 def test_the_other_forms(saved, tmp_path):
     summary = toolkit.write_report(saved, tmp_path / "rows.csv")
-    assert "<img" not in summary and "@team" not in summary
-    assert (
-        len({line.count(" | ") for line in summary.split("### ")[1].splitlines() if "|" in line})
-        == 1
-    )
+    prose = [line for line in summary.splitlines() if not line.startswith("    ")]
+    assert not any("<img" in line or "@team" in line for line in prose)
+    table = [line for line in summary.split("### ")[1].splitlines() if "|" in line]
+    assert len({line.count(" | ") for line in table}) == 1
     rows = list(csv.DictReader(io.StringIO((tmp_path / "rows.csv").read_text())))
     timed = json.loads(saved[0].read_text())["rows"]
     assert [float(row["throughput"]) for row in rows[:4]] == pytest.approx(

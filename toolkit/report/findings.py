@@ -140,7 +140,8 @@ def _advice(found: Findings, limit: float) -> Iterator[str]:
         yield f"{worst.model} {worst.variant} {_loss(worst.drop)}; {_UNTIMED}."
     elif found.scores:
         first = found.scores[0]
-        yield f"{first.model} {first.variant} scores {first.value:.1f} ({first.metric}); {_UNTIMED}."
+        score = f"{first.value:.1f} ({first.metric})"
+        yield f"{first.model} {first.variant} scores {score}; {_UNTIMED}."
     else:
         yield "Nothing was measured: every row failed, or the time ran out."
 
