@@ -22,7 +22,8 @@ from toolkit.wire.memory import keep_freed_memory
 
 CLIENTS = 4 * THREADS
 ROUNDS, SECONDS = 8, 1.5
-MLSERVER = "mlserver==1.7.1", "onnxruntime==1.32.0"
+# Its worker processes do not start on a later uvloop.
+MLSERVER = "mlserver==1.7.1", "onnxruntime==1.32.0", "uvloop==0.21.0"
 
 
 @dataclass(frozen=True)

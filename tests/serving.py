@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -75,9 +75,11 @@ def slowly(steps):
 
 
 def workers_of(process=None):
-    return [
-        own for own in psutil.Process(process).children() if "worker.py" in " ".join(own.cmdline())
-    ]
+    found = []
+    for own in psutil.Process(process).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [own] * ("worker.py" in " ".join(own.cmdline()))
+    return found
 
 
 @contextmanager

@@ -20,6 +20,10 @@ COMMANDS = [
     "exec",
     "dockerfile",
     "build",
+    "serve",
+    "kube",
+    "report",
+    "compare",
     "clean",
 ]
 
@@ -76,7 +80,7 @@ def test_list(cli):
     (model,) = cli("list", "--task", "sentiment-analysis", "--json").json["models"]
     assert model["name"] == "distilbert-sst2"
     assert model["variants"] == ["float", "bf16", "int8", "pruned", "pruned-int8"]
-    assert (model["formats"], model["license"]) == (["onnx", "torch"], "apache-2.0")
+    assert (model["formats"], model["license"]) == (["onnx", "torch", "tensorflow"], "apache-2.0")
     assert "resnet50" in cli("list").out
 
 

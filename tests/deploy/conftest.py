@@ -41,7 +41,7 @@ def docker_run(engine):
             reference, command, detach=True, network_mode="none", **options
         )
         try:
-            code = container.wait()["StatusCode"]
+            code = container.wait(timeout=300)["StatusCode"]
             out, err = container.logs(stderr=False), container.logs(stdout=False)
         finally:
             container.remove(force=True)

@@ -11,6 +11,7 @@ import pytest
 import toolkit
 from tests import models
 from tests.marks import without_vnni
+from tests.waiting import wait_until
 from toolkit.backends import BACKENDS
 from toolkit.deploy import image as images
 from toolkit.deploy import wheels
@@ -27,12 +28,17 @@ def layers(engine, built):
     return engine.client.images.get(built.id).attrs["RootFS"]["Layers"]
 
 
-def test_an_image_runs_its_model_as_an_ordinary_user(image, docker_run):
+def test_an_image_serves_its_model_as_an_ordinary_user(engine, image, docker_run):
     assert docker_run(image.id, ["id", "-u"]).stdout == "10001\n"
-    done = docker_run(image.id, None, user="4321:4321")
-    assert done.returncode == 0, done.stderr
-    assert "colours" in done.stdout
-    assert "p50 ms" in done.stdout
+    options = {"detach": True, "network_mode": "none", "user": "4321:4321"}
+    container = engine.client.containers.run(image.id, **options)
+    try:
+        wait_until(lambda: container.reload() or container.health == "healthy", 90)
+        container.stop()
+        assert container.wait(timeout=30)["StatusCode"] == 0
+        assert b"Serving colours" in container.logs()
+    finally:
+        container.remove(force=True)
 
 
 def test_it_holds_no_compiler_installer_or_gpu_package(image, docker_run):

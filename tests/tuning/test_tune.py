@@ -77,7 +77,9 @@ def test_the_confirmed_drop_is_that_of_the_bundle_on_rows_that_the_search_never_
 
 def test_the_bundle_keeps_its_evidence(tuned):
     tuning = open_bundle(toolkit.get(tuned["path"]).path).info.tuning
-    assert tuning.evidence == {k: v for k, v in tuned.items() if k not in ("schema", "path")}
+    assert tuning.evidence == {
+        k: v for k, v in tuned.items() if k not in ("schema", "path", "command")
+    }
 
 
 def with_settings(tuned, folder, **settings):

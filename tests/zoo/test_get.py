@@ -12,7 +12,7 @@ import toolkit
 from tests import models
 from tests.waiting import wait_until
 from toolkit.errors import InputError
-from toolkit.zoo import archives
+from toolkit.zoo import zips
 from toolkit.zoo.manifests import entries
 
 
@@ -119,7 +119,7 @@ def test_a_zip_stays_in_its_folder_and_within_its_size(text_bundle, tmp_path, ho
             archive.write(path, f"inner/{path.name}")
         archive.writestr("inner/../../escaped", "x")
     with monkeypatch.context() as patch, pytest.raises(InputError, match="over the limit"):
-        patch.setattr(archives, "MAX_ZIP_BYTES", 1000)
+        patch.setattr(zips, "MAX_ZIP_BYTES", 1000)
         toolkit.load(tmp_path / "b.zip")
     assert toolkit.load(tmp_path / "b.zip").bundle.checksum == text_bundle.checksum
     assert not list(tmp_path.rglob("escaped"))
@@ -139,6 +139,7 @@ def test_a_zoo_name_comes_first_and_a_dot_forces_the_path(text_bundle, tmp_path,
 
 def test_zoo_entries_are_pinned_and_their_ranges_are_for_that_revision():
     assert entries()["resnet50"].read_ranges()
-    for entry in entries().values():
+    for entry in (own for own in entries().values() if own.source):
+        assert entry.files
         assert len(entry.revision) == 40
         assert entry.ranges is None or entry.read_ranges().revision == entry.revision

@@ -147,7 +147,7 @@ def print_result(result: "BenchResult") -> None:
         print_text(f"{title}\n")
         print_table(headings, lines, text_columns=1 + len(columns))
         print_text()
-    if "batch" in varied and len(result.winners) < sum(not row.error for row in rows):
+    if "batch" in varied and 0 < len(result.winners) < sum(not row.error for row in rows):
         _print_winners(
             result, [_phrase(cell, [n for n in varied if n in _RIVALRY]) for cell in cells]
         )
