@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -40,8 +41,16 @@ def run(tmp_path, colours, twins):
     (tmp_path / "train.tsv").write_text(
         "text\n" + twins.data.with_name("unlabelled.txt").read_text()
     )
+    # With no convolution it needs no activation ranges, which the real entry brings with it.
+    nodes = [
+        models.node("GlobalAveragePool", ["photo"], ["pooled"]),
+        models.node("Flatten", ["pooled"], ["flat"]),
+        models.node("MatMul", ["flat", "head"], ["scores"]),
+    ]
+    ends = {"photo": ["batch", 3, 224, 224]}, {"scores": ["batch", 3]}
+    models.save(models.build(nodes, *ends, {"head": 4 * np.eye(3)}), tmp_path / "plain.onnx")
     (tmp_path / "resnet50.toml").write_text(
-        'path = "net.onnx"\npreprocess = "imagenet"\nlabels = "classes.txt"\n'
+        'path = "plain.onnx"\npreprocess = "imagenet"\nlabels = "classes.txt"\n'
     )
     fields = {"path": twins.model, **twins.description}
     (tmp_path / "distilbert-sst2.toml").write_text(

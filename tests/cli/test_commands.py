@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -36,6 +37,27 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     ] == COMMANDS
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert not imported & {"numpy", "pydantic", "rich", "onnx", "onnxruntime"}
+
+
+def test_shared_options_come_under_headings(cli):
+    own, *shared = cli("bench", "--help").out.split("\n\n")[3:]
+    assert own.startswith("Options:") and "--batch" in own and "--cpuset" not in own
+    assert any(part.startswith("Where to run:") and "--cpuset" in part for part in shared)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("bench resnet5", "resnet50"),
+        ("bench resnet50 --backend torch,op", "torch,openvino"),
+        ("serve resnet50 --variant fl", "float"),
+    ],
+)
+def test_completion(typed, offered):
+    words = {"COMP_WORDS": f"toolkit {typed}", "COMP_CWORD": str(len(typed.split()))}
+    env = {**os.environ, **words, "_TOOLKIT_COMPLETE": "bash_complete"}
+    command = [sys.executable, "-m", "toolkit"]
+    assert subprocess.check_output(command, env=env, text=True).split() == [f"plain,{offered}"]
 
 
 @pytest.mark.parametrize(

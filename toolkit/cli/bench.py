@@ -6,6 +6,7 @@ import click
 
 from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
+from toolkit.cli.help import Command
 from toolkit.cli.load_table import print_load
 from toolkit.cli.options import CommaList, Duration
 from toolkit.cli.output import (
@@ -38,7 +39,7 @@ _RIVALRY = ("backend", "variant", "layout")
 _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load s")
 
 
-@click.command("bench")
+@click.command("bench", cls=Command)
 @options.model_argument("models", nargs=-1, required=False, metavar="MODEL...")
 @options.backends_option
 @click.option(

@@ -4,10 +4,11 @@ from typing import Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.output import human_size, print_fields, print_json
 
 
-@click.command("build")
+@click.command("build", cls=Command)
 @options.model_argument(required=False)
 @options.image_options
 @click.option("--tag", "tags", multiple=True, metavar="NAME", help="The image's name. Repeatable.")
@@ -20,7 +21,7 @@ from toolkit.cli.output import human_size, print_fields, print_json
 @options.data_options
 @options.json_option
 def command(model: str | None, as_json: bool, **arguments: Any) -> None:
-    """Build a container image for a backend, a CPU and perhaps a model."""
+    """Build an image for a backend, a CPU and perhaps a model."""
     from toolkit.zoo.images import build
 
     result = build(model, **arguments)

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.output import print_json, print_table, print_text, short_number
 from toolkit.errors import GateError, plural
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 
 
-@click.command("compare")
+@click.command("compare", cls=Command)
 @click.argument("old", type=click.Path())
 @click.argument("new", type=click.Path())
 @click.option(

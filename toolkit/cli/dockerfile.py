@@ -5,9 +5,10 @@ import click
 
 from toolkit import progress
 from toolkit.cli import options
+from toolkit.cli.help import Command
 
 
-@click.command("dockerfile")
+@click.command("dockerfile", cls=Command)
 @options.model_argument(required=False)
 @options.image_options
 @click.option("--output", type=Path, metavar="PATH", help="A file or a folder; by default stdout.")

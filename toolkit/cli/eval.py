@@ -4,6 +4,7 @@ import click
 
 from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
+from toolkit.cli.help import Command
 from toolkit.cli.output import line_width, print_result_json, print_table, print_text, table_width
 from toolkit.errors import GateError, plural
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 _SHOWN_ROWS = 10
 
 
-@click.command("eval")
+@click.command("eval", cls=Command)
 @options.model_argument(required=False)
 @click.option(
     "--data",

@@ -3,13 +3,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.output import human_size, print_fields, print_json
 
 if TYPE_CHECKING:
     from toolkit.zoo.get import GetResult
 
 
-@click.command("get")
+@click.command("get", cls=Command)
 @options.model_argument("words", nargs=-1, required=True, metavar="[model] MODEL")
 @click.option(
     "--variant",

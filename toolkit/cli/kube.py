@@ -5,16 +5,17 @@ import click
 
 from toolkit import progress
 from toolkit.cli import options
+from toolkit.cli.help import Command
 
 
-@click.command("kube")
+@click.command("kube", cls=Command)
 @options.model_argument()
 @click.option("--image", required=True, metavar="REF", help="What `toolkit build MODEL` made.")
 @click.option("--replicas", type=int, default=1, metavar="N", help="Pods (1).")
 @click.option("--max-replicas", type=int, metavar="N", help="Add an autoscaler, up to so many.")
 @click.option("--cpus", type=int, metavar="N", help="For each pod. By default as tuned, or 2.")
 @click.option("--name", metavar="NAME", help="For the objects. By default the model's.")
-@options.namespace_option
+@click.option("--namespace", metavar="NAME", help="By default the context's own.")
 @click.option("--output", type=Path, metavar="FILE", help="By default stdout.")
 @options.variant_option
 @options.backend_option

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
 
 from toolkit import progress
+from toolkit.cli.help import Headed
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -99,6 +100,12 @@ def model_argument(name: str = "model", **more: Any) -> Decorator:
     return click.argument(name, shell_complete=_complete_model, **more)
 
 
+_making = partial(click.option, cls=Headed, heading="Making int8 and pruned variants")
+_model = partial(click.option, cls=Headed, heading="Describing a model")
+_data = partial(click.option, cls=Headed, heading="Reading a table")
+_task = partial(click.option, cls=Headed, heading="For some tasks")
+_where = partial(click.option, cls=Headed, heading="Where to run")
+
 complete_variant = _completing(VARIANT_NAMES)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
@@ -128,12 +135,8 @@ variant_option = click.option(
     shell_complete=complete_variant,
     help=f"{VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
 )
-_base_image_option = click.option(
-    "--base-image",
-    metavar="REF",
-    help="What to build on. By default TOOLKIT_BASE_IMAGE, or the slim Python image.",
-)
-calibration_option = click.option(
+_BASE_IMAGE = "What to build on. By default TOOLKIT_BASE_IMAGE, or the slim Python image."
+calibration_option = _making(
     "--calibration",
     metavar="PATH",
     help="Unlabelled photos, texts or an .npz file, to fit int8 and pruning to.",
@@ -142,60 +145,61 @@ calibration_option = click.option(
 # These groups reach the Python API unchanged, as keyword arguments.
 making_options = _group(
     calibration_option,
-    click.option(
+    _making(
         "--prune",
         type=float,
         metavar="RATIO",
         help="The share of the compute that a pruned variant removes (0.25).",
     ),
-    click.option(
+    _making(
         "--prune-by",
         metavar="PART",
         help="weights (the default), or a vision model's positions: pixels or tokens.",
     ),
-    click.option(
+    _making(
         "--recipe",
         metavar="NAME",
         help="For int8: plain, fitted (the default with --calibration) or static.",
     ),
 )
 image_options = _group(
-    variant_option, backend_option, target_option, _base_image_option, making_options
+    variant_option,
+    backend_option,
+    target_option,
+    click.option("--base-image", metavar="REF", help=_BASE_IMAGE),
+    making_options,
 )
 where_options = _group(
-    click.option("--container", is_flag=True, help="Run in an image, building it if need be."),
-    click.option("--image", metavar="REF", help="Run in this image, made by `toolkit build`."),
-    _base_image_option,
-    click.option("--cpus", type=float, metavar="N", help="Use no more than this many CPUs."),
-    click.option("--cpuset", metavar="0-3,8", help="Use only these CPUs."),
-    click.option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
-    click.option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
+    _where("--container", is_flag=True, help="Run in an image, building it if need be."),
+    _where("--image", metavar="REF", help="Run in this image, made by `toolkit build`."),
+    _where("--base-image", metavar="REF", help=_BASE_IMAGE),
+    _where("--cpus", type=float, metavar="N", help="Use no more than this many CPUs."),
+    _where("--cpuset", metavar="0-3,8", help="Use only these CPUs."),
+    _where("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
+    _where("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
 )
-namespace_option = click.option("--namespace", metavar="NAME", help="By default the context's own.")
 kube_options = _group(
-    click.option("--kube", is_flag=True, help="Run --image on each kind of node in the cluster."),
-    namespace_option,
-    click.option("--data-volume", metavar="PVC:PATH", help="With --kube: where the data is."),
+    _where("--kube", is_flag=True, help="Run --image on each kind of node in the cluster."),
+    _where("--namespace", metavar="NAME", help="With --kube: by default the context's own."),
+    _where("--data-volume", metavar="PVC:PATH", help="With --kube: where the data is."),
 )
-price_option = click.option(
+price_option = _where(
     "--price",
     multiple=True,
     callback=_prices,
     metavar="TYPE=DOLLARS",
     help="With --kube: a node's price for an hour.",
 )
-trust_option = click.option(
+trust_option = _model(
     "--trust-pickle", is_flag=True, help="Load a pickled model, which can run code."
 )
 describing_options = _group(
-    click.option("--revision", help="A Hugging Face model's commit, tag or branch."),
-    click.option("--task", help="What the model does, such as text-classification or ner."),
-    click.option("--labels", metavar="FILE", help="The classes' names, one a line; or imagenet."),
-    click.option("--input-name", metavar="NAME", help="The input or layer that takes the data."),
-    click.option(
-        "--output-name", metavar="NAME", help="The output or layer that holds the scores."
-    ),
-    click.option(
+    _model("--revision", help="A Hugging Face model's commit, tag or branch."),
+    _model("--task", help="What the model does, such as text-classification or ner."),
+    _model("--labels", metavar="FILE", help="The classes' names, one a line; or imagenet."),
+    _model("--input-name", metavar="NAME", help="The input or layer that takes the data."),
+    _model("--output-name", metavar="NAME", help="The output or layer that holds the scores."),
+    _model(
         "--shape",
         "shapes",
         multiple=True,
@@ -203,43 +207,43 @@ describing_options = _group(
         metavar="NAME=1x3x224x224",
         help="An input's size, where the model leaves it free.",
     ),
-    click.option(
+    _model(
         "--preprocess",
         metavar="RECIPE",
         help="imagenet, imagenet-bicubic, crop, cropwithmeansub, bilinear, a "
         "preprocessor_config.json or a tokenizer.json.",
     ),
-    click.option(
+    _model(
         "--max-length", type=click.IntRange(4, 1 << 20), metavar="N", help="Cut texts to N tokens."
     ),
     trust_option,
-    click.option("--weights", metavar="PATH", help="A checkpoint for a zoo entry's network."),
+    _model("--weights", metavar="PATH", help="A checkpoint for a zoo entry's network."),
 )
 model_options = _group(
     describing_options,
-    click.option("--features", type=int, metavar="N", help="Columns for a zoo estimator (10)."),
+    _model("--features", type=int, metavar="N", help="Columns for a zoo estimator (10)."),
 )
 
 
 _TASK_OPTIONS = {
-    "candidate_labels": click.option(
+    "candidate_labels": _task(
         "--candidate-labels", metavar="A,B,...", help="For zero-shot: the labels to choose among."
     ),
-    "hypothesis_template": click.option(
+    "hypothesis_template": _task(
         "--hypothesis-template", metavar="TEXT", help="For zero-shot: 'This example is {}.'"
     ),
-    "multi_label": click.option(
+    "multi_label": _task(
         "--multi-label", is_flag=True, default=None, help="For zero-shot: score each label alone."
     ),
-    "top_k": click.option(
+    "top_k": _task(
         "--top-k", type=click.IntRange(1), metavar="N", help="Classes (5) or answers (1) to show."
     ),
-    "aggregation_strategy": click.option(
+    "aggregation_strategy": _task(
         "--aggregation-strategy",
         metavar="NAME",
         help="For entities: none, simple, first (the default), average or max.",
     ),
-    "pooling": click.option(
+    "pooling": _task(
         "--pooling/--no-pooling",
         default=None,
         help="For features: one embedding (the default), or each token's state.",
@@ -269,10 +273,10 @@ def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hands the command `columns` and `label_map`, if it has a use for that."""
 
     @_group(
-        click.option("--text-column", metavar="NAME", help="A table's column of texts."),
-        click.option("--text-pair-column", metavar="NAME", help="The second text of each pair."),
-        click.option("--label-column", metavar="NAME", help="A table's column of labels."),
-        click.option(
+        _data("--text-column", metavar="NAME", help="A table's column of texts."),
+        _data("--text-pair-column", metavar="NAME", help="The second text of each pair."),
+        _data("--label-column", metavar="NAME", help="A table's column of labels."),
+        _data(
             "--label-map", metavar="A=B,...", help="The model's class for each label in the data."
         ),
     )

@@ -7,13 +7,14 @@ import click
 
 from toolkit import progress
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.output import print_json, print_text
 from toolkit.errors import plural
 
 _HEADING_LENGTH = 200
 
 
-@click.command("run")
+@click.command("run", cls=Command)
 @options.model_argument()
 @click.argument("inputs", nargs=-1, required=True, type=click.Path(), metavar="INPUT...")
 @options.variant_option
@@ -34,7 +35,7 @@ def command(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Print what a model makes of photos, texts or rows, or write it to a file.
+    """Print or save what a model makes of photos, texts or rows.
 
     An INPUT is a photo, a folder of photos, a text, or a CSV, TSV, JSON Lines, Parquet, SQuAD,
     CoNLL, .txt or .npz file. Questions come first, and then their context or its file.

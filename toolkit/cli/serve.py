@@ -5,6 +5,7 @@ import click
 
 from toolkit import progress
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.options import CommaList, Duration
 
 
@@ -23,11 +24,12 @@ def _count(name: str, meaning: str, **more: Any) -> options.Decorator:
     return click.option(name, type=click.IntRange(1), metavar="N", help=meaning, **more)
 
 
-@click.command("serve")
+@click.command("serve", cls=Command)
 @options.model_argument("models", nargs=-1, required=False, metavar="MODEL...")
 @click.option(
     "--variant",
     type=CommaList(),
+    shell_complete=options.complete_variant,
     metavar="NAME,...",
     help="By default a Bundle's own, otherwise float.",
 )
@@ -56,10 +58,10 @@ def _count(name: str, meaning: str, **more: Any) -> options.Decorator:
 def command(
     models: tuple[str, ...], name: tuple[str, ...], max_body: str, **arguments: Any
 ) -> None:
-    """Serve models over HTTP and gRPC, by the Open Inference Protocol.
+    """Serve models over HTTP and gRPC.
 
-    The lists have one value for all the models, or one for each. SIGTERM or Ctrl-C ends it, once
-    the requests that it has accepted are answered.
+    It speaks the Open Inference Protocol. The lists have one value for all the models, or one for
+    each. SIGTERM or Ctrl-C ends it, once the requests that it has accepted are answered.
     """
     from toolkit.runners.limits import parse_size
     from toolkit.serve.server import Server

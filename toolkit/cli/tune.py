@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
+from toolkit.cli.help import Command
 from toolkit.cli.output import (
     print_result_json,
     print_table,
@@ -28,7 +29,7 @@ _HEADINGS = (
 )
 
 
-@click.command("tune")
+@click.command("tune", cls=Command)
 @options.model_argument()
 @click.option(
     "--data", metavar="PATH", help="Typical inputs, best with labels. An estimator needs none."
