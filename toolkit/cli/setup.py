@@ -40,7 +40,10 @@ def command(
 
 
 def _version(build: "BuildChoice") -> str:
-    return next(iter(build.versions.values()), build.packages[0].partition("==")[2])
+    package, _, pinned = build.packages[0].partition("==")
+    version = next(iter(build.versions.values()), pinned)
+    # The numpy build pins onnx alone, whose number would be read as NumPy's.
+    return f"onnx {version}" if package == "onnx" else version
 
 
 def _why(build: "BuildChoice") -> str:
