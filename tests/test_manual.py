@@ -45,10 +45,15 @@ def run(tmp_path, colours, twins):
     nodes = [
         models.node("GlobalAveragePool", ["photo"], ["pooled"]),
         models.node("Flatten", ["pooled"], ["flat"]),
-        models.node("MatMul", ["flat", "head"], ["scores"]),
+        models.node("MatMul", ["flat", "spread"], ["wide"]),
+        models.node("Relu", ["wide"], ["positive"]),
+        models.node("MatMul", ["positive", "mix"], ["mixed"]),
+        models.node("Relu", ["mixed"], ["kept"]),
+        models.node("MatMul", ["kept", "head"], ["scores"]),
     ]
+    weights = {"spread": np.eye(3, 128), "mix": np.eye(128), "head": 4 * np.eye(128, 3)}
     ends = {"photo": ["batch", 3, 224, 224]}, {"scores": ["batch", 3]}
-    models.save(models.build(nodes, *ends, {"head": 4 * np.eye(3)}), tmp_path / "plain.onnx")
+    models.save(models.build(nodes, *ends, weights), tmp_path / "plain.onnx")
     (tmp_path / "resnet50.toml").write_text(
         'path = "plain.onnx"\npreprocess = "imagenet"\nlabels = "classes.txt"\n'
     )
