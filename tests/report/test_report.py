@@ -65,7 +65,7 @@ def test_the_other_forms(saved, tmp_path):
     assert {row["model"] for row in rows} == {f"'{NAME}"}
     toolkit.write_report(saved, tmp_path / "picture.png")
     with Image.open(tmp_path / "picture.png") as picture:
-        assert picture.height > picture.width > 600
+        assert picture.width > picture.height > 600
 
 
 @pytest.mark.parametrize(

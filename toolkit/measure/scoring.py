@@ -23,7 +23,9 @@ def answers_of(bundle: Bundle, backend_name: str, threads: int, examples: Exampl
     info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     with (
         blaming_the_model(f"run {info.name} on {backend_name}"),
-        progress.step(f"Running {info.name} ({info.variant})", len(examples)) as advance,
+        progress.step(
+            f"Running {info.name} ({info.variant}) on {backend_name}", len(examples)
+        ) as advance,
         Engine(info, session, advance) as engine,
     ):
         return task_of(bundle).answers(engine, examples)

@@ -20,7 +20,8 @@ from toolkit.report.findings import Findings, Point
 MAX_CHARTS_A_KIND, MAX_SERIES = 3, 12
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_MARKERS = "osD^vP"
+# One more than the colours, so that a pair of them is long in coming round again.
+_MARKERS = "osD^vPX<"
 _WIDTH = 8.0
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -39,6 +40,9 @@ _STYLE: Any = {
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.6g}")
 
+# By label, so that a row looks the same in every chart.
+Looks = dict[str, dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -46,10 +50,12 @@ class Chart:
     caption: str
     inches: float
     draw: Callable[[Any], None]
+    # Whether it adds anything to the other charts.
+    is_needed: bool = True
 
 
 def charts_of(found: Findings) -> Iterator[Chart]:
-    jobs = found.by_job()
+    jobs, looks = found.by_job(), _looks(found.points)
     firsts = [own for job, own in jobs.items() if job == next(j for j in jobs if j[:2] == job[:2])]
     for points in [own for own in firsts if any(p.drop for p in own)][:MAX_CHARTS_A_KIND]:
         caption = (
@@ -60,7 +66,7 @@ def charts_of(found: Findings) -> Iterator[Chart]:
             f"Speed against accuracy: {_work(points[0].job)}",
             caption,
             3.6,
-            partial(_frontier, points),
+            partial(_frontier, points, looks),
         )
     for job in [own[0].job for own in firsts if own[0].result.kind == "bench"][:MAX_CHARTS_A_KIND]:
         points = [p for p in found.points if p.job[:2] == job[:2] and p.row.speedup]
@@ -70,7 +76,8 @@ def charts_of(found: Findings) -> Iterator[Chart]:
                 f"Speed-up by batch size: {_work(job[:2])}",
                 caption,
                 3.2,
-                partial(_speedups, points),
+                partial(_speedups, points, looks),
+                len({p.job for p in points}) > 1 or not any(p.drop for p in points),
             )
     for points in [own for own in firsts if any(p.row.samples_ms for p in own)][:MAX_CHARTS_A_KIND]:
         shown = [p for p in points if p.row.samples_ms][:MAX_SERIES]
@@ -79,7 +86,7 @@ def charts_of(found: Findings) -> Iterator[Chart]:
             f"Latency: {_work(points[0].job)}",
             caption,
             1 + 0.34 * len(shown),
-            partial(_latencies, shown),
+            partial(_latencies, shown, looks),
         )
 
 
@@ -96,14 +103,15 @@ def as_svg(chart: Chart) -> str:
 
 
 def as_png(found: Findings) -> bytes:
-    charts = list(charts_of(found))
-    heading = textwrap.fill(_short(found.recommendation, 700), 100)
-    heights = [chart.inches + 0.3 for chart in charts]
+    """Two charts to a row, to fit a screen or a slide."""
+    charts = [chart for chart in charts_of(found) if chart.is_needed]
+    rows = [charts[at : at + 2] for at in range(0, len(charts), 2)]
+    heading = textwrap.fill(_short(found.recommendation, 700), 130)
+    heights = [max(chart.inches for chart in row) for row in rows]
     with _styled():
-        figure = Figure(
-            (_WIDTH, sum(heights) + 0.7 + 0.17 * heading.count("\n")), layout="constrained"
-        )
-        figure.suptitle(heading, x=0.01, ha="left", fontsize=10)
+        size = 1.5 * _WIDTH, sum(heights) + 0.7 + 0.2 * heading.count("\n")
+        figure = Figure(size, layout="constrained")
+        figure.suptitle(heading, x=0.01, ha="left", fontsize=11)
         figure.supxlabel(
             _short("; ".join(own.summary() for own in found.machines), 130),
             x=0.01,
@@ -111,14 +119,12 @@ def as_png(found: Findings) -> bytes:
             fontsize=8,
             color="#555555",
         )
-        parts = (
-            figure.subfigures(len(charts), squeeze=False, height_ratios=heights)[:, 0]
-            if charts
-            else ()
-        )
-        for chart, part in zip(charts, parts, strict=True):
-            chart.draw(axes := part.subplots())
-            axes.set_title(_short(chart.title, 70))
+        grid = figure.add_gridspec(len(rows) or 1, 2, height_ratios=heights or None)
+        for at, row in enumerate(rows):
+            for side, chart in enumerate(row):
+                part = figure.add_subfigure(grid[at, side] if len(row) > 1 else grid[at, :])
+                chart.draw(axes := part.subplots())
+                axes.set_title(_short(chart.title, 55))
         figure.savefig(stream := io.BytesIO(), format="png", dpi=120, metadata={"Software": None})
     return stream.getvalue()
 
@@ -139,11 +145,14 @@ def _short(text: str, most: int = 44) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
-def _looks(at: int) -> dict[str, Any]:
+def _looks(points: Sequence[Point]) -> Looks:
     return {
-        "color": _COLOURS[at % len(_COLOURS)],
-        "marker": _MARKERS[at % len(_MARKERS)],
-        "capsize": 3,
+        label: {
+            "color": _COLOURS[at % len(_COLOURS)],
+            "marker": _MARKERS[at % len(_MARKERS)],
+            "capsize": 3,
+        }
+        for at, label in enumerate(dict.fromkeys(p.label for p in points))
     }
 
 
@@ -155,11 +164,11 @@ def _legend(axes: Any) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=8.5)
 
 
-def _frontier(points: Sequence[Point], axes: Any) -> None:
+def _frontier(points: Sequence[Point], looks: Looks, axes: Any) -> None:
     ranked = sorted((p for p in points if p.drop), key=lambda p: (not p.on_frontier, -p.speed))[
         :MAX_SERIES
     ]
-    for at, point in enumerate(ranked):
+    for point in ranked:
         assert point.drop
         face = {} if point.on_frontier else {"markerfacecolor": "white"}
         label = _short(point.label) + " (frontier)" * point.on_frontier
@@ -170,7 +179,7 @@ def _frontier(points: Sequence[Point], axes: Any) -> None:
             label=f" {label}",
             linestyle="",
             markersize=8,
-            **_looks(at),
+            **looks[point.label],
             **face,
         )
     edge = sorted((p.drop.value, p.speed) for p in ranked if p.on_frontier and p.drop)
@@ -182,7 +191,7 @@ def _frontier(points: Sequence[Point], axes: Any) -> None:
     _legend(axes)
 
 
-def _speedups(points: Sequence[Point], axes: Any) -> None:
+def _speedups(points: Sequence[Point], looks: Looks, axes: Any) -> None:
     batches = sorted({p.row.batch or 1 for p in points})
     labels = list(dict.fromkeys(p.label for p in points))[:MAX_SERIES]
     for at, label in enumerate(labels):
@@ -199,7 +208,7 @@ def _speedups(points: Sequence[Point], axes: Any) -> None:
             [r.value for r in ratios],
             _bars(ratios),
             label=f" {_short(label)}",
-            **_looks(at),
+            **looks[label],
         )
     values = [p.row.speedup.value for p in points if p.row.speedup]
     if min(values) > 0 and max(values) > 12 * min(values):
@@ -213,17 +222,18 @@ def _speedups(points: Sequence[Point], axes: Any) -> None:
     _legend(axes)
 
 
-def _latencies(points: Sequence[Point], axes: Any) -> None:
+def _latencies(points: Sequence[Point], looks: Looks, axes: Any) -> None:
     samples = [p.row.samples_ms for p in points]
-    looks = {
+    shape = {
         "whis": (1, 99),
         "showfliers": False,
         "widths": 0.55,
         "medianprops": {"color": "black"},
     }
-    drawn = axes.boxplot(samples, orientation="horizontal", patch_artist=True, **looks)
-    for box in drawn["boxes"]:
-        box.set(facecolor="#9ecae1", edgecolor=_COLOURS[0])
+    drawn = axes.boxplot(samples, orientation="horizontal", patch_artist=True, **shape)
+    for box, point in zip(drawn["boxes"], points, strict=True):
+        colour = looks[point.label]["color"]
+        box.set(facecolor=(colour, 0.45), edgecolor=colour)
     axes.set_yticks(range(1, len(points) + 1), [_short(p.label) for p in points])
     axes.invert_yaxis()
     least = list(map(min, samples))

@@ -92,9 +92,13 @@ def _labels(timed: Sequence[tuple[SavedRow, Saved]]) -> list[str]:
         }
         for row, result in timed
     ]
-    names = ("variant", "backend", "layout", "batch", "load", "node", "machine")
-    varied = [n for n in names if n in names[:2] or len({own[n] for own in cells} - {""}) > 1]
-    return [", ".join(filter(None, (own[name] for name in varied))) for own in cells]
+    names = ("layout", "batch", "load", "node", "machine")
+    varied = [n for n in names if len({own[n] for own in cells} - {""}) > 1]
+    heads = [" on ".join(filter(None, (own["variant"], own["backend"]))) for own in cells]
+    return [
+        ", ".join(filter(None, (head, *(own[name] for name in varied))))
+        for head, own in zip(heads, cells, strict=True)
+    ]
 
 
 def _drop(row: SavedRow, scores: Sequence[SavedRow]) -> Interval | None:

@@ -34,7 +34,10 @@ def tables_of(found: Findings) -> Iterator[Table]:
     for title, rows in (
         ("Speed", [(own.row.settings(), _speed(own)) for own in found.points]),
         ("Accuracy", [(own.settings(), _accuracy(own)) for own in found.scores]),
-        ("Failed", [({**own.settings(), "reason": own.error or ""}, {}) for own in found.failures]),
+        (
+            "Not measured",
+            [({**own.settings(), "reason": own.error or ""}, {}) for own in found.failures],
+        ),
         ("Machine", [(_machine(own), {}) for own in found.machines]),
     ):
         if rows:
