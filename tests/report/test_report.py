@@ -88,9 +88,10 @@ def test_speed_is_recommended_only_with_its_accuracy(saved, tmp_path, drop, phra
     assert all(phrase in summary.splitlines()[2] for phrase in phrases), summary
 
 
-def test_tunes_choice_is_the_recommendation(colours, tmp_path):
+@pytest.mark.parametrize("budget", [25, 0.01])
+def test_tunes_choice_is_the_recommendation(colours, tmp_path, budget):
     result = toolkit.tune(
-        colours.model, colours.data, budget=25, backend="onnxruntime", **colours.description
+        colours.model, colours.data, budget=budget, backend="onnxruntime", **colours.description
     )
     assert f"use {result.chosen.name}" in toolkit.write_report(result, tmp_path / "page.html")
 

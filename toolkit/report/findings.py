@@ -72,7 +72,8 @@ def findings_of(results: Sequence[Saved]) -> Findings:
         commands=tuple(dict.fromkeys(map(_command, results))),
     )
     limit = next((own.max_drop for own in results if own.max_drop is not None), DEFAULT_MAX_DROP)
-    return replace(found, recommendation=" ".join(_advice(found, limit)))
+    advice = [*_advice(found, limit), *_untimed_choices(results)] or [_without_speeds(scores)]
+    return replace(found, recommendation=" ".join(advice))
 
 
 def _job(row: SavedRow, result: Saved) -> tuple[str, ...]:
@@ -137,17 +138,27 @@ def _advice(found: Findings, limit: float) -> Iterator[str]:
             firsts[job[0]] = points
     for points in list(firsts.values())[:3]:
         yield _advice_for(points, limit)
-    if firsts:
-        return
-    if changed := [own for own in found.scores if own.drop and own.drop.high > own.drop.low]:
+
+
+def _untimed_choices(results: Sequence[Saved]) -> Iterator[str]:
+    for result in results:
+        chosen = next((row for row in result.rows if row.status == "chosen"), None)
+        if chosen and not any(row.throughput for row in result.rows):
+            yield (
+                f"For {chosen.model}, use {chosen.settings()['variant']}: tune's time ran out "
+                "before it timed anything. Give it a larger --budget."
+            )
+
+
+def _without_speeds(scores: Sequence[SavedRow]) -> str:
+    if changed := [own for own in scores if own.drop and own.drop.high > own.drop.low]:
         worst = max(changed, key=lambda own: own.drop.value if own.drop else 0)
-        yield f"{worst.model} {worst.variant} {_loss(worst.drop)}; {_UNTIMED}."
-    elif found.scores:
-        first = found.scores[0]
+        return f"{worst.model} {worst.variant} {_loss(worst.drop)}; {_UNTIMED}."
+    if scores:
+        first = scores[0]
         score = f"{first.value:.1f} ({first.metric})"
-        yield f"{first.model} {first.variant} scores {score}; {_UNTIMED}."
-    else:
-        yield "Nothing was measured: every row failed, or the time ran out."
+        return f"{first.model} {first.variant} scores {score}; {_UNTIMED}."
+    return "Nothing was measured: every row failed, or the time ran out."
 
 
 def _advice_for(points: Sequence[Point], limit: float) -> str:
