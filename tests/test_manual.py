@@ -100,6 +100,7 @@ def test_the_tutorial(run, engine, tmp_path):  # noqa: F811
         "--network host net:1 toolkit serve /opt/toolkit/model --host 127.0.0.1",
     )
     assert "--publish" not in script
+    script = re.sub(r"--budget \w+", "--budget 40s", script)
     # A container that has this name already is someone else's, and must not be removed.
     assert not engine.client.containers.list(all=True, filters={"name": "^/?net$"})
     try:

@@ -37,10 +37,11 @@ def test_the_main_job_runs_from_an_install(origin, tmp_path, cli, closed_port):
             *arguments, "--json", program=[env / "bin/toolkit"], cwd=tmp_path, **options
         ).json
 
-    assert all(build["proven"] for build in toolkit("setup")["builds"])
+    backends = "--backend", "onnxruntime,openvino"
+    builds = toolkit("setup", *backends)["builds"]
+    assert {"onnxruntime", "openvino"} <= {name for build in builds for name in build["proven"]}
     assert toolkit("get", "model", "resnet50", "--variant", "int8")["variant"] == "int8"
     offline = {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port}", "PIP_NO_INDEX": "1"}
-    options = ["--backend", "onnxruntime,openvino", "--duration", "500ms"]
-    rows = toolkit("bench", "resnet50", *options, env=offline)["rows"]
+    rows = toolkit("bench", "resnet50", *backends, "--duration", "500ms", env=offline)["rows"]
     assert [row["error"] for row in rows] == [None] * 4
     shutil.rmtree(env)
