@@ -102,6 +102,10 @@ class TableRecipe(Record):
     text_columns: tuple[int, ...] = ()
     # No step reads these, so they are in neither input.
     unread_columns: tuple[int, ...] = ()
+    # The estimator takes no gap in these.
+    needed_columns: tuple[int, ...] = ()
+    # All that a column may hold, where the estimator takes nothing else.
+    categories: dict[int, tuple[str | float, ...]] = {}
     # What the output `label` can be, in the order of `probabilities`.
     classes: tuple[int, ...] | tuple[str, ...] = ()
     # Whether the estimator holds the user's own classes or functions.

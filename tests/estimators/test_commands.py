@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 import skops.io
 from sklearn import ensemble, linear_model, metrics
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 import toolkit
 import toolkit.data
@@ -112,6 +114,60 @@ def test_a_bad_table_is_explained(forest, tmp_path, text, phrase):
     (tmp_path / "bad.csv").write_text(text)
     with pytest.raises(InputError, match=phrase):
         toolkit.evaluate(forest[0], tmp_path / "bad.csv")
+
+
+@pytest.fixture(scope="module")
+def strict():
+    frame = pd.DataFrame(
+        {"age": [20.0, 60] * 6, "pay": [1.0, 2, 3] * 4, "city": ["Oslo", "Lima"] * 6}
+    ).assign(floor=[1, 2, 3, 4] * 3)
+    columns = make_column_transformer(
+        (SimpleImputer(), ["age"]), ("passthrough", ["pay"]), (OneHotEncoder(), ["city", "floor"])
+    )
+    estimator = make_pipeline(columns, linear_model.LogisticRegression()).fit(frame, [0, 1] * 6)
+    return estimator, frame, toolkit.get(estimator).path
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "phrase"),
+    [
+        ("pay", np.nan, "'pay', and .* needs a value"),
+        ("pay", np.inf, "'pay', and .* needs a value"),
+        ("city", None, "'city', and .* needs a value"),
+        ("city", "Olso", "'Olso' in the column 'city', a category"),
+        ("floor", 9, "'9' in the column 'floor', a category"),
+    ],
+)
+def test_a_cell_that_scikit_learn_refuses_is_named(strict, tmp_path, column, cell, phrase):
+    estimator, frame, bundle = strict
+    frame = frame.copy()
+    frame.loc[3, column] = cell
+    with pytest.raises(ValueError, match=r"NaN|infinity|unknown"):
+        estimator.predict(frame)
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(InputError, match=f"line 5, has .*{phrase}"):
+        toolkit.evaluate(bundle, tmp_path / "rows.csv")
+
+
+def test_an_imputed_gap_and_a_header_in_capitals_are_taken(strict):
+    estimator, frame, bundle = strict
+    frame = frame.assign(age=frame.age.mask(frame.pay == 2))
+    found = toolkit.pipeline(model=bundle)(frame.rename(columns=str.upper))
+    assert [own["score"] for own in found] == pytest.approx(estimator.predict_proba(frame).max(1))
+
+
+def test_a_gap_that_passes_through_is_null_in_json(cli, tmp_path):
+    skops.io.dump(StandardScaler().fit([[0, 0], [2, 2]]), tmp_path / "scaler.skops")
+    (tmp_path / "rows.csv").write_text("a,b\n3,\n")
+    found = cli("run", tmp_path / "scaler.skops", tmp_path / "rows.csv", "--json").json
+    assert found["predictions"][0]["values"] == [2, None]
+    cli("run", tmp_path / "scaler.skops", tmp_path / "rows.csv", "--output", tmp_path / "out.jsonl")
+    assert "[2.0, null]" in (tmp_path / "out.jsonl").read_text()
+
+
+def test_a_column_of_words_is_not_a_length(strict):
+    (row,) = toolkit.bench(strict[2], backend="onnxruntime", batch=1, duration=0.05).rows
+    assert (row.seq_len, row.error) == (None, None)
 
 
 def test_bench_races_four_backends_by_batch_and_width(cli):

@@ -1,6 +1,5 @@
 """What commands print on stdout: one JSON document, or text for people."""
 
-import json
 import os
 import re
 import sys
@@ -9,6 +8,8 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from toolkit.files import strict_json
 
 if TYPE_CHECKING:
     from toolkit.measure.statistics import Estimate
@@ -19,7 +20,7 @@ _PIPE_WIDTH = 100
 def print_json(document: Mapping[str, Any]) -> None:
     # A pod's log has stderr in it too, among which one line is the easier to find whole.
     indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
-    click.echo(json.dumps({"schema": 1, **document}, indent=indent, allow_nan=False))
+    click.echo(strict_json({"schema": 1, **document}, indent))
 
 
 def print_result_json(result: Any) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -76,9 +77,26 @@ def position_of(rows: Examples, name: str, option: str = "--label-column") -> in
     return named_column(Table(rows.source, rows.names or (), lambda _: (), ()), name, option)
 
 
+def columns_called(rows: Examples, names: Sequence[str]) -> dict[str, int]:
+    """Where each stands that is there. Its case may differ, if that leaves no doubt."""
+    exact = {own: at for at, own in reversed(list(enumerate(rows.names or ())))}
+    found = {name: exact[name] for name in names if name in exact}
+    lacking = [name for name in names if name not in exact]
+    rivals = Counter(name.casefold() for name in lacking)
+    spare: dict[str, list[int]] = {}
+    for own, at in exact.items() if lacking else ():
+        if own not in found:
+            spare.setdefault(own.strip().casefold(), []).append(at)
+    for name in lacking:
+        if len(places := spare.get(name.casefold(), [])) == rivals[name.casefold()] == 1:
+            found[name] = places[0]
+    return found
+
+
 def usual_label(rows: Examples, features: Sequence[str]) -> int | None:
     names = enumerate(rows.names or ())
-    return next((at for at, n in names if name_key(n) in _USUAL_LABELS and n not in features), None)
+    taken = set(columns_called(rows, features).values())
+    return next((at for at, n in names if name_key(n) in _USUAL_LABELS and at not in taken), None)
 
 
 def labelled_by(rows: Examples, at: int) -> Examples:
@@ -105,8 +123,7 @@ def numbers_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.float64]:
         if None in row:
             at = positions[row.index(None)]
             raise InputError(
-                f"{place_of(rows, index)}, has {excerpt(str(rows.inputs[index][at]))} in the "
-                f"column {rows.names[at] if rows.names else at!r}, which is not a number.",
+                f"{cell_of(rows, index, at)}, which is not a number.",
                 "Put a number there, with a point for decimals, or leave it empty.",
             )
     return np.array(found, np.float64)
@@ -121,6 +138,11 @@ def texts_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.str_]:
 def place_of(rows: Examples, index: int) -> str:
     unit = "row" if rows.source == _MEMORY else "line"
     return f"{rows.source}, {unit} {rows.lines[index] if rows.lines else index}"
+
+
+def cell_of(rows: Examples, index: int, at: int) -> str:
+    cell, column = str(rows.inputs[index][at]), rows.names[at] if rows.names else at
+    return f"{place_of(rows, index)}, has {excerpt(cell)} in the column {column!r}"
 
 
 def _number(cell: Any) -> float | None:

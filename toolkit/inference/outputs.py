@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from toolkit.data.parquet import import_arrow
 from toolkit.errors import InputError
-from toolkit.files import check_parents, staged
+from toolkit.files import check_parents, staged, strict_json
 from toolkit.tasks.base import Prediction
 
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
@@ -68,7 +68,7 @@ def plain(prediction: Prediction) -> Prediction:
 def _write_json(stream: IO[str], predictions: Iterable[Prediction], is_document: bool) -> None:
     stream.write('{"schema": 1, "predictions": [\n' * is_document)
     for index, prediction in enumerate(predictions):
-        stream.write("," * (is_document and index > 0) + json.dumps(plain(prediction)) + "\n")
+        stream.write("," * (is_document and index > 0) + strict_json(plain(prediction)) + "\n")
     stream.write("]}\n" * is_document)
 
 

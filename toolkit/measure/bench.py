@@ -312,7 +312,7 @@ def _batch_for(bundle: Bundle, asked: int | None) -> int:
 def length_for(bundle: Bundle, asked: int | None) -> int | None:
     info = bundle.info
     tokens = next(filter(length_axis, info.inputs), None)
-    if tokens is None:
+    if tokens is None or info.table:
         if asked:
             raise InputError(f"{info.name} takes no tokens.", "Leave out --seq-len.")
         return None

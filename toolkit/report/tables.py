@@ -32,7 +32,7 @@ class Table:
 
 def tables_of(found: Findings) -> Iterator[Table]:
     for title, rows in (
-        ("Speed", [(own.row.settings(), _speed(own)) for own in found.points]),
+        ("Speed", [(_settings(own.row), _speed(own)) for own in found.points]),
         ("Accuracy", [(own.settings(), _accuracy(own)) for own in found.scores]),
         (
             "Not measured",
@@ -47,6 +47,10 @@ def tables_of(found: Findings) -> Iterator[Table]:
             )
             cells = [[*map(a.__getitem__, words), *map(b.__getitem__, figures)] for a, b in rows]
             yield Table(title, [*words, *figures], cells, len(words))
+
+
+def _settings(row: SavedRow) -> dict[str, str]:
+    return row.settings() | {"batch": f"{row.batch:,}" if row.batch else ""}
 
 
 def _figure(value: float | None) -> str:

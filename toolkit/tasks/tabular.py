@@ -15,7 +15,7 @@ from toolkit.backends.reference import read_cases
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, class_indices, rows
 from toolkit.data.labels import given_labels
-from toolkit.errors import InputError, plural
+from toolkit.errors import InputError, plural, suggest
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Task
 from toolkit.tasks.classify import RankOptions, check_label_count, ranked
 from toolkit.tasks.engine import Engine
@@ -69,12 +69,13 @@ class Tabular(Task):
         table, name = self.table, self.info.name
         if table.names and examples.names:
             read = {c: n for c, n in enumerate(table.names) if c not in table.unread_columns}
-            if missing := [own for own in read.values() if own not in examples.names]:
+            found = rows.columns_called(examples, table.names)
+            if missing := [own for own in read.values() if own not in found]:
                 raise InputError(
                     f"{examples.source} has no column {missing[0]!r}, which {name} needs.",
                     f"Its columns are {', '.join(examples.names[:20])}.",
                 )
-            return {column: examples.names.index(own) for column, own in read.items()}
+            return {column: found[own] for column, own in read.items()}
         label = self._label_position(examples)
         for index, row in enumerate(examples.inputs):
             if len(row) - (label is not None) != table.width:
@@ -93,7 +94,34 @@ class Tabular(Task):
             tensors["X"] = numbers.astype(self.info.inputs[0].dtype, copy=False)
         if table.text_columns:
             tensors["texts"] = rows.texts_in(examples, [at[own] for own in table.text_columns])
+        for name, cells in tensors.items():
+            held = table.text_columns if name == "texts" else table.number_columns
+            self._check_cells(examples, cells, held, at)
         return tensors
+
+    def _check_cells(
+        self, examples: Examples, cells: NDArray[Any], held: Sequence[int], at: dict[int, int]
+    ) -> None:
+        """Refuse what the estimator would. `held` are the model's columns that are in `cells`."""
+        gaps = cells == "" if cells.dtype.kind == "U" else ~np.isfinite(cells)
+        wrong = gaps & np.isin(held, self.table.needed_columns) if gaps.any() else gaps.copy()
+        for column, known in self.table.categories.items():
+            if column in held:
+                own = held.index(column)
+                wrong[:, own] |= ~(gaps[:, own] | np.isin(cells[:, own], known))
+        if not wrong.any():
+            return
+        row, own = np.argwhere(wrong)[0].tolist()
+        cell, name = rows.cell_of(examples, row, at[held[own]]), self.info.name
+        if gaps[row, own]:
+            raise InputError(
+                f"{cell}, and {name} needs a value there.",
+                "Fill it in, or fit the estimator with an imputer.",
+            )
+        raise InputError(
+            f"{cell}, a category that {name} was not fitted on.",
+            suggest(str(cells[row, own]), map(str, self.table.categories[held[own]])),
+        )
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
         return (self.together(examples.take([at])) for at in range(len(examples)))

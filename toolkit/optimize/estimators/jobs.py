@@ -96,13 +96,20 @@ def pickled(estimator: Any) -> bytes:
 
 def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
     from toolkit.backends.estimators import classes_of
+    from toolkit.optimize.estimators.refusals import categories_of, needed_columns
     from toolkit.optimize.estimators.samples import made_up_rows
 
     session, folder = EstimatorSession(estimator), model.parent
-    recipe = session.recipe.model_copy(update={"has_own_code": _has_own_code(estimator)})
+    recipe = session.recipe.model_copy(
+        update={
+            "has_own_code": _has_own_code(estimator),
+            "categories": categories_of(estimator, session.recipe),
+        }
+    )
     rows = made_up_rows(estimator, recipe, session.infer)
     cases = record_cases(session, [{key: own[:1] for key, own in rows.items()}, rows])
     write_cases(folder, cases)
+    needed = needed_columns(recipe, rows, session.infer)
     if recipe.classes:
         write_labels(folder, tuple(map(str, classes_of(estimator).tolist())))
     inputs = (
@@ -122,7 +129,7 @@ def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
         task=(TabularClassification if recipe.classes else TabularRegression).name,
         inputs=tuple(inputs),
         outputs=specs_found(cases),
-        table=recipe,
+        table=recipe.model_copy(update={"needed_columns": needed}),
     )
     return seal(folder, info)
 
