@@ -5,6 +5,7 @@ import os
 import secrets
 import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -102,6 +103,11 @@ class Cluster:
             f"{self.core}/persistentvolumeclaims",
             {"metadata": {"name": name}, "spec": claim},
         )
+        # A binder that saw the claim before the volume looks again only after 15 seconds.
+        path, deadline = f"{self.core}/persistentvolumeclaims/{name}", time.monotonic() + 90
+        while self.api("GET", path)["status"].get("phase") != "Bound":
+            assert time.monotonic() < deadline, "the claim was never bound"
+            time.sleep(0.2)
 
     def jobs(self):
         return self.api("GET", f"/apis/batch/v1/namespaces/{self.namespace}/jobs")["items"]
