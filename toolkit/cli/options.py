@@ -60,6 +60,17 @@ def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> d
     return shapes
 
 
+def _output_kinds(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for value in values:
+        name, _equals, kind = value.rpartition("=")
+        if not name or not kind:
+            raise click.BadParameter(f"{value!r} is not of the form NAME=KIND, as in out=scores.")
+        if kinds.setdefault(name, kind) != kind:
+            raise click.BadParameter(f"{name} is given two kinds, {kinds[name]} and {kind}.")
+    return kinds
+
+
 def _group(*options: Decorator) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
@@ -199,6 +210,15 @@ describing_options = _group(
     _model("--labels", metavar="FILE", help="The classes' names, one a line; or imagenet."),
     _model("--input-name", metavar="NAME", help="The input or layer that takes the data."),
     _model("--output-name", metavar="NAME", help="The output or layer that holds the scores."),
+    _model(
+        "--output-kind",
+        "output_kinds",
+        multiple=True,
+        callback=_output_kinds,
+        metavar="NAME=KIND",
+        help="How to compare an output with float's: classes[:AXIS], scores, values, embedding "
+        "or ignore.",
+    ),
     _model(
         "--shape",
         "shapes",

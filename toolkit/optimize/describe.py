@@ -12,6 +12,7 @@ from toolkit.bundle import (
     TOKENIZER_FILE,
     Bundle,
     BundleInfo,
+    OutputKind,
     TensorSpec,
     TextRecipe,
     write_labels,
@@ -39,6 +40,7 @@ class Description:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     preprocess: str | Path | None = None
     max_length: int | None = None
+    output_kinds: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def identity(self) -> dict[str, Any]:
         """The options that are set, with each file replaced by its content."""
@@ -49,6 +51,8 @@ class Description:
             given["labels"] = read_class_names(Path(self.labels))
         if self.preprocess and self.preprocess not in RECIPE_NAMES:
             given["preprocess"] = file_digest(_preprocess_file(self.preprocess))
+        for name, kind in self.output_kinds.items():
+            OutputKind.given(name, kind)
         return given
 
 
@@ -61,6 +65,8 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
         changes["input_name"] = spec_named(description.input_name, info.inputs, "input").name
     if description.output_name:
         changes["output_name"] = spec_named(description.output_name, info.outputs, "output").name
+    if description.output_kinds:
+        changes["output_kinds"] = _with_given_kinds(info, description.output_kinds)
     if description.preprocess:
         changes |= _preprocessing(folder, description.preprocess, info.model_copy(update=changes))
     if description.task:
@@ -89,6 +95,21 @@ def check_description(bundle: Bundle) -> None:
         output = read_cases(bundle.path)[0].outputs[bundle.info.main_output.name]
         width = output.shape[-1] if output.ndim else 1
         check_label_count(bundle.info.name, labels, 2 if (width, len(labels)) == (1, 2) else width)
+
+
+def _with_given_kinds(info: BundleInfo, kinds: Mapping[str, str]) -> tuple[OutputKind, ...]:
+    """The model's output kinds, with the user's in place of those of the same outputs."""
+    given = {}
+    for name, text in kinds.items():
+        spec = spec_named(name, info.outputs, "output")
+        given[spec.name] = kind = OutputKind.given(spec.name, text)
+        rank = len(spec.shape)
+        if kind.axis is not None and rank and not (kind.axis % rank and -rank < kind.axis < rank):
+            raise InputError(
+                f"The output {spec} has no axis {kind.axis} that could hold classes.",
+                "Axes count from 0, which is the batch. Mend --output-kind.",
+            )
+    return (*(own for own in info.output_kinds if own.output not in given), *given.values())
 
 
 def _preprocess_file(preprocess: str | Path) -> Path:

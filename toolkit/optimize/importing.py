@@ -1,6 +1,7 @@
 """What importing a user's model takes in any framework: inputs to try it on, and its outputs."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def import_native(
         outputs=(TensorSpec(name=description.output_name or "?", dtype="float32", shape=()),),
         quantization=quantized_elsewhere() if "int8" in variant else None,
     )
-    info = _with_ranks(apply_description(folder, info, description))
+    info = _with_ranks(apply_description(folder, info, replace(description, output_kinds={})))
     tried = reference_inputs(Bundle(folder, info), {})
     with blaming_the_model(f"run {source}"):
         session = backend.open(model, Settings(default_threads(detect())))
@@ -103,9 +104,10 @@ def import_native(
         raise InputError(f"{source} returns no tensor.", "Export it with tensors as its outputs.")
     activations = {spec.name: "none" for at, spec in enumerate(outputs) if at in scores}
     info = info.model_copy(update={"outputs": outputs, "activations": activations})
-    return seal(
-        folder, apply_description(folder, info, Description(output_name=description.output_name))
+    of_outputs = Description(
+        output_name=description.output_name, output_kinds=description.output_kinds
     )
+    return seal(folder, apply_description(folder, info, of_outputs))
 
 
 def _runs(session: Session, inputs: Tensors) -> bool:

@@ -94,8 +94,8 @@ def get(
                 f"{output} is not a name for this model.", f"End it in {bundle.model_path.suffix}."
             )
         archives.write_output(bundle, destination)
-        path, size = destination, size_on_disk(destination)
-        is_bare = archives.format_of_output(destination)
+        path, is_bare = destination, archives.format_of_output(destination)
+        size = size_on_disk(destination) if is_bare else size
         model_file = destination if is_bare else destination / bundle.info.model_file
     info = bundle.info
     accuracy = accuracy_of(bundle)

@@ -75,6 +75,7 @@ class Entry(Record):
     output_name: str | None = None
     shapes: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
     max_length: PositiveInt | None = None
+    output_kinds: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

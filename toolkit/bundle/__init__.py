@@ -1,0 +1,70 @@
+"""A Bundle: a self-contained folder with a model, how to feed it, and `bundle.json`."""
+
+from toolkit.bundle.evidence import Accuracy, Tuning
+from toolkit.bundle.folder import Bundle, open_bundle, seal, write_info, write_labels
+from toolkit.bundle.info import (
+    FORMAT_VERSION,
+    INFO_FILE,
+    LABELS_FILE,
+    MAX_INFO_BYTES,
+    MODEL_FILES,
+    REFERENCE_FILE,
+    SAVED_MODEL_FILE,
+    TOKENIZER_FILE,
+    TORCHSCRIPT,
+    TORCHSCRIPT_FILE,
+    BundleInfo,
+    FileName,
+    Source,
+)
+from toolkit.bundle.output_kinds import OutputKind
+from toolkit.bundle.processing import ImageRecipe, Pooling, TableRecipe, TextRecipe
+from toolkit.bundle.record import Record
+from toolkit.bundle.tensors import TEXT, TensorSpec
+from toolkit.bundle.variants import (
+    VARIANTS,
+    Pruning,
+    Quantization,
+    Target,
+    quantized_elsewhere,
+    variant_named,
+    variant_that_is,
+)
+
+__all__ = [
+    "FORMAT_VERSION",
+    "INFO_FILE",
+    "LABELS_FILE",
+    "MAX_INFO_BYTES",
+    "MODEL_FILES",
+    "REFERENCE_FILE",
+    "SAVED_MODEL_FILE",
+    "TEXT",
+    "TOKENIZER_FILE",
+    "TORCHSCRIPT",
+    "TORCHSCRIPT_FILE",
+    "VARIANTS",
+    "Accuracy",
+    "Bundle",
+    "BundleInfo",
+    "FileName",
+    "ImageRecipe",
+    "OutputKind",
+    "Pooling",
+    "Pruning",
+    "Quantization",
+    "Record",
+    "Source",
+    "TableRecipe",
+    "Target",
+    "TensorSpec",
+    "TextRecipe",
+    "Tuning",
+    "open_bundle",
+    "quantized_elsewhere",
+    "seal",
+    "variant_named",
+    "variant_that_is",
+    "write_info",
+    "write_labels",
+]

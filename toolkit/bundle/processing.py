@@ -1,0 +1,71 @@
+"""How images, texts and tables become a model's inputs, and how token states are pooled."""
+
+from typing import Literal
+
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
+
+from toolkit.bundle.record import Record
+
+_Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+
+
+class ImageRecipe(Record):
+    """Resize, crop the centre, then (pixel * scale - mean) / std."""
+
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
+    crop: tuple[PositiveInt, PositiveInt] | None = None
+    # "tensorflow" is bilinear without the smoothing that Pillow adds when it shrinks.
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming", "tensorflow"]
+    # The share of each side that is kept before resizing.
+    central_fraction: float = Field(default=1, gt=0, le=1)
+    scale: FiniteFloat
+    mean: _Rgb
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        side = self.crop or self.resize
+        return (side, side) if isinstance(side, int) else side
+
+
+class TextRecipe(Record):
+    """How to call `tokenizer.json`."""
+
+    max_length: PositiveInt
+    pad_id: int = 0
+
+
+class TableRecipe(Record):
+    """How a table's rows become the inputs `X`, for numbers, and `texts`."""
+
+    width: PositiveInt
+    # With none, columns count by their order.
+    names: tuple[str, ...] | None = None
+    text_columns: tuple[int, ...] = ()
+    # No step reads these, so they are in neither input.
+    unread_columns: tuple[int, ...] = ()
+    # The estimator takes no gap in these.
+    needed_columns: tuple[int, ...] = ()
+    # All that a column may hold, where the estimator takes nothing else.
+    categories: dict[int, tuple[str | float, ...]] = Field(default={})
+    # What the output `label` can be, in the order of `probabilities`.
+    classes: tuple[int, ...] | tuple[str, ...] = ()
+    # Whether the estimator holds the user's own classes or functions.
+    has_own_code: bool = False
+
+    @property
+    def number_columns(self) -> list[int]:
+        return sorted(set(range(self.width)) - {*self.text_columns, *self.unread_columns})
+
+
+class Pooling(Record):
+    """How tokens' states become a sentence's embedding, as sentence-transformers describes it."""
+
+    modes: tuple[
+        Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"], ...
+    ] = Field(default=("mean",), min_length=1)
+    normalize: bool = False
+    max_length: PositiveInt | None = None
+    lower_case: bool = False
+    # A further step of the model's own, which toolkit cannot take.
+    unsupported: str | None = None
