@@ -1,0 +1,1 @@
+"""Timing, and the checks that show whether a timing can be trusted."""

@@ -1,0 +1,1 @@
+"""Checking an int8 model against float, and repairing it."""

@@ -1,0 +1,1 @@
+"""Comparing a model's outputs with those of its float form."""

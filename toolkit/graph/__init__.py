@@ -1,0 +1,1 @@
+"""Passes that read or rewrite an ONNX graph."""
