@@ -94,6 +94,11 @@ class BundleInfo(Record):
         scores = (spec for spec in self.outputs if spec.dtype.startswith("float"))
         return next(chain(named, scores, self.outputs))
 
+    def batch_axis(self, name: str) -> int | None:
+        """The axis of an input or output that counts samples, or None if it has no such axis."""
+        specs = chain(self.inputs, self.outputs)
+        return next((spec.batch_axis for spec in specs if spec.name == name), 0)
+
     @property
     def is_pickled(self) -> bool:
         """Whether loading it can run any code."""

@@ -12,6 +12,8 @@ class TensorSpec(Record):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+    # The axis that counts samples. A setting or a cache that belongs to the whole call has none.
+    batch_axis: int | None = 0
 
     def fixed(self, axis: int) -> int | None:
         size = self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else None
