@@ -22,7 +22,7 @@ def test_a_folder_yields_its_samples_in_order(tmp_path):
     [
         ({"a": np.zeros(2), "b": np.zeros(3)}, "a has 2, b has 3"),
         ({"a": np.array([{}])}, "not numbers"),
-        ({"a": np.array(["text"])}, "not numbers"),
+        ({"a": np.array([b"bytes"])}, "not numbers"),
         ({"a": np.float32(1)}, "no axis"),
         ({"a": np.zeros((0, 3))}, "no samples"),
         ({}, "no samples"),

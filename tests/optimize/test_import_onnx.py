@@ -8,6 +8,7 @@ from tests import models
 from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.inference import predict
+from toolkit.measure.timing import timing_inputs
 
 DEFAULTS = {"variant": None, "backend": None, "calibration": None, "columns": Columns()}
 
@@ -43,7 +44,13 @@ def test_a_free_image_size_is_asked_for(tmp_path):
     with pytest.raises(InputError, match="--shape photo=1x3x224x224"):
         toolkit.get(path)
     got = toolkit.get(path, shapes={"photo": (1, 3, 20, 24)})
-    assert got.bundle.info.inputs[0].shape == ("batch", 3, 20, 24)
+    assert got.bundle.info.inputs[0].shape == ("batch", 3, "side", "side")
+    assert timing_inputs(got.bundle, 2, None)["photo"].shape == (2, 3, 20, 24)
+    other = {"photo": np.random.default_rng(0).random((1, 3, 12, 12), np.float32)}
+    found = toolkit.load(got.path).infer(other)["scores"]
+    np.testing.assert_allclose(found, models.bare_run(path, other), atol=1e-5)
+    again = toolkit.get(got.path, shapes={"photo": (1, 3, 32, 32)})
+    assert timing_inputs(again.bundle, 1, None)["photo"].shape == (1, 3, 32, 32)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,18 @@ from typing import Any
 
 import onnxruntime
 from numpy.typing import NDArray
+from onnxruntime.capi import onnxruntime_pybind11_state as _native
 
 from toolkit.backends import Settings, Tensors
+
+# What ONNX Runtime raises about a model or its inputs. These have no common base but Exception.
+RUNTIME_ERRORS: tuple[type[Exception], ...] = (
+    _native.Fail,
+    _native.InvalidArgument,
+    _native.InvalidGraph,
+    _native.NotImplemented,
+    _native.RuntimeException,
+)
 
 
 def session_options(settings: Settings) -> Any:

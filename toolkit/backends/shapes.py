@@ -1,5 +1,6 @@
 """Checking a caller's tensors against a model's inputs."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from toolkit.errors import InputError
 
 # A small model runs in less time than checking takes, so what has fitted is remembered.
 _REMEMBERED = 256
+_SAMPLE_RATE = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 
 
 class Conformer:
@@ -54,6 +56,11 @@ def conform(info: BundleInfo, given: Mapping[str, ArrayLike]) -> Tensors:
             value = np.ascontiguousarray(moved)
         tensors[spec.name] = value
     return tensors
+
+
+def usual_setting(name: str) -> int | None:
+    """Return the value to time with for an input that is a known setting, such as a sample rate."""
+    return 16_000 if _SAMPLE_RATE.fullmatch(name) else None
 
 
 def _typed(info: BundleInfo, spec: TensorSpec, value: NDArray[Any]) -> NDArray[Any]:

@@ -110,7 +110,21 @@ class BundleInfo(Record):
         return self.quantization is None and self.variant != "bf16"
 
     @property
+    def batched_input(self) -> TensorSpec | None:
+        """The input whose batch axis gives a call's batch size."""
+        specs = (self.main_input, *self.inputs)
+        return next((spec for spec in specs if spec.batch_axis is not None), None)
+
+    @property
     def fixed_batch(self) -> int | None:
         """The only batch size that the model takes, if it has one."""
-        spec = self.main_input
-        return spec.fixed(0) if len(spec.shape) > 1 else spec.fixed(0) and 1
+        spec = self.batched_input
+        if spec is None:
+            return 1
+        size = spec.fixed(spec.batch_axis or 0)
+        return size if len(spec.shape) > 1 else size and 1
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Whether samples can be joined, and their results split, along every first axis."""
+        return all(spec.batch_axis == 0 for spec in (*self.inputs, *self.outputs))

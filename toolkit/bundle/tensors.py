@@ -14,10 +14,25 @@ class TensorSpec(Record):
     shape: tuple[int | str, ...]
     # The axis that counts samples. A setting or a cache that belongs to the whole call has none.
     batch_axis: int | None = 0
+    # The sizes that `--shape` gave, for timing and for reference inputs. They restrict no call.
+    measured_at: tuple[int, ...] = ()
+    # For an output that the source model gives as maps: the key of each entry on the last axis.
+    map_keys: tuple[str, ...] = ()
 
     def fixed(self, axis: int) -> int | None:
         size = self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else None
         return size if isinstance(size, int) else None
+
+    def size(self, axis: int) -> int | None:
+        """Return the size that the model fixes for an axis, or else the one to measure at."""
+        is_given = -len(self.measured_at) <= axis < len(self.measured_at)
+        return self.fixed(axis) or (self.measured_at[axis] if is_given else None)
+
+    @property
+    def free_axes(self) -> list[int]:
+        """The axes whose size can vary, other than the batch."""
+        axes = range(len(self.shape))
+        return [axis for axis in axes if axis != self.batch_axis and not self.fixed(axis)]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {'x'.join(map(str, self.shape)) or 'scalar'})"

@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from toolkit.cli.output import print_json, print_text
 from toolkit.errors import plural
 
 _HEADING_LENGTH = 200
+_SHOWN_VALUES = 4
 
 
 @click.command("run", cls=Command)
@@ -58,11 +60,19 @@ def command(
 
 
 def _described(prediction: dict[str, Any]) -> str:
-    texts = filter(None, (prediction["input"], prediction.get("pair")))
+    kept = getattr(prediction, "kept", ())
+    result = {key: value for key, value in prediction.items() if key not in kept}
+    texts = filter(None, (result["input"], result.get("pair")))
     heading = " | ".join(
         text if len(text) <= _HEADING_LENGTH else f"{text[:_HEADING_LENGTH]}..." for text in texts
     )
-    return "\n".join([heading, *(f"  {line}" for line in _lines(prediction))])
+    lines = [f"{name}: {prediction[name]}" for name in kept]
+    outputs = result.pop("outputs", {})
+    if outputs:
+        # The main output is among them.
+        result.pop("values", None)
+    lines += [*_lines(result), *(f"{name}: {_summary(own)}" for name, own in outputs.items())]
+    return "\n".join([heading, *(f"  {line}" for line in lines)])
 
 
 def _lines(prediction: dict[str, Any]) -> Iterator[str]:
@@ -83,7 +93,18 @@ def _lines(prediction: dict[str, Any]) -> Iterator[str]:
     elif "similarity" in prediction:
         yield f"similarity {prediction['similarity']:.3f}"
     elif key := next((k for k in ("embedding", "states", "values") if k in prediction), None):
-        values = prediction[key]
-        first = ", ".join(f"{value:.4f}" for value in values.ravel()[:4])
-        size = "x".join(map(str, values.shape))
-        yield f"{size} values: {first}, ... (--json or --output has them all)"
+        yield _summary(prediction[key])
+
+
+def _summary(values: Any) -> str:
+    """Show an array's or a map's first values."""
+    if isinstance(values, dict):
+        size, count = str(len(values)), len(values)
+        shown = [f"{key} {value:.4f}" for key, value in islice(values.items(), _SHOWN_VALUES)]
+    else:
+        size, count = "x".join(map(str, values.shape)), values.size
+        form = ".4f" if values.dtype.kind == "f" else ""
+        shown = [format(value, form) for value in values.ravel()[:_SHOWN_VALUES].tolist()]
+    if count <= _SHOWN_VALUES:
+        return ", ".join(shown) or "(empty)"
+    return f"{size} values: {', '.join(shown)}, ... (--json or --output has them all)"

@@ -4,7 +4,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
@@ -14,12 +14,14 @@ from typing import Any
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from toolkit import progress
+from toolkit.bundle import TensorSpec
+from toolkit.data.array_layouts import FORM, Shapes, arrays_for, layouts, sample_count
 from toolkit.data.text_files import unreadable
 from toolkit.errors import InputError
 
 MAX_UNPACKED_BYTES = 2 * 2**30
 
-_FORM = "Save one array for each model input, samples first: numpy.savez(FILE, NAME=array)."
 # RuntimeError is zipfile's word for encryption or an unknown compression.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -39,43 +41,68 @@ def holds_arrays(path: Path) -> bool:
 
 def list_arrays(path: Path) -> list[tuple[str, int]]:
     """Each sample's file and its row there."""
-    counts = _survey(path).items()
-    return [(str(file.absolute()), row) for file, count in counts for row in range(count)]
+    counts = {file: sample_count(shapes) for file, shapes in _survey(path).items()}
+    return [(str(file.absolute()), row) for file, count in counts.items() for row in range(count)]
 
 
-def arrays_at(places: Iterable[tuple[str, int]]) -> Iterator[dict[str, NDArray[Any]]]:
-    """Some samples of `list_arrays`, each with a leading axis of 1. One file is held at a time."""
+def arrays_at(
+    places: Iterable[tuple[str, int]], inputs: Sequence[TensorSpec] = ()
+) -> Iterator[dict[str, NDArray[Any]]]:
+    """Yield some samples of `list_arrays`, each as a batch of one. One file is held at a time.
+
+    With a model's `inputs`, a sample has their names and axes, and other arrays are left out.
+    """
     for file, own in groupby(places, key=itemgetter(0)):
-        yield from _samples(Path(file), (row for _, row in own))
+        yield from _samples(Path(file), (row for _, row in own), inputs)
 
 
 def count_arrays(path: Path) -> int:
     """How many samples `read_arrays` yields. Reads only the arrays' headers."""
-    return sum(_survey(path).values())
+    return sum(map(sample_count, _survey(path).values()))
 
 
-def read_arrays(path: Path) -> Iterator[dict[str, NDArray[Any]]]:
-    """The samples of an .npz file or a folder of them, each with a leading axis of 1."""
+def array_names(path: Path) -> list[str]:
+    return list(next(iter(_survey(path).values())))
+
+
+def read_arrays(path: Path, inputs: Sequence[TensorSpec] = ()) -> Iterator[dict[str, NDArray[Any]]]:
+    """Return the samples of an .npz file or a folder of them, as `arrays_at` gives them."""
     # Not a generator itself, so that bad files are reported before the work starts.
-    return arrays_at(list_arrays(path))
+    for file, shapes in _survey(path).items():
+        layouts(file, shapes, inputs)
+    warn_of_unread_arrays(path, inputs)
+    return arrays_at(list_arrays(path), inputs)
 
 
-def _samples(file: Path, rows: Iterable[int]) -> Iterator[dict[str, NDArray[Any]]]:
-    arrays = {}
+def warn_of_unread_arrays(
+    path: Path, inputs: Sequence[TensorSpec], kept: Collection[str] = ()
+) -> None:
+    names = array_names(path)
+    read = arrays_for(path, names, inputs).values() if inputs else names
+    if unread := [name for name in names if name not in read and name not in kept]:
+        progress.warn(
+            f"{path} has {', '.join(map(repr, unread))}, which the model does not read. Its "
+            f"inputs are {', '.join(spec.name for spec in inputs)}."
+        )
+
+
+def _samples(
+    file: Path, rows: Iterable[int], inputs: Sequence[TensorSpec]
+) -> Iterator[dict[str, NDArray[Any]]]:
+    found, arrays = layouts(file, _shapes(file), inputs), {}
     with _opened(file) as archive:
-        for name, member in _members(archive).items():
-            with archive.open(member) as stream:
+        members = _members(archive)
+        for name, layout in found.items():
+            with archive.open(members[layout.array]) as stream:
                 arrays[name] = npy.read_array(stream, allow_pickle=False)
+    for name, layout in found.items():
+        layout.check_order(file, arrays[name])
     for index in rows:
-        # A copy lets a kept sample outlive its file's arrays. Runtimes need native C order.
-        yield {
-            name: array[index : index + 1].astype(array.dtype.newbyteorder("="), order="C")
-            for name, array in arrays.items()
-        }
+        yield {name: layout.sample(arrays[name], index) for name, layout in found.items()}
 
 
-def _survey(path: Path) -> dict[Path, int]:
-    """Each file, with its number of samples."""
+def _survey(path: Path) -> dict[Path, Shapes]:
+    """Each file, with the shapes of its arrays."""
     try:
         files = [path]
         if path.is_dir():
@@ -84,19 +111,19 @@ def _survey(path: Path) -> dict[Path, int]:
     except OSError as error:
         raise unreadable(path, error) from error
     if not files:
-        raise InputError(f"{path} holds no .npz files.", _FORM)
-    lengths = {file: _lengths(file) for file in files}
-    for file, own in lengths.items():
-        if own.keys() != lengths[files[0]].keys():
+        raise InputError(f"{path} holds no .npz files.", FORM)
+    shapes = {file: _shapes(file) for file in files}
+    for file, own in shapes.items():
+        if own.keys() != shapes[files[0]].keys():
             raise InputError(
                 f"{file} holds {', '.join(own)}, but {files[0]} holds "
-                f"{', '.join(lengths[files[0]])}.",
+                f"{', '.join(shapes[files[0]])}.",
                 "Give every file the same arrays.",
             )
-    return {file: max(own.values()) for file, own in lengths.items()}
+    return shapes
 
 
-def _lengths(file: Path) -> dict[str, int]:
+def _shapes(file: Path) -> Shapes:
     with _opened(file) as archive:
         members = _members(archive)
         if sum(member.file_size for member in members.values()) > MAX_UNPACKED_BYTES:
@@ -104,29 +131,30 @@ def _lengths(file: Path) -> dict[str, int]:
                 f"{file} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB.",
                 "Split it into a folder of smaller .npz files.",
             )
-        lengths = {name: _length(file, name, archive, member) for name, member in members.items()}
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
-        raise InputError(f"The arrays in {file} differ in number of samples: {listed}.", _FORM)
-    if not any(lengths.values()):
-        raise InputError(f"{file} holds no samples.", _FORM)
-    return lengths
+        shapes = {name: _shape(file, name, archive, member) for name, member in members.items()}
+    if shapes and not any(shapes.values()):
+        name = next(iter(shapes))
+        raise InputError(f"The array {name!r} in {file} has no axis for the samples.", FORM)
+    if not shapes or not sample_count(shapes):
+        raise InputError(f"{file} holds no samples.", FORM)
+    return shapes
 
 
-def _length(file: Path, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+def _shape(
+    file: Path, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> tuple[int, ...]:
     with archive.open(member) as stream:
         old = npy.read_magic(stream) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
-    if dtype.kind not in "biuf":
+    if dtype.kind not in "biufU":
         raise InputError(
-            f"The array {name!r} in {file} holds {dtype.name} values, not numbers.",
-            "Save numeric arrays, padded to one shape. Pickled objects are never loaded.",
+            f"The array {name!r} in {file} holds {dtype.name} values, not numbers or texts.",
+            "Save numeric arrays, padded to one shape, and texts with `.astype(str)`. Pickled "
+            "objects are never loaded.",
         )
-    if not shape:
-        raise InputError(f"The array {name!r} in {file} has no axis for the samples.", _FORM)
-    if min(shape) < 0 or math.prod(shape) * dtype.itemsize > member.file_size:
+    if min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > member.file_size:
         raise ValueError(f"the array {name!r} does not fit its shape")
-    return shape[0]
+    return shape
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
@@ -144,4 +172,4 @@ def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
         with stream, zipfile.ZipFile(stream) as archive:
             yield archive
     except _DAMAGE as error:
-        raise InputError(f"{file} is damaged or not an .npz file: {error}.", _FORM) from error
+        raise InputError(f"{file} is damaged or not an .npz file: {error}.", FORM) from error

@@ -15,6 +15,7 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.backends import Tensors
+from toolkit.backends.shapes import usual_setting
 from toolkit.bundle import TEXT
 from toolkit.errors import InputError, SystemFault
 from toolkit.hardware import detect
@@ -120,9 +121,8 @@ async def _only_model(client: Client) -> list[str]:
 async def _rows(
     client: Client, demand: Demand, name: str, length: int | None, batch: int | None
 ) -> AsyncIterator[BenchRow]:
-    inputs = _made_up(await client.metadata(name), demand.shapes, batch or 1, length)
-    call, first = await client.caller(name, inputs), next(iter(inputs.values()))
-    rows = len(first) if first.ndim > 1 else 1
+    inputs, rows = _made_up(await client.metadata(name), demand.shapes, batch or 1, length)
+    call = await client.caller(name, inputs)
     base = BenchRow(
         model=name,
         backend=client.protocol,
@@ -177,8 +177,11 @@ async def _row(
 
 def _made_up(
     metadata: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], batch: int, length: int | None
-) -> Tensors:
-    """Whole numbers are 1, which is a valid token and an open mask; token types are 0."""
+) -> tuple[Tensors, int]:
+    """Return inputs, and how many samples they hold.
+
+    Whole numbers are 1, which is a valid token and an open mask; token types are 0.
+    """
     try:
         ports = {
             own["name"]: (DTYPES[own["datatype"]], list(map(int, own["shape"])))
@@ -192,12 +195,14 @@ def _made_up(
             f"The server lists the model's inputs as: {', '.join(ports) or 'none'}.",
             "Give each with --shape.",
         )
+    has_free_batch = any(declared[:1] == [-1] for _, declared in ports.values())
     random, tensors = np.random.default_rng(0), {}
     for name, (dtype, declared) in ports.items():
-        shape = [*declared[:1], *shapes[name][1:]] if name in shapes else declared
+        axis = _batch_axis(declared, has_free_batch)
+        given = [*declared[:1], *shapes[name][1:]] if name in shapes else declared
+        shape = [batch if at == axis else size for at, size in enumerate(given)]
         if len(shape) == 2 and shape[1] < 0 and "int" in dtype:
             shape[1] = length or _DEFAULT_LENGTH
-        shape = [batch if size < 0 and not axis else size for axis, size in enumerate(shape)]
         if min(shape, default=1) < 1 or math.prod(shape) > MAX_ELEMENTS:
             raise InputError(
                 f"The input {name} is {shape}: not fixed, or too large.",
@@ -206,7 +211,14 @@ def _made_up(
         values = (
             random.standard_normal(shape)
             if "float" in dtype
-            else np.full(shape, int("type" not in name))
+            else np.full(shape, usual_setting(name) or int("type" not in name))
         )
         tensors[name] = np.full(shape, "a") if dtype == TEXT else values.astype(dtype)
-    return tensors
+    first = next(iter(tensors.values()))
+    return tensors, batch if has_free_batch else len(first) if first.ndim > 1 else 1
+
+
+def _batch_axis(declared: Sequence[int], has_free_batch: bool) -> int | None:
+    """The protocol does not name axes. A state's batch is taken to be its first free one."""
+    free = (axis for axis, size in enumerate(declared) if size < 0)
+    return next(free, None) if has_free_batch else None

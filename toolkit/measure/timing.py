@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from toolkit import progress
 from toolkit.backends import BACKENDS, Activity, Settings, Tensors
+from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_size
 from toolkit.backends.loading import blaming_the_model, open_unchecked
 from toolkit.backends.reference import read_cases
 from toolkit.backends.shapes import conform
-from toolkit.bundle import Bundle, TensorSpec
+from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
 from toolkit.tasks.tabular import Tabular
 
@@ -36,22 +38,30 @@ class Turn:
 
 def length_axis(spec: TensorSpec) -> bool:
     """Whether this input is a table of tokens, whose second axis `--seq-len` sets."""
-    return len(spec.shape) == 2 and not spec.dtype.startswith("float")
+    is_whole = "int" in spec.dtype or spec.dtype == "bool"
+    return len(spec.shape) == 2 and is_whole and spec.batch_axis == 0
 
 
 def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
     """The first reference input, repeated to size. Dense kernels take as long on any values."""
-    info, tensors = bundle.info, {}
-    first = read_cases(bundle.path)[0].inputs
+    info = bundle.info
+    tensors = dict(at_measured_size(info, read_cases(bundle.path)[0].inputs))
     tokens = next(filter(length_axis, info.inputs), None)
     for spec in info.inputs:
-        value = first[spec.name]
         if length and tokens and (spec is tokens or spec.shape == tokens.shape):
-            value = np.stack([np.resize(row, length) for row in value])
-        if spec.shape and spec.fixed(0) is None:
-            value = np.resize(value, (batch, *value.shape[1:]))
-        tensors[spec.name] = value
-    return conform(bundle.info, tensors)
+            tensors[spec.name] = resized(tensors[spec.name], 1, length)
+    return conform(info, with_batch_size(info, tensors, batch))
+
+
+def _warn_of_guessed_sizes(info: BundleInfo, inputs: Tensors) -> None:
+    for spec in info.inputs if info.task is None else ():
+        is_signal = spec.dtype.startswith("float") and "mask" not in spec.name.lower()
+        if is_signal and spec.free_axes and not spec.measured_at:
+            sizes = "x".join(map(str, resized(inputs[spec.name], spec.batch_axis or 0, 1).shape))
+            progress.warn(
+                f"The size of the input {spec} is free, and is timed at {sizes} for each sample. "
+                "Choose another with --shape."
+            )
 
 
 def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tensors]:
@@ -82,6 +92,8 @@ def start(
         if cases
         else changing_inputs(bundle, batch, length)
     )
+    if not cases:
+        _warn_of_guessed_sizes(bundle.info, inputs[0])
     _cycle, turns = len(inputs) if cases else 1, cycle(inputs)
     backend = BACKENDS[backend_name]
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):

@@ -58,7 +58,7 @@ class Description:
 
 def apply_description(folder: Path, info: BundleInfo, description: Description) -> BundleInfo:
     """Write the described labels and tokenizer into `folder`, and return the amended `info`."""
-    changes: dict[str, Any] = {"inputs": _reshaped(info.inputs, description.shapes)}
+    changes: dict[str, Any] = {"inputs": _with_sizes(info, description.shapes)}
     if description.labels:
         write_labels(folder, read_class_names(Path(description.labels)))
     if description.input_name:
@@ -129,7 +129,7 @@ def _preprocess_file(preprocess: str | Path) -> Path:
 def _preprocessing(folder: Path, preprocess: str | Path, info: BundleInfo) -> dict[str, Any]:
     if preprocess in RECIPE_NAMES:
         spec = info.main_input
-        height, width = map(spec.fixed, (1, 2) if spec.fixed(3) == 3 else (2, 3))
+        height, width = map(spec.size, (1, 2) if spec.size(3) == 3 else (2, 3))
         recipe = named_recipe(str(preprocess), (height or 224, width or 224))
     else:
         path = _preprocess_file(preprocess)
@@ -171,16 +171,18 @@ def spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
     )
 
 
-def _reshaped(
-    inputs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
-) -> tuple[TensorSpec, ...]:
-    """The inputs with their free dimensions filled in. The batch axis stays free."""
-    specs = {spec.name: spec for spec in inputs}
+def _with_sizes(info: BundleInfo, shapes: Mapping[str, Sequence[int]]) -> tuple[TensorSpec, ...]:
+    """Return the inputs with the sizes to measure at. Their free axes stay free."""
+    inputs = info.inputs
+    given = {}
     for name, shape in shapes.items():
-        is_position = name not in specs and name in map(str, range(len(inputs)))
+        is_position = name in map(str, range(len(inputs))) and all(name != s.name for s in inputs)
         spec = inputs[int(name)] if is_position else spec_named(name, inputs, "input")
-        # A model may not even say how many axes an input has.
-        spec = spec if spec.shape else spec.model_copy(update={"shape": ("batch",) * len(shape)})
+        if not spec.shape:
+            # The model does not say how many axes the input has. Converting it from another
+            # framework takes their sizes too.
+            rest = ["?"] * (len(shape) - 1) if info.format == "onnx" else shape[1:]
+            spec = spec.model_copy(update={"shape": ("batch", *rest), "batch_axis": 0})
         if len(shape) != len(spec.shape) or any(
             spec.fixed(axis) not in (None, size) for axis, size in enumerate(shape)
         ):
@@ -188,5 +190,21 @@ def _reshaped(
                 f"The shape {'x'.join(map(str, shape))} does not fit the input {spec}.",
                 "Give --shape a size for every axis, keeping those that are fixed.",
             )
-        specs[spec.name] = spec.model_copy(update={"shape": (*spec.shape[:1], *shape[1:])})
-    return tuple(specs.values())
+        # A server's configuration writes the batch as -1.
+        sizes = tuple(max(size, 1) for size in shape)
+        given[spec.name] = spec.model_copy(update={"measured_at": sizes})
+    named = {
+        name: size
+        for spec in given.values()
+        for name, size in zip(spec.shape, spec.measured_at, strict=True)
+        if name != "?"
+    }
+
+    def following(spec: TensorSpec) -> TensorSpec:
+        """An axis has one size in all the inputs that call it by the same name."""
+        if not spec.free_axes or any(spec.shape[axis] not in named for axis in spec.free_axes):
+            return spec
+        sizes = tuple(spec.fixed(a) or named.get(name, 1) for a, name in enumerate(spec.shape))
+        return spec.model_copy(update={"measured_at": sizes})
+
+    return tuple(given.get(spec.name) or following(spec) for spec in inputs)

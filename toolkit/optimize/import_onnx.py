@@ -1,23 +1,38 @@
 """A user's ONNX file -> a Bundle."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from toolkit.backends import Settings, Tensors
+from toolkit.backends import Session, Settings, Tensors
 from toolkit.backends.loading import ROUNDED_TOLERANCE, blaming_the_model
-from toolkit.backends.onnxruntime import open_session
-from toolkit.backends.reference import read_cases, replay, write_cases
-from toolkit.bundle import MODEL_FILES, Bundle, BundleInfo, Source, seal, variant_that_is
+from toolkit.backends.onnxruntime import RUNTIME_ERRORS, open_session
+from toolkit.backends.reference import Case, read_cases, record_cases, replay, write_cases
+from toolkit.bundle import (
+    MODEL_FILES,
+    Bundle,
+    BundleInfo,
+    Source,
+    TensorSpec,
+    seal,
+    variant_that_is,
+    write_labels,
+)
 from toolkit.errors import InputError, explain, first_words
+from toolkit.graph.editing import nodes_in
+from toolkit.graph.input_values import expected_values
+from toolkit.graph.tensor_outputs import has_only_tensor_outputs, make_outputs_tensors
 from toolkit.hardware import default_threads, detect
 from toolkit.optimize.describe import Description, apply_description
-from toolkit.optimize.graph import Graph
-from toolkit.optimize.importing import (
-    CONVERSION_TOLERANCE,
-    reference_inputs,
-    steady_cases,
-    unconvertible,
+from toolkit.optimize.find_batch_axes import outputs_found, possible_inputs
+from toolkit.optimize.importing import CONVERSION_TOLERANCE, steady_cases, unconvertible
+from toolkit.optimize.modernize import (
+    in_float32,
+    in_recent_opset,
+    runnable,
+    session_for,
+    without_spare_casts,
 )
 from toolkit.optimize.onnx_files import (
     existing_quantization,
@@ -26,8 +41,12 @@ from toolkit.optimize.onnx_files import (
     tensor_specs,
     unknown_operators,
 )
+from toolkit.optimize.reference_inputs import Expected, reference_inputs
 from toolkit.optimize.streamline import simplified, streamline
 
+_TRIAL_ERRORS: tuple[type[Exception], ...] = (InputError, *RUNTIME_ERRORS)
+# The size of these operators' outputs depends on their inputs' values.
+_SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _KEEP_VALUES = {
     "Cast",
     "DequantizeLinear",
@@ -57,17 +76,76 @@ def import_onnx(
         model_file=MODEL_FILES["onnx"],
         source=Source(name=path.name),
         inputs=tensor_specs(model.graph.input),
-        outputs=tensor_specs(model.graph.output),
-        activations={o.name: "none" for o in model.graph.output if _ends_in_scores(model, o.name)},
+        # The true ones are known only once all of them are tensors.
+        outputs=(TensorSpec(name="?", dtype="float32", shape=()),),
         convolutional=is_convolutional(model),
         quantization=quantization,
     )
-    info = apply_description(folder, info, description)
-    draft = Bundle(folder, info)
-    draft.model_path.write_bytes(model.SerializeToString())
-    record_references(draft, reference_inputs(draft, _vocabularies(Graph(model))), f"run {path}")
+    info = apply_description(folder, info, replace(description, output_name=None, output_kinds={}))
+    with blaming_the_model(f"run {path}"):
+        model, info, cases = _made_ordinary(model, Bundle(folder, info))
+    info = apply_description(
+        folder,
+        info,
+        Description(output_name=description.output_name, output_kinds=description.output_kinds),
+    )
+    if info.main_output.map_keys and not description.labels:
+        write_labels(folder, info.main_output.map_keys)
+    Bundle(folder, info).model_path.write_bytes(model.SerializeToString())
+    write_cases(folder, cases)
     bundle = seal(folder, info)
     return bundle if quantization else streamline(bundle)
+
+
+def _made_ordinary(
+    model: onnx.ModelProto, draft: Bundle
+) -> tuple[onnx.ModelProto, BundleInfo, list[Case]]:
+    """Return the model in float32, in a recent opset and with tensors as its outputs.
+
+    With it come its inputs and outputs as trial calls show them, and its reference cases.
+    """
+    name, is_float, was_half = draft.info.name, draft.info.quantization is None, False
+    keys: dict[str, tuple[str, ...]] = {}
+    if is_float and has_only_tensor_outputs(model):
+        model, was_half = in_float32(model, name)
+    model, session = runnable(model)
+    info, inputs = _inputs_that_run(draft, session, expected_values(model))
+    if not has_only_tensor_outputs(model):
+        keys = make_outputs_tensors(model, [session.infer(own) for own in inputs])
+        if is_float:
+            model, was_half = in_float32(model, name)
+        session = session_for(model)
+    cases = steady_cases(session, inputs)
+    del session
+    outputs = tuple(
+        spec.model_copy(update={"map_keys": keys.get(spec.name, ())})
+        for spec in tensor_specs(model.graph.output)
+    )
+    scores = [s.name for s in outputs if s.map_keys or _ends_in_scores(model, s.name)]
+    info = info.model_copy(
+        update={"outputs": outputs, "activations": dict.fromkeys(scores, "none")}
+    )
+    has_selections = any(node.op_type in _SELECTING for node in nodes_in(model.graph))
+    info = info.model_copy(update={"outputs": outputs_found(info, cases, has_selections)})
+    model = in_recent_opset(model, cases, name) if is_float else model
+    return without_spare_casts(model) if was_half else model, info, cases
+
+
+def _inputs_that_run(
+    draft: Bundle, session: Session, expected: Expected
+) -> tuple[BundleInfo, list[Tensors]]:
+    """Try each choice of batch axes. If none works, the likeliest one's failure is raised."""
+    info, failures = draft.info, list[Exception]()
+    for specs in [info.inputs] if info.image or info.text else possible_inputs(info):
+        trial = info.model_copy(update={"inputs": specs})
+        try:
+            inputs = reference_inputs(Bundle(draft.path, trial), expected)
+            record_cases(session, inputs)
+        except _TRIAL_ERRORS as error:
+            failures.append(error)
+        else:
+            return trial, inputs
+    raise failures[0]
 
 
 def record_references(draft: Bundle, inputs: list[Tensors], action: str) -> None:
@@ -106,10 +184,3 @@ def _ends_in_scores(model: onnx.ModelProto, output: str) -> bool:
     while node and node.op_type in _KEEP_VALUES:
         node = producers.pop(node.input[0], None)
     return node is not None and node.op_type in ("Softmax", "Sigmoid")
-
-
-def _vocabularies(graph: Graph) -> dict[str, int]:
-    """For each tensor that picks rows of a table, how many the smallest has."""
-    lookups = (n for n in graph.nodes if n.op_type == "Gather" and graph.is_constant(n.input[0]))
-    sizes = [(n.input[1], dims[0]) for n in lookups if (dims := graph.tensor(n.input[0]).dims)]
-    return dict(sorted(sizes, key=lambda pair: -pair[1]))

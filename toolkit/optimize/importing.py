@@ -1,12 +1,10 @@
 """What importing a user's model takes in any framework: inputs to try it on, and its outputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from toolkit.backends import BACKENDS, Session, Settings, Tensors, default_backend
 from toolkit.backends.loading import blaming_the_model
@@ -15,8 +13,7 @@ from toolkit.bundle import Bundle, BundleInfo, Source, TensorSpec, quantized_els
 from toolkit.errors import InputError, Unsupported
 from toolkit.hardware import default_threads, detect
 from toolkit.optimize.describe import Description, apply_description
-from toolkit.tasks import task_of
-from toolkit.tasks.engine import fit_batch
+from toolkit.optimize.reference_inputs import reference_inputs
 
 CONVERSION_TOLERANCE = 1e-3
 
@@ -28,24 +25,14 @@ def unconvertible(info: BundleInfo, cause: str, into: str = "ONNX") -> Unsupport
     )
 
 
-def reference_inputs(draft: Bundle, vocabularies: Mapping[str, int]) -> list[Tensors]:
-    """`vocabularies` has the number of rows of the table that an input looks up, if known."""
-    info, random = draft.info, np.random.default_rng(0)
-    if info.image or info.text:
-        return [fit_batch(info, tensors) for tensors in task_of(draft).reference_inputs()]
-    return [
-        {s.name: _random_tensor(s, batch, vocabularies.get(s.name), random) for s in info.inputs}
-        for batch in (1, 3)
-    ]
-
-
 def steady_cases(session: Session, inputs: Sequence[Tensors]) -> list[Case]:
     cases, again = record_cases(session, inputs), record_cases(session, inputs)
     # A model that draws random numbers has no right answer, which NaN stands for.
     for case, repeated in zip(cases, again, strict=True):
         for name, value in case.outputs.items():
-            if value.dtype.kind == "f" and not np.allclose(
-                value, repeated.outputs[name], 1e-4, 1e-5
+            other = repeated.outputs[name]
+            if value.dtype.kind == "f" and not (
+                value.shape == other.shape and np.allclose(value, other, 1e-4, 1e-5)
             ):
                 value.fill(np.nan)
     return cases
@@ -102,12 +89,20 @@ def import_native(
     outputs = specs_found(cases)
     if not outputs:
         raise InputError(f"{source} returns no tensor.", "Export it with tensors as its outputs.")
+    if any(spec.measured_at and spec.free_axes for spec in info.inputs):
+        outputs = tuple(map(_with_free_positions, outputs))
     activations = {spec.name: "none" for at, spec in enumerate(outputs) if at in scores}
     info = info.model_copy(update={"outputs": outputs, "activations": activations})
     of_outputs = Description(
         output_name=description.output_name, output_kinds=description.output_kinds
     )
     return seal(folder, apply_description(folder, info, of_outputs))
+
+
+def _with_free_positions(spec: TensorSpec) -> TensorSpec:
+    """The reference cases share one input size, so they cannot show which axes follow it."""
+    shape = (*spec.shape[:1], *["?"] * (len(spec.shape) - 1))
+    return spec.model_copy(update={"shape": shape}) if len(shape) > 2 else spec
 
 
 def _runs(session: Session, inputs: Tensors) -> bool:
@@ -137,25 +132,3 @@ def _with_ranks(info: BundleInfo) -> BundleInfo:
         )
 
     return info.model_copy(update={"inputs": tuple(map(ranked, info.inputs))})
-
-
-def _random_tensor(
-    spec: TensorSpec, batch: int, vocabulary: int | None, random: np.random.Generator
-) -> NDArray[Any]:
-    is_float = spec.dtype.startswith("float")
-    free = [axis for axis in range(1, len(spec.shape)) if spec.fixed(axis) is None]
-    # The second axis of a table of tokens is their number, and any will do.
-    is_mask = "mask" in spec.name.lower()
-    if free and ((is_float and not is_mask) or len(spec.shape) > 2):
-        raise InputError(
-            f"The size of the input {spec} is not fixed in the model.",
-            f"Give it with --shape, such as --shape {spec.name}=1x"
-            + "x".join(str(spec.fixed(axis) or 224) for axis in range(1, len(spec.shape))),
-        )
-    shape = [spec.fixed(axis) or (16 if axis else batch) for axis in range(len(spec.shape))]
-    if is_mask:
-        return np.ones(shape, spec.dtype)
-    if is_float:
-        return np.asarray(random.standard_normal(shape)).astype(spec.dtype)
-    limit = vocabulary or (256 if spec.dtype == "uint8" else 1)
-    return np.asarray(random.integers(0, limit, shape)).astype(spec.dtype)

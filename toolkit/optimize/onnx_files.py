@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from toolkit.bundle import Quantization, TensorSpec, quantized_elsewhere
+from toolkit.bundle import TEXT, Quantization, TensorSpec, quantized_elsewhere
 from toolkit.errors import InputError, explain, first_words
 from toolkit.optimize.graph import all_nodes
 
@@ -67,15 +67,21 @@ def _parse(path: Path, *, with_weights: bool) -> onnx.ModelProto:
 def tensor_specs(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
     specs = []
     for value in values:
-        tensor = value.type.tensor_type
-        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+        # A runtime takes a plain tensor for an optional input.
+        is_optional = value.type.HasField("optional_type")
+        tensor = (value.type.optional_type.elem_type if is_optional else value.type).tensor_type
+        if tensor.elem_type == onnx.TensorProto.UNDEFINED:
             raise InputError(
-                f"The model's {value.name!r} is not a tensor of numbers.",
-                "Export the model with plain numeric inputs and outputs.",
+                f"The model's {value.name!r} is not a tensor.",
+                "Export the model with tensors of numbers or texts as its inputs.",
             )
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-        shape = (d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim)
-        specs.append(TensorSpec(name=value.name, dtype=dtype, shape=tuple(shape)))
+        is_text = tensor.elem_type == onnx.TensorProto.STRING
+        dtype = TEXT if is_text else helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        shape = tuple(
+            d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim
+        )
+        axis = None if tensor.HasField("shape") and not shape else 0
+        specs.append(TensorSpec(name=value.name, dtype=dtype, shape=shape, batch_axis=axis))
     return tuple(specs)
 
 

@@ -50,7 +50,7 @@ def open_model(bundle: Bundle, backend_name: str, threads: int) -> Readiness:
 
 def _rows_stand_alone(cases: Sequence[Case]) -> bool:
     info = _model.bundle.info
-    if any(not spec.shape or spec.fixed(0) for spec in info.inputs):
+    if not info.is_batch_first or any(not spec.shape or spec.fixed(0) for spec in info.inputs):
         return False
     if info.quantization and info.quantization.rows_singly:
         return False

@@ -7,9 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 
+from toolkit.backends import Tensors
+from toolkit.backends.batch_axes import sample_of
 from toolkit.backends.reference import read_cases
+from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
 from toolkit.serve.served import Served
 from toolkit.wire.bodies import check_nesting, member, parse_object
@@ -90,18 +95,51 @@ def _photo(instance: Any) -> Any:
 
 async def _of_tensors(served: Served, instances: list[Any]) -> list[Any]:
     """With no task, an instance is one row of the input, or of each input by its name."""
-    inputs, tensors = served.info.inputs, {}
-    for spec in inputs:
-        name = served.plan.aliases.get(spec.name, spec.name)
-        rows = [own.get(name) if isinstance(own, dict) else own for own in instances]
-        tensors[spec.name] = from_values(
-            name, DATATYPES[spec.dtype], list(flattened(name, rows)[0]), rows
-        )
-    found = {
-        served.plan.aliases.get(k, k): v.tolist() for k, v in (await served.infer(tensors)).items()
-    }
-    if not all(isinstance(own, list) and len(own) == len(instances) for own in found.values()):
+    info = served.info
+    tensors = {spec.name: _tensor(served, spec, instances) for spec in info.inputs}
+    if not all(spec.batch_axis == 0 or _is_whole(spec, tensors[spec.name]) for spec in info.inputs):
+        return [await _of_one_call(served, tensors, at) for at in range(len(instances))]
+    outputs, count = await served.infer(tensors), len(instances)
+    if all(spec.batch_axis == 0 for spec in info.inputs) and any(
+        spec.batch_axis and outputs[spec.name].shape[spec.batch_axis] == count
+        for spec in info.outputs
+    ):
+        return [_of_sample(served, outputs, at, count) for at in range(count)]
+    found = {served.plan.aliases.get(name, name): own.tolist() for name, own in outputs.items()}
+    if not all(isinstance(own, list) and len(own) == count for own in found.values()):
         return [found]
     if len(found) == 1:
         return list(*found.values())
     return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
+
+
+def _tensor(served: Served, spec: TensorSpec, instances: list[Any]) -> NDArray[Any]:
+    """Return every instance's value for one input, with the instances on the first axis."""
+    name = served.plan.aliases.get(spec.name, spec.name)
+    if any(isinstance(own, dict) and name not in own for own in instances):
+        raise InputError(f"An instance lacks the input {name}.")
+    rows = [own[name] if isinstance(own, dict) else own for own in instances]
+    return from_values(name, DATATYPES[spec.dtype], list(flattened(name, rows)[0]), rows)
+
+
+def _is_whole(spec: TensorSpec, value: NDArray[Any]) -> bool:
+    """Whether the instances together are one value of an input that has no batch axis."""
+    return spec.batch_axis is None and value.ndim == len(spec.shape)
+
+
+async def _of_one_call(served: Served, tensors: Tensors, at: int) -> Any:
+    """Run one instance alone, as it has its own state or settings."""
+    inputs = {}
+    for spec in served.info.inputs:
+        value = tensors[spec.name][at, ...]
+        lacks_batch = value.ndim < len(spec.shape) and (spec.batch_axis or 0) <= value.ndim
+        inputs[spec.name] = np.expand_dims(value, spec.batch_axis or 0) if lacks_batch else value
+    return _of_sample(served, await served.infer(inputs), 0, 1)
+
+
+def _of_sample(served: Served, outputs: Tensors, at: int, count: int) -> Any:
+    found = {
+        served.plan.aliases.get(name, name): sample_of(served.info, name, own, at, count).tolist()
+        for name, own in outputs.items()
+    }
+    return next(iter(found.values())) if len(found) == 1 else found

@@ -11,6 +11,7 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.backends import Backend, Tensors
+from toolkit.backends.batch_axes import batch_size
 from toolkit.backends.shapes import Conformer
 from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
@@ -127,7 +128,7 @@ class Served:
     def infer(self, inputs: Mapping[str, Any]) -> "asyncio.Future[Any]":
         tensors = self._conformed(inputs)
         sizes = {value.shape[:1] for value in tensors.values()}
-        rows = (*tensors[self.info.main_input.name].shape, 1)[0]
+        rows = batch_size(self.info, tensors)
         shapes = tuple(tensors[spec.name].shape[1:] for spec in self.info.inputs)
         return self._accept(tensors, None, rows, shapes if len(sizes) == 1 else object())
 

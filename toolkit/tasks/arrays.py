@@ -1,6 +1,7 @@
 """A model with no known task: arrays in and out, scored by agreement with another form of it."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
+from toolkit.backends.batch_axes import batch_size, joined, sample_of
 from toolkit.backends.reference import read_cases
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, holds_arrays
-from toolkit.data.arrays import arrays_at, list_arrays
+from toolkit.data.arrays import arrays_at, list_arrays, warn_of_unread_arrays
 from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Task
-from toolkit.tasks.engine import Engine, fit_batch
+from toolkit.tasks.engine import Batch, Engine, fit_batch
+from toolkit.tasks.raw_outputs import as_given
 
 # So many of an output's positions are compared, evenly spread.
 _POSITIONS = 256
@@ -73,19 +76,27 @@ class Arrays(Task):
 
     def _by_file(self, examples: Examples) -> Iterator[tuple[int, Tensors]]:
         """Each sample with its position, in an order that reads each file once."""
+        return ((at, self._fitted(arrays)) for at, arrays in self._as_saved(examples))
+
+    def _as_saved(self, examples: Examples) -> Iterator[tuple[int, Tensors]]:
         order = sorted(range(len(examples)), key=lambda at: examples.inputs[at][0])
-        for at, arrays in zip(order, arrays_at(examples.inputs[at] for at in order), strict=True):
-            # A lone array is a lone input, whatever its name.
-            if len(arrays) == len(self.info.inputs) == 1:
-                arrays = {self.info.inputs[0].name: next(iter(arrays.values()))}
-            yield at, conform(self.info, fit_batch(self.info, arrays))
+        samples = arrays_at((examples.inputs[at] for at in order), self.info.inputs)
+        return zip(order, samples, strict=True)
+
+    def _fitted(self, arrays: Tensors) -> Tensors:
+        return conform(self.info, fit_batch(self.info, arrays))
+
+    def posed(self, examples: Examples, label_map: LabelMap) -> Examples:
+        for file, _ in examples.inputs[:1]:
+            warn_of_unread_arrays(Path(file), self.info.inputs)
+        return examples
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
         return (tensors for _, tensors in self._by_file(examples))
 
     def together(self, examples: Examples) -> Tensors:
-        rows = list(self.singly(examples))
-        return {name: np.concatenate([row[name][:1] for row in rows]) for name in rows[0]}
+        samples = list(self.singly(examples))
+        return joined(self.info, samples) if samples[1:] else samples[0]
 
     def reference_inputs(self) -> list[Tensors]:
         return [case.inputs for case in read_cases(self.bundle.path)]
@@ -103,8 +114,24 @@ class Arrays(Task):
         return [found[at] for at in range(count)]
 
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
-        name = self.info.main_output.name
-        return self._each(engine, examples, lambda outputs: {"values": _own_row(outputs[name])})
+        """`values` is the main output. A model that gives more has them all in `outputs`."""
+        info, count, sizes = self.info, len(examples), {}
+
+        def batches() -> Iterator[Batch]:
+            for at, arrays in self._as_saved(examples):
+                sizes[at] = batch_size(info, arrays)
+                yield [at], self._fitted(arrays)
+
+        found: list[Prediction] = [{}] * count
+        for (at,), outputs in engine.outputs(batches(), count, count):
+            # A sample that fills a whole batch by itself owns all of each output.
+            if sizes[at] == 1:
+                size = info.fixed_batch or 1
+                outputs = {k: sample_of(info, k, v, 0, size) for k, v in outputs.items()}
+            found[at] = {"values": outputs[info.main_output.name]}
+            if info.outputs[1:] or info.main_output.map_keys:
+                found[at]["outputs"] = {s.name: as_given(s, outputs[s.name]) for s in info.outputs}
+        return found
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         raise unknown_task(self.info.name)
@@ -114,6 +141,8 @@ class Arrays(Task):
 
         def answer(outputs: Tensors) -> Answer:
             values = _own_row(outputs[self.info.main_output.name])
+            if values.dtype.kind == "U":
+                values = np.array([zlib.crc32(text.encode()) for text in values.ravel()])
             if values.dtype.kind == "f" and values.ndim and values.shape[-1] > 1:
                 values = np.where(np.isnan(values).any(-1), -1, values.argmax(-1))
             return values.ravel()[:: -(-values.size // _POSITIONS) or 1].tolist()
@@ -134,4 +163,4 @@ class Arrays(Task):
 
 
 def _own_row(output: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(output[0] if output.ndim else output)
+    return np.asarray(output[0] if output.ndim and len(output) else output)

@@ -7,10 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Self
 
-import numpy as np
-
 from toolkit import progress
 from toolkit.backends import Session, Tensors
+from toolkit.backends.batch_axes import with_batch_size
 from toolkit.bundle import BundleInfo
 
 # Some rows' positions, and their inputs or outputs.
@@ -50,7 +49,8 @@ class Engine:
         self._examples += examples
         calls = self._prepared(batches)
         for places, outputs in self._in_lanes(calls) if self._lanes > 1 else self._in_turn(calls):
-            yield places, outputs
+            # ONNX Runtime gives texts as arrays of Python objects.
+            yield places, {k: v.astype(str) if v.dtype == object else v for k, v in outputs.items()}
             if self._advance:
                 self._advance(len(places) * examples / rows)
 
@@ -117,6 +117,4 @@ class Engine:
 def fit_batch(info: BundleInfo, inputs: Tensors) -> Tensors:
     """Repeat or drop rows for a model that takes only one batch size."""
     size = info.fixed_batch
-    if size is None:
-        return inputs
-    return {name: np.resize(value, (size, *value.shape[1:])) for name, value in inputs.items()}
+    return inputs if size is None else with_batch_size(info, inputs, size)

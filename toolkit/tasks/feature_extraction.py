@@ -2,8 +2,10 @@
 
 import base64
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,6 +31,10 @@ _POOLS: dict[str, Any] = {
     "weightedmean": lambda states: np.average(states, 0, np.arange(1, len(states) + 1)),
     "lasttoken": lambda states: states[-1],
 }
+# What exporters call an embedding that the graph makes itself. BERT's `pooler_output` is not one.
+_EMBEDDING_NAMES = re.compile(
+    r"(sentence|text|pooled)[_ ]?embed(ding)?s?|embeddings?|dense_vecs", re.IGNORECASE
+)
 
 
 class _Options(CutOptions):
@@ -50,6 +56,13 @@ class FeatureExtraction(TextTask):
         if output.ndim not in (2, 3) or output.dtype.kind != "f" or self.bundle.labels():
             raise self._unfit(name, "a state for each token, or an embedding")
 
+    @cached_property
+    def _own_embedding(self) -> str | None:
+        """The output in which the graph gives its own embedding, unless the user named another."""
+        outputs = () if self.info.output_name else self.info.outputs
+        vectors = (spec.name for spec in outputs if len(spec.shape) == 2)
+        return next(filter(_EMBEDDING_NAMES.fullmatch, vectors), None)
+
     def _rows(self, examples: Examples) -> list[Row]:
         limit = self.info.pooling.max_length if self.info.pooling else None
         return self.encoder.rows([*examples.inputs, *(examples.pairs or ())], None, limit)[0]
@@ -70,7 +83,8 @@ class FeatureExtraction(TextTask):
             rows, cut = self.encoder.rows(texts, None, limit)
         engine.note_cut(len({place % len(examples) for place in cut}), limit)
         values: list[Any] = [None] * len(rows)
-        for places, (output,) in self._outputs(engine, rows, examples):
+        name = (self._own_embedding if pooling else None) or self.info.main_output.name
+        for places, (output,) in self._outputs(engine, rows, examples, name):
             for place, own in zip(places, output, strict=False):
                 # A graph that pools by itself has no token states.
                 states = own[: len(rows[place].ids)] if own.ndim == 2 else own[None]

@@ -32,7 +32,7 @@ class PhotoTask(Task):
             )
         self._recipe, self._input = info.image, info.main_input
         self.can_batch = info.fixed_batch is None
-        self._channels_first = self._input.fixed(3) != 3
+        self._channels_first = self._input.size(3) != 3
         axes = (1, 2, 3) if self._channels_first else (3, 1, 2)
         fits = len(self._input.shape) == 4 and all(
             self._input.fixed(axis) in (None, size)

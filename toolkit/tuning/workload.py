@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.backends import Tensors
+from toolkit.backends.batch_axes import at_measured_size
 from toolkit.backends.reference import Case, write_cases
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
@@ -21,12 +22,15 @@ _CYCLE_SECONDS = 0.3
 def write_workload(
     folder: Path, bundle: Bundle, examples: Examples, batch: int, sample_seconds: float
 ) -> None:
-    """Rows are batched as they come, padding and all. The batches span the sizes that result."""
+    """Rows are batched as they come, padding and all. The batches span the sizes that result.
+
+    An axis for which `--shape` gave a size has that size instead.
+    """
     task, drawn = task_of(bundle), 1 if bundle.info.image else min(_DRAWN, len(examples))
 
     def batch_at(index: int) -> Tensors:
         rows = [(index * batch + place) % len(examples) for place in range(batch)]
-        tensors = task.together(examples.take(rows))
+        tensors = at_measured_size(bundle.info, task.together(examples.take(rows)))
         return conform(bundle.info, fit_batch(bundle.info, tensors))
 
     batches = sorted(map(batch_at, range(drawn)), key=_size)

@@ -17,7 +17,7 @@ from toolkit.zoo.manifests import Entry, entry_for
 from toolkit.zoo.store import making_models, stored
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 EXPORT_TOLERANCE = 1e-3
 
 _FEATURES = "feature-extraction"

@@ -1,0 +1,52 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import toolkit
+from tests.published import bare_outputs, normal, voice_detector
+from tests.serving import ANY_PORTS, ask, request
+
+RATE = np.array(16000)
+
+
+@pytest.fixture(scope="module")
+def voice(tmp_path_factory):
+    path = voice_detector(tmp_path_factory.mktemp("voice"))
+    with toolkit.Server([path], **ANY_PORTS) as server:
+        yield path, server.url
+
+
+def test_concurrent_requests_get_their_own_states_back(voice):
+    path, url = voice
+
+    def check(seed):
+        inputs = {
+            "input": normal(2, 20, seed=seed),
+            "state": normal(2, 2, 8, seed=seed),
+            "sr": RATE,
+        }
+        _, answer = ask(url, "/v2/models/published/infer", request(**inputs))
+        for own, want in zip(answer["outputs"], bare_outputs(path, **inputs).values(), strict=True):
+            np.testing.assert_allclose(np.reshape(own["data"], own["shape"]), want, atol=1e-6)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(check, range(12)))
+
+
+def test_each_instance_brings_its_own_state_and_rate(voice):
+    (path, url), frames, state = voice, normal(2, 20), normal(2, 2, 8)
+    instances = [
+        {"input": frames[at].tolist(), "state": state[:, at].tolist(), "sr": rate}
+        for at, rate in enumerate((16000, 8000))
+    ]
+    _, answer = ask(url, "/v1/models/published:predict", {"instances": instances})
+    for at, own in enumerate(answer["predictions"]):
+        want = bare_outputs(path, input=frames, state=state, sr=np.array(instances[at]["sr"]))
+        np.testing.assert_allclose(own["next_state"], want["next_state"][:, at], atol=1e-6)
+    assert len(answer["predictions"]) == 2
+
+
+def test_a_served_state_can_be_loaded_at_any_batch(voice):
+    (row,) = toolkit.bench(url=voice[1], shapes={"input": (1, 20)}, batch=3, duration=0.1).rows
+    assert (row.batch, row.error, row.load.failures) == (3, None, 0)
