@@ -24,6 +24,9 @@ _SHOWN_VALUES = 4
 @click.option(
     "--output", type=Path, metavar="FILE", help="Write a .json, .jsonl, .csv, .tsv or .parquet."
 )
+@click.option(
+    "--keep-columns", metavar="A,B,...", help="Input columns to carry into the result, or `all`."
+)
 @options.task_options(shaping=True)
 @options.making_options
 @options.model_options

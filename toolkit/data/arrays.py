@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 from toolkit import progress
 from toolkit.bundle import TensorSpec
 from toolkit.data.array_layouts import FORM, Shapes, arrays_for, layouts, sample_count
+from toolkit.data.tables import ALL_COLUMNS
 from toolkit.data.text_files import unreadable
+from toolkit.data.unused_names import listed
 from toolkit.errors import InputError
 
 MAX_UNPACKED_BYTES = 2 * 2**30
@@ -61,44 +63,70 @@ def count_arrays(path: Path) -> int:
     return sum(map(sample_count, _survey(path).values()))
 
 
-def array_names(path: Path) -> list[str]:
-    return list(next(iter(_survey(path).values())))
-
-
 def read_arrays(path: Path, inputs: Sequence[TensorSpec] = ()) -> Iterator[dict[str, NDArray[Any]]]:
     """Return the samples of an .npz file or a folder of them, as `arrays_at` gives them."""
     # Not a generator itself, so that bad files are reported before the work starts.
     for file, shapes in _survey(path).items():
         layouts(file, shapes, inputs)
-    warn_of_unread_arrays(path, inputs)
+    if inputs and (warning := unread_arrays(path, inputs)):
+        progress.warn(warning)
     return arrays_at(list_arrays(path), inputs)
 
 
-def warn_of_unread_arrays(
+def unread_arrays(
     path: Path, inputs: Sequence[TensorSpec], kept: Collection[str] = ()
-) -> None:
-    names = array_names(path)
-    read = arrays_for(path, names, inputs).values() if inputs else names
-    if unread := [name for name in names if name not in read and name not in kept]:
-        progress.warn(
-            f"{path} has {', '.join(map(repr, unread))}, which the model does not read. Its "
-            f"inputs are {', '.join(spec.name for spec in inputs)}."
-        )
+) -> str | None:
+    """Return a warning that names the arrays that are neither read by an input nor kept."""
+    names = next(iter(_survey(path).values()))
+    read = arrays_for(path, names, inputs).values()
+    if not (unread := [name for name in names if name not in read and name not in kept]):
+        return None
+    return (
+        f"{path} has {listed(unread)}, which the model does not read. Its inputs are "
+        f"{', '.join(spec.name for spec in inputs)}."
+    )
+
+
+def kept_arrays(places: Iterable[tuple[str, int]], keep: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield each sample's values in the arrays that `--keep-columns` names.
+
+    `all` stands for the arrays with one value for each sample, such as ids.
+    """
+    for name, own in groupby(places, key=itemgetter(0)):
+        shapes = _shapes(file := Path(name))
+        count = sample_count(shapes)
+        if ALL_COLUMNS in keep:
+            names = [array for array, shape in shapes.items() if shape in ((count,), (count, 1))]
+        else:
+            names = list(keep)
+        if wrong := [array for array in names if shapes.get(array, ())[:1] != (count,)]:
+            raise InputError(
+                f"{file} has no array {listed(wrong)} with its {count:,} samples first.",
+                f"Its arrays are {listed(shapes)}. Name some with --keep-columns.",
+            )
+        arrays = _read(file, names)
+        yield from ({k: value[row].tolist() for k, value in arrays.items()} for _, row in own)
+
+
+def _read(file: Path, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    arrays = {}
+    with _opened(file) as archive:
+        members = _members(archive)
+        for name in names:
+            with archive.open(members[name]) as stream:
+                arrays[name] = npy.read_array(stream, allow_pickle=False)
+    return arrays
 
 
 def _samples(
     file: Path, rows: Iterable[int], inputs: Sequence[TensorSpec]
 ) -> Iterator[dict[str, NDArray[Any]]]:
-    found, arrays = layouts(file, _shapes(file), inputs), {}
-    with _opened(file) as archive:
-        members = _members(archive)
-        for name, layout in found.items():
-            with archive.open(members[layout.array]) as stream:
-                arrays[name] = npy.read_array(stream, allow_pickle=False)
-    for name, layout in found.items():
-        layout.check_order(file, arrays[name])
+    found = layouts(file, _shapes(file), inputs)
+    arrays = _read(file, (layout.array for layout in found.values()))
+    for layout in found.values():
+        layout.check_order(file, arrays[layout.array])
     for index in rows:
-        yield {name: layout.sample(arrays[name], index) for name, layout in found.items()}
+        yield {name: layout.sample(arrays[layout.array], index) for name, layout in found.items()}
 
 
 def _survey(path: Path) -> dict[Path, Shapes]:

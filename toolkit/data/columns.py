@@ -1,11 +1,23 @@
 """Which of a table's columns hold the texts and the labels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from toolkit import progress
 from toolkit.data.examples import Examples, with_labels
-from toolkit.data.tables import LABEL_NAMES, Table, named_column, positions, usual_column
+from toolkit.data.tables import (
+    ALL_COLUMNS,
+    LABEL_NAMES,
+    Table,
+    kept_cells,
+    kept_positions,
+    name_key,
+    named_column,
+    positions,
+    usual_column,
+)
+from toolkit.data.unused_names import is_option, is_second_text, listed
 from toolkit.errors import InputError
 
 _TEXT_NAMES = (
@@ -43,6 +55,8 @@ class Columns:
     text: str | None = None
     text_pair: str | None = None
     label: str | None = None
+    # The columns to carry into the result of `run`.
+    keep: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,7 @@ class Choice:
     text: int
     pair: int | None
     label: int | None
+    keep: tuple[str, ...] | None = None
 
     def examples_in(self, table: Table) -> Examples:
         label, pair = self.label, self.pair
@@ -60,6 +75,7 @@ class Choice:
             table.source,
             table.texts(self.text),
             None if pair is None else table.texts(pair),
+            kept=kept_cells(table, self.keep),
             why_unlabelled=(
                 f"{table.source} has {lack}. {table.listing()}",
                 "Name the column of labels with --label-column.",
@@ -81,6 +97,7 @@ def examples_in(
 
 
 def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> Choice:
+    """A column that looks meant for the model and is not read is named in a warning."""
     text, pair, label = (
         named_column(table, name, option) if name else None
         for name, option in (
@@ -102,7 +119,30 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
         )
     if label is None:
         label = usual_column(table, label_names, "Choose with --label-column.", (text, pair))
-    return Choice(text, pair, label)
+    _warn_of_unread(table, {text, pair, label, *_named_to_keep(table, columns.keep)})
+    return Choice(text, pair, label, columns.keep)
+
+
+def is_usual_text(name: str) -> bool:
+    return name_key(name) in map(name_key, chain(*_TEXT_NAMES))
+
+
+def _named_to_keep(table: Table, keep: Sequence[str] | None) -> list[int]:
+    return kept_positions(table, [name for name in keep or () if name != ALL_COLUMNS])
+
+
+def _warn_of_unread(table: Table, read: Container[int | None]) -> None:
+    unread = [name for at, name in enumerate(table.names) if at not in read]
+    if texts := list(filter(is_second_text, unread)):
+        progress.warn(
+            f"{table.source} has {listed(texts)}, which the model does not see. If it should read "
+            "a pair of texts, name them with --text-column and --text-pair-column."
+        )
+    if options := list(filter(is_option, unread)):
+        progress.warn(
+            f"{table.source} has {listed(options)}, which is not used. Give an option to the "
+            "whole call, not in a row."
+        )
 
 
 def _usual_pair(

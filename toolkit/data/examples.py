@@ -26,6 +26,8 @@ class Examples:
     # For a table's rows: its columns' names, and where each row stands in the source.
     names: tuple[str, ...] | None = None
     lines: tuple[int, ...] | None = None
+    # For each example, the cells of its row that `run` carries into the result.
+    kept: tuple[dict[str, Any], ...] | None = field(default=None, kw_only=True)
     # For queries: the photos among which each is looked for.
     gallery: tuple[str, ...] = ()
     # What the task is asked about each: a pipeline's options.
@@ -74,6 +76,7 @@ class Examples:
             pairs=self.pairs and pick(self.pairs),
             labels=self.labels and pick(self.labels),
             lines=self.lines and pick(self.lines),
+            kept=self.kept and pick(self.kept),
         )
 
 

@@ -59,14 +59,14 @@ def _line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _tables(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Iterator[Table]:
-    """The columns are the keys of the first chunk."""
+    """A key that first comes in a later chunk is a further column from there on."""
     names: list[str] = []
     for chunk in in_chunks(records):
         rows = [{"text": record} if isinstance(record, str) else record for _, record in chunk]
         for (number, _), row in zip(chunk, rows, strict=True):
             if not isinstance(row, dict):
                 raise InputError(f"{path}, {unit} {number}, is not an object.", _RECORDS)
-        names = names or list(dict.fromkeys(key for row in rows for key in row))
+        names = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
         yield table_of(path, names, rows, [number for number, _ in chunk], unit)
 
 

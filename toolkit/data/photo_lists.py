@@ -16,7 +16,7 @@ from toolkit.data.delimited import (
 )
 from toolkit.data.examples import Examples, with_labels
 from toolkit.data.images import PHOTO_SUFFIXES
-from toolkit.data.tables import LABEL_NAMES, name_key, usual_column
+from toolkit.data.tables import LABEL_NAMES, Table, kept_cells, name_key, usual_column
 from toolkit.data.text_files import excerpt, numbered_lines, read_text
 from toolkit.errors import InputError
 
@@ -36,12 +36,15 @@ _FORM = "Each line of a list is a photo's path and then its label, such as `cats
 _Entries = tuple[Sequence[int], Sequence[str], Sequence[str]]
 
 
-def read_photo_list(path: Path) -> Examples:
+def read_photo_list(path: Path, keep: Sequence[str] | None = None) -> Examples:
     text = read_text(path).split("\n")
     header = find_header(path, text, _HEADER_NAMES)
-    lines, written, labels = (
-        _from_table(path, text, header) if _names_paths(header) else _from_lines(path, text)
-    )
+    if _names_paths(header):
+        (table,) = Delimited(path, lambda: text, header).tables(len(text))
+        lines, written, labels = _from_table(table)
+    else:
+        lines, written, labels = _from_lines(path, text)
+        table = Table(path, ("path", "label"), (written, labels).__getitem__, lines)
     names = [name.replace("\\", "/") for name in written]
     base = _base_folder(path, names)
     photos = tuple(str(base / name) for name in names)
@@ -53,7 +56,8 @@ def read_photo_list(path: Path) -> Examples:
             "folder beside the list.",
         )
     why = (f"{path} lists photos but no labels.", f"{_FORM} In a header, call its column `label`.")
-    return with_labels(Examples(path, photos, why_unlabelled=why), labels, lines, "line")
+    examples = Examples(path, photos, kept=kept_cells(table, keep), why_unlabelled=why)
+    return with_labels(examples, labels, lines, "line")
 
 
 def _names_paths(header: Header) -> bool:
@@ -66,8 +70,7 @@ def _names_paths(header: Header) -> bool:
     )
 
 
-def _from_table(path: Path, text: list[str], header: Header) -> _Entries:
-    (table,) = Delimited(path, lambda: text, header).tables(len(text))
+def _from_table(table: Table) -> _Entries:
     hint = "Keep one such column, or rename the others."
     photo = usual_column(table, _PATH_NAMES, hint)
     assert photo is not None

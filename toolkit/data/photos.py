@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from toolkit import progress
@@ -17,13 +17,16 @@ _LITTER = ("__MACOSX", "@eaDir")
 _HOW_TO_LABEL = "Put each photo in a folder named for its class, or give a `path label` list."
 
 
-def read_photos(path: Path) -> Examples:
-    """List the photos that `path` stands for, without decoding any."""
+def read_photos(path: Path, keep: Sequence[str] | None = None) -> Examples:
+    """List the photos that `path` stands for, without decoding any.
+
+    `keep` names the columns of a list whose cells come along.
+    """
     try:
         if stat.S_ISDIR(path.stat().st_mode):
             return _read_folder(path)
         if not looks_like_photo(path):
-            return read_photo_list(path)
+            return read_photo_list(path, keep)
     except OSError as error:
         raise unreadable(error.filename or path, error) from error
     why = (f"{path} is a single photo with no label.", _HOW_TO_LABEL)

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed, with_labels
 from toolkit.data.in_memory import tables_in
-from toolkit.data.tables import CHUNK_ROWS, LABEL_NAMES, Table, in_chunks, name_key, named_column
+from toolkit.data.tables import (
+    CHUNK_ROWS,
+    LABEL_NAMES,
+    Table,
+    in_chunks,
+    kept_cells,
+    name_key,
+    named_column,
+)
 from toolkit.data.text_files import excerpt
 from toolkit.data.texts import open_tables
 from toolkit.errors import InputError
@@ -71,6 +79,11 @@ def _chunks(tables: Iterable[Table]) -> Iterator[Examples]:
 def _rows_of(table: Table) -> Examples:
     cells = zip(*map(table.column, range(len(table.names))), strict=True)
     return Examples(table.source, tuple(cells), names=table.names, lines=tuple(table.lines))
+
+
+def with_kept_cells(rows: Examples, keep: Sequence[str] | None) -> Examples:
+    table = Table(rows.source, rows.names or (), lambda at: [row[at] for row in rows.inputs], ())
+    return replace(rows, kept=kept_cells(table, keep))
 
 
 def position_of(rows: Examples, name: str, option: str = "--label-column") -> int:

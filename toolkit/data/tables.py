@@ -20,6 +20,8 @@ LABEL_NAMES = (
     ("label_id", "class_id", "class_index", "label_name", "class_name", "wnid", "synset"),
 )
 
+# What `--keep-columns` takes for every column.
+ALL_COLUMNS = "all"
 
 # So many rows are in memory at once, and are grouped by length.
 CHUNK_ROWS = 2048
@@ -119,6 +121,28 @@ def named_column(table: Table, name: str, option: str) -> int:
             f"Name one of them with {option}.",
         )
     return _only(table, found, f"Rename one, or give {option} the exact name.")
+
+
+def kept_positions(table: Table, keep: Sequence[str]) -> list[int]:
+    """Return the positions of the columns that `--keep-columns` names."""
+    if ALL_COLUMNS in keep:
+        return list(range(len(table.names)))
+    return list(dict.fromkeys(named_column(table, name, "--keep-columns") for name in keep))
+
+
+def kept_cells(table: Table, keep: Sequence[str] | None) -> tuple[dict[str, Any], ...] | None:
+    """Return each row's cells in those columns. Of two with one name, the second is numbered."""
+    if not keep:
+        return None
+    columns: dict[str, Sequence[Any]] = {}
+    for at in kept_positions(table, keep):
+        name = table.names[at]
+        while not name or name in columns:
+            name = f"{name or 'column'}_{at + 1}"
+        columns[name] = table.column(at)
+    return tuple(
+        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+    )
 
 
 def usual_column(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from toolkit.data.columns import USUAL_NAMES, Columns, LabelNames, choose_column
 from toolkit.data.delimited import Delimited, Header, find_header
 from toolkit.data.examples import Examples, Feed, gathered
 from toolkit.data.in_memory import tables_in
-from toolkit.data.tables import CHUNK_ROWS, LABEL_NAMES, Table, in_chunks
+from toolkit.data.tables import ALL_COLUMNS, CHUNK_ROWS, LABEL_NAMES, Table, in_chunks
 from toolkit.data.text_files import TextFile, numbered_lines
 from toolkit.errors import InputError
 
@@ -55,8 +54,9 @@ def open_tables(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
     file, suffix = TextFile(path), path.suffix.lower()
     if json_files.is_json(file):
         return json_files.reader(file)
-    named = [name for name in astuple(columns) if name]
-    header = find_header(path, file.lines(), [*named, *USUAL_NAMES])
+    named = [name for name in (columns.text, columns.text_pair, columns.label) if name]
+    kept = [name for name in columns.keep or () if name != ALL_COLUMNS]
+    header = find_header(path, file.lines(), [*named, *kept, *USUAL_NAMES])
     is_table = bool(named) or _heads_a_table(header)
     if conll.is_conll(file, is_table):
         return conll.reader(file)

@@ -8,10 +8,13 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, ClassVar
 
+from toolkit import progress
 from toolkit.data import Columns, Examples, Feed, feed_texts
 from toolkit.data.rows import feed_rows
 from toolkit.data.tables import in_chunks
+from toolkit.data.unused_names import is_option, is_second_text, listed
 from toolkit.errors import InputError, first_words
+from toolkit.inference.reporting import warning_the_caller
 from toolkit.tasks.base import Prediction
 
 MAX_DOWNLOAD_BYTES = 64 * 2**20
@@ -108,6 +111,10 @@ class QuestionAnswering(Forms):
         if len(arguments) > 1 and all(isinstance(own, Mapping) for own in arguments):
             return Call(arguments, False)
         if len(arguments) == 1 and isinstance(arguments[0], Mapping) and "context" in arguments[0]:
+            others = [str(key) for key in arguments[0] if key not in ("question", "context")]
+            if meant := [key for key in others if is_second_text(key) or is_option(key)]:
+                with warning_the_caller():
+                    progress.warn(f"The input has {listed(meant)}, which is not used.")
             arguments = arguments[0].get("question"), arguments[0]["context"]
         if len(arguments) != 2:
             return super().call(arguments, options)

@@ -1,9 +1,12 @@
 """Putting the input's columns that the user asked to keep beside each prediction."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from toolkit.data import Examples
+from toolkit.data.unused_names import listed
+from toolkit.errors import InputError
 from toolkit.tasks.base import Prediction
 
 # In a table, the runners-up take these columns.
@@ -14,6 +17,37 @@ class WithKeptColumns(dict[str, Any]):
     """A prediction, of whose keys `kept` are the input's own columns."""
 
     kept: tuple[str, ...]
+
+
+def column_names(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    """Return the names in a list, or in a text that has commas between them."""
+    if given is None:
+        return None
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(
+            f"--keep-columns cannot be {given!r}.", "Give names such as id,url, or `all`."
+        )
+    return tuple(names) or None
+
+
+def checked(chunks: Iterable[Examples], keep: Sequence[str] | None) -> Iterator[Examples]:
+    """Pass the chunks on, if all their rows have the same columns to keep."""
+    first = None
+    for chunk in chunks:
+        if keep and chunk.kept is None:
+            raise InputError(
+                f"{chunk.source} has no columns to keep.",
+                "Leave out --keep-columns, or give the inputs in a table with a header.",
+            )
+        for cells in chunk.kept or ():
+            first = cells.keys() if first is None else first
+            if odd := first ^ cells.keys():
+                raise InputError(
+                    f"Only some of the rows have the column {listed(sorted(odd))}.",
+                    "Give --keep-columns the names of columns that every input has.",
+                )
+        yield chunk
 
 
 def with_kept_columns(prediction: Prediction, cells: Mapping[str, Any]) -> WithKeptColumns:

@@ -24,7 +24,7 @@ def as_value_errors() -> Iterator[None]:
         raise CallError(error.message, error.hint) from error.__cause__
 
 
-class _Warner:
+class WarningKeeper:
     """Passes on all but warnings, which it keeps."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class _Warner:
 
 @contextmanager
 def warning_the_caller() -> Iterator[None]:
-    with progress.reporting_to(warner := _Warner()), as_value_errors():
+    with progress.reporting_to(warner := WarningKeeper()), as_value_errors():
         yield
     for text in warner.kept:
         warnings.warn(text, stacklevel=_callers_depth())

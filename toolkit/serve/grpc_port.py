@@ -10,6 +10,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
 
 from toolkit.errors import InputError, ToolkitError, unexpected
+from toolkit.serve import unused_keys
 from toolkit.serve.refusals import status_of
 from toolkit.serve.service import Service, infer
 from toolkit.wire.messages import CHANNEL_OPTIONS, SERVICE, message, read_tensors, write_tensors
@@ -135,6 +136,8 @@ class GrpcPort:
         outputs = await infer(served, read_tensors(request.inputs, request.raw), wanted)
         names = {"model_name": served.plan.name, "model_version": served.plan.version}
         response = message("ModelInferResponse")(id=request.id, **names)
+        if warning := unused_keys.of_infer((), request.parameters):
+            response.parameters["warning"].string_param = warning
         write_tensors(outputs, response.outputs, response.raw)
         return response
 

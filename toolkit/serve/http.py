@@ -12,7 +12,7 @@ from aiohttp import web
 
 from toolkit import progress
 from toolkit.errors import InputError, ToolkitError, unexpected
-from toolkit.serve import predictions
+from toolkit.serve import predictions, unused_keys
 from toolkit.serve.metrics import Metrics
 from toolkit.serve.openapi import Route, description
 from toolkit.serve.refusals import Unavailable, status_of
@@ -263,7 +263,7 @@ class HttpPort:
             found = await predictions.predict(
                 served, await self._body(request, hold), request.query
             )
-        return _json({"predictions": found})
+        return _json(found)
 
     async def _infer(self, request: web.Request) -> web.Response:
         (served := self._served(request)).check_room()
@@ -274,9 +274,15 @@ class HttpPort:
                 k: member(own, "parameters", dict)
                 for k, own in bodies.named_entries(document, "outputs").items()
             }
-            all_binary = member(member(document, "parameters", dict), "binary_data_output", bool)
-            head = {"model_name": served.plan.name, "model_version": served.plan.version}
+            parameters = member(document, "parameters", dict)
+            all_binary = member(parameters, "binary_data_output", bool)
+            head: bodies.Document = {
+                "model_name": served.plan.name,
+                "model_version": served.plan.version,
+            }
             head |= {"id": member(document, "id", str)} if "id" in document else {}
+            if warning := unused_keys.of_infer(document, parameters):
+                head["parameters"] = {"warning": warning}
             del document
             wanted = {name: member(own, "classification", int) for name, own in asked.items()}
             outputs = await infer(served, inputs, wanted)

@@ -63,11 +63,12 @@ _SCHEMAS = {
         "model_name outputs",
         model_name=_TEXT,
         model_version=_TEXT,
+        parameters=_ANY,
         id=_TEXT,
         outputs=_list(_named("Tensor")),
     ),
     "PredictRequest": _object("instances", instances=_list({}, minItems=1), parameters=_ANY),
-    "PredictResponse": _object("predictions", predictions=_list({})),
+    "PredictResponse": _object("predictions", predictions=_list({}), warnings=_list(_TEXT)),
     "Index": _list(_object("name", name=_TEXT, version=_TEXT, state=_TEXT, reason=_TEXT)),
 }
 _BINARY = {"schema": {"type": "string", "contentMediaType": "application/octet-stream"}}

@@ -16,6 +16,7 @@ from toolkit.backends.batch_axes import sample_of
 from toolkit.backends.reference import read_cases
 from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
+from toolkit.serve import unused_keys
 from toolkit.serve.served import Served
 from toolkit.wire.bodies import check_nesting, member, parse_object
 from toolkit.wire.tensors import DATATYPES, flattened, from_values
@@ -35,21 +36,34 @@ _EXAMPLES: dict[str | None, dict[str, Any]] = {
 }
 
 
-async def predict(served: Served, body: bytes, query: Mapping[str, str]) -> list[Any]:
-    """`body` is JSON, or a photo's file. Options come in its "parameters", or in the query."""
+async def predict(served: Served, body: bytes, query: Mapping[str, str]) -> dict[str, list[Any]]:
+    """`body` is JSON, or a photo's file. Options come in its "parameters", or in the query.
+
+    The answer has `predictions`, and `warnings` if the request has keys that nothing reads.
+    """
     options: dict[str, Any] = {name: _value(text) for name, text in query.items()}
     check_nesting(options)
     if served.info.image and body and not re.match(rb"\s*[{\[]", body):
-        return list(await served.predict([body], options))
+        return {"predictions": list(await served.predict([body], options))}
     document = parse_object(body)
     check_nesting(document)
     instances = member(document, "instances", list)
     if not 0 < len(instances) <= MAX_INSTANCES:
         raise InputError(f"The body needs 'instances': a list of 1 to {MAX_INSTANCES:,} inputs.")
+    options |= member(document, "parameters", dict)
+    warnings = unused_keys.of_predict_body(served.info, document, options)
+    warnings += unused_in(served, instances)
     if served.info.task is None:
-        return await _of_tensors(served, instances)
-    instances = list(map(_photo, instances)) if served.info.image else instances
-    return list(await served.predict(instances, options | member(document, "parameters", dict)))
+        found = await _of_tensors(served, instances)
+    else:
+        instances = list(map(_photo, instances)) if served.info.image else instances
+        found = list(await served.predict(instances, options))
+    return {"predictions": found, "warnings": warnings} if warnings else {"predictions": found}
+
+
+def unused_in(served: Served, instances: list[Any]) -> list[str]:
+    inputs = [served.plan.aliases.get(spec.name, spec.name) for spec in served.info.inputs]
+    return unused_keys.of_instances(served.info, instances, inputs)
 
 
 def example(served: Served) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from toolkit import progress
 from toolkit.backends import backend_named
 from toolkit.builds.environments import in_image
 from toolkit.errors import InputError
@@ -115,7 +116,15 @@ class Server:
     def predict(self, name: str, instances: Sequence[Any], **options: Any) -> "Future[list[Any]]":
         """The same for texts, photos or rows, through the model's pipeline."""
         listed = [instances] if isinstance(instances, str | bytes | Path) else list(instances)
-        return self._call(_awaited(lambda: self._catalog.find(name).predict(listed, options)))
+        from toolkit.serve.predictions import unused_in
+
+        def queued() -> "asyncio.Future[Any]":
+            served = self._catalog.find(name)
+            for warning in unused_in(served, listed):
+                progress.warn(warning)
+            return served.predict(listed, options)
+
+        return self._call(_awaited(queued))
 
     def load(self, name: str) -> None:
         """From the repository."""

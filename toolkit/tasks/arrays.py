@@ -10,13 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import batch_size, joined, sample_of
 from toolkit.backends.reference import read_cases
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, holds_arrays
-from toolkit.data.arrays import arrays_at, list_arrays, warn_of_unread_arrays
+from toolkit.data.arrays import arrays_at, kept_arrays, list_arrays, unread_arrays
 from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Task
 from toolkit.tasks.engine import Batch, Engine, fit_batch
@@ -55,7 +56,8 @@ class Arrays(Task):
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
         places = [own for path in arguments for own in cls.read(Path(path), columns).inputs]
-        return Feed.of(Examples(Path(arguments[0]), tuple(places)))
+        kept = tuple(kept_arrays(places, columns.keep)) if columns.keep else None
+        return Feed.of(Examples(Path(arguments[0]), tuple(places), kept=kept))
 
     def check(self) -> None:
         pass
@@ -87,9 +89,14 @@ class Arrays(Task):
         return conform(self.info, fit_batch(self.info, arrays))
 
     def posed(self, examples: Examples, label_map: LabelMap) -> Examples:
-        for file, _ in examples.inputs[:1]:
-            warn_of_unread_arrays(Path(file), self.info.inputs)
+        self._warn_of_unread(examples, progress.warn)
         return examples
+
+    def _warn_of_unread(self, examples: Examples, warn: Callable[[str], None]) -> None:
+        kept = examples.kept[0] if examples.kept else ()
+        for file, _ in examples.inputs[:1]:
+            if warning := unread_arrays(Path(file), self.info.inputs, kept):
+                warn(warning)
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
         return (tensors for _, tensors in self._by_file(examples))
@@ -116,6 +123,7 @@ class Arrays(Task):
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         """`values` is the main output. A model that gives more has them all in `outputs`."""
         info, count, sizes = self.info, len(examples), {}
+        self._warn_of_unread(examples, engine.warn_once)
 
         def batches() -> Iterator[Batch]:
             for at, arrays in self._as_saved(examples):

@@ -27,8 +27,13 @@ class Engine:
         *,
         most_rows: int | None = None,
         lanes: int = 1,
+        keeps_outputs: bool = False,
     ) -> None:
-        """`lanes` calls are in `session` at once."""
+        """`lanes` calls are in `session` at once.
+
+        With `keeps_outputs`, a prediction also holds the outputs that its task does not decode.
+        """
+        self.keeps_outputs = keeps_outputs
         self._info, self._session, self._advance, self._lanes = info, session, advance, lanes
         singly = info.quantization is not None and info.quantization.rows_singly
         tuned = info.tuning.batch if info.tuning and info.tuning.goal == "throughput" else None

@@ -84,7 +84,9 @@ class FeatureExtraction(TextTask):
         engine.note_cut(len({place % len(examples) for place in cut}), limit)
         values: list[Any] = [None] * len(rows)
         name = (self._own_embedding if pooling else None) or self.info.main_output.name
-        for places, (output,) in self._outputs(engine, rows, examples, name):
+        # A pair has two rows, and its prediction has room for the outputs of one.
+        others: list[Prediction] | None = None if examples.pairs else [{}] * len(rows)
+        for places, (output,) in self._outputs(engine, rows, examples, name, others=others):
             for place, own in zip(places, output, strict=False):
                 # A graph that pools by itself has no token states.
                 states = own[: len(rows[place].ids)] if own.ndim == 2 else own[None]
@@ -95,7 +97,7 @@ class FeatureExtraction(TextTask):
             own[f"pair_{key}"] = second
             if pooling:
                 own["similarity"] = _cosine(own[key], second)
-        return found
+        return [own | more for own, more in zip(found, others, strict=True)] if others else found
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         if not examples.pairs:

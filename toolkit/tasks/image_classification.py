@@ -24,7 +24,9 @@ class ImageClassification(PhotoTask, Classifier):
         options, count = RankOptions.of(examples.options), len(examples)
         found: list[Prediction] = []
         for rows, outputs in engine.outputs(self._batches(engine, examples), count, count):
-            found += self._ranked(outputs[self.info.main_output.name], options)[: len(rows)]
+            best = self._ranked(outputs[self.info.main_output.name], options)
+            others = self._undecoded(engine, outputs, len(rows))
+            found += [own | more for own, more in zip(best, others, strict=False)]
             if any(math.isnan(own["score"]) for own in found[rows[0] :]):
                 raise self._nan(examples.inputs[rows[0]])
         return found

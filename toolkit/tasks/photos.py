@@ -13,9 +13,10 @@ from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, as_photo, read_photos
 from toolkit.errors import InputError
 from toolkit.files import file_digest
-from toolkit.tasks.base import Task
+from toolkit.tasks.base import Prediction, Task
 from toolkit.tasks.engine import Batch, Engine
 from toolkit.tasks.image_recipes import RECIPE_NAMES, apply_recipe
+from toolkit.tasks.raw_outputs import undecoded
 
 _BATCH = 4
 
@@ -48,8 +49,11 @@ class PhotoTask(Task):
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        photos = [photo for argument in arguments for photo in read_photos(Path(argument)).inputs]
-        return Feed.of(Examples(Path(arguments[0]), tuple(photos)))
+        parts = [read_photos(Path(argument), columns.keep) for argument in arguments]
+        photos = tuple(photo for part in parts for photo in part.inputs)
+        kept = tuple(cells for part in parts for cells in part.kept or ())
+        bare = next((part for part in parts if not part.kept), None)
+        return Feed.of(Examples((bare or parts[0]).source, photos, kept=None if bare else kept))
 
     def prepare(self, images: Iterable[Image.Image]) -> Tensors:
         pixels = np.stack([apply_recipe(self._recipe, image) for image in images])
@@ -74,6 +78,13 @@ class PhotoTask(Task):
         places, size = range(len(examples)), engine.most_rows or _BATCH
         for rows in (places[start : start + size] for start in places[::size]):
             yield rows, self.prepare(map(photo, rows))
+
+    def _undecoded(self, engine: Engine, outputs: Tensors, count: int) -> list[Prediction]:
+        """Return what each photo of a batch adds to its prediction: the other outputs, if asked."""
+        if not (engine.keeps_outputs and self.info.outputs[1:]):
+            return [{}] * count
+        main = [self.info.main_output.name]
+        return [{"outputs": undecoded(self.info, outputs, main, at, count)} for at in range(count)]
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
         return (self.prepare([as_photo(photo)]) for photo in examples.inputs)

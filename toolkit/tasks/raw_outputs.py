@@ -1,10 +1,13 @@
 """A model's outputs as `run` writes them where no task decodes them."""
 
+from collections.abc import Container
 from typing import Any
 
 from numpy.typing import NDArray
 
-from toolkit.bundle import TensorSpec
+from toolkit.backends import Tensors
+from toolkit.backends.batch_axes import sample_of
+from toolkit.bundle import BundleInfo, TensorSpec
 
 
 def as_given(spec: TensorSpec, value: NDArray[Any]) -> Any:
@@ -12,3 +15,15 @@ def as_given(spec: TensorSpec, value: NDArray[Any]) -> Any:
     if spec.map_keys and value.shape == (len(spec.map_keys),):
         return dict(zip(spec.map_keys, value.tolist(), strict=True))
     return value
+
+
+def undecoded(
+    info: BundleInfo, outputs: Tensors, decoded: Container[str], at: int, count: int
+) -> dict[str, Any]:
+    """Return one of `count` samples' part of each output that its task does not decode."""
+    size = info.fixed_batch or count
+    return {
+        spec.name: as_given(spec, sample_of(info, spec.name, outputs[spec.name], at, size))
+        for spec in info.outputs
+        if spec.name not in decoded
+    }

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from toolkit.backends.reference import read_cases
 from toolkit.data import Columns, Examples
@@ -38,18 +37,19 @@ class ReIdentification(PhotoTask):
         if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) != 1:
             raise self._unfit(name, "one embedding for each photo")
 
-    def _embeddings(self, engine: Engine, photos: Examples, share: int) -> NDArray[Any]:
+    def _embedded(self, engine: Engine, photos: Examples, share: int) -> list[Prediction]:
         """`share` is how many examples they count for in the progress."""
-        parts = []
+        found = []
         for rows, outputs in engine.outputs(self._batches(engine, photos), len(photos), share):
             output = outputs[self.info.main_output.name][: len(rows)]
             if np.isnan(output).any():
                 raise self._nan(photos.inputs[rows[0]])
-            parts.append(output.reshape(len(rows), -1))
-        return np.concatenate(parts)
+            pairs = zip(output, self._undecoded(engine, outputs, len(rows)), strict=True)
+            found += [{"embedding": own.ravel(), **others} for own, others in pairs]
+        return found
 
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
-        return [{"embedding": own} for own in self._embeddings(engine, examples, len(examples))]
+        return self._embedded(engine, examples, len(examples))
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return list(map(int, given_labels(examples)))
@@ -62,7 +62,8 @@ class ReIdentification(PhotoTask):
         if not GalleryOptions.of(examples.options).whole_gallery:
             gallery = tuple(photo for photo in gallery if person_and_camera(photo)[0] in wanted)
         photos = replace(examples, inputs=(*examples.inputs, *gallery))
-        found = self._embeddings(engine, photos, len(examples)).astype(np.float64)
+        embedded = self._embedded(engine, photos, len(examples))
+        found = np.array([own["embedding"] for own in embedded], np.float64)
         queries, known = found[: len(examples)], found[len(examples) :]
         people, cameras = np.array(list(map(person_and_camera, gallery))).T
         sizes, answers = np.einsum("ij,ij->i", known, known), []

@@ -3,7 +3,6 @@
 import csv
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -46,7 +45,8 @@ class Tabular(Task):
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
         feeds = list(map(rows.feed_rows, arguments))
-        return Feed(chain(*(feed.chunks for feed in feeds)), sum(f.count or 0 for f in feeds))
+        chunks = (rows.with_kept_cells(own, columns.keep) for feed in feeds for own in feed.chunks)
+        return Feed(chunks, sum(feed.count or 0 for feed in feeds))
 
     def check(self) -> None:
         pass

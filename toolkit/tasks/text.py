@@ -24,6 +24,7 @@ from toolkit.files import value_digest
 from toolkit.tasks.base import Options, Prediction, Task
 from toolkit.tasks.encoding import Encoder, Row
 from toolkit.tasks.engine import Engine
+from toolkit.tasks.raw_outputs import undecoded
 
 # Larger batches multiply no faster, and their tensors leave the cache.
 _BATCH_TOKENS = 640
@@ -133,15 +134,44 @@ class TextTask(Task):
         return {"text": text}
 
     def _outputs(
-        self, engine: Engine, rows: Sequence[Row], examples: Examples, *names: str
+        self,
+        engine: Engine,
+        rows: Sequence[Row],
+        examples: Examples,
+        *names: str,
+        others: list[Prediction] | None = None,
     ) -> Iterator[tuple[Sequence[int], list[NDArray[Any]]]]:
-        """Batch by batch, the rows' places and these outputs; by default the main one."""
+        """Batch by batch, the rows' places and these outputs; by default the main one.
+
+        If the engine keeps the other outputs, each row's go into `others`. A task that has no
+        single row for each example gives none, and the outputs are named in a warning.
+        """
+        names = names or (self.info.main_output.name,)
+        unread = [spec.name for spec in self.info.outputs if spec.name not in names]
+        if engine.keeps_outputs and unread and others is None:
+            engine.warn_once(
+                f"{self.name} does not write the output {', '.join(unread)} of {self.info.name}. "
+                "`toolkit.load(MODEL).infer` returns every output."
+            )
         batches = self.encoder.batches(rows, engine.most_rows, _BATCH_TOKENS, engine.may_pad)
         for places, outputs in engine.outputs(batches, len(rows), len(examples)):
-            values = [outputs[name] for name in names or [self.info.main_output.name]]
+            values = [outputs[name] for name in names]
             if any(value.dtype.kind == "f" and np.isnan(value).any() for value in values):
                 raise self._nan(self.encoder.tokenizer.decode(rows[places[0]].ids))
+            if engine.keeps_outputs and unread and others is not None:
+                padded = self.encoder.fixed_length or max(len(rows[own].ids) for own in places)
+                for at, place in enumerate(places):
+                    found = undecoded(self.info, outputs, names, at, len(places))
+                    others[place] = {"outputs": self._unpadded(found, padded, rows[place])}
             yield places, values
+
+    def _unpadded(self, outputs: dict[str, Any], padded: int, row: Row) -> dict[str, Any]:
+        """Cut the padding off one row's outputs that have an entry for each token."""
+        for spec in self.info.outputs:
+            is_per_token = spec.batch_axis == 0 and spec.fixed(1) == self.encoder.fixed_length
+            if is_per_token and np.shape(outputs.get(spec.name, 0))[:1] == (padded,):
+                outputs[spec.name] = outputs[spec.name][: len(row.ids)]
+        return outputs
 
     def _per_token(
         self, engine: Engine, rows: Sequence[Row], examples: Examples, *names: str

@@ -27,7 +27,8 @@ class TextClassification(Classifier, TextTask):
             )
         engine.note_cut(len(cut), limit)
         found: list[Prediction] = [{}] * len(rows)
-        for places, (output,) in self._outputs(engine, rows, examples):
+        others: list[Prediction] = [{}] * len(rows)
+        for places, (output,) in self._outputs(engine, rows, examples, others=others):
             for place, prediction in zip(places, self._ranked(output, options), strict=False):
-                found[place] = prediction
+                found[place] = prediction | others[place]
         return found

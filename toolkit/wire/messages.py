@@ -51,9 +51,9 @@ _MESSAGES = {
     "5 contents Contents",
     "Wanted": "1 name string, 2 parameters {Parameter",
     "ModelInferRequest": "1 model_name string, 2 model_version string, 3 id string, "
-    "5 inputs *Tensor, 6 outputs *Wanted, 7 raw *bytes",
+    "4 parameters {Parameter, 5 inputs *Tensor, 6 outputs *Wanted, 7 raw *bytes",
     "ModelInferResponse": "1 model_name string, 2 model_version string, 3 id string, "
-    "5 outputs *Tensor, 6 raw *bytes",
+    "4 parameters {Parameter, 5 outputs *Tensor, 6 raw *bytes",
     "ModelStreamInferResponse": "1 error_message string, 2 infer_response ModelInferResponse",
     "ModelConfigRequest": _BY_NAME,
     "ModelConfigResponse": "1 config Config",
