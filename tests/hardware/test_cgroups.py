@@ -1,6 +1,8 @@
 import pytest
 
 from toolkit.hardware import default_threads, detect, plan_layout
+from toolkit.hardware.cgroups import quota_folders, throttled_seconds
+from toolkit.hardware.trees import Folder
 
 V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 
@@ -12,6 +14,26 @@ def v2(group, files):
 
 def v1_quota(folder, quota):
     return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("files", "seconds"),
+    [
+        (v2("/a/b", {"a/cpu.max": "50000 100000", "a/cpu.stat": "throttled_usec 2500000"}), 2.5),
+        (v2("/a", {"a/cpu.max": "max 100000", "a/cpu.stat": "throttled_usec 2500000"}), 0),
+        (
+            v1_quota("sys/fs/cgroup/cpu", 50000)
+            | {"sys/fs/cgroup/cpu/cpu.stat": "nr_throttled 9\nthrottled_time 1500000000"},
+            1.5,
+        ),
+    ],
+)
+def test_throttled_time_is_read_from_the_group_with_the_quota(tmp_path, files, seconds):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    tree = Folder(tmp_path)
+    assert throttled_seconds(tree, quota_folders(tree)) == seconds
 
 
 @pytest.mark.parametrize(

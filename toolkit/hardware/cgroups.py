@@ -1,8 +1,9 @@
 """The CPU and memory limits of a process's control groups, versions 1 and 2."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 
 from toolkit.hardware.cpulist import parse_list
@@ -40,16 +41,7 @@ _USUAL_MOUNTS = (
 
 
 def read_limits(tree: Tree) -> Limits:
-    mounts = list(_mounts(tree)) or list(_USUAL_MOUNTS)
-    groups = _memberships(tree)
-
-    def folders(controller: str) -> Iterator[str]:
-        for hierarchy in (controller, _UNIFIED):
-            group = groups.get(hierarchy) or groups.get(controller, "/")
-            for mount in mounts:
-                if hierarchy in mount.controllers:
-                    yield from _lineage(mount, group)
-
+    folders = partial(_folders, tree)
     # The nearest cpuset counts alone: a version 2 partition takes its CPUs from its parent.
     cpusets = (tree.read(f"{f}/{name}") for f in folders("cpuset") for name in _CPUSET_FILES)
     quotas = (_quota(tree, folder) for folder in folders("cpu"))
@@ -63,6 +55,31 @@ def read_limits(tree: Tree) -> Limits:
         cpu_quota=min(filter(None, quotas), default=None),
         memory_bytes=min((n for n in memory if n and n < _UNLIMITED_BYTES), default=None),
     )
+
+
+def quota_folders(tree: Tree) -> list[str]:
+    """The folders of this process's groups that have a CPU quota."""
+    return [folder for folder in _folders(tree, "cpu") if _quota(tree, folder)]
+
+
+def throttled_seconds(tree: Tree, folders: Sequence[str]) -> float:
+    """The time for which the quotas in `folders` have paused their groups, summed over CPUs."""
+    seconds = 0.0
+    for folder in dict.fromkeys(folders):
+        text = tree.read(f"{folder}/cpu.stat") or ""
+        # Version 2 counts microseconds, and version 1 nanoseconds.
+        if match := re.search(r"^throttled_(usec|time) ([0-9]+)$", text, re.MULTILINE):
+            seconds += int(match[2]) / (1e6 if match[1] == "usec" else 1e9)
+    return seconds
+
+
+def _folders(tree: Tree, controller: str) -> Iterator[str]:
+    mounts, groups = list(_mounts(tree)) or list(_USUAL_MOUNTS), _memberships(tree)
+    for hierarchy in (controller, _UNIFIED):
+        group = groups.get(hierarchy) or groups.get(controller, "/")
+        for mount in mounts:
+            if hierarchy in mount.controllers:
+                yield from _lineage(mount, group)
 
 
 def _memberships(tree: Tree) -> dict[str, str]:

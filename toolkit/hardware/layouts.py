@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from toolkit.errors import InputError, plural
@@ -15,7 +15,12 @@ class Layout:
     threads: int
     cpus: tuple[tuple[int, ...], ...] | None = None
     """The CPUs of each instance, or None when unpinned."""
-    note: str = ""
+    note: str = field(default="", compare=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The instances, and the threads of each."""
+        return self.instances, self.threads
 
 
 class _Core(NamedTuple):
