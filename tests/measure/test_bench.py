@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -51,22 +53,23 @@ def test_rounds_interleave_on_pinned_processes_while_the_others_sleep(words, mon
     turns, seen, busy, real = [], {}, [], race._take_turn
 
     def watch(entrant, seconds, timeout):
-        layout = entrant.candidate.layout
-        seen[layout] = [worker._process.pid for worker in entrant.workers]
-        for pid, cpus in zip(seen[layout], layout.cpus, strict=True):
+        own, layout = id(entrant), entrant.candidate.layout
+        seen[own] = [worker._process.pid for worker in entrant.workers]
+        for pid, cpus in zip(seen[own], layout.cpus, strict=True):
             for thread in psutil.Process(pid).threads():
                 assert os.sched_getaffinity(thread.id) == set(cpus)
-        others = [psutil.Process(p) for key, pids in seen.items() if key != layout for p in pids]
+        others = [psutil.Process(p) for key, pids in seen.items() if key != own for p in pids]
         before = sum(sum(other.cpu_times()[:2]) for other in others)
         real(entrant, seconds, timeout)
         busy.append(sum(sum(other.cpu_times()[:2]) for other in others) - before)
-        turns.append(layout)
+        turns.append(own)
 
     monkeypatch.setattr(race, "_take_turn", watch)
     rows = toolkit.bench(words.model, variant="float", threads=1, instances=[1, 2], **QUICK).rows
     assert [(row.instances, row.error) for row in rows] == [(1, None), (2, None)]
     assert len(set(rows[1].cpus)) == 2
-    assert all(turns[index] != turns[index + 1] for index in range(0, 16, 2))
+    # Each round has both rows and the control.
+    assert [len(set(turns[index : index + 3])) for index in range(0, 24, 3)] == [3] * 8
     assert sum(busy) < 0.03
     assert not any(psutil.pid_exists(pid) for pids in seen.values() for pid in pids)
 
@@ -90,6 +93,43 @@ def test_a_crash_or_a_hang_is_one_failed_row(words, monkeypatch, sent, message):
     assert (failed.latency_ms, failed.speedup, failed.throughput) == (None, None, None)
     assert sound.error is None
     assert len(sound.round_throughputs) == 8
+
+
+@linux
+def test_a_busy_process_on_the_timed_cpu_is_noticed(words, caplog):
+    cpu = min(os.sched_getaffinity(0))
+    toolkit.get(words.model, variant="float")
+    spin = "import time\nend = time.time() + 50\nwhile time.time() < end: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as busy:
+        try:
+            os.sched_setaffinity(busy.pid, [cpu])
+            result = toolkit.bench(words.model, variant="float", cpuset=str(cpu), duration=1)
+        finally:
+            busy.kill()
+    document = result.to_json()
+    assert document["contention"]["is_busy"]
+    assert document["contention"]["other_processes_percent"] > 10
+    assert document["rows"][0]["contention"] == document["contention"]
+    (warning,) = result.warnings
+    assert "other processes took" in warning
+    assert warning in caplog.text
+
+
+def test_a_model_never_beats_itself_whatever_the_clock_says(words, monkeypatch):
+    def rigged(entrant, seconds, timeout):
+        # The second row is twice as fast as the first, and the control is level with the first.
+        speed = 2.0 if entrant is started[1] else 1.0
+        entrant.latencies.append(1 / speed)
+        entrant.rates.append(speed)
+
+    started = []
+    monkeypatch.setattr(race, "_start", lambda entrant, *_, **__: started.append(entrant))
+    monkeypatch.setattr(race, "_take_turn", rigged)
+    result = toolkit.bench([words.model, words.model], variant="float", **QUICK)
+    assert (len(started), len(result.rows), result.control.value) == (3, 2, 1)
+    assert (result.winner, result.rows[1].speedup.value, result.rows[1].speedup.low) == (None, 2, 1)
+    started.clear()
+    assert toolkit.bench(words.model, **QUICK).winner == 1
 
 
 def test_what_cannot_run_is_a_row_with_the_reason(tmp_path):

@@ -26,6 +26,8 @@ def write(timed, tmp_path):
         document["rows"][0] |= {
             "round_throughputs": list(rates),
             "throughput": np.mean(rates),
+            # What the real run saw depends on what else the machine was doing.
+            "contention": None,
             **changes,
         }
         document["machine"] |= machine or {}
@@ -46,6 +48,34 @@ def test_only_a_slowdown_that_the_samples_support_fails(cli, write, rates, slowd
     found = json.loads(ran.out)
     assert (ran.code, found["regressed"], found["warnings"]) == (int(regressed), regressed, [])
     assert found["rows"][0]["slowdown"]["value"] == pytest.approx(100 * (slowdown - 1))
+
+
+BUSY = {"other_processes_percent": 45, "stolen_percent": 5, "throttled_percent": 0, "is_busy": True}
+
+
+@pytest.mark.parametrize(
+    ("noise", "slowdown", "regressed"),
+    [
+        ({"contention": BUSY}, 1.9, False),
+        ({"contention": BUSY}, 3, True),
+        ({"control": {"value": 1.4, "low": 1.3, "high": 1.5}}, 1.3, False),
+        ({"control": {"value": 1.4, "low": 1.3, "high": 1.5}}, 2, True),
+    ],
+)
+def test_a_slowdown_must_exceed_the_noise_that_was_seen(write, noise, slowdown, regressed):
+    quiet = write("a.json", STEADY, threads=1)
+    noisy = write("b.json", np.array(STEADY) / slowdown, threads=1, **noise)
+    worse, better = toolkit.compare(quiet, noisy), toolkit.compare(noisy, quiet)
+    assert (worse.regressed, better.rows[0].slowdown.high < 0) == (regressed, regressed)
+    assert (worse.rows[0].note is None) == regressed
+    assert ["b.json" in warning for warning in worse.warnings] == [True]
+
+
+def test_a_report_warns_of_the_load_in_every_form_of_text(write, tmp_path):
+    for suffix in (".md", ".html", ".csv"):
+        for load, is_warned in ((BUSY, True), (None, False)):
+            toolkit.write_report(write("a.json", STEADY, contention=load), tmp_path / f"r{suffix}")
+            assert ("processes took 45%" in (tmp_path / f"r{suffix}").read_text()) == is_warned
 
 
 def test_the_interval_is_welchs_at_its_widest():

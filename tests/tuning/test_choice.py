@@ -1,6 +1,12 @@
 """The rules of the last steps, on made-up timings and scores."""
 
+from dataclasses import replace
+
+import pytest
+
 from toolkit.backends import BACKENDS
+from toolkit.benchmark.contention import Contention
+from toolkit.benchmark.noise import Control, Noise
 from toolkit.hardware import Layout, detect
 from toolkit.measure.results import Percentiles
 from toolkit.measure.statistics import Estimate
@@ -61,6 +67,36 @@ def test_the_most_work_within_the_limit_or_else_the_nearest_to_it():
     timings = [timing(None, 1, 10), timing(None, 2, 20, batch=4), timing(None, 3, 40, batch=16)]
     found = [Goal("throughput", limit).best(timings).setting.batch for limit in (None, 25, 5)]
     assert found == [16, 4, 1]
+
+
+BUSY = Noise(Contention(50, 0, 0, is_busy=True))
+
+
+@pytest.mark.parametrize(
+    ("noise", "changes", "speed", "wins"),
+    [
+        (Noise(), {"layout": Layout(1, 2)}, 2.2, True),
+        (BUSY, {"layout": Layout(1, 2)}, 9.0, False),
+        (BUSY, {"batch": 2}, 2.2, True),
+        (BUSY, {"backend": BACKENDS["openvino"]}, 3.5, False),
+        (BUSY, {"backend": BACKENDS["openvino"]}, 5.0, True),
+        (Noise(control=Control(0.8, 0.7, 0.9)), {"batch": 2}, 2.2, False),
+    ],
+)
+def test_another_setting_must_lead_by_more_than_the_noise(noise, changes, speed, wins):
+    first, other = timing(None, 2), timing(None, speed)
+    other = replace(other, setting=replace(other.setting, **changes), noise=noise)
+    assert (Goal("latency", None).best([first, other]) is other) == wins
+
+
+@pytest.mark.parametrize(("low", "variant"), [(0.9, "float"), (1.1, "int8")])
+def test_float_is_chosen_unless_int8_is_surely_faster(low, variant):
+    base, int8 = Trial("float"), Trial("int8", search=Score(100, 100, 100, Estimate(0, 0, 1), 100))
+    course = Course(sound={None})
+    timings = {base: timing(base, 1), int8: replace(timing(int8, 1), speedup=Estimate(1.3, low, 2))}
+    course.of = lambda trial: [timings[trial]]
+    best = choose([base, int8], course, course, Goal("latency", None))
+    assert best.setting.trial.variant == variant
 
 
 def test_weights_are_8_bits_only_if_both_cpus_can_sum_them():

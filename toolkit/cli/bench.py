@@ -148,15 +148,25 @@ def print_result(result: "BenchResult") -> None:
         print_text(f"{title}\n")
         print_table(headings, lines, text_columns=1 + len(columns))
         print_text()
+    is_busy = result.contention is not None and result.contention.is_busy
     if "batch" in varied and 0 < len(result.winners) < sum(not row.error for row in rows):
         _print_winners(
             result, [_phrase(cell, [n for n in varied if n in _RIVALRY]) for cell in cells]
         )
+    elif result.winner is None and is_busy:
+        print_text("No winner: on a machine this busy, the fastest rows cannot be told apart.")
     elif result.winner is None:
         print_text("No winner: the fastest rows are too close to tell apart.")
     elif sum(not row.error for row in rows) > 1:
         among = " at the first length" * ("seq_len" in varied)
         print_text(f"* Most items a second{among}: row {result.winner}, {names[result.winner]}.")
+    if result.control:
+        print_text(
+            f"Control: an identical copy of the reference ran at {result.control} its speed. "
+            "The intervals allow for that."
+        )
+    if is_busy:
+        print_text(f"These timings are unreliable, as the machine was busy: {result.contention}.")
     changed = (row for row in rows if row.variant != "float" and not row.error)
     for sentence in dict.fromkeys(map(_accuracy, changed)):
         print_text(sentence)

@@ -64,7 +64,7 @@ def _cells(row: "CompareRow", result: "CompareResult") -> list[str]:
         "REGRESSED"
         if row.regressed
         else "unsure"
-        if change and change.value > limit
+        if change and (change.value > limit or row.note)
         else "ok"
         if change
         else ""

@@ -105,10 +105,17 @@ def _print_result(result: "TuneResult") -> None:
         )
     print_text(f"Chosen: {_described(chosen)}.")
     if chosen.speedup and chosen.throughput:
-        print_text(
-            f"  {speedup_text(chosen.speedup)} the speed of the model as it came: "
-            f"{short_number(chosen.throughput)} items a second."
-        )
+        rate = f"{short_number(chosen.throughput)} items a second"
+        if chosen.speedup.low > 1:
+            print_text(
+                f"  {speedup_text(chosen.speedup)} the speed of the model as it came: {rate}."
+            )
+        else:
+            print_text(f"  No speed-up over the model as it came was shown: {rate}.")
+    if result.contention and result.contention.is_busy:
+        print_text(f"  These timings are unreliable, as the machine was busy: {result.contention}.")
+    if chosen.control:
+        print_text(f"  Control: an identical copy of that model ran at {chosen.control} its speed.")
     if chosen.confirmed and chosen.name != "float":
         found, drop = chosen.confirmed, chosen.confirmed.drop
         print_text(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from toolkit import progress
 from toolkit.backends import Backend
+from toolkit.benchmark.noise import Noise
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import Place, Runner, Where, runner_for
 from toolkit.errors import InputError, ToolkitError, Unsupported
@@ -18,16 +19,17 @@ from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, as_list, backends_asked, variants_named
 from toolkit.measure.fleet import Fleet, bench_fleet, flags_for, note_own_model, task_flags
 from toolkit.measure.profile import Sample, profile_of
-from toolkit.measure.race import Candidate, Entrant, race
+from toolkit.measure.race import Candidate, Entrant, controlled_race
 from toolkit.measure.results import (
     BatchWinner,
     BenchResult,
     BenchRow,
     Profile,
+    noise_fields,
     timed_row,
-    with_speedups,
 )
-from toolkit.measure.statistics import clear_winner, fastest
+from toolkit.measure.speedups import speedup_over, winner_among
+from toolkit.measure.statistics import fastest
 from toolkit.measure.timing import length_axis
 from toolkit.zoo.images import origin_in_image
 from toolkit.zoo.origin import Origin
@@ -180,6 +182,7 @@ def _sweep(
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
     winners = []
+    batch_winners: list[BatchWinner] = []
     # Lengths and widths are different jobs, so each has a race of its own, which also saves memory.
     for features, length in product(dict.fromkeys(p.features for p in programs), sweep[0]):
         own = [program for program in programs if program.features == features]
@@ -188,22 +191,26 @@ def _sweep(
             for size, program, width, count in product(sweep[1], own, *sweep[2:])
         ]
         runnable = [plan for _, plan in plans if isinstance(plan, Candidate)]
-        entrants = iter(race(runnable, duration, timeout) if runnable else ())
-        heat = []
+        raced, noise = controlled_race(runnable, duration, timeout) if runnable else ([], Noise())
+        entrants = iter(raced)
+        # The entrants that worked, by row; and the first of them at each batch size.
+        timed: dict[int, Entrant] = {}
+        references: dict[int, Entrant] = {}
         for row, plan in plans:
             entrant = next(entrants) if isinstance(plan, Candidate) else None
             error = entrant.error if entrant else plan
             if isinstance(error, ToolkitError):
                 errors.append(error)
-                heat.append(
+                rows.append(
                     replace(row, error=str(error), unsupported=isinstance(error, Unsupported))
                 )
             elif entrant:
+                timed[len(rows)] = entrant
+                row = _measured(row, entrant, references.setdefault(row.batch, entrant), noise)
                 found = _profiled(entrant.candidate, sample) if sample else None
-                heat.append(replace(_measured(row, entrant), profile=found))
-        rates = {i: row.round_throughputs for i, row in enumerate(heat) if not row.error}
-        winners.append(clear_winner(rates))
-        rows += with_speedups(heat)
+                rows.append(replace(row, profile=found))
+        winners.append(winner_among(timed, noise))
+        batch_winners += _batch_winners(rows, timed, noise)
     if len(errors) == len(rows):
         raise errors[0]
     return BenchResult(
@@ -211,8 +218,9 @@ def _sweep(
         runner=runner.name,
         image=next(filter(None, (row.image for row in rows)), None),
         winner=winners[0],
-        winners=tuple(_batch_winners(rows)),
+        winners=tuple(batch_winners),
         rows=tuple(rows),
+        **noise_fields(row.noise for row in rows),
     )
 
 
@@ -322,12 +330,15 @@ def length_for(bundle: Bundle, asked: int | None) -> int | None:
     return asked or tokens.fixed(1) or int(min(DEFAULT_LENGTH, limit))
 
 
-def _measured(row: BenchRow, entrant: Entrant) -> BenchRow:
+def _measured(row: BenchRow, entrant: Entrant, reference: Entrant, noise: Noise) -> BenchRow:
     return replace(
         timed_row(row, entrant.latencies, entrant.rates),
         peak_rss_bytes=entrant.peak_rss_bytes,
         load_seconds=entrant.load_seconds,
         plugin=entrant.plugin,
+        speedup=speedup_over(entrant, reference, noise),
+        contention=noise.contention,
+        control=noise.control,
     )
 
 
@@ -346,11 +357,13 @@ def _profiled(candidate: Candidate, sample: Sample) -> Profile:
         return worker.send(profile_of, *job, candidate.batch, candidate.length, seen).result()
 
 
-def _batch_winners(rows: list[BenchRow]) -> Iterator[BatchWinner]:
-    groups: dict[tuple[str, int | None, int | None, int], dict[int, Sequence[float]]] = {}
-    for index, row in enumerate(rows):
-        if not row.error:
-            key = row.model, row.seq_len, row.features, row.batch
-            groups.setdefault(key, {})[index] = row.round_throughputs
-    for key, rates in groups.items():
-        yield BatchWinner(*key, fastest(rates), clear_winner(rates) is not None)
+def _batch_winners(
+    rows: Sequence[BenchRow], timed: Mapping[int, Entrant], noise: Noise
+) -> Iterator[BatchWinner]:
+    groups: dict[tuple[str, int | None, int | None, int], dict[int, Entrant]] = {}
+    for index, entrant in timed.items():
+        row = rows[index]
+        groups.setdefault((row.model, row.seq_len, row.features, row.batch), {})[index] = entrant
+    for key, rivals in groups.items():
+        best = fastest({index: own.rates for index, own in rivals.items()})
+        yield BatchWinner(*key, best, winner_among(rivals, noise) is not None)

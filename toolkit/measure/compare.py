@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from toolkit import progress
+from toolkit.benchmark.contention import Contention, ContentionMeter, worst_contention
+from toolkit.benchmark.noise import Control, Noise, worst_noise
 from toolkit.bundle import INFO_FILE
 from toolkit.data import Columns
 from toolkit.deploy.places import Where, runner_for
@@ -19,8 +21,9 @@ from toolkit.files import using_home
 from toolkit.hardware import Machine, plan_layout
 from toolkit.measure.bench import length_for
 from toolkit.measure.evaluate import evaluate
-from toolkit.measure.race import Candidate, race
+from toolkit.measure.race import Candidate, control_of, race
 from toolkit.measure.saved import Saved, SavedRow, read_result
+from toolkit.measure.speedups import across_races, allowing_for
 from toolkit.measure.statistics import (
     WINNING_MARGIN,
     Estimate,
@@ -32,7 +35,7 @@ from toolkit.zoo.resolve import ModelOptions, resolve
 from toolkit.zoo.tuned import machine_kind, tuned_settings
 from toolkit.zoo.variants import VariantOptions
 
-# Each has new processes, as a process keeps its luck for life.
+# Each has new processes, as memory layout makes one process a few percent faster than another.
 _HEATS = 5
 # Rows are paired by all their settings, and those that are left by fewer and fewer.
 _MAY_DIFFER = ((), ("layout",), ("layout", "model"), ("layout", "model", "variant", "backend"))
@@ -61,6 +64,9 @@ class CompareResult:
     max_slowdown: float
     max_drop: float
     warnings: tuple[str, ...]
+    # Of the race between two Bundles, or the worst of each in two Results.
+    contention: Contention | None = None
+    control: Control | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(to_jsonable_python(self))
@@ -123,8 +129,10 @@ def compare(
     if are_results == {True}:
         before, after = read_result(old), read_result(new)
         rows, warnings = list(_of_results(before, after, limits)), list(_differences(before, after))
+        noise = worst_noise(row.noise for row in (*before.rows, *after.rows))
     else:
-        rows, warnings = [_raced(old, new, duration, limits, trust_pickle)], []
+        raced, noise = _raced(old, new, duration, limits, trust_pickle)
+        rows, warnings = [raced], list(filter(None, [noise.warning()]))
         if data:
             options: dict[str, Any] = {"columns": columns, "label_map": label_map}
             scored = evaluate(new, data, baseline=old, trust_pickle=trust_pickle, **options)
@@ -142,6 +150,8 @@ def compare(
         max_slowdown=max_slowdown,
         max_drop=max_drop,
         warnings=tuple(warnings),
+        contention=noise.contention,
+        control=noise.control,
     )
 
 
@@ -152,7 +162,9 @@ def _is_result(given: Any) -> bool:
     return bool(path and path.suffix.lower() == ".json" and path.name != INFO_FILE)
 
 
-def _raced(old: Any, new: Any, seconds: float, limits: _Limits, trust_pickle: bool) -> CompareRow:
+def _raced(
+    old: Any, new: Any, seconds: float, limits: _Limits, trust_pickle: bool
+) -> tuple[CompareRow, Noise]:
     """Each runs as it would be served: on its own backend, and as it was tuned."""
     origins = [resolve(own, ModelOptions(trust_pickle=trust_pickle)) for own in (old, new)]
     with runner_for(Where()) as runner:
@@ -179,7 +191,9 @@ def _raced(old: Any, new: Any, seconds: float, limits: _Limits, trust_pickle: bo
             raise InputError(
                 "The two take inputs of different lengths.", "Compare two forms of one model."
             )
-        rates: list[list[float]] = [[], []]
+        candidates.append(replace(candidates[0], label="the control"))
+        rates: list[list[float]] = [[], [], []]
+        loads = []
         with progress.step("Racing them", _HEATS) as advance:
             for heat in range(_HEATS):
                 # The first to start is not always the same one.
@@ -190,10 +204,15 @@ def _raced(old: Any, new: Any, seconds: float, limits: _Limits, trust_pickle: bo
                     if entrant.error:
                         raise entrant.error
                     own.append(geometric_mean(entrant.rates))
+                    loads.append(entrant.meter)
                 advance()
     names = dict.fromkeys(f"{own.bundle.info.name} {own.bundle.info.variant}" for own in candidates)
-    before, after = map(geometric_mean, rates)
-    return limits.speed(" to ".join(names), "throughput", before, after, paired_ratio(*rates))
+    old_rates, new_rates, copy_rates = rates
+    contention = worst_contention(ContentionMeter.total(loads[at::3]).result() for at in range(3))
+    noise = Noise(contention, control_of(copy_rates, old_rates))
+    ratio = allowing_for(noise, paired_ratio(old_rates, new_rates), *candidates[:2])
+    before, after = geometric_mean(old_rates), geometric_mean(new_rates)
+    return limits.speed(" to ".join(names), "throughput", before, after, ratio), noise
 
 
 def _differences(old: Saved, new: Saved) -> Iterator[str]:
@@ -207,6 +226,9 @@ def _differences(old: Saved, new: Saved) -> Iterator[str]:
             f"The Machines differ, which may explain any change: "
             f"{'; '.join(before.values())} then, and {'; '.join(after.values())} now."
         )
+    for which, result in (("old", old), ("new", new)):
+        if warning := result.noise_warning():
+            yield f"The {which} Result ({result.name}) may mislead. {warning}"
     if old.runner != new.runner:
         yield f"One ran by {old.runner} and the other by {new.runner}."
     if old.expected != new.expected:
@@ -288,7 +310,11 @@ def _speed(old: SavedRow, new: SavedRow, limits: _Limits) -> CompareRow:
         return CompareRow(name=_name(old), metric=metric, note="It has too few samples to tell.")
     found = unpaired_ratio(list(before), list(after))
     ratio = Estimate(found.value, found.low / WINNING_MARGIN, found.high * WINNING_MARGIN)
-    return limits.speed(_name(old), metric, values[0] or 0, values[1] or 0, ratio)
+    widened = across_races(ratio, *((own.noise, own.threads or 1) for own in (old, new)))
+    row = limits.speed(_name(old), metric, values[0] or 0, values[1] or 0, widened)
+    if widened.low <= 1 <= widened.high and not ratio.low <= 1 <= ratio.high:
+        return replace(row, note="The load or noise during the timing can explain the difference.")
+    return row
 
 
 def _in_rounds(samples: Sequence[float]) -> tuple[float, ...]:

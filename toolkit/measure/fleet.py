@@ -20,8 +20,9 @@ from toolkit.deploy.templates import render
 from toolkit.errors import InputError, suggest
 from toolkit.hardware import Machine, detect
 from toolkit.measure.deployment import DEFAULT_CPUS
-from toolkit.measure.results import BenchResult, BenchRow, EvalResult, EvalRow
-from toolkit.measure.statistics import WINNING_MARGIN, unpaired_ratio
+from toolkit.measure.results import BenchResult, BenchRow, EvalResult, EvalRow, noise_fields
+from toolkit.measure.speedups import NO_CHANGE, across_races
+from toolkit.measure.statistics import WINNING_MARGIN, Estimate, unpaired_ratio
 from toolkit.runners.cluster import TYPE_LABEL, Cluster, Ending, NodeKind
 from toolkit.runners.limits import parse_size
 
@@ -131,23 +132,31 @@ def bench_fleet(fleet: Fleet, flags: Sequence[str], timeout: float) -> BenchResu
             )
             for row in found
         ]
-    timed = {at: row.round_throughputs for at, row in enumerate(rows) if not row.error}
-    for at, own in timed.items():
+    timed = [at for at, row in enumerate(rows) if not row.error]
+    for at in timed:
         first = next(
             i
             for i in timed
             if (rows[i].batch, rows[i].seq_len) == (rows[at].batch, rows[at].seq_len)
         )
-        rows[at] = replace(rows[at], speedup=unpaired_ratio(own, timed[first]))
+        rows[at] = replace(rows[at], speedup=_speedup(rows[at], rows[first]))
     best = max(timed, key=lambda at: rows[at].throughput or 0, default=None)
     is_clear = best is not None and all(
-        unpaired_ratio(timed[best], own).low > WINNING_MARGIN
-        for at, own in timed.items()
-        if at != best
+        _speedup(rows[best], rows[at]).low > WINNING_MARGIN for at in timed if at != best
     )
     return BenchResult(
-        **_common(fleet, machines), winner=best if is_clear else None, rows=tuple(rows)
+        **_common(fleet, machines),
+        **noise_fields(row.noise for row in rows),
+        winner=best if is_clear else None,
+        rows=tuple(rows),
     )
+
+
+def _speedup(row: BenchRow, reference: BenchRow) -> Estimate:
+    if row is reference:
+        return NO_CHANGE
+    ratio = unpaired_ratio(row.round_throughputs, reference.round_throughputs)
+    return across_races(ratio, *((own.noise, own.threads or 1) for own in (row, reference)))
 
 
 def eval_fleet(

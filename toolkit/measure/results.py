@@ -1,7 +1,7 @@
 """What bench and eval return. `to_json` is what `--json` prints."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_jsonable_python
 
+from toolkit import progress
 from toolkit.backends import Activity
+from toolkit.benchmark.contention import Contention
+from toolkit.benchmark.noise import Control, Noise, worst_noise
 from toolkit.bundle import Accuracy
 from toolkit.hardware import Machine
 from toolkit.measure.statistics import Estimate, paired_ratio
@@ -88,6 +91,13 @@ class BenchRow:
     cost_per_million: float | None = None
     samples_ms: tuple[float, ...] = field(default=(), repr=False)
     round_throughputs: tuple[float, ...] = field(default=(), repr=False)
+    # Of the race that the row was in.
+    contention: Contention | None = None
+    control: Control | None = None
+
+    @property
+    def noise(self) -> Noise:
+        return Noise(self.contention, self.control)
 
 
 @dataclass(frozen=True)
@@ -170,6 +180,10 @@ class BenchResult(_Result):
     # For a server: the limit, and the most requests a second that kept within it.
     max_p99_ms: float | None = None
     max_rate: float | None = None
+    # The worst of each among the rows.
+    contention: Contention | None = None
+    control: Control | None = None
+    warnings: tuple[str, ...] = ()
     rows: tuple[BenchRow, ...]
 
 
@@ -183,6 +197,15 @@ class EvalResult(_Result):
     rows: tuple[EvalRow, ...]
     unsupported: tuple[Skipped, ...] = ()
     expected: tuple[Any, ...] = field(repr=False)
+
+
+def noise_fields(races: Iterable[Noise]) -> dict[str, Any]:
+    """Warn of the worst noise in these races, and give the fields that record it in a Result."""
+    noise = worst_noise(races)
+    warnings = tuple(filter(None, [noise.warning()]))
+    for warning in warnings:
+        progress.warn(warning)
+    return {"contention": noise.contention, "control": noise.control, "warnings": warnings}
 
 
 def timed_row(row: BenchRow, latencies: Sequence[float], rates: Sequence[float]) -> BenchRow:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
 
+from toolkit.benchmark.contention import Contention
+from toolkit.benchmark.noise import Control, Noise, worst_noise
 from toolkit.bundle import Accuracy
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError
@@ -17,6 +19,8 @@ MAX_RESULT_BYTES = 256 << 20
 
 _Amount = Annotated[float, Field(ge=0, le=1e15)]
 _Count = Annotated[int, Field(ge=1, le=10**9)]
+_Percent = Annotated[float, Field(ge=0, le=100)]
+_Ratio = Annotated[float, Field(ge=1e-15, le=1e15)]
 _Machine = Annotated[Any, BeforeValidator(lambda own: Machine.from_json(dict(own)))]
 
 
@@ -45,6 +49,19 @@ class _Score(_Part):
     drop: Interval
 
 
+class _Contention(_Part):
+    other_processes_percent: _Percent
+    stolen_percent: _Percent
+    throttled_percent: _Percent
+    is_busy: bool
+
+
+class _Control(_Part):
+    value: _Ratio
+    low: _Ratio
+    high: _Ratio
+
+
 class SavedRow(_Part):
     """What any kind of row may have."""
 
@@ -68,6 +85,8 @@ class SavedRow(_Part):
     accuracy: Accuracy | None = None
     samples_ms: tuple[_Amount, ...] = ()
     round_throughputs: tuple[_Amount, ...] = ()
+    contention: _Contention | None = None
+    control: _Control | None = None
     # Of eval.
     metric: str | None = None
     value: FiniteFloat | None = None
@@ -82,6 +101,13 @@ class SavedRow(_Part):
     reason: str | None = None
     search: _Score | None = None
     confirmed: _Score | None = None
+
+    @property
+    def noise(self) -> Noise:
+        return Noise(
+            Contention(**self.contention.model_dump()) if self.contention else None,
+            Control(**self.control.model_dump()) if self.control else None,
+        )
 
     def settings(self) -> dict[str, str]:
         """In words, what may tell it from the other rows. Those that it lacks are empty."""
@@ -115,6 +141,10 @@ class Saved(_Part):
     max_drop: FiniteFloat | None = None
     max_p99_ms: FiniteFloat | None = None
     max_rate: FiniteFloat | None = None
+
+    def noise_warning(self) -> str | None:
+        """Why its timings should not be trusted, if they should not."""
+        return worst_noise(row.noise for row in self.rows).warning()
 
 
 def read_result(source: Any) -> Saved:

@@ -106,7 +106,7 @@ def as_png(found: Findings) -> bytes:
     """Two charts to a row, to fit a screen or a slide."""
     charts = [chart for chart in charts_of(found) if chart.is_needed]
     rows = [charts[at : at + 2] for at in range(0, len(charts), 2)]
-    heading = textwrap.fill(_short(found.recommendation, 700), 130)
+    heading = textwrap.fill(f"{_short(found.advice, 700)} {_short(found.warning, 300)}", 130)
     heights = [max(chart.inches for chart in row) for row in rows]
     with _styled():
         size = 1.5 * _WIDTH, sum(heights) + 0.7 + 0.2 * heading.count("\n")

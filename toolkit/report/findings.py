@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from toolkit.hardware import Machine
 from toolkit.measure.saved import Interval, Saved, SavedRow
+from toolkit.measure.speedups import across_races
 from toolkit.measure.statistics import WINNING_MARGIN, unpaired_ratio
 
 DEFAULT_MAX_DROP = 1.0
@@ -36,12 +37,19 @@ class Point:
 @dataclass(frozen=True)
 class Findings:
     title: str
-    recommendation: str
+    advice: str
+    # Why some of the timings should not be trusted; empty if all can be.
+    warning: str
     points: tuple[Point, ...]
     scores: tuple[SavedRow, ...]
     failures: tuple[SavedRow, ...]
     machines: tuple[Machine, ...]
     commands: tuple[str, ...]
+
+    @property
+    def recommendation(self) -> str:
+        """It heads every form of report, so that no timing appears without its warning."""
+        return f"{self.advice} {self.warning}".strip()
 
     def by_job(self) -> dict[tuple[str, ...], list[Point]]:
         jobs: dict[tuple[str, ...], list[Point]] = {}
@@ -62,9 +70,11 @@ def findings_of(results: Sequence[Saved]) -> Findings:
     points = [replace(own, on_frontier=_is_on_frontier(own, points)) for own in points]
     machines = (own for result in results for own in result.machines.values() or [result.machine])
     models = list(dict.fromkeys(row.model for row, _ in rows if row.model))
+    warnings = dict.fromkeys(filter(None, (result.noise_warning() for result in results)))
     found = Findings(
         title=", ".join(models[:4]) + ", ..." * (len(models) > 4) or "Results",
-        recommendation="",
+        advice="",
+        warning=" ".join(f"Warning: {warning}" for warning in warnings),
         points=tuple(points),
         scores=scores,
         failures=tuple(row for row, _ in rows if row.error),
@@ -73,7 +83,7 @@ def findings_of(results: Sequence[Saved]) -> Findings:
     )
     limit = next((own.max_drop for own in results if own.max_drop is not None), DEFAULT_MAX_DROP)
     advice = [*_advice(found, limit), *_untimed_choices(results)] or [_without_speeds(scores)]
-    return replace(found, recommendation=" ".join(advice))
+    return replace(found, advice=" ".join(advice))
 
 
 def _job(row: SavedRow, result: Saved) -> tuple[str, ...]:
@@ -175,16 +185,18 @@ def _advice_for(points: Sequence[Point], limit: float) -> str:
             f"The server answers {fastest.speed:,.0f} items a second of {work} ({fastest.label})."
         )
     if chosen := next((own for own in points if own.row.status == "chosen"), None):
+        speedup = chosen.row.speedup
         gain = (
-            f"{chosen.row.speedup.value:.2f}x the speed of the model as it came"
-            if chosen.row.speedup
-            else "untimed"
+            f"{speedup.value:.2f}x the speed of the model as it came"
+            if speedup and speedup.low > 1
+            else "not measurably faster than the model as it came"
         )
         return f"For {first.row.model}, use {chosen.label}: it is {gain}, and {_loss(chosen.drop)}."
     sound = [own for own in points if own.drop and own.drop.value <= limit]
     best = max(sound, key=lambda own: own.speed, default=fastest)
     gain = f"{best.speed:,.{int(best.speed < 100)}f} items a second"
-    gain += f", {best.speed / first.speed:.2f}x {first.label}" if best is not first else ""
+    if best is not first and not _is_close(best, first):
+        gain += f", {best.speed / first.speed:.2f}x {first.label}"
     verb = "use" if sound else "the fastest is"
     sentence = f"For {work}, {verb} {best.label}: it does {gain}, and {_loss(best.drop)}"
     if fastest is not best:
@@ -202,7 +214,17 @@ def _advice_for(points: Sequence[Point], limit: float) -> str:
 def _is_close(best: Point, other: Point) -> bool:
     rates = best.row.round_throughputs, other.row.round_throughputs
     is_told = all(len(own) > 1 and all(own) for own in rates)
-    return is_told and unpaired_ratio(*rates).low <= WINNING_MARGIN
+    if not is_told:
+        return False
+    rows, noise = (best.row, other.row), best.row.noise
+    is_same_race = best.result is other.result and best.row.node == other.row.node
+    if not is_same_race:
+        sides = ((row.noise, row.threads or 1) for row in rows)
+        return across_races(unpaired_ratio(*rates), *sides).low <= WINNING_MARGIN
+    if noise.is_busy and len({(row.threads, row.instances) for row in rows}) > 1:
+        return True
+    load = noise.possible_slowdown() if best.row.backend != other.row.backend else 1
+    return unpaired_ratio(*rates).low <= WINNING_MARGIN * noise.deviation * load
 
 
 def _loss(drop: Interval | None) -> str:

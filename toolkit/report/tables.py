@@ -75,6 +75,7 @@ def _speed(point: Point) -> dict[str, str]:
         "$ a million": _figure(row.cost_per_million),
         "frontier": "yes" * point.on_frontier,
         "outcome": row.status or "",
+        "timing": "unreliable" if row.noise.warning() else "",
     }
 
 
@@ -120,4 +121,4 @@ def _record(kind: str, row: SavedRow, drop: Interval | None) -> dict[str, Any]:
         for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high")):
             cells[name + suffix] = getattr(own, end, None)
     cells |= {name: getattr(row, name) for name in last.split()}
-    return cells | {"frontier": None, "machine": None}
+    return cells | {"frontier": None, "machine": None, "warning": row.noise.warning()}

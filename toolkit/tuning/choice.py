@@ -26,7 +26,7 @@ def choose(trials: Sequence[Trial], judge: Judge, track: Track, goal: Goal) -> T
     def speed(trial: Trial) -> float:
         return max((timing.speed for timing in track.of(trial)), default=0)
 
-    faster = sorted((t for t in passed if speed(t) > speed(base)), key=speed, reverse=True)
+    faster = sorted((t for t in passed if _is_faster(t, base, track)), key=speed, reverse=True)
     # The last look goes to the safest, as float would be a long way to fall.
     safest = sorted(faster[MAX_LOOKS - 1 :], key=lambda t: t.search.changed if t.search else 0)
     for trial in safest[1:]:
@@ -57,6 +57,14 @@ def choose(trials: Sequence[Trial], judge: Judge, track: Track, goal: Goal) -> T
     with suppress(OutOfTime):
         track.time_trials([t for t in scored if t not in passed], best.setting.backend)
     return best
+
+
+def _is_faster(trial: Trial, base: Trial, track: Track) -> bool:
+    """Whether `trial` beats the best setting of `base` by more than noise or load can explain."""
+    if not track.of(base):
+        return False
+    best = Goal("latency", None).best(track.of(base))
+    return any(timing.beats(best) for timing in track.of(trial))
 
 
 def _is_confirmed(trial: Trial, timing: Timing, judge: Judge) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
+from toolkit.benchmark.contention import Contention
+from toolkit.benchmark.noise import Control
 from toolkit.hardware import Machine
 from toolkit.measure.results import Percentiles
 from toolkit.measure.statistics import Estimate
@@ -41,6 +43,9 @@ class TuneRow:
     frontier: bool = False
     resumed: bool
     bundle_checksum: str | None
+    # Of the race that the row was in.
+    contention: Contention | None = None
+    control: Control | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +83,10 @@ class TuneResult:
     split: SplitRecord
     chosen: TuneRow
     candidates: tuple[TuneRow, ...]
+    # The worst of each among the candidates.
+    contention: Contention | None = None
+    control: Control | None = None
+    warnings: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -108,10 +117,7 @@ def _timed_row(timing: Timing, chosen: Timing, goal: Goal) -> TuneRow:
     elif reason is None and not goal.allows(timing):
         reason = f"Its p99 is {timing.p99:.3g} ms, over the limit of {goal.max_p99_ms:g}."
     elif reason is None and timing.speed > chosen.speed:
-        is_rival = setting.trial is chosen.setting.trial
-        reason = "Its lead is within the noise." if is_rival else "It was not confirmed."
-        if is_rival and goal.best([chosen, timing]) is timing:
-            reason = f"It was not confirmed on {setting.backend.name}."
+        reason = _why_not_chosen(timing, chosen)
     elif reason is None:
         status = "slower"
     return _row(
@@ -126,7 +132,19 @@ def _timed_row(timing: Timing, chosen: Timing, goal: Goal) -> TuneRow:
         throughput=timing.throughput or None,
         speedup=timing.speedup,
         peak_rss_bytes=timing.peak_rss_bytes,
+        contention=timing.noise.contention,
+        control=timing.noise.control,
     )
+
+
+def _why_not_chosen(faster: Timing, chosen: Timing) -> str:
+    if faster.is_distorted_against(chosen):
+        return "Its lead may come from the other load on the machine, which favours some layouts."
+    if not faster.beats(chosen):
+        return "Its lead is within the noise."
+    if faster.setting.trial is chosen.setting.trial:
+        return f"It was not confirmed on {faster.setting.backend.name}."
+    return "It was not confirmed."
 
 
 def _row(trial: Trial, **fields: Any) -> TuneRow:

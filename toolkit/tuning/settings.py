@@ -1,19 +1,21 @@
 """Timing trials on each backend, then finding the best threads, instances and batch for one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from toolkit.backends import Backend
+from toolkit.benchmark.noise import Noise
 from toolkit.data import Examples
 from toolkit.deploy.places import Runner
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
-from toolkit.measure.race import Candidate, race
+from toolkit.measure.race import Candidate, controlled_race
 from toolkit.measure.results import Percentiles
-from toolkit.measure.statistics import WINNING_MARGIN, Estimate, paired_ratio
+from toolkit.measure.speedups import NO_CHANGE, speedup_over
+from toolkit.measure.statistics import WINNING_MARGIN, Estimate
 from toolkit.runners.deadline import seconds_left
 from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
@@ -21,8 +23,10 @@ from toolkit.tuning.workload import write_workload
 
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
 _TABLE_BATCHES = (1, 16, 128, 1024, 8192)
-# So many are in memory at once, beside the one that they are compared with.
+# So many are in memory at once, beside the reference and its copy.
 _HEAT = 5
+# Loading a candidate and giving it its fewest turns takes about this long, and this many calls.
+_ENTRANT_SECONDS, _ENTRANT_CALLS = 3.0, 30
 _MAX_LAYOUTS = 5
 # A backend that is further behind than this at the first settings is dropped.
 _CONTENDING = 0.8
@@ -46,6 +50,8 @@ class Timing:
     speedup: Estimate | None = None
     peak_rss_bytes: int | None = None
     error: str | None = None
+    # Of the race that it was in.
+    noise: Noise = field(default_factory=Noise)
 
     @property
     def speed(self) -> float:
@@ -54,6 +60,27 @@ class Timing:
     @property
     def p99(self) -> float:
         return self.latency_ms.p99 if self.latency_ms else float("inf")
+
+    def beats(self, other: "Timing") -> bool:
+        """Whether it is faster than `other` by more than noise or load can explain."""
+        if self.speedup is None or other.speedup is None:
+            return self.speedup is not None
+        if other.speedup == NO_CHANGE:
+            # They took turns, so the interval allows for the noise already.
+            return self.speedup.low > 1 and self.speed > WINNING_MARGIN
+        if self.is_distorted_against(other):
+            return False
+        races = self.noise, other.noise
+        margin = max(WINNING_MARGIN, *(own.deviation for own in races))
+        if self.setting.backend != other.setting.backend:
+            margin *= max(own.possible_slowdown() for own in races)
+        is_surely_faster = self.speedup.low > 1 or other.speed < 1
+        return is_surely_faster and self.speed > other.speed * margin
+
+    def is_distorted_against(self, other: "Timing") -> bool:
+        """Whether their layouts differ and the machine was busy, which favours fewer threads."""
+        is_busy = self.noise.is_busy or (other.noise.is_busy and other.speedup != NO_CHANGE)
+        return is_busy and self.setting.layout.shape != other.setting.layout.shape
 
 
 @dataclass(frozen=True)
@@ -68,12 +95,12 @@ class Goal:
         """Past the limit, the nearest to it. A later one must win by more than noise."""
         best, *others = list(filter(self.allows, timings)) or [min(timings, key=lambda t: t.p99)]
         for other in others:
-            best = other if other.speed > best.speed * WINNING_MARGIN else best
+            best = other if other.beats(best) else best
         return best
 
 
 class Track:
-    """Every race has float in it, so that timings from different races can be compared."""
+    """Every race has float in it, so that races can be compared, and a copy of it as a control."""
 
     def __init__(
         self,
@@ -142,13 +169,16 @@ class Track:
         new = [s for s in settings if s not in self.timings and s != self._reference]
         if not new and self._reference in self.timings:
             return
-        seconds = min(max(seconds_left() / 6 / (len(new) + 1), 0.2), 2.0)
-        for start in range(0, max(len(new), 1), _HEAT):
-            for timing in self._heat([self._reference, *new[start : start + _HEAT]], seconds):
+        seconds = min(max(seconds_left() / 6 / (len(new) + 2), 0.2), 2.0)
+        # A race that the deadline stops gives nothing, so little time means small races.
+        each = _ENTRANT_SECONDS + _ENTRANT_CALLS * self._sample_seconds
+        size = int(min(max(seconds_left() / each - 2, 1), _HEAT))
+        for start in range(0, max(len(new), 1), size):
+            for timing in self._heat([self._reference, *new[start : start + size]], seconds):
                 self.timings.setdefault(timing.setting, timing)
 
     def _heat(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
-        entrants = race(list(map(self._candidate, settings)), seconds, _TIMEOUT)
+        entrants, noise = controlled_race(list(map(self._candidate, settings)), seconds, _TIMEOUT)
         if error := entrants[0].error:
             raise error
         for setting, entrant in zip(settings, entrants, strict=True):
@@ -160,8 +190,9 @@ class Track:
                 setting,
                 Percentiles(*percentiles.tolist()),
                 fmean(entrant.rates),
-                paired_ratio(entrant.rates, entrants[0].rates),
+                speedup_over(entrant, entrants[0], noise),
                 entrant.peak_rss_bytes,
+                noise=noise,
             )
 
     def _candidate(self, setting: Setting) -> Candidate:

@@ -19,6 +19,7 @@ from toolkit.errors import InputError, ToolkitError, suggest
 from toolkit.files import home, using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, backends_named
+from toolkit.measure.results import noise_fields
 from toolkit.runners.deadline import OutOfTime, seconds_left, within
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
@@ -32,6 +33,7 @@ from toolkit.tuning.results import SplitRecord, TuneResult, rows_of
 from toolkit.tuning.search import Search
 from toolkit.tuning.settings import Goal, Setting, Timing, Track
 from toolkit.tuning.split import Parts, split
+from toolkit.tuning.stored import SHORT_BUDGET, stored_trials, without_repeats
 from toolkit.tuning.trials import Judge, Trial
 from toolkit.zoo import archives
 from toolkit.zoo.origin import Origin
@@ -142,6 +144,7 @@ def tune(
         ),
         chosen=next(row for row in rows if row.status == "chosen"),
         candidates=rows,
+        **noise_fields(timing.noise for timing in run.timings.values()),
     )
     return replace(result, path=save(run.chosen.setting, result, destination))
 
@@ -212,17 +215,25 @@ def _work(
             "onnx",
             None,
         ) and run.gate.can_pass
+        stored = []
+        if may_change and budget < SHORT_BUDGET:
+            stored = list(stored_trials(trial.bundle, run.parts, cpus, run.gate.max_drop))
+        is_pressed = last_steps > seconds_left() / 2
         try:
             with within(max(seconds_left() - last_steps, seconds_left() / 2)):
                 if forms or may_change:
                     judge.prepare(trial)
-                for other, make in forms:
+                for other, make in [*stored, *forms]:
                     run.trials.append(other)
                     judge.attempt(other, make)
                 if may_change:
-                    Search(run.trials, judge, run.parts.calibration, cpus).run()
+                    # A stored variant that passed still needs the time to be raced and confirmed.
+                    has_passed = any(not other.refusal for other, _ in stored)
+                    with within(seconds_left() / (3 if has_passed and is_pressed else 1)):
+                        Search(run.trials, judge, run.parts.calibration, cpus).run()
         except OutOfTime:
             run.is_cut_short = True
+        run.trials = without_repeats(run.trials, [other for other, _ in stored])
         examples = run.parts.search.examples
         track = Track(run.chosen.setting, runner, examples, pace.sample_seconds, Path(folder))
         run.timings = track.timings
@@ -249,8 +260,26 @@ def _notes(
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
     elif run.is_cut_short:
         yield "The budget ended the search. Run it again to go on, or raise --budget."
+    if note := _no_gain(run):
+        yield note
     if is_elsewhere:
         yield f"The timings are from elsewhere: from this machine, not from {target.name}."
+
+
+def _no_gain(run: _Run) -> str | None:
+    """Say so if float is chosen because the variants that were accurate enough were no faster."""
+    base, chosen = run.trials[0], run.chosen
+    rivals = [
+        timing
+        for setting, timing in run.timings.items()
+        if timing.speedup and setting.trial.variant != base.variant and not setting.trial.refusal
+    ]
+    if chosen.setting.trial is not base or not rivals or any(t.beats(chosen) for t in rivals):
+        return None
+    best = max(rivals, key=lambda timing: timing.speed)
+    ratio, name = best.speed / chosen.speed, best.setting.trial
+    how = "is not faster than float here" + (" by more than the noise" if ratio > 1 else "")
+    return f"{name} {how} (it ran at {ratio:.2f}x float's speed), so float is chosen."
 
 
 def _doubt(run: _Run) -> str | None:
