@@ -14,7 +14,6 @@ from typing import Any
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from toolkit import progress
 from toolkit.bundle import TensorSpec
 from toolkit.data.array_layouts import FORM, Shapes, arrays_for, layouts, sample_count
 from toolkit.data.tables import ALL_COLUMNS
@@ -68,8 +67,6 @@ def read_arrays(path: Path, inputs: Sequence[TensorSpec] = ()) -> Iterator[dict[
     # Not a generator itself, so that bad files are reported before the work starts.
     for file, shapes in _survey(path).items():
         layouts(file, shapes, inputs)
-    if inputs and (warning := unread_arrays(path, inputs)):
-        progress.warn(warning)
     return arrays_at(list_arrays(path), inputs)
 
 

@@ -327,7 +327,7 @@ def length_for(bundle: Bundle, asked: int | None) -> int | None:
     limit = info.text.max_length if info.text else math.inf
     if asked and asked > limit:
         raise InputError(f"{info.name} takes at most {limit} tokens.", "Lower --seq-len.")
-    return asked or tokens.fixed(1) or int(min(DEFAULT_LENGTH, limit))
+    return asked or tokens.size(1) or int(min(DEFAULT_LENGTH, limit))
 
 
 def _measured(row: BenchRow, entrant: Entrant, reference: Entrant, noise: Noise) -> BenchRow:

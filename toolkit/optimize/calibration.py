@@ -16,6 +16,7 @@ from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, count_arrays, holds_arrays, read_arrays
+from toolkit.data.arrays import unread_arrays
 from toolkit.errors import InputError
 from toolkit.files import file_digest, value_digest
 from toolkit.optimize.graph import Graph
@@ -63,7 +64,7 @@ class Calibration:
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
         """One sample at a time. Any first few are a fair draw, except from arrays."""
         if self.examples is None:
-            rows: Iterable[Tensors] = read_arrays(self.path)
+            rows: Iterable[Tensors] = read_arrays(self.path, bundle.info.inputs)
         else:
             rows = task_of(bundle).singly(self.examples.shuffled())
         return (
@@ -78,6 +79,8 @@ def sample_limit(bundle: Bundle) -> int:
 
 def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibration:
     if holds_arrays(path):
+        if warning := unread_arrays(path, bundle.info.inputs):
+            progress.warn(warning)
         return Calibration(path, min(count_arrays(path), MAX_SAMPLES))
     examples = task_of(bundle).read(path, columns)
     return calibration_of(examples, bundle)

@@ -47,7 +47,9 @@ class Subject:
         return self.calibration.inputs(self.bundle)
 
     def samples(self, start: int = 0, stop: int | None = None) -> Samples:
-        return Samples(islice(self.inputs(), start, stop), self.bundle.info.fixed_batch is None)
+        info = self.bundle.info
+        stackable = info.fixed_batch is None and all(s.batch_axis == 0 for s in info.inputs)
+        return Samples(islice(self.inputs(), start, stop), stackable)
 
     def affordable(self, flops: float) -> int:
         """How many of the samples can pass through the model for so many operations."""
