@@ -24,6 +24,7 @@ from sklearn.pipeline import Pipeline, make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import toolkit
+from tests.estimators.parity import assert_answers, seeded
 from toolkit.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -68,26 +69,10 @@ OTHERS = [
 ]
 
 
-def seeded(estimator):
-    return estimator.set_params(
-        **{k: 0 for k in estimator.get_params() if k.endswith("random_state")}
-    )
-
-
 def assert_same(estimator, rows, backends=BACKENDS):
-    for backend in backends:
-        with toolkit.load(estimator, backend=backend) as model:
-            found = model.infer({"X": rows})
-        wanted = (getattr(estimator, "predict", None) or estimator.transform)(rows)
-        if "label" in found:
-            np.testing.assert_array_equal(found["label"], wanted, backend)
-        else:
-            np.testing.assert_allclose(found["values"].reshape(wanted.shape), wanted, 1e-4, 1e-4)
-        assert ("probabilities" in found) == hasattr(estimator, "predict_proba")
-        if "probabilities" in found:
-            np.testing.assert_allclose(
-                found["probabilities"], estimator.predict_proba(rows), atol=1e-5
-            )
+    assert_answers(
+        estimator, rows, {"X": rows}, backends, 1e-5 if is_classifier(estimator) else 1e-4
+    )
 
 
 @pytest.mark.parametrize("classes", [[7, 3], [30, 10, 20]], ids=len)
@@ -137,6 +122,12 @@ def test_missing_values_go_the_way_that_was_learnt(table, kind):
     rows, values, unseen, _ = table
     rows, unseen = np.where(rows > 8, np.nan, rows), np.where(unseen < 3, np.nan, unseen)
     assert_same(kind(random_state=0).fit(rows, values > 3), unseen)
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
+def test_a_normalizer_leaves_a_row_of_zeros(table, norm):
+    rows = np.vstack([table[2] - 5, np.zeros(5)])
+    assert_same(preprocessing.Normalizer(norm).fit(rows), rows)
 
 
 def test_neighbours_use_the_fast_distance_operator(table):
@@ -218,8 +209,8 @@ def test_a_step_that_cannot_convert_is_named_and_still_runs(table, step, cause):
     )
     estimator.fit(*table[:2])
     with pytest.raises(InputError, match=rf"step odd \({type(step).__name__}\).*{cause}"):
-        toolkit.load(estimator)
-    assert_same(estimator, table[2], ["sklearn"])
+        toolkit.load(estimator, backend="onnxruntime")
+    assert_same(estimator, table[2], [None])
 
 
 @pytest.mark.parametrize(

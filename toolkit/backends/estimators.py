@@ -19,6 +19,10 @@ _PREDICT_THE_LIKELIEST = (
     *("Forest", "Tree", "KNeighbors", "Logistic", "Boost", "NB", "MLP", "Discriminant"),
     "Calibrated",
 )
+# These give their members the table as it came, so a member may be a Pipeline that reads texts.
+_PASS_ON_THE_TABLE = ("Voting", "Stacking", "Calibrated", "OneVsRest", "MultiOutput")
+# A HashingVectorizer takes any word, and remembers none.
+_ANY_WORDS = ("a", "and", "bad", "film", "good", "is", "not", "one", "the", "very")
 _PLAIN_TYPES = ("numpy.dtype", "builtins.slice", "builtins.object")
 _NO_MODEL_PARTS = ("sklearn.datasets", "sklearn.externals", "sklearn.utils._testing")
 
@@ -87,6 +91,18 @@ def last_step(estimator: Any) -> Any:
     return estimator
 
 
+def members_of(estimator: Any) -> list[Any]:
+    """The fitted estimators that a meta-estimator or an ensemble combines."""
+    if hasattr(estimator, "calibrated_classifiers_"):
+        return [own.estimator for own in estimator.calibrated_classifiers_]
+    members = getattr(estimator, "estimators_", [])
+    return list(members.flat if isinstance(members, np.ndarray) else members)
+
+
+def is_vectorizer(step: Any) -> bool:
+    return hasattr(step, "build_analyzer")
+
+
 def first_readers(estimator: Any, columns: list[int]) -> Iterator[tuple[Any, list[int]]]:
     """Each step that sees some of the table's own columns, with their positions."""
     estimator = unwrapped(estimator)
@@ -102,17 +118,34 @@ def first_readers(estimator: Any, columns: list[int]) -> Iterator[tuple[Any, lis
     elif hasattr(estimator, "transformer_list"):
         for _, step in estimator.transformer_list:
             yield from first_readers(step, columns)
+    elif type(estimator).__name__.startswith(_PASS_ON_THE_TABLE):
+        members = list(map(unwrapped, members_of(estimator)))
+        pipelines = [member for member in members if hasattr(member, "steps")]
+        for member in pipelines:
+            yield from first_readers(member, columns)
+        if len(pipelines) < len(members) or getattr(estimator, "passthrough", False):
+            yield estimator, columns
     else:
         yield estimator, columns
 
 
 def known_texts(step: Any, at: int) -> list[str]:
     """The words that a step expects in its column `at`; none if that holds numbers."""
-    if hasattr(step, "vocabulary_"):
-        return sorted(step.vocabulary_)
+    if is_vectorizer(step):
+        return sorted(getattr(step, "vocabulary_", _ANY_WORDS))
     known = step.categories_[at] if hasattr(step, "categories_") else ()
     known = step.statistics_[at : at + 1] if hasattr(step, "statistics_") else known
     return [str(value) for value in known if isinstance(value, str)]
+
+
+def _missing_text(step: Any, at: int) -> object:
+    """What stood for a missing text in the step's column `at` when it was fitted."""
+    if is_vectorizer(step):
+        return ""
+    known = step.categories_[at] if hasattr(step, "categories_") else ()
+    known = [step.missing_values] if hasattr(step, "statistics_") else known
+    # Categories are sorted, with None and then NaN last.
+    return next((own for own in known[::-1] if own in ("", None) or own != own), np.nan)
 
 
 def recipe_of(estimator: Any) -> TableRecipe:
@@ -142,11 +175,18 @@ def recipe_of(estimator: Any) -> TableRecipe:
     # A column that no step reads may hold anything, as an id or a name does.
     unread = {c for step, own in readers if step == "drop" for c in own}
     unread -= {c for step, own in readers if step != "drop" for c in own}
+    gaps: dict[int, object] = {}
+    for step, own in readers:
+        for at, column in enumerate(own):
+            if column in texts and (known_texts(step, at) or hasattr(step, "statistics_")):
+                gaps.setdefault(column, _missing_text(step, at))
     names = getattr(estimator, "feature_names_in_", None)
     return TableRecipe(
         width=width,
         names=None if names is None else tuple(map(str, names)),
         text_columns=tuple(sorted(texts)),
+        empty_text_columns=tuple(sorted(at for at, gap in gaps.items() if gap == "")),
+        none_columns=tuple(sorted(at for at, gap in gaps.items() if gap is None)),
         unread_columns=tuple(sorted(unread)),
         classes=tuple(as_labels(classes_of(estimator)).tolist()),
     )
@@ -156,20 +196,24 @@ def takes_bare_texts(estimator: Any) -> bool:
     """Whether it takes a list of texts, not a table."""
     if hasattr(estimator, "n_features_in_"):
         return False
-    return hasattr(next(first_readers(estimator, [0]))[0], "vocabulary_")
+    return is_vectorizer(next(first_readers(estimator, [0]))[0])
 
 
 def classes_of(estimator: Any) -> NDArray[Any]:
     """What it can predict, if that is one of a few labels."""
     last = last_step(estimator)
     kind = last.__sklearn_tags__().estimator_type if hasattr(last, "__sklearn_tags__") else None
-    if not hasattr(last, "predict"):
+    if not hasattr(last, "predict") or _is_multilabel(last):
         return np.zeros(0, int)
     if kind == "outlier_detector":
         return np.array([-1, 1])
     if hasattr(last, "classes_"):
         return last.classes_ if isinstance(last.classes_, np.ndarray) else np.zeros(0, int)
     return np.arange(len(getattr(last, "cluster_centers_", getattr(last, "means_", ()))))
+
+
+def _is_multilabel(step: Any) -> bool:
+    return type(step).__name__ == "OneVsRestClassifier" and step.multilabel_
 
 
 def as_labels(values: NDArray[Any]) -> NDArray[Any]:
@@ -220,14 +264,15 @@ def as_table(recipe: TableRecipe, inputs: Tensors, estimator: Any) -> Any:
         if recipe.number_columns:
             table[:, recipe.number_columns] = inputs["X"]
         if recipe.text_columns:
-            texts = inputs["texts"].astype(object)
-            texts[texts == ""] = np.nan
-            table[:, recipe.text_columns] = texts
+            gaps = np.full(recipe.width, np.nan, object)
+            gaps[list(recipe.empty_text_columns)], gaps[list(recipe.none_columns)] = "", None
+            texts, columns = inputs["texts"].astype(object), list(recipe.text_columns)
+            table[:, columns] = np.where(texts == "", gaps[columns], texts)
     if recipe.names is None:
         return table
     import pandas
 
-    frame = pandas.DataFrame(table, columns=recipe.names, copy=False)
+    frame = pandas.DataFrame(table, columns=recipe.names, dtype=table.dtype, copy=False)
     if table.dtype != object:
         return frame
     return frame.astype({recipe.names[at]: np.float64 for at in recipe.number_columns})

@@ -42,6 +42,10 @@ class TableRecipe(Record):
     # With none, columns count by their order.
     names: tuple[str, ...] | None = None
     text_columns: tuple[int, ...] = ()
+    # The estimator gets an empty text as NaN, but in these columns as it is.
+    empty_text_columns: tuple[int, ...] = ()
+    # In these it gets an empty text as None.
+    none_columns: tuple[int, ...] = ()
     # No step reads these, so they are in neither input.
     unread_columns: tuple[int, ...] = ()
     # The estimator takes no gap in these.

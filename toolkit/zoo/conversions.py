@@ -6,11 +6,12 @@ from pathlib import Path
 from toolkit.backends import BACKENDS
 from toolkit.bundle import TORCHSCRIPT, TORCHSCRIPT_FILE, Bundle
 from toolkit.errors import Unsupported
-from toolkit.runners.ready import run_job
+from toolkit.files import finding, record_pass
+from toolkit.runners.ready import ready_environment, run_job
 from toolkit.zoo.store import making_models, stored, stored_by_content
 
 # Raise this when the same file would give another Bundle, so that stores rebuild theirs.
-CONVERSION_VERSION = 1
+CONVERSION_VERSION = 2
 
 
 def converted(bundle: Bundle, wanted: str) -> Bundle:
@@ -75,4 +76,18 @@ def _from_estimator(bundle: Bundle) -> Bundle:
     label, recipe = _key(bundle, "onnx")
     # The user's own code, or its converter, may have changed since the last time.
     is_changeable = bundle.info.table and bundle.info.table.has_own_code
-    return stored_by_content(label, make) if is_changeable else stored(label, recipe, make)
+    if is_changeable:
+        return stored_by_content(label, make)
+
+    def make_or_refuse(folder: Path) -> Bundle:
+        """A refusal is remembered, so that later commands need not convert again to learn it."""
+        versions = dict(ready_environment(BACKENDS["sklearn"]).versions)
+        if known := finding(check := ["refusal", recipe, versions]):
+            raise Unsupported(*known)
+        try:
+            return make(folder)
+        except Unsupported as error:
+            record_pass(check, [error.message, error.hint])
+            raise
+
+    return stored(label, recipe, make_or_refuse)

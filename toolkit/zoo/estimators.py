@@ -1,6 +1,7 @@
-"""Estimators that are in no file: the zoo's, and a caller's own object."""
+"""Estimators that are in no file, and the checks of any estimator's conversion on given rows."""
 
 import tempfile
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,14 +11,18 @@ from toolkit.builds import environments
 from toolkit.bundle import MODEL_FILES, Bundle, Source
 from toolkit.data import Examples
 from toolkit.errors import InputError
+from toolkit.files import has_passed, record_pass
 from toolkit.optimize.estimators import jobs
 from toolkit.runners.ready import run_job
+from toolkit.tasks import task_of
 from toolkit.zoo.conversions import CONVERSION_VERSION, converted
 from toolkit.zoo.manifests import Entry
 from toolkit.zoo.own_models import imported_estimator
 from toolkit.zoo.store import stored, stored_by_content
 
 DEFAULT_FEATURES, MAX_FEATURES = 10, 10_000
+# A conversion is checked on at most so many of the user's rows.
+CHECKED_ROWS = 2000
 
 _SKLEARN = BACKENDS["sklearn"]
 
@@ -67,6 +72,27 @@ def object_in(estimator: Estimator, native: Bundle, wanted: str) -> Bundle:
         return converted(native, wanted)
     label = f"{native.info.name} onnx"
     return stored_by_content(label, lambda folder: jobs.onnx_bundle_of(estimator, native, folder))
+
+
+def difference_on(
+    estimator: Estimator | None, native: Bundle, conversion: Bundle, rows: Examples
+) -> str | None:
+    """A sentence on how the conversion differs from scikit-learn on a sample of `rows`, if so."""
+    rows = rows.sample(CHECKED_ROWS)
+    # A cell that the estimator refuses is reported here, without the wait for a worker.
+    inputs = task_of(native).together(rows)
+    digests = {name: sha256(own.tobytes()).hexdigest() for name, own in inputs.items()}
+    check = ["conversion", native.checksum, conversion.checksum, len(rows), digests]
+    if has_passed(check):
+        return None
+    if estimator is not None and _converts_here():
+        found = jobs.difference_in(estimator, native, conversion, rows)
+    else:
+        title = f"Checking the conversion on {rows.source.name}"
+        found = run_job(title, _SKLEARN, jobs.find_difference, native, conversion, rows)
+    if found is None:
+        record_pass(check)
+    return found
 
 
 def step_at_fault(estimator: Estimator | None, native: Bundle, rows: Examples) -> str | None:

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
+from toolkit import progress
 from toolkit.backends import BACKENDS, TABLE_BACKENDS, Backend, backend_named, default_backend
 from toolkit.bundle import TEXT, Bundle, BundleInfo
+from toolkit.data import Examples
 from toolkit.errors import Unsupported
+from toolkit.optimize.estimators.comparison import USE_SKLEARN
 from toolkit.tasks import TASKS, Task, task_of
 from toolkit.zoo.conversions import converted
-from toolkit.zoo.estimators import Estimator
+from toolkit.zoo.estimators import Estimator, difference_on
 from toolkit.zoo.variants import VariantOptions, in_variant
 
 
@@ -32,6 +36,9 @@ class Origin:
     estimator: Estimator | None = None
     features: int | None = None
     _made: dict[str, Bundle] = field(default_factory=dict, init=False)
+    # Why an estimator cannot be had in a format, and the causes that the user has been told.
+    _refused: dict[str, Unsupported] = field(default_factory=dict, init=False)
+    _told: set[str] = field(default_factory=set, init=False)
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
@@ -42,8 +49,46 @@ class Origin:
 
     @property
     def format(self) -> str:
-        """The one to use unless a backend says otherwise. A changed model is left as it is."""
-        return self.native if self.native and (self.info or self.variant != "float") else "onnx"
+        """The one to use unless a backend says otherwise. A changed model is left as it is.
+
+        An estimator is converted to find out, and stays as it is if its conversion is not right.
+        """
+        if self.native and (self.info or self.variant != "float"):
+            return self.native
+        if (refusal := self.conversion_refusal()) is None:
+            return "onnx"
+        if refusal.message not in self._told:
+            self._told.add(refusal.message)
+            progress.warn(f"{refusal.message} So {self.name} stays on the sklearn backend.")
+        return "sklearn"
+
+    def conversion_refusal(self) -> Unsupported | None:
+        """Why an estimator has no ONNX form that is right; None if it has, and for other models."""
+        if self.native != "sklearn":
+            return None
+        self.bundle(self.native)
+        try:
+            self.bundle("onnx")
+        except Unsupported as error:
+            return error
+        return None
+
+    def check_conversion(self, rows: Examples, asked: Collection[str | None] = ()) -> None:
+        """Refuse an estimator's ONNX form from now on, if it is wrong on a sample of `rows`.
+
+        `asked` has the backends or the format that the user named, if any.
+        """
+        if self.native != "sklearn" or set(asked) == {"sklearn"} or self.conversion_refusal():
+            return
+        native = self.bundle(self.native)
+        if difference := difference_on(self.estimator, native, self.bundle("onnx"), rows):
+            self._refused["onnx"] = Unsupported(difference, USE_SKLEARN)
+
+    def check_calibration(self, options: VariantOptions, asked: Collection[str | None]) -> None:
+        """An estimator has nothing to calibrate, so those rows check its conversion."""
+        if self.native == "sklearn" and options.calibration is not None:
+            rows = self.task_type().read(Path(options.calibration), options.columns)
+            self.check_conversion(rows, asked)
 
     def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
         """The one named; by default one that runs these variants, or the model's own."""
@@ -60,7 +105,8 @@ class Origin:
         if self.info or self.native in (None, "onnx"):
             return [usual]
         if self.native == "sklearn":
-            return [BACKENDS[name] for name in TABLE_BACKENDS]
+            is_converted = usual.format == "onnx"
+            return [BACKENDS[name] for name in TABLE_BACKENDS] if is_converted else [usual]
         return list(dict.fromkeys([default_backend(str(self.native)), usual]))
 
     def task_type(self) -> type[Task]:
@@ -69,8 +115,15 @@ class Origin:
 
     def bundle(self, model_format: str | None = None) -> Bundle:
         wanted = model_format or self.format
+        if wanted in self._refused:
+            raise self._refused[wanted]
         if wanted not in self._made:
-            self._made[wanted] = self.make(wanted)
+            try:
+                self._made[wanted] = self.make(wanted)
+            except Unsupported as error:
+                if self.native == "sklearn":
+                    self._refused[wanted] = error
+                raise
         return self._made[wanted]
 
     def in_variant(

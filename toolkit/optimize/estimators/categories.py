@@ -58,8 +58,13 @@ def _answers(step: Any, at: int, is_text: bool) -> Any:
     columns = [
         known if i == at else [own[0]] * len(known) for i, own in enumerate(step.categories_)
     ]
+    # As objects, since pandas would otherwise turn the category None into NaN.
+    names = getattr(step, "feature_names_in_", range(len(columns)))
     frame = pandas.DataFrame(
-        dict(zip(getattr(step, "feature_names_in_", range(len(columns))), columns, strict=True))
+        {
+            name: pandas.Series(own, dtype=object if known.dtype == object else None)
+            for name, own, known in zip(names, columns, step.categories_, strict=True)
+        }
     )
     found = step.transform(frame if hasattr(step, "feature_names_in_") else frame.to_numpy())
     return found.tocsr() if hasattr(found, "tocsr") else np.asarray(found)

@@ -1,6 +1,6 @@
 """Writing a small ONNX graph by hand, and joining such graphs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,9 @@ class Draft:
         self._constants.append(numpy_helper.from_array(array, name))
         return name
 
+    def number(self, value: float) -> str:
+        return self.constant(value, np.float64)
+
     def add(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self.add_several(1, kind, *inputs, **attributes)[0]
 
@@ -66,6 +69,16 @@ class Draft:
         self._constants += graph.initializer
         return {o.name.removeprefix(prefix): names.get(o.name, o.name) for o in graph.output}
 
+    def subgraph(
+        self,
+        outer: "Draft",
+        inputs: Sequence[onnx.ValueInfoProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+    ) -> onnx.GraphProto:
+        """This draft as the body of a loop in `outer`, with names that clash with none there."""
+        graph = helper.make_graph(self._nodes, "body", inputs, outputs, self._constants)
+        return onnx.compose.add_prefix_graph(graph, f"{outer._fresh('body')}/")
+
     def finished(self, outputs: Mapping[str, str], like: Tensors | None = None) -> onnx.ModelProto:
         """`like` has a sample of each output, for its type and shape."""
         made = {name for node in self._nodes for name in node.output}
@@ -77,11 +90,24 @@ class Draft:
             helper.make_node("Identity", [i], [n]) for n, i in outputs.items() if i not in made
         ]
         ends = _values(like) if like else [helper.make_empty_tensor_value_info(n) for n in outputs]
-        nodes = [*self._nodes, *copies]
-        graph = helper.make_graph(nodes, "estimator", _values(self._inputs), ends, self._constants)
+        nodes, needed = _leading_to([*self._nodes, *copies], outputs)
+        constants = [own for own in self._constants if own.name in needed]
+        graph = helper.make_graph(nodes, "estimator", _values(self._inputs), ends, constants)
         domains = {"", *(node.domain for node in nodes)}
         opsets = [helper.make_opsetid(name, own) for name, own in OPSETS.items() if name in domains]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _leading_to(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes and the tensors that the outputs depend on. A member's label is often unused."""
+    kept, needed = [], set(outputs)
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(node.input)
+    return kept[::-1], needed
 
 
 def _values(samples: Tensors) -> list[onnx.ValueInfoProto]:

@@ -1,16 +1,18 @@
-"""The jobs: an estimator's Bundle, its ONNX form, and the step at which the two part."""
+"""The jobs: an estimator's Bundle, its ONNX form, and where the two differ."""
 
 import io
 import pickle
 import shutil
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import JsonValue
 
-from toolkit.backends import Settings
+from toolkit.backends import Settings, Tensors
 from toolkit.backends.estimators import foreign_types, load_estimator
 from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.reference import read_cases, record_cases, write_cases
@@ -26,10 +28,12 @@ from toolkit.bundle import (
     write_labels,
 )
 from toolkit.data import Examples
-from toolkit.errors import InputError, suggest
-from toolkit.optimize.importing import specs_found, unconvertible
+from toolkit.errors import InputError, Unsupported, plural, suggest
+from toolkit.optimize.estimators.comparison import USE_SKLEARN, differing_rows
+from toolkit.optimize.estimators.edge_cases import CheckRows, with_edge_cases
+from toolkit.optimize.importing import specs_found
 from toolkit.tasks import task_of
-from toolkit.tasks.tabular import TabularClassification, TabularRegression, alike
+from toolkit.tasks.tabular import TabularClassification, TabularRegression
 
 _LIBRARIES = (
     "sklearn",
@@ -162,21 +166,70 @@ def onnx_bundle_of(estimator: Any, native: Bundle, folder: Path) -> Bundle:
     from toolkit.backends.onnxruntime import open_session
     from toolkit.optimize.estimators.pipelines import converted
 
-    info, wanted = native.info, read_cases(native.path)
+    info, draft = native.info, native.converted(folder, "onnx")
     assert info.table
-    draft = native.converted(folder, "onnx")
-    with blaming_the_model(f"convert {info.name}"):
-        draft.model_path.write_bytes(
-            converted(estimator, info.table, wanted[-1].inputs).SerializeToString()
+    with _refusing_on_failure(info.name), warnings.catch_warnings(action="ignore"):
+        rows = _check_rows(estimator, native)
+        draft.model_path.write_bytes(converted(estimator, info.table, rows).SerializeToString())
+        session = open_session(draft.model_path, Settings(1))
+        found, wanted = session.infer(rows.tensors), EstimatorSession(estimator).infer(rows.tensors)
+    if (differs := differing_rows(found, wanted, allows_ties=True)).any():
+        raise Unsupported(
+            f"{info.name} cannot be converted to ONNX: its converted form differs on "
+            f"{rows.described(differs)}.",
+            USE_SKLEARN,
         )
-        cases = record_cases(
-            open_session(draft.model_path, Settings(1)), (c.inputs for c in wanted)
-        )
-    share = min(alike(cases[-1].outputs[k], v, 1e-3).mean() for k, v in wanted[-1].outputs.items())
-    if share < 0.9:
-        raise unconvertible(info, f"it would answer otherwise on {1 - share:.0%} of made-up rows")
-    write_cases(folder, cases)
+    # Every backend replays the edge cases too. The ordinary rows stay last, for timing.
+    first, *others = (case.inputs for case in read_cases(native.path))
+    is_edge = np.array([kind is not None for kind in rows.kinds])
+    edges = [{name: own[is_edge] for name, own in rows.tensors.items()}] if is_edge.any() else []
+    write_cases(folder, record_cases(session, [first, *edges, *others]))
     return seal(folder, draft.info)
+
+
+@contextmanager
+def _refusing_on_failure(name: str) -> Iterator[None]:
+    """The estimator runs as it is, so whatever stops its conversion only rules out ONNX."""
+    try:
+        with blaming_the_model(f"convert {name} to ONNX"):
+            yield
+    except Unsupported:
+        raise
+    except InputError as error:
+        raise Unsupported(error.message, USE_SKLEARN) from error
+
+
+def _check_rows(estimator: Any, native: Bundle) -> CheckRows:
+    assert native.info.table
+    ordinary = read_cases(native.path)[-1].inputs
+    run = EstimatorSession(estimator).infer
+    return with_edge_cases(estimator, native.info.table, ordinary, run)
+
+
+def find_difference(native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
+    """A sentence on how the conversion differs from scikit-learn on these rows, if it does."""
+    with blaming_the_model(f"load {native.info.name}"):
+        estimator = load_estimator(native.model_path)
+    return difference_in(estimator, native, conversion, rows)
+
+
+def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
+    from toolkit.backends.onnxruntime import open_session
+
+    name, task = native.info.name, task_of(native)
+    inputs: Tensors = task.together(rows)
+    with blaming_the_model(f"run {name}"), warnings.catch_warnings(action="ignore"):
+        wanted = EstimatorSession(estimator).infer(inputs)
+        found = open_session(conversion.model_path, Settings(1)).infer(inputs)
+        places = np.flatnonzero(differing_rows(found, wanted)).tolist()
+        if not places:
+            return None
+        step = fault_in(estimator, native, rows.take(places))
+    return (
+        f"The ONNX form of {name} differs from scikit-learn on {len(places):,} of "
+        f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[places[0]]})"
+        + (f", because of the step {step}." if step else ".")
+    )
 
 
 def find_fault(native: Bundle, rows: Examples) -> str | None:
@@ -188,5 +241,5 @@ def fault_in(estimator: Any, native: Bundle, rows: Examples) -> str | None:
     from toolkit.optimize.estimators.pipelines import step_at_fault
 
     assert native.info.table
-    sample = read_cases(native.path)[-1].inputs
+    sample = _check_rows(estimator, native)
     return step_at_fault(estimator, native.info.table, sample, task_of(native).together(rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from toolkit.backends import Tensors
 from toolkit.backends.estimators import as_table, dense, outputs_of, unwrapped
 from toolkit.bundle import TableRecipe
 from toolkit.optimize.estimators.drafts import Draft
+from toolkit.optimize.estimators.edge_cases import CheckRows
+from toolkit.optimize.estimators.meta_estimators import PREDICT, Members, Rows, combiner_of
 from toolkit.optimize.estimators.steps import Step, step_graph
 
 _NUMBERS, _TEXTS = "X", "texts"
@@ -30,15 +33,17 @@ class _Walk:
     def __init__(self, inputs: Tensors, graph_of: Callable[[Step], onnx.ModelProto]) -> None:
         self.draft, self._graph_of = Draft(inputs), graph_of
 
-    def through(self, name: str, estimator: Any, flow: _Flow, is_last: bool = False) -> _Flow:
-        """Past the last step, `tensors` has the outputs."""
+    def through(self, name: str, estimator: Any, flow: _Flow, method: str | None = None) -> _Flow:
+        """`method` is what the last step is asked for. Past that, `tensors` has the outputs."""
         own = unwrapped(estimator)
         is_copy = type(own).__name__ == "FunctionTransformer" and own.func is None
         if own is None or own == "passthrough" or is_copy:
             found = flow
         elif hasattr(own, "steps"):
             for at, (key, step) in enumerate(own.steps, 1):
-                flow = self.through(_inner(name, key), step, flow, is_last and at == len(own.steps))
+                flow = self.through(
+                    _inner(name, key), step, flow, method if at == len(own.steps) else None
+                )
             return flow
         elif hasattr(own, "transformers_"):
             found = self._side_by_side(name, own, flow, self._columns(own, flow))
@@ -46,15 +51,27 @@ class _Walk:
             found = self._side_by_side(
                 name, own, flow, [(k, s, flow) for k, s in own.transformer_list]
             )
+        elif method == PREDICT and (combiner := combiner_of(own)):
+            add = partial(self._member, name, flow)
+            members = Members(self.draft, flow.data, flow.tensors.get(_NUMBERS), add)
+            return replace(flow, tensors=combiner(own, members))
         else:
             return self._step(
-                Step(name, own, flow.data, [k == _TEXTS for k in flow.kinds], is_last), flow
+                Step(name, own, flow.data, [k == _TEXTS for k in flow.kinds], method), flow
             )
-        if not is_last:
+        if method is None:
             return found
         return replace(
             found, tensors={"values": self.draft.cast(found.tensors[_NUMBERS], np.float64)}
         )
+
+    def _member(
+        self, name: str, flow: _Flow, key: str, member: Any, method: str, rows: Rows | None
+    ) -> dict[str, str]:
+        if rows:
+            tensor, data = rows
+            flow = _Flow([_NUMBERS] * data.shape[1], {_NUMBERS: tensor}, data)
+        return self.through(_inner(name, key), member, flow, method).tensors
 
     def _step(self, step: Step, flow: _Flow) -> _Flow:
         fed = dict(flow.tensors)
@@ -90,7 +107,7 @@ class _Walk:
         self, name: str, own: Any, flow: _Flow, branches: Sequence[tuple[str, Any, _Flow]]
     ) -> _Flow:
         draft, data = self.draft, own.transform(flow.data)
-        dtype = np.float32 if dense(data).dtype == np.float32 else np.float64
+        dtype = np.float32 if dense(data[:1]).dtype == np.float32 else np.float64
         kinds: list[str | None] = []
         parts: dict[str, list[str]] = {}
         for key, step, given in (branch for branch in branches if branch[1] != "drop"):
@@ -120,30 +137,33 @@ def _walked(
     data, walk = as_table(recipe, inputs, estimator), _Walk(inputs, graph_of)
     flow = _Flow(list(map(kinds.get, range(recipe.width))), {name: name for name in inputs}, data)
     return walk.draft.finished(
-        walk.through("", estimator, flow, True).tensors, outputs_of(estimator)(data)
+        walk.through("", estimator, flow, PREDICT).tensors, outputs_of(estimator)(data)
     )
 
 
-def converted(estimator: Any, recipe: TableRecipe, sample: Tensors) -> onnx.ModelProto:
-    return _walked(estimator, recipe, sample, step_graph)
+def converted(estimator: Any, recipe: TableRecipe, rows: CheckRows) -> onnx.ModelProto:
+    return _walked(estimator, recipe, rows.tensors, partial(step_graph, rows=rows))
 
 
 def step_at_fault(
-    estimator: Any, recipe: TableRecipe, sample: Tensors, rows: Tensors
+    estimator: Any, recipe: TableRecipe, sample: CheckRows, rows: Tensors
 ) -> str | None:
     """Which step's converted form answers otherwise on `rows`, each fed by scikit-learn's own."""
-    graphs: dict[str, onnx.ModelProto] = {}
-    seen: list[Step] = []
-    _walked(estimator, recipe, sample, lambda step: graphs.setdefault(step.name, step_graph(step)))
+    graphs: dict[tuple[str, str | None], onnx.ModelProto] = {}
+    seen: list[tuple[Step, onnx.ModelProto]] = []
+
+    def remembered(step: Step) -> onnx.ModelProto:
+        return graphs.setdefault((step.name, step.method), step_graph(step, sample))
 
     def watched(step: Step) -> onnx.ModelProto:
-        seen.append(step)
-        return graphs[step.name]
+        seen.append((step, graphs[step.name, step.method]))
+        return seen[-1][1]
 
+    _walked(estimator, recipe, sample.tensors, remembered)
     _walked(estimator, recipe, rows, watched)
     # A gross difference counts before a last bit, though that too can tip a later comparison.
     for near in (1e-3, 1e-6, 0):
-        for step in seen:
-            if step.share_alike(graphs[step.name], near) < 1:
+        for step, graph in seen:
+            if step.differs(graph, near).any():
                 return str(step)
     return None

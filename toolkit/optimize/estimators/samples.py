@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import first_readers, known_texts
+from toolkit.backends.estimators import first_readers, is_vectorizer, known_texts
 from toolkit.bundle import TableRecipe
-from toolkit.optimize.estimators.trees import rounds_its_rows
+from toolkit.optimize.estimators.trees import rounds_its_rows, splits_in
 
 _ROWS = 256
+# A split that only sets missing values apart has an infinite or a huge threshold.
+_LARGEST_SPLIT = 1e38
 _WEIGHTS = ("coef_", "components_", "cluster_centers_", "_fit_X")
 
 
@@ -55,7 +57,7 @@ def _was_fitted_single(step: Any) -> bool:
 def _columns_for(step: Any, count: int, random: np.random.Generator) -> list[NDArray[Any]]:
     """None for a step that has learnt nothing of them."""
     noise = random.standard_normal((count, _ROWS))
-    if hasattr(step, "vocabulary_"):
+    if is_vectorizer(step):
         words = random.choice(known_texts(step, 0), (_ROWS, 8))
         return [np.array([" ".join(row) for row in words])]
     if hasattr(step, "categories_"):
@@ -79,14 +81,9 @@ def _columns_for(step: Any, count: int, random: np.random.Generator) -> list[NDA
         centre, spread = step.data_min_ + step.data_range_ / 2, step.data_range_ / 4
     elif isinstance(rows := getattr(step, "_fit_X", None), np.ndarray):
         centre, spread = np.nanmean(rows, 0), np.nanstd(rows, 0)
-    elif rounds_its_rows(step):
-        trees = [
-            own.tree_ for own in np.ravel(np.array(getattr(step, "estimators_", [step]), object))
-        ]
-        used, limits = (
-            np.concatenate([getattr(t, key) for t in trees]) for key in ("feature", "threshold")
-        )
-        splits = [limits[(used == at) & np.isfinite(limits)] for at in range(count)]
+    elif trees := list(splits_in(step)):
+        used, limits = map(np.concatenate, zip(*trees, strict=True))
+        splits = [limits[(used == at) & (abs(limits) < _LARGEST_SPLIT)] for at in range(count)]
         centre = [own.mean() if own.size else 0 for own in splits]
         spread = [own.std() or 1 if own.size else 1 for own in splits]
     if np.shape(centre) != (count,):

@@ -8,19 +8,23 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from toolkit.backends import Settings, Tensors
-from toolkit.backends.estimators import dense, outputs_of
+from toolkit.backends.estimators import dense, is_vectorizer, outputs_of
 from toolkit.backends.onnxruntime import open_session
 from toolkit.errors import Unsupported, explain, first_words
 from toolkit.optimize.estimators.categories import ENCODERS, encoder_graph, imputer_graph
+from toolkit.optimize.estimators.comparison import TOLERANCE, USE_SKLEARN, differing_rows
 from toolkit.optimize.estimators.drafts import OPSETS, Draft
+from toolkit.optimize.estimators.edge_cases import CheckRows
+from toolkit.optimize.estimators.linear import linear_graph, normalizer_graph
+from toolkit.optimize.estimators.meta_estimators import DECISION_FUNCTION, PREDICT
 from toolkit.optimize.estimators.neighbours import neighbours_graph
-from toolkit.optimize.estimators.trees import rounds_its_rows, tree_graph
-from toolkit.tasks.tabular import alike
+from toolkit.optimize.estimators.trees import has_infinite_threshold, rounds_its_rows, tree_graph
+from toolkit.optimize.estimators.vectorizers import tfidf_graph, vectorizer_graph
 
-# Made-up rows may fall on ties, as between neighbours, which either side may break its own way.
-_ALIKE_SHARE, _NEAR = 0.9, 1e-3
+_NO_CONVERTER = "no converter is registered for it"
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,12 @@ class Step:
     estimator: Any
     data: Any
     is_text: Sequence[bool]
-    is_last: bool
+    # Which method's result is wanted; None for `transform`, on the way to another step.
+    method: str | None
+
+    @property
+    def is_last(self) -> bool:
+        return self.method is not None
 
     def __str__(self) -> str:
         kind = type(self.estimator).__name__
@@ -57,10 +66,13 @@ class Step:
 
     @cached_property
     def outputs(self) -> Tensors:
-        if self.is_last:
+        if self.method == PREDICT:
             return outputs_of(self.estimator)(self.data)
+        if self.method == DECISION_FUNCTION:
+            scores = self.estimator.decision_function(self.data).astype(np.float64)
+            return {"values": scores.reshape(len(scores), -1)}
         if self.keeps_texts:
-            own = Step("", None, self.transformed, self.is_text, False).inputs
+            own = Step("", None, self.transformed, self.is_text, None).inputs
             return {"values" if name == "X" else "words": value for name, value in own.items()}
         found = dense(self.transformed)
         dtype = np.float32 if found.dtype == np.float32 else np.float64
@@ -70,13 +82,14 @@ class Step:
     def keeps_texts(self) -> bool:
         return any(self.is_text) and hasattr(self.estimator, "statistics_")
 
-    def share_alike(self, model: onnx.ModelProto, near: float) -> float:
+    def differs(self, model: onnx.ModelProto, near: float = TOLERANCE) -> NDArray[np.bool_]:
+        """For each row, whether `model` answers otherwise than the step."""
         found = open_session(model.SerializeToString(), Settings(1)).infer(self.inputs)
-        rows = [alike(found[name], wanted, near) for name, wanted in self.outputs.items()]
-        return float(np.logical_and.reduce(rows).mean())
+        return differing_rows(found, self.outputs, near, allows_ties=near > 0)
 
 
-def step_graph(step: Step) -> onnx.ModelProto:
+def step_graph(step: Step, rows: CheckRows) -> onnx.ModelProto:
+    """`rows` are the estimator's inputs, from which the step's own came."""
     causes: list[str] = []
     for way in _ways(step):
         try:
@@ -84,19 +97,20 @@ def step_graph(step: Step) -> onnx.ModelProto:
                 if (raw := way()) is None:
                     continue
             model = _fitted_to(step, raw)
-            if (share := step.share_alike(model, _NEAR)) >= _ALIKE_SHARE:
+            if not (differs := step.differs(model)).any():
                 return model
-            causes.insert(0, f"its converted form differs on {1 - share:.0%} of made-up rows")
+            causes.insert(0, f"its converted form differs on {rows.described(differs)}")
         except Exception as error:
             if known := explain(error):
                 raise known from error
             is_unknown = type(error).__name__ in ("MissingShapeCalculator", "MissingConverter")
-            causes.append(
-                "no converter is registered for it" if is_unknown else first_words(error)[:200]
-            )
+            causes.append(_NO_CONVERTER if is_unknown else first_words(error)[:200])
+    can_register = causes[0] == _NO_CONVERTER
     raise Unsupported(
         f"The step {step} cannot be converted to ONNX: {causes[0].rstrip('.')}.",
-        "Register a converter with skl2onnx.update_registered_converter, or use --backend sklearn.",
+        f"{USE_SKLEARN} To convert it, register a converter with skl2onnx."
+        if can_register
+        else USE_SKLEARN,
     )
 
 
@@ -109,38 +123,50 @@ def _ways(step: Step) -> Iterator[Callable[[], onnx.ModelProto | None]]:
         names = getattr(step.data, "columns", ())
         yield partial(function_graph, own, inputs, list(map(str, names)))
         return
-    if kind in ENCODERS:
+    if is_vectorizer(own) and type(own).__module__.startswith("sklearn."):
+        # skl2onnx's form splits words by ASCII's rules, so it is not tried.
+        yield partial(vectorizer_graph, own, inputs)
+        return
+    if kind.startswith("HistGradient") and own.is_categorical_ is not None:
+        yield _categorical_splits
+        return
+    if step.method == DECISION_FUNCTION:
+        yield partial(tree_graph, own, inputs, gives_scores=True)
+        yield partial(linear_graph, own, inputs, gives_scores=True)
+        return
+    if kind == "TfidfTransformer":
+        yield partial(tfidf_graph, own, inputs)
+    elif kind == "Normalizer":
+        yield partial(normalizer_graph, own, inputs)
+    elif kind in ENCODERS:
         yield partial(encoder_graph, own, inputs, step.is_text)
     elif kind == "SimpleImputer":
         yield partial(imputer_graph, own, inputs, step.is_text)
     elif step.is_last:
-        yield partial(tree_graph, own, inputs)
+        yield partial(tree_graph, own, inputs, gives_scores=False)
         yield partial(neighbours_graph, own, inputs)
-        yield partial(_linear_graph, own, inputs)
+        yield partial(linear_graph, own, inputs, gives_scores=False)
     # Division as multiplying by the inverse, or float32 anywhere, could tip a later comparison.
     is_single = rounds_its_rows(own) or "X" not in inputs or inputs["X"].dtype == np.float32
     for dtype in (np.float32, np.float64) if is_single else (np.float64, np.float32):
         yield partial(_library_graph, step, dtype)
 
 
-def _linear_graph(own: Any, inputs: Tensors) -> onnx.ModelProto | None:
-    """One call and no more, as at one row its overhead is all of the time."""
-    from sklearn.linear_model import LinearRegression
-
-    if getattr(type(own), "predict", None) is not LinearRegression.predict:
-        return None
-    draft, dtype = Draft(inputs), inputs["X"].dtype
-    parts = (draft.constant(part, dtype) for part in (np.atleast_2d(own.coef_).T, own.intercept_))
-    return draft.finished({"values": draft.add("Gemm", "X", *parts)})
+def _categorical_splits() -> onnx.ModelProto:
+    raise ValueError("it splits on sets of categories, which skl2onnx takes for thresholds")
 
 
 def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
     from skl2onnx import convert_sklearn
     from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType, StringTensorType
     from sklearn.base import is_classifier
-    from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
     from sklearn.preprocessing import StandardScaler
 
+    # On such a threshold, skl2onnx's search for the nearest float32 never ends.
+    if type(step.estimator).__module__.startswith("sklearn.") and has_infinite_threshold(
+        step.estimator
+    ):
+        raise ValueError("skl2onnx cannot convert its trees' splits on missing values")
     if len(step.inputs) > 1:
         raise ValueError("it takes texts and numbers together")
     own, ((name, sample),) = step.estimator, step.inputs.items()
@@ -152,7 +178,6 @@ def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
         else DoubleTensorType
     )
     options: dict[object, Any] = {StandardScaler: {"div": "div"}}
-    options |= {words: {"locale": "C.UTF-8"} for words in (CountVectorizer, TfidfVectorizer)}
 
     def converted(**more: object) -> onnx.ModelProto:
         model: onnx.ModelProto = convert_sklearn(
@@ -173,6 +198,9 @@ def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
     found = list(draft.include(raw, {name: fed}).values())
     # Of a clusterer that only transforms here, the distances come after the labels.
     found = found if step.is_last else found[-1:]
+    if type(own).__name__ == "PowerTransformer":
+        # scikit-learn passes a missing value on, and skl2onnx's form makes a number of it.
+        found = [draft.add("Where", draft.add("IsNaN", fed), fed, found[0])]
     return draft.finished(dict(zip(step.outputs, found, strict=False)))
 
 

@@ -1,0 +1,144 @@
+"""Rows on which conversions go wrong: missing values, unseen categories and awkward texts."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.backends import Tensors
+from toolkit.backends.estimators import first_readers, is_vectorizer, known_texts
+from toolkit.bundle import TableRecipe
+
+_ROWS_OF_A_KIND = 48
+_AWKWARD_TEXTS = (
+    *("", " ", "?!", "a I", "3.5 1,000 42nd ½ x² ٣٤", "x-ray don't snake_case e.g. a@b.c #tag"),
+    *(
+        "Café NAÏVE Größe cafe\N{COMBINING ACUTE ACCENT}",
+        "ПРИВЕТ мир ΟΔΟΣ İstanbul",
+        "東京 서울 हिन्दी",
+    ),
+    *("\N{LATIN SMALL LIGATURE FI}ne 🙂", "the\tand\n\nof\N{NO-BREAK SPACE}it  "),
+)
+_SEPARATORS = (" ", " ", ", ", "-", "'", "_", "", "  ", "\n", " the ", " a ", " 7 ", "é ", ". ")
+_ACCENTED = str.maketrans("aeiouc", "àéïôüç")
+
+_Cells = NDArray[np.object_]
+
+
+@dataclass(frozen=True)
+class CheckRows:
+    """The rows on which a conversion is compared with scikit-learn."""
+
+    tensors: Tensors
+    # For each row, what is unusual about it; None for an ordinary one.
+    kinds: Sequence[str | None]
+
+    def described(self, differs: NDArray[np.bool_]) -> str:
+        """Such as "12 of 400 test rows, all with missing values"."""
+        kinds = dict.fromkeys(self.kinds[at] for at in np.flatnonzero(differs).tolist())
+        which = "" if None in kinds else f", all with {' or '.join(map(str, kinds))}"
+        return f"{differs.sum()} of {len(differs)} test rows{which}"
+
+
+def with_edge_cases(
+    estimator: Any, recipe: TableRecipe, ordinary: Tensors, run: Callable[[Tensors], Tensors]
+) -> CheckRows:
+    """`ordinary`, followed by the edge cases that the estimator takes. `run` is the estimator."""
+    held = {"X": recipe.number_columns, "texts": list(recipe.text_columns)}
+    count = len(next(iter(ordinary.values())))
+    table = np.zeros((count, recipe.width), object)
+    for name, own in ordinary.items():
+        table[:, held[name]] = own
+
+    def tensors_of(cells: _Cells) -> Tensors:
+        return {
+            name: cells[:, held[name]].astype(str if name == "texts" else own.dtype, order="C")
+            for name, own in ordinary.items()
+        }
+
+    def accepted(cells: _Cells) -> list[_Cells]:
+        try:
+            run(tensors_of(cells))
+        except Exception:
+            half = len(cells) // 2
+            return accepted(cells[:half]) + accepted(cells[half:]) if half else []
+        return [cells]
+
+    parts: list[tuple[str | None, _Cells]] = [(None, table)]
+    with warnings.catch_warnings(action="ignore"):
+        for kind, cells in _edge_cases(estimator, recipe, table):
+            parts += [(kind, own) for own in accepted(cells)]
+    kinds = [kind for kind, cells in parts for _ in cells]
+    return CheckRows(tensors_of(np.concatenate([cells for _, cells in parts])), kinds)
+
+
+def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[tuple[str, _Cells]]:
+    random = np.random.default_rng(0)
+
+    def changed(choices: dict[int, Sequence[Any]]) -> _Cells:
+        """Ordinary rows, with more and more of these columns replaced, from one to all."""
+        cells, columns = table[random.integers(len(table), size=_ROWS_OF_A_KIND)], list(choices)
+        shares = np.linspace(-0.5, 1, len(cells))
+        for at, (row, share) in enumerate(zip(cells, shares, strict=True)):
+            picked = np.flatnonzero(random.random(len(columns)) < share).tolist()
+            for column in (columns[own] for own in [at % len(columns), *picked]):
+                row[column] = choices[column][int(random.integers(len(choices[column])))]
+        return cells
+
+    categories: dict[int, Sequence[Any]] = {}
+    documents: dict[int, Sequence[Any]] = {}
+    gaps: dict[int, Sequence[Any]] = {at: [np.nan] for at in recipe.number_columns}
+    gaps |= {at: [""] for at in recipe.text_columns}
+    gaps = {at: own for at, own in gaps.items() if at not in recipe.needed_columns}
+    for step, columns in first_readers(estimator, list(range(recipe.width))):
+        if is_vectorizer(step):
+            documents[columns[0]] = _awkward_texts(known_texts(step, 0), random)
+        elif hasattr(step, "categories_"):
+            categories |= dict(zip(columns, step.categories_, strict=False))
+        elif isinstance(marker := getattr(step, "missing_values", None), str | int | float):
+            is_text = isinstance(marker, str)
+            marked = (at for at in columns if (at in recipe.text_columns) == is_text)
+            gaps |= {at: [*gaps.get(at, ()), marker] for at in marked}
+    unseen = {
+        at: _unseen(known, at in recipe.text_columns)
+        for at, known in categories.items()
+        if at not in recipe.categories
+    }
+    zeros: dict[int, Sequence[Any]] = {
+        at: [0.0] for at in recipe.number_columns if at not in categories
+    }
+    for kind, choices in (
+        ("missing values", gaps),
+        ("unseen categories", unseen),
+        ("zeros", zeros),
+        ("accents, digits or punctuation", documents),
+    ):
+        if choices:
+            yield kind, changed(choices)
+
+
+def _unseen(known: Sequence[Any], is_text: bool) -> Sequence[Any]:
+    present = [own for own in known if own is not None and own == own]
+    if is_text:
+        return ["never seen", "São Tomé 7", f"{present[0]} ", str(present[-1]).swapcase()]
+    low, high = float(min(present, default=0)), float(max(present, default=0))
+    return [low - 1, low + 0.5, high + 1, high + 100]
+
+
+def _awkward_texts(terms: Sequence[str], random: np.random.Generator) -> list[str]:
+    """Known terms in other cases, with accents, repeated, and joined by more than spaces."""
+    unusual = [term for term in terms if not (term.isascii() and term.isalpha())] or terms
+    spellings = (str, str, str.upper, str.title, lambda term: term.translate(_ACCENTED))
+    texts = list(_AWKWARD_TEXTS)
+    for at in range(3 * len(_AWKWARD_TEXTS)):
+        pool = unusual if at % 2 else terms
+        words = [pool[own] for own in random.integers(len(pool), size=5)]
+        parts = (
+            spellings[random.integers(len(spellings))](word) + str(random.choice(_SEPARATORS))
+            for word in [*words, *words[:2], _AWKWARD_TEXTS[at % len(_AWKWARD_TEXTS)]]
+        )
+        texts.append("".join(parts))
+    return texts
