@@ -17,6 +17,7 @@ from sklearn import (
 from sklearn.base import BaseEstimator, TransformerMixin, is_classifier
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectFromModel
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
@@ -128,6 +129,20 @@ def test_missing_values_go_the_way_that_was_learnt(table, kind):
 def test_a_normalizer_leaves_a_row_of_zeros(table, norm):
     rows = np.vstack([table[2] - 5, np.zeros(5)])
     assert_same(preprocessing.Normalizer(norm).fit(rows), rows)
+
+
+def test_clipped_probabilities_that_tie_do_not_decide_the_label(table):
+    rows, values, unseen, _ = table
+    estimator = linear_model.SGDClassifier("modified_huber", random_state=0)
+    estimator.fit(rows, np.digitize(values, [0, 5]))
+    assert (estimator.predict_proba(unseen).argmax(1) != estimator.predict(unseen)).any()
+    assert_same(estimator, unseen)
+
+
+def test_columns_selected_by_trees_that_were_fitted_with_missing_values(table):
+    rows, unseen = (np.where(own > 9, np.nan, own) for own in (table[0], table[2]))
+    selector = SelectFromModel(ensemble.RandomForestRegressor(5, random_state=0))
+    assert_same(selector.fit(rows, table[1]), unseen, ["onnxruntime"])
 
 
 def test_neighbours_use_the_fast_distance_operator(table):

@@ -25,6 +25,13 @@ def differing_rows(
             close = np.isclose(found[name], own, near, floor, equal_nan=True)
             same[name] |= close.reshape(len(own), -1).all(1)
     if allows_ties and "probabilities" in wanted:
-        best = np.sort(wanted["probabilities"])[:, -2:]
-        same["label"] |= best[:, -1] - best[:, 0] < _TIE
+        ours, theirs = (_lead(own["probabilities"]) for own in (found, wanted))
+        # Several classes that are clipped to one probability are told apart by their scores.
+        is_clipped = (ours == 0) & (theirs == 0) & (wanted["probabilities"].shape[1] > 2)
+        same["label"] |= (theirs < _TIE) & ~is_clipped
     return np.asarray(~np.logical_and.reduce(list(same.values())))
+
+
+def _lead(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+    best = np.sort(probabilities)[:, -2:]
+    return best[:, -1] - best[:, 0]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import dense
+from toolkit.backends.estimators import as_labels, dense
 from toolkit.optimize.estimators.drafts import Draft
 
 
@@ -25,10 +25,20 @@ def linear_graph(step: Any, inputs: Tensors, gives_scores: bool) -> onnx.ModelPr
     is_regressor = getattr(type(step), "predict", None) is LinearRegression.predict
     if not (has_linear_scores(step) if gives_scores else is_regressor):
         return None
-    draft, dtype = Draft(inputs), inputs["X"].dtype
+    draft = Draft(inputs)
+    return draft.finished({"values": _scores(draft, step, inputs["X"].dtype)})
+
+
+def best_class(draft: Draft, step: Any, dtype: Any) -> str:
+    """The label of a linear classifier that has a score for each class."""
+    best = draft.add("ArgMax", _scores(draft, step, dtype), axis=1, keepdims=0)
+    return draft.add("Gather", draft.constant(as_labels(step.classes_)), best)
+
+
+def _scores(draft: Draft, step: Any, dtype: Any) -> str:
     weights = np.atleast_2d(dense(step.coef_)).T
     parts = (draft.constant(part, dtype) for part in (weights, step.intercept_))
-    return draft.finished({"values": draft.add("Gemm", "X", *parts)})
+    return draft.add("Gemm", "X", *parts)
 
 
 def normalizer_graph(step: Any, inputs: Tensors) -> onnx.ModelProto:

@@ -18,7 +18,7 @@ from toolkit.optimize.estimators.categories import ENCODERS, encoder_graph, impu
 from toolkit.optimize.estimators.comparison import TOLERANCE, USE_SKLEARN, differing_rows
 from toolkit.optimize.estimators.drafts import OPSETS, Draft
 from toolkit.optimize.estimators.edge_cases import CheckRows
-from toolkit.optimize.estimators.linear import linear_graph, normalizer_graph
+from toolkit.optimize.estimators.linear import best_class, linear_graph, normalizer_graph
 from toolkit.optimize.estimators.meta_estimators import DECISION_FUNCTION, PREDICT
 from toolkit.optimize.estimators.neighbours import neighbours_graph
 from toolkit.optimize.estimators.trees import has_infinite_threshold, rounds_its_rows, tree_graph
@@ -162,10 +162,11 @@ def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
     from sklearn.base import is_classifier
     from sklearn.preprocessing import StandardScaler
 
+    predicts = step.is_last and hasattr(step.estimator, "predict")
+    only_selects = hasattr(step.estimator, "get_support") and not predicts
+    is_sklearn = type(step.estimator).__module__.startswith("sklearn.")
     # On such a threshold, skl2onnx's search for the nearest float32 never ends.
-    if type(step.estimator).__module__.startswith("sklearn.") and has_infinite_threshold(
-        step.estimator
-    ):
+    if is_sklearn and not only_selects and has_infinite_threshold(step.estimator):
         raise ValueError("skl2onnx cannot convert its trees' splits on missing values")
     if len(step.inputs) > 1:
         raise ValueError("it takes texts and numbers together")
@@ -201,6 +202,9 @@ def _library_graph(step: Step, dtype: Any) -> onnx.ModelProto:
     if type(own).__name__ == "PowerTransformer":
         # scikit-learn passes a missing value on, and skl2onnx's form makes a number of it.
         found = [draft.add("Where", draft.add("IsNaN", fed), fed, found[0])]
+    if getattr(own, "loss", None) == "modified_huber" and len(own.classes_) > 2:
+        # Its probabilities are clipped and often tie, and skl2onnx takes the label from those.
+        found[0] = best_class(draft, own, sample.dtype)
     return draft.finished(dict(zip(step.outputs, found, strict=False)))
 
 
