@@ -21,10 +21,8 @@ from sklearn.tree import DecisionTreeClassifier
 import toolkit
 from tests.estimators.parity import assert_answers
 from tests.estimators.wrong_converters import Cap, FillGaps
-from toolkit.data import rows
-from toolkit.data.columns import Columns
-from toolkit.errors import Unsupported
-from toolkit.zoo.resolve import ModelOptions, resolve
+from toolkit.errors import InputError, Unsupported
+from toolkit.inference.predict import run
 
 TEXTS = ["a warm café, isn't it", "dull and bad!", "Good, funny", "not good, just dull"] * 3
 
@@ -82,20 +80,43 @@ def test_a_split_on_missing_values_is_kept_from_skl2onnx():
         toolkit.get(estimator, format="onnx")
 
 
-def test_a_conversion_that_is_wrong_on_given_rows_is_refused(table, tmp_path):
+@pytest.fixture
+def capped(table, tmp_path):
+    """An estimator whose conversion is wrong on line 302 of `far.csv`, and right on `near.csv`."""
     estimator = make_pipeline(Cap(), Ridge()).fit(*table[:2])
-    origin, cells = resolve(estimator, ModelOptions()), table[2][:50].copy()
+    frame = pd.DataFrame(table[2][:400], columns=list("abcde"), copy=True)
+    frame.to_csv(tmp_path / "near.csv", index=False)
+    frame.loc[300, "c"] = 5000
+    frame.to_csv(tmp_path / "far.csv", index=False)
+    return estimator, estimator.predict(frame.to_numpy())
 
-    def check():
-        pd.DataFrame(cells, columns=list("abcde")).to_csv(tmp_path / "rows.csv", index=False)
-        origin.check_conversion(rows.read_rows(tmp_path / "rows.csv", Columns()))
-        return origin.backend(None, []).name
 
-    assert check() == "onnxruntime"
-    cells[7, 2] = 5000
-    assert check() == "sklearn"
-    with pytest.raises(Unsupported, match=r"1 of 50 rows.*line 9.*cap \(Cap\).*--backend sklearn"):
-        origin.bundle("onnx")
+def test_calibration_rows_check_the_conversion(capped, tmp_path):
+    estimator, near, far = capped[0], tmp_path / "near.csv", tmp_path / "far.csv"
+    assert toolkit.get(estimator, calibration=near).format == "onnx"
+    assert toolkit.get(estimator, calibration=far).format == "sklearn"
+    with toolkit.load(estimator, calibration=far) as model:
+        assert model.backend == "sklearn"
+    with pytest.raises(Unsupported, match=r"1 of 400 rows.*line 302.*\(Cap\).*--format sklearn"):
+        toolkit.get(estimator, format="onnx", calibration=far)
+
+
+def test_the_inputs_of_run_check_the_conversion(capped, tmp_path, caplog):
+    estimator, wanted = capped
+
+    def values(backend):
+        chunks = run(estimator, [str(tmp_path / "far.csv")], {}, variant=None, backend=backend)
+        return [own["value"] for chunk in chunks for own in chunk]
+
+    assert values(None) == pytest.approx(wanted)
+    assert "line 302" in caplog.text
+    with pytest.raises(Unsupported, match=r"line 302.*--backend sklearn"):
+        values("numpy")
+
+
+def test_tune_does_not_race_a_conversion_that_is_wrong_on_its_data(capped, tmp_path):
+    with pytest.raises(InputError, match=r"cannot be tuned on onnxruntime.*line 302"):
+        toolkit.tune(capped[0], tmp_path / "far.csv", backend="onnxruntime")
 
 
 def test_commands_use_scikit_learn_and_say_why_once(cli, tmp_path):

@@ -109,6 +109,7 @@ def load(
 def prepared(
     origin: Origin, variant: str | None, backend: str | None, options: VariantOptions
 ) -> tuple[Bundle, Backend]:
+    origin.check_calibration(options, [backend])
     runtime = origin.backend(backend, [variant])
     return origin.on(runtime, variant, options), runtime
 

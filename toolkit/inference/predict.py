@@ -47,6 +47,7 @@ def run(
             feed = kind.from_arguments(inputs, replace(options.columns, keep=keep))
             chunks = (replace(chunk, options=asked) for chunk in checked(feed.chunks, keep))
             kind.check_asked(first := next(chunks))
+        origin.check_conversion(first, [backend])
         bundle, runtime = prepared(origin, variant, backend, options)
         threads, lanes = _layout(bundle, runtime, options.machine, feed.count or 0)
         info, task = bundle.info, task_of(bundle)

@@ -148,6 +148,8 @@ def bench(
             origins = [origin_in_image(runner)]
             variants = variants or [origins[0].bundle().info.variant]
         asked = backends_asked(backend, runner)
+        for origin in origins:
+            origin.check_calibration(options, [own.name for own in asked])
         pairs = [(origin, own) for origin in origins for own in asked or origin.rivals(variants)]
         are_estimators = all(map(_is_untuned_estimator, origins))
         if are_estimators and batch is None:

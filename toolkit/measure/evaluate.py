@@ -100,6 +100,7 @@ def evaluate(
 
     with runner_for(where) as runner:
         origin = origin or origin_in_image(runner)
+        origin.check_calibration(options, [own.name for own in backends_asked(backend, runner)])
         backends = backends_asked(backend, runner) or [origin.backend(None, variants)]
         pairs, skipped = _supported(origin, backends, variants)
         examples = origin.task_type().read_for(Path(data), options.columns, task_options)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import progress
-from toolkit.backends import Backend
+from toolkit.backends import TABLE_BACKENDS, Backend
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, Examples
 from toolkit.deploy.places import Runner, Where, runner_for
@@ -96,6 +96,10 @@ def tune(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
     examples = _examples(origin, data, options.columns, task_options)
+    raced = [own.name for own in named] or TABLE_BACKENDS
+    origin.check_calibration(options, raced)
+    if data is not None:
+        origin.check_conversion(examples, raced)
     backends = backends_to_race(named, origin, (here, options.machine), budget)
     base = origin.bundle(backends[0].format)
     _check_target(base.info, options.machine)

@@ -22,7 +22,7 @@ from toolkit.zoo.store import stored, stored_by_content
 
 DEFAULT_FEATURES, MAX_FEATURES = 10, 10_000
 # A conversion is checked on at most so many of the user's rows.
-CHECKED_ROWS = 2000
+CHECKED_ROWS = 5000
 
 _SKLEARN = BACKENDS["sklearn"]
 

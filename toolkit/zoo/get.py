@@ -74,6 +74,7 @@ def get(
     if destination:
         archives.check_output(destination, force, paths)
     wanted, reason = _format(format, destination), None
+    origin.check_calibration(options, [wanted])
     if variant is None and "int8" in origin.supplied and int8_kernels(options.machine):
         variant, reason = (
             "int8",

@@ -145,6 +145,8 @@ def image_spec(
     origin = None if model is None else resolve(model, ModelOptions(**other_options))
     if origin is None and variant:
         raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
+    if origin:
+        origin.check_calibration(options, [backend])
     runtime = origin.backend(backend, [variant]) if origin else backend_or_default(backend)
     spec = ImageSpec(runtime, options.machine, base_image_named(base_image))
     if origin is None:

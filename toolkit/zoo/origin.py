@@ -78,7 +78,7 @@ class Origin:
 
         `asked` has the backends or the format that the user named, if any.
         """
-        if self.native != "sklearn" or set(asked) == {"sklearn"} or self.conversion_refusal():
+        if not self._is_converted_for(asked):
             return
         native = self.bundle(self.native)
         if difference := difference_on(self.estimator, native, self.bundle("onnx"), rows):
@@ -86,9 +86,15 @@ class Origin:
 
     def check_calibration(self, options: VariantOptions, asked: Collection[str | None]) -> None:
         """An estimator has nothing to calibrate, so those rows check its conversion."""
-        if self.native == "sklearn" and options.calibration is not None:
+        if options.calibration is not None and self._is_converted_for(asked):
             rows = self.task_type().read(Path(options.calibration), options.columns)
             self.check_conversion(rows, asked)
+
+    def _is_converted_for(self, asked: Collection[str | None]) -> bool:
+        """Whether it is an estimator whose ONNX form would be used. A Bundle stays as it came."""
+        named = set(filter(None, asked))
+        is_wanted = bool(named - {"sklearn"}) if named else self.info is None
+        return self.native == "sklearn" and is_wanted and self.conversion_refusal() is None
 
     def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
         """The one named; by default one that runs these variants, or the model's own."""

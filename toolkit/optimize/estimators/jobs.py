@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import JsonValue
 
-from toolkit.backends import Settings, Tensors
+from toolkit.backends import Settings
 from toolkit.backends.estimators import foreign_types, load_estimator
 from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.reference import read_cases, record_cases, write_cases
@@ -28,13 +28,15 @@ from toolkit.bundle import (
     write_labels,
 )
 from toolkit.data import Examples
-from toolkit.errors import InputError, Unsupported, plural, suggest
+from toolkit.errors import InputError, Unsupported, first_words, plural, suggest
 from toolkit.optimize.estimators.comparison import USE_SKLEARN, differing_rows
 from toolkit.optimize.estimators.edge_cases import CheckRows, with_edge_cases
 from toolkit.optimize.importing import specs_found
 from toolkit.tasks import task_of
 from toolkit.tasks.tabular import TabularClassification, TabularRegression
 
+# Rows are compared so many at a time, as a vectorizer's are dense and wide in ONNX.
+_BATCH = 256
 _LIBRARIES = (
     "sklearn",
     "numpy",
@@ -217,14 +219,21 @@ def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Exam
     from toolkit.backends.onnxruntime import open_session
 
     name, task = native.info.name, task_of(native)
-    inputs: Tensors = task.together(rows)
+    places: list[int] = []
     with blaming_the_model(f"run {name}"), warnings.catch_warnings(action="ignore"):
-        wanted = EstimatorSession(estimator).infer(inputs)
-        found = open_session(conversion.model_path, Settings(1)).infer(inputs)
-        places = np.flatnonzero(differing_rows(found, wanted)).tolist()
+        reference = EstimatorSession(estimator)
+        session = open_session(conversion.model_path, Settings(1))
+        for start in range(0, len(rows), _BATCH):
+            inputs = task.together(rows.take(range(len(rows))[start : start + _BATCH]))
+            wanted = reference.infer(inputs)
+            try:
+                found = session.infer(inputs)
+            except Exception as error:
+                return f"The ONNX form of {name} fails on {rows.source}: {first_words(error)}"
+            places += (start + np.flatnonzero(differing_rows(found, wanted))).tolist()
         if not places:
             return None
-        step = fault_in(estimator, native, rows.take(places))
+        step = fault_in(estimator, native, rows.take(places[:_BATCH]))
     return (
         f"The ONNX form of {name} differs from scikit-learn on {len(places):,} of "
         f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[places[0]]})"
