@@ -13,6 +13,7 @@ from sklearn.svm import LinearSVC
 
 import toolkit
 from tests.estimators.parity import assert_answers
+from toolkit.errors import Unsupported
 
 WORDS = (
     *("good", "Bad", "film", "the", "and", "a", "I", "café", "cafe", "CAFÉ", "Größe", "naïve"),
@@ -78,6 +79,11 @@ def test_tfidf_gives_the_same_weights(options):
 def test_a_sigma_at_the_end_of_a_word_is_lowered_to_the_final_form():
     vectorizer = CountVectorizer(token_pattern=r"\S+").fit(texts(0, 200, GREEK))
     assert_same_on(vectorizer, texts(1, 300, GREEK))
+
+
+def test_the_numpy_backend_is_refused_before_it_is_loaded():
+    with pytest.raises(Unsupported, match=r"cannot split texts.*Use onnxruntime"):
+        toolkit.load(TfidfVectorizer().fit(texts(0, 50)), backend="numpy")
 
 
 def test_a_batch_without_any_token():

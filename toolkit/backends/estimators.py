@@ -187,6 +187,7 @@ def recipe_of(estimator: Any) -> TableRecipe:
         text_columns=tuple(sorted(texts)),
         empty_text_columns=tuple(sorted(at for at, gap in gaps.items() if gap == "")),
         none_columns=tuple(sorted(at for at, gap in gaps.items() if gap is None)),
+        has_vectorizer=any(is_vectorizer(step) for step, _ in readers),
         unread_columns=tuple(sorted(unread)),
         classes=tuple(as_labels(classes_of(estimator)).tolist()),
     )

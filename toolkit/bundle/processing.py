@@ -46,6 +46,8 @@ class TableRecipe(Record):
     empty_text_columns: tuple[int, ...] = ()
     # In these it gets an empty text as None.
     none_columns: tuple[int, ...] = ()
+    # Whether a step splits texts into tokens.
+    has_vectorizer: bool = False
     # No step reads these, so they are in neither input.
     unread_columns: tuple[int, ...] = ()
     # The estimator takes no gap in these.

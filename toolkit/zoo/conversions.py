@@ -11,7 +11,7 @@ from toolkit.runners.ready import ready_environment, run_job
 from toolkit.zoo.store import making_models, stored, stored_by_content
 
 # Raise this when the same file would give another Bundle, so that stores rebuild theirs.
-CONVERSION_VERSION = 3
+CONVERSION_VERSION = 4
 
 
 def converted(bundle: Bundle, wanted: str) -> Bundle:

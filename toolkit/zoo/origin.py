@@ -155,6 +155,10 @@ class Origin:
 
 
 def text_refusal(info: BundleInfo, backend: Backend) -> Unsupported | None:
+    if backend.name == "numpy" and info.table and info.table.has_vectorizer:
+        return Unsupported(
+            f"numpy cannot split texts into tokens, as {info.name} does.", "Use onnxruntime."
+        )
     if backend.carries_texts or all(spec.dtype != TEXT for spec in (*info.inputs, *info.outputs)):
         return None
     return Unsupported(
