@@ -68,6 +68,9 @@ def gaps(table):
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_a_classifier_of_trees_follows_missing_values(gaps, name, classes):
     rows, values, unseen = gaps
+    if name.startswith("temperature") and len(classes) > 2:
+        # scikit-learn's temperature scaling uses numeric labels as indices, unchecked.
+        classes = [2, 0, 1]
     edges = np.quantile(values, np.arange(1, len(classes)) / len(classes))
     estimator = seeded(CLASSIFIERS[name]).fit(rows, np.array(classes)[np.digitize(values, edges)])
     assert_answers(estimator, unseen, {"X": unseen}, BACKENDS)
