@@ -64,3 +64,32 @@ def test_a_retired_operator_inside_a_branch_is_replaced():
     )
     found = bare_outputs(upgraded(old), x=np.float32([1, 2]), flag=np.array(True))
     assert found["y"].tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 7, 8)])
+def test_batch_normalization_that_is_not_spatial(shape):
+    text = """g (float[n, 3, 7, 8] x) => (float[n, 3, 7, 8] y) {
+        y = BatchNormalization<spatial = 0, epsilon = 0.5>(x, scale, bias, mean, variance)
+    }"""
+    scale, bias, mean, variance = (abs(normal(*shape, seed=seed)) for seed in range(4))
+    new = upgraded(parsed(text, 8, scale=scale, bias=bias, mean=mean, variance=variance))
+    x = normal(2, 3, 7, 8)
+    # Transposed, the statistics line up with the channels in either shape.
+    want = ((x.T - mean.T[..., None]) / np.sqrt(variance.T[..., None] + 0.5)) * scale.T[..., None]
+    np.testing.assert_allclose(bare_outputs(new, x=x)["y"], (want + bias.T[..., None]).T, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "want"),
+    [
+        ("Mul<broadcast = 1, axis = 1>(a, w)", lambda x, w: x * w[:, None, None]),
+        ("Sub<broadcast = 1, axis = 2>(a, w)", lambda x, w: x - w[:, None]),
+        ("Add<broadcast = 1>(a, w)", lambda x, w: x + w),
+        ("PRelu(a, w)", lambda x, w: np.where(x < 0, x * w[:, None, None], x)),
+    ],
+)
+def test_old_broadcasting_keeps_its_axis_where_every_axis_would_fit(call, want):
+    text = f"g (float[n, 3, 3, 3] x) => (float[n, 3, 3, 3] y) {{ a = Identity(x) y = {call} }}"
+    x, w = normal(2, 3, 3, 3), normal(3)
+    found = bare_outputs(upgraded(parsed(text, 6, w=w)), x=x)["y"]
+    np.testing.assert_allclose(found, want(x, w), atol=1e-6)

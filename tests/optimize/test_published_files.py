@@ -57,6 +57,12 @@ def test_half_precision_is_computed_in_float32_behind_the_same_interface(tmp_pat
     np.testing.assert_allclose(found, want, atol=5e-3)
 
 
+def test_a_bfloat16_interface_becomes_float32(tmp_path):
+    w = np.array([2, 0.5], onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+    path = saved(tmp_path, "g (bfloat16[n, 2] x) => (bfloat16[n, 2] y) { y = Mul(x, w) }", w=w)
+    assert toolkit.load(path).infer({"x": np.float32([[3, 3]])})["y"].tolist() == [[6, 1.5]]
+
+
 def test_half_precision_inside_a_branch(tmp_path):
     text = """g (float16[n, 2] x, bool flag) => (float16[n, 2] y, float16[n, 2] z) {
         y = If(flag) <
@@ -173,6 +179,20 @@ def test_the_batch_may_follow_the_steps(tmp_path):
     bundle = toolkit.get(path, shapes={"x": (7, 1, 4)}).bundle
     assert list(map(bundle.info.batch_axis, ("x", "h", "y", "last"))) == [1, 1, 2, 1]
     assert timing_inputs(bundle, 2, None)["x"].shape == (7, 2, 4)
+
+
+def test_a_state_whose_layers_are_free_too(tmp_path):
+    text = """g (float[?, 4] x, float[?, ?, 3] h) => (float[?, ?, 3] last) {
+        step = Unsqueeze(x, zero)
+        y, last = RNN<hidden_size = 3>(step, w, r, "", "", h)
+    }"""
+    path = saved(tmp_path, text, w=normal(1, 3, 4), r=normal(1, 3, 3), zero=np.array([0]))
+    with pytest.raises(InputError, match="--shape h=1x1x3"):
+        toolkit.get(path)
+    inputs = {"x": normal(5, 4), "h": normal(1, 5, 3)}
+    found = predictions(path, npz(tmp_path, **inputs), shapes={"h": (1, 1, 3)})
+    want = bare_outputs(path, **inputs)["last"]
+    np.testing.assert_allclose(np.stack([own["values"] for own in found], 1), want, atol=1e-6)
 
 
 def test_a_detectors_rows_are_not_taken_for_a_batch(tmp_path):

@@ -22,7 +22,8 @@ def half_precision_bytes(model: onnx.ModelProto) -> int:
 def widen(model: onnx.ModelProto) -> bool:
     """Turn every 16-bit float inside the model into float32, and say whether there was any.
 
-    The inputs and outputs keep their types, through a Cast each.
+    Inputs and outputs in float16 keep that type, through a Cast each. Those in bfloat16 become
+    float32, as NumPy has no such type to call the model with.
     """
     graph = model.graph
     tensors, attributes = list(_half_tensors(graph)), list(_half_attributes(graph))
@@ -40,6 +41,9 @@ def widen(model: onnx.ModelProto) -> bool:
             held = held.sequence_type.elem_type if held.HasField("sequence_type") else held
             if held.tensor_type.elem_type in _HALVES:
                 held.tensor_type.elem_type = TensorProto.FLOAT
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
     _cast_at_the_ends(model)
     return True
 

@@ -17,6 +17,11 @@ from toolkit.graph.editing import (
     set_nodes,
     standard_opset,
 )
+from toolkit.graph.old_broadcasting import (
+    BROADCASTING_OPERATORS,
+    NUMPY_BROADCASTING_OPSET,
+    align_operands,
+)
 
 # Quantization needs this opset for a scale in each channel.
 MIN_OPSET = 13
@@ -38,8 +43,10 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     if all(entry.domain not in STANDARD_DOMAINS for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", MIN_OPSET))
         return model
+    if version < NUMPY_BROADCASTING_OPSET:
+        align_operands(model)
     for node in nodes_in(model.graph):
-        if node.domain in STANDARD_DOMAINS and _is_retired(node.op_type, version):
+        if node.domain in STANDARD_DOMAINS and _is_retired(node, version):
             node.domain = _SET_ASIDE
     model.opset_import.append(helper.make_opsetid(_SET_ASIDE, 1))
     if version < _REPLACEMENT_OPSET:
@@ -48,8 +55,15 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     return version_converter.convert_version(model, MIN_OPSET)
 
 
-def _is_retired(op_type: str, version: int) -> bool:
-    return op_type in _REPLACEMENTS and (op_type != "Resize" or version < _REPLACEMENT_OPSET)
+def _is_retired(node: NodeProto, version: int) -> bool:
+    """Whether the operator is gone, or is in a form that ONNX's converter does not upgrade."""
+    if node.op_type in BROADCASTING_OPERATORS:
+        return version < NUMPY_BROADCASTING_OPSET
+    if node.op_type == "BatchNormalization":
+        return attributes_of(node).get("spatial") == 0 and len(node.output) == 1
+    if node.op_type == "Resize":
+        return version < _REPLACEMENT_OPSET
+    return node.op_type in _REPLACEMENTS
 
 
 def _replace_retired(model: onnx.ModelProto) -> None:
@@ -128,6 +142,24 @@ def _normalization(writer: NodeWriter, node: NodeProto, given: _Attributes) -> N
         writer.add("Div", centred, deviation)
 
 
+def _batch_normalization(writer: NodeWriter, node: NodeProto, given: _Attributes) -> None:
+    """With `spatial=0`, the statistics may be for each position. MXNet writes it even if not."""
+    x, scale, bias, mean, variance = node.input
+    epsilon, known = given.get("epsilon", 1e-5), writer.value_of(scale)
+    if known is None or known.ndim == 1:
+        writer.add("BatchNormalization", *node.input, epsilon=epsilon)
+        return
+    deviation = writer.add("Sqrt", writer.add("Add", variance, _floats(writer, epsilon)))
+    scaled = writer.add("Mul", writer.add("Sub", x, mean), writer.add("Div", scale, deviation))
+    writer.add("Add", scaled, bias)
+
+
+def _broadcasting(writer: NodeWriter, node: NodeProto, given: _Attributes) -> None:
+    """`align_operands` has done what the attributes of broadcasting asked for."""
+    gone = ("broadcast", "axis", "consumed_inputs")
+    writer.add(node.op_type, *node.input, **{k: v for k, v in given.items() if k not in gone})
+
+
 def _resize(writer: NodeWriter, node: NodeProto, given: _Attributes) -> None:
     """Upsample and the first Resize place their samples otherwise than later defaults do."""
     if len(node.input) > 1:
@@ -148,7 +180,9 @@ def _resize(writer: NodeWriter, node: NodeProto, given: _Attributes) -> None:
 
 
 _REPLACEMENTS: dict[str, Callable[[NodeWriter, NodeProto, _Attributes], None]] = {
+    **dict.fromkeys(BROADCASTING_OPERATORS, _broadcasting),
     "Affine": _affine,
+    "BatchNormalization": _batch_normalization,
     "Crop": _crop,
     "DynamicSlice": _dynamic_slice,
     "ImageScaler": _image_scaler,

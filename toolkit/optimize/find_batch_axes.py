@@ -25,6 +25,9 @@ def possible_inputs(info: BundleInfo) -> Iterator[Specs]:
         return
     likeliest = _following(inputs, lead, named or 0)
     yield likeliest
+    # A recurrent state whose number of layers is free too has its batch second.
+    if (layered := _following(inputs, lead, named or 0, 1)) != likeliest:
+        yield layered
     if named is None and not lead.fixed(0):
         yield from (_following(inputs, lead, axis) for axis in lead.free_axes)
         if (lead.size(0) or 1) > 1:
@@ -52,9 +55,12 @@ def _named_axis(spec: TensorSpec) -> int | None:
     return next((axis for axis, name in names if _BATCH_NAMES.fullmatch(name)), None)
 
 
-def _following(inputs: Specs, lead: TensorSpec, axis: int) -> Specs:
-    """Return the inputs, given that this axis of `lead` is the batch."""
-    batch = lead.shape[axis]
+def _following(inputs: Specs, lead: TensorSpec, axis: int, usual: int | None = None) -> Specs:
+    """Return the inputs, given that this axis of `lead` is the batch.
+
+    Another input with several free axes has it on the `usual` one, by default the same.
+    """
+    batch, usual = lead.shape[axis], axis if usual is None else usual
 
     def axis_of(spec: TensorSpec) -> int | None:
         if spec is lead:
@@ -65,7 +71,7 @@ def _following(inputs: Specs, lead: TensorSpec, axis: int) -> Specs:
         if not free or (lead.fixed(axis) and free[0]):
             return None
         # A first axis with a size of its own in --shape counts something else, such as prompts.
-        own = _named_axis(spec) or (axis if axis in free else free[0])
+        own = _named_axis(spec) or (usual if usual in free else free[0])
         return own if spec.size(own) in (None, 1, lead.size(axis)) else None
 
     return tuple(_with_axis(spec, axis_of(spec)) for spec in inputs)

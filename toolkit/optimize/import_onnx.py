@@ -108,6 +108,7 @@ def _made_ordinary(
     keys: dict[str, tuple[str, ...]] = {}
     if is_float and has_only_tensor_outputs(model):
         model, was_half = in_float32(model, name)
+        draft = _with_input_types(draft, model)
     model, session = runnable(model)
     info, inputs = _inputs_that_run(draft, session, expected_values(model))
     if not has_only_tensor_outputs(model):
@@ -129,6 +130,13 @@ def _made_ordinary(
     info = info.model_copy(update={"outputs": outputs_found(info, cases, has_selections)})
     model = in_recent_opset(model, cases, name) if is_float else model
     return without_spare_casts(model) if was_half else model, info, cases
+
+
+def _with_input_types(draft: Bundle, model: onnx.ModelProto) -> Bundle:
+    """Return the draft with the types that the model's inputs have after a rewrite."""
+    pairs = zip(draft.info.inputs, tensor_specs(model.graph.input), strict=True)
+    inputs = tuple(spec.model_copy(update={"dtype": now.dtype}) for spec, now in pairs)
+    return Bundle(draft.path, draft.info.model_copy(update={"inputs": inputs}))
 
 
 def _inputs_that_run(

@@ -49,7 +49,7 @@ def _shape(info: BundleInfo, spec: TensorSpec, batch: int) -> list[int]:
     is_streaming = any(_STATE_NAMES.search(own.name) for own in info.inputs if own is not spec)
     if is_streaming and spec is info.batched_input and len(sizes) == 2:
         return [size or _FRAME for size in sizes]
-    usual = 224 if len(sizes) > 3 else _FRAME
+    usual = 1 if _STATE_NAMES.search(spec.name) else 224 if len(sizes) > 3 else _FRAME
     example = (1 if a == spec.batch_axis else spec.fixed(a) or usual for a in range(len(sizes)))
     raise InputError(
         f"The size of the input {spec} is not fixed in the model.",
