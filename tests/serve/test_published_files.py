@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests.published import bare_outputs, normal, voice_detector
+from tests.published import bare_outputs, normal, saved, voice_detector
 from tests.serving import ANY_PORTS, ask, request
 
 RATE = np.array(16000)
@@ -50,3 +50,21 @@ def test_each_instance_brings_its_own_state_and_rate(voice):
 def test_a_served_state_can_be_loaded_at_any_batch(voice):
     (row,) = toolkit.bench(url=voice[1], shapes={"input": (1, 20)}, batch=3, duration=0.1).rows
     assert (row.batch, row.error, row.load.failures) == (3, None, 0)
+
+
+def test_maps_keep_their_keys_and_a_list_of_classes_is_not_shared_out(tmp_path):
+    text = """g (float[?, 2] x) => (seq(map(string, float)) chances, int64[2] classes) {
+        raw = Softmax(x)
+        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["keep", "drop"]>(raw)
+        classes = Identity(known)
+    }"""
+    path, x = saved(tmp_path, text, known=np.array([7, 9])), normal(3, 2)
+    want = [
+        {"chances": pytest.approx(own), "classes": [7, 9]}
+        for own in bare_outputs(path, x=x)["chances"]
+    ]
+    with toolkit.Server([path], **ANY_PORTS) as server:
+        for count in (1, 2, 3):
+            body = {"instances": x[:count].tolist()}
+            _, answer = ask(server.url, "/v1/models/published:predict", body)
+            assert answer["predictions"] == want[:count]

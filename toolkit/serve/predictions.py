@@ -18,6 +18,7 @@ from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
 from toolkit.serve import unused_keys
 from toolkit.serve.served import Served
+from toolkit.tasks.raw_outputs import as_given
 from toolkit.wire.bodies import check_nesting, member, parse_object
 from toolkit.wire.tensors import DATATYPES, flattened, from_values
 
@@ -111,20 +112,29 @@ async def _of_tensors(served: Served, instances: list[Any]) -> list[Any]:
     """With no task, an instance is one row of the input, or of each input by its name."""
     info = served.info
     tensors = {spec.name: _tensor(served, spec, instances) for spec in info.inputs}
-    if not all(spec.batch_axis == 0 or _is_whole(spec, tensors[spec.name]) for spec in info.inputs):
-        return [await _of_one_call(served, tensors, at) for at in range(len(instances))]
-    outputs, count = await served.infer(tensors), len(instances)
-    if all(spec.batch_axis == 0 for spec in info.inputs) and any(
-        spec.batch_axis and outputs[spec.name].shape[spec.batch_axis] == count
-        for spec in info.outputs
+    count, axes = len(instances), [spec.batch_axis for spec in info.outputs]
+    has_rows = all(spec.batch_axis == 0 for spec in info.inputs)
+    # An output with no batch axis, beside others that have one, cannot be shared out afterwards.
+    is_mixed = None in axes and set(axes) != {None} and info.fixed_batch in (None, 1)
+    if (has_rows and is_mixed) or not all(
+        spec.batch_axis == 0 or _is_whole(spec, tensors[spec.name]) for spec in info.inputs
     ):
+        return [await _of_one_call(served, tensors, at) for at in range(count)]
+    outputs = await served.infer(tensors)
+    if has_rows and all(_has_samples(spec, outputs[spec.name], count) for spec in info.outputs):
         return [_of_sample(served, outputs, at, count) for at in range(count)]
     found = {served.plan.aliases.get(name, name): own.tolist() for name, own in outputs.items()}
-    if not all(isinstance(own, list) and len(own) == count for own in found.values()):
+    if has_rows or not all(isinstance(own, list) and len(own) == count for own in found.values()):
         return [found]
+    # The instances together were one vector, and each output is as long.
     if len(found) == 1:
         return list(*found.values())
     return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
+
+
+def _has_samples(spec: TensorSpec, value: NDArray[Any], count: int) -> bool:
+    axis = spec.batch_axis
+    return axis is not None and value.shape[axis : axis + 1] == (count,)
 
 
 def _tensor(served: Served, spec: TensorSpec, instances: list[Any]) -> NDArray[Any]:
@@ -152,8 +162,9 @@ async def _of_one_call(served: Served, tensors: Tensors, at: int) -> Any:
 
 
 def _of_sample(served: Served, outputs: Tensors, at: int, count: int) -> Any:
-    found = {
-        served.plan.aliases.get(name, name): sample_of(served.info, name, own, at, count).tolist()
-        for name, own in outputs.items()
-    }
+    found = {}
+    for spec in served.info.outputs:
+        own = as_given(spec, sample_of(served.info, spec.name, outputs[spec.name], at, count))
+        name = served.plan.aliases.get(spec.name, spec.name)
+        found[name] = own if isinstance(own, dict) else own.tolist()
     return next(iter(found.values())) if len(found) == 1 else found
