@@ -45,7 +45,7 @@ def _first_axis(node: NodeProto, ranks: dict[str, int]) -> int | None:
 
 
 def _ranks(model: onnx.ModelProto) -> dict[str, int]:
-    ranks = {}
+    ranks: dict[str, int] = {}
     for graph in graphs_in(onnx.shape_inference.infer_shapes(model).graph):
         ranks |= {tensor.name: len(tensor.dims) for tensor in graph.initializer}
         for value in (*graph.input, *graph.value_info, *graph.output):
