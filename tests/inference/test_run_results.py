@@ -12,7 +12,9 @@ import pytest
 import toolkit
 from tests import models
 from tests.published import bare_outputs, normal, predictions, saved
+from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
+from toolkit.inference import predict
 from toolkit.inference.outputs import SUFFIXES, write_predictions
 
 REVIEWS = "id,Text,label,url,change\n007,good film,1,=A1,-1.50\n008,dull,0,http://b,2\n"
@@ -63,6 +65,65 @@ def test_a_classifiers_other_outputs_are_written_without_padding(words, tmp_path
     for text, own in zip(texts, predictions(path, *texts, **words.description), strict=True):
         want = bare_outputs(path, **models.tokens(models.tokenizer().encode(text).ids))
         np.testing.assert_allclose(own["outputs"]["tokens"], want["tokens"][0], atol=1e-5)
+
+
+def counting_model(folder, main):
+    """Beside the outputs that a task decodes, it counts the tokens of each row."""
+    text = f"""g (int64[n, t] input_ids, int64[n, t] attention_mask) => ({main}, int64[n] count) {{
+        tags = Gather(table, input_ids)
+        classes = ReduceMax<axes = [1], keepdims = 0>(tags)
+        start = ReduceMax<axes = [2], keepdims = 0>(tags)
+        end = Neg(start)
+        count = ReduceSum<keepdims = 0>(attention_mask, one)
+    }}"""
+    return saved(folder, text, table=normal(len(models.VOCABULARY), 3), one=np.array([1]))
+
+
+@pytest.mark.parametrize(
+    ("task", "main", "options", "rows"),
+    [
+        ("token-classification", "float[n, t, 3] tags", {}, lambda a, b: [(a,)]),
+        ("feature-extraction", "float[n, t, 3] tags", {}, lambda a, b: [(a,), (b,)]),
+        ("question-answering", "float[n, t] start, float[n, t] end", {}, lambda a, b: [(a, b)]),
+        (
+            "zero-shot-classification",
+            "float[n, 3] classes",
+            {"candidate_labels": ["good", "dull film"], "hypothesis_template": "{}"},
+            lambda a, b: [(a, "good"), (a, "dull film")],
+        ),
+    ],
+)
+def test_an_input_of_several_rows_has_the_other_outputs_of_each(
+    words, tmp_path, task, main, options, rows
+):
+    pairs = [("the film was warm", "good"), ("dull", "the good film")]
+    (table := tmp_path / "pairs.csv").write_text(
+        "\n".join(["text,text_pair", *map(",".join, pairs)])
+    )
+    given = {"task": task, "preprocess": words.description["preprocess"], "backend": None}
+    model = counting_model(tmp_path, main)
+    (found,) = predict.run(model, [str(table)], options, variant="float", **given)
+    want = [[len(models.tokenizer().encode(*row).ids) for row in rows(*pair)] for pair in pairs]
+    assert [own["count"] for own in written(tmp_path / "out.parquet", found)] == want
+    assert [json.loads(own["count"]) for own in written(tmp_path / "out.csv", found)] == want
+
+
+def test_the_ids_of_a_squad_file_are_kept(cli, words, tmp_path):
+    paragraph = {"context": "the film was warm", "qas": [{"id": "q7", "question": "good"}]}
+    (squad := tmp_path / "dev.json").write_text(json.dumps({"data": [{"paragraphs": [paragraph]}]}))
+    model = counting_model(tmp_path, "float[n, t] start, float[n, t] end")
+    given = "--task", "question-answering", "--preprocess", words.description["preprocess"]
+    shown = cli("run", model, squad, *given, "--variant", "float", "--keep-columns", "id").out
+    assert "id: q7" in shown
+    assert f"count: {len(models.tokenizer().encode('good', paragraph['context']).ids)}" in shown
+
+
+def test_a_key_that_first_comes_late_is_kept_or_named(text_bundle, tmp_path, caplog):
+    records = [{"text": "good"}] * CHUNK_ROWS + [{"text": "dull", "url": "u", "query": "film"}]
+    (table := tmp_path / "late.jsonl").write_text("\n".join(map(json.dumps, records)))
+    found = predictions(text_bundle.path, table, keep_columns="url")
+    assert [own["url"] for own in found] == [None] * CHUNK_ROWS + ["u"]
+    assert "has 'query', which the model does not see" in caplog.text
 
 
 def test_a_photo_lists_columns_and_the_other_outputs_are_kept(colours, tmp_path):

@@ -100,7 +100,9 @@ def _lines(prediction: dict[str, Any]) -> Iterator[str]:
 
 
 def _summary(values: Any) -> str:
-    """Show an array's or a map's first values."""
+    """Show the first values of an array, of a map, or of each in a list of them."""
+    if isinstance(values, list):
+        return " | ".join(map(_summary, values))
     if isinstance(values, dict):
         size, count = str(len(values)), len(values)
         shown = [f"{key} {value:.4f}" for key, value in islice(values.items(), _SHOWN_VALUES)]

@@ -25,11 +25,12 @@ def is_json(file: TextFile) -> bool:
 
 def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
     if _is_in_lines(file):
-        return lambda: _tables(file.path, _line_records(file), "line")
+        names = _keys_in(_line_records(file))
+        return lambda: _tables(file.path, _line_records(file), names, "line")
     records = list(enumerate(_document_records(file.path, _parsed(file.path, file.text())), 1))
     if not records:
         raise InputError(f"{file.path} has no examples.", _RECORDS)
-    return partial(_tables, file.path, records, "record")
+    return partial(_tables, file.path, records, _keys_in(records), "record")
 
 
 def _is_in_lines(file: TextFile) -> bool:
@@ -58,15 +59,24 @@ def _line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
     return ((n, _parsed(file.path, line, n)) for n, line in numbered_lines(file.lines()))
 
 
-def _tables(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Iterator[Table]:
-    """A key that first comes in a later chunk is a further column from there on."""
-    names: list[str] = []
+def _as_row(record: Any) -> Any:
+    return {"text": record} if isinstance(record, str) else record
+
+
+def _keys_in(records: Iterable[tuple[int, Any]]) -> list[str]:
+    """Every key is a column from the first row on, however late in the file it first comes."""
+    rows = (_as_row(record) for _, record in records)
+    return list({key: None for row in rows if isinstance(row, dict) for key in row})
+
+
+def _tables(
+    path: Path, records: Iterable[tuple[int, Any]], names: list[str], unit: str
+) -> Iterator[Table]:
     for chunk in in_chunks(records):
-        rows = [{"text": record} if isinstance(record, str) else record for _, record in chunk]
+        rows = [_as_row(record) for _, record in chunk]
         for (number, _), row in zip(chunk, rows, strict=True):
             if not isinstance(row, dict):
                 raise InputError(f"{path}, {unit} {number}, is not an object.", _RECORDS)
-        names = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
         yield table_of(path, names, rows, [number for number, _ in chunk], unit)
 
 
@@ -103,6 +113,8 @@ def _questions(path: Path, articles: list[Any]) -> Iterator[dict[str, Any]]:
                         "question": asked["question"],
                         "context": paragraph["context"],
                         "answers": asked.get("answers"),
+                        "id": asked.get("id"),
+                        "title": article.get("title"),
                     }
         except (KeyError, TypeError) as error:
             cause = f"lacks {error}" if isinstance(error, KeyError) else "has another layout"

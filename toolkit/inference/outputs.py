@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, time
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -216,6 +216,9 @@ def _output_column(arrow: Any, cells: list[Any]) -> Any:
     """A tensor becomes nested lists of its own type, and a map becomes a struct."""
     if isinstance(first := cells[0], dict):
         return arrow.array(cells)
+    if isinstance(first, list):
+        parts = _output_column(arrow, list(chain.from_iterable(cells)))
+        return arrow.ListArray.from_arrays([0, *accumulate(map(len, cells))], parts)
     kind = arrow.float32() if first.dtype == "float16" else arrow.from_numpy_dtype(first.dtype)
     for _ in range(first.ndim):
         kind = arrow.list_(kind)

@@ -21,6 +21,7 @@ from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
 from toolkit.tasks.encoding import Row
 from toolkit.tasks.engine import Engine
+from toolkit.tasks.raw_outputs import of_several_rows
 from toolkit.tasks.text import CutOptions, TextTask
 
 _POOLS: dict[str, Any] = {
@@ -84,8 +85,7 @@ class FeatureExtraction(TextTask):
         engine.note_cut(len({place % len(examples) for place in cut}), limit)
         values: list[Any] = [None] * len(rows)
         name = (self._own_embedding if pooling else None) or self.info.main_output.name
-        # A pair has two rows, and its prediction has room for the outputs of one.
-        others: list[Prediction] | None = None if examples.pairs else [{}] * len(rows)
+        others: list[Prediction] = [{}] * len(rows)
         for places, (output,) in self._outputs(engine, rows, examples, name, others=others):
             for place, own in zip(places, output, strict=False):
                 # A graph that pools by itself has no token states.
@@ -97,7 +97,9 @@ class FeatureExtraction(TextTask):
             own[f"pair_{key}"] = second
             if pooling:
                 own["similarity"] = _cosine(own[key], second)
-        return [own | more for own, more in zip(found, others, strict=True)] if others else found
+        if examples.pairs:
+            others = [of_several_rows(others[at :: len(found)]) for at in range(len(found))]
+        return [own | more for own, more in zip(found, others, strict=True)]
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         if not examples.pairs:

@@ -22,6 +22,7 @@ from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, softmax
 from toolkit.tasks.encoding import Row, span_of, windows
 from toolkit.tasks.engine import Engine
+from toolkit.tasks.raw_outputs import of_several_rows
 from toolkit.tasks.text import TextTask, names_a_file
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -137,12 +138,15 @@ class QuestionAnswering(TextTask):
         options = _Options.of(examples.options)
         with engine.stage("preprocessing"):
             parts = list(self._windows(examples, options, engine))
-        logits = self._per_token(engine, [own.row for own in parts], examples, *self._names())
+        rows = [own.row for own in parts]
+        logits, others = self._per_token(engine, rows, examples, *self._names())
         # Spans with the same words pool their scores, and stand where the first was found.
         found: list[dict[str, Prediction]] = [{} for _ in examples.inputs]
         nothing = [1.0] * len(examples)
-        for window, ends in zip(parts, logits, strict=True):
+        undecoded: list[list[Prediction]] = [[] for _ in examples.inputs]
+        for window, ends, more in zip(parts, logits, others, strict=True):
             assert examples.pairs
+            undecoded[window.example].append(more)
             context, answers = examples.pairs[window.example], found[window.example]
             places = [0, *range(window.start, window.start + len(window.words))]
             starts, stops = (softmax(values.reshape(-1)[places]) for values in ends)
@@ -151,7 +155,10 @@ class QuestionAnswering(TextTask):
                 start, end = window.characters(first, last, options.align_to_words)
                 answer = _answer(0.0, start, end, context[start:end])
                 answers.setdefault(answer["answer"].lower(), answer)["score"] += score
-        return [_best(*each, options) for each in zip(found, nothing, strict=True)]
+        return [
+            _best(answers, chance, options) | of_several_rows(more)
+            for answers, chance, more in zip(found, nothing, undecoded, strict=True)
+        ]
 
     def posed(self, examples: Examples, label_map: LabelMap) -> Examples:
         self.check_asked(examples)

@@ -1,6 +1,6 @@
 """A model's outputs as `run` writes them where no task decodes them."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -27,3 +27,11 @@ def undecoded(
         for spec in info.outputs
         if spec.name not in decoded
     }
+
+
+def of_several_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the `outputs` of the rows that one input became, such as its windows, into lists."""
+    if not (rows and rows[0]):
+        return {}
+    names = rows[0]["outputs"]
+    return {"outputs": {name: [row["outputs"][name] for row in rows] for name in names}}

@@ -139,26 +139,20 @@ class TextTask(Task):
         rows: Sequence[Row],
         examples: Examples,
         *names: str,
-        others: list[Prediction] | None = None,
+        others: list[Prediction],
     ) -> Iterator[tuple[Sequence[int], list[NDArray[Any]]]]:
         """Batch by batch, the rows' places and these outputs; by default the main one.
 
-        If the engine keeps the other outputs, each row's go into `others`. A task that has no
-        single row for each example gives none, and the outputs are named in a warning.
+        If the engine keeps the other outputs, each row's go into its place in `others`.
         """
         names = names or (self.info.main_output.name,)
         unread = [spec.name for spec in self.info.outputs if spec.name not in names]
-        if engine.keeps_outputs and unread and others is None:
-            engine.warn_once(
-                f"{self.name} does not write the output {', '.join(unread)} of {self.info.name}. "
-                "`toolkit.load(MODEL).infer` returns every output."
-            )
         batches = self.encoder.batches(rows, engine.most_rows, _BATCH_TOKENS, engine.may_pad)
         for places, outputs in engine.outputs(batches, len(rows), len(examples)):
             values = [outputs[name] for name in names]
             if any(value.dtype.kind == "f" and np.isnan(value).any() for value in values):
                 raise self._nan(self.encoder.tokenizer.decode(rows[places[0]].ids))
-            if engine.keeps_outputs and unread and others is not None:
+            if engine.keeps_outputs and unread:
                 padded = self.encoder.fixed_length or max(len(rows[own].ids) for own in places)
                 for at, place in enumerate(places):
                     found = undecoded(self.info, outputs, names, at, len(places))
@@ -175,13 +169,14 @@ class TextTask(Task):
 
     def _per_token(
         self, engine: Engine, rows: Sequence[Row], examples: Examples, *names: str
-    ) -> list[list[NDArray[Any]]]:
-        """For each row, these outputs without their padding."""
+    ) -> tuple[list[list[NDArray[Any]]], list[Prediction]]:
+        """For each row, these outputs without their padding, and the others if they are kept."""
+        others: list[Prediction] = [{}] * len(rows)
         found: list[list[NDArray[Any]]] = [[]] * len(rows)
-        for places, values in self._outputs(engine, rows, examples, *names):
+        for places, values in self._outputs(engine, rows, examples, *names, others=others):
             for index, place in enumerate(places):
                 found[place] = [value[index, : len(rows[place].ids)] for value in values]
-        return found
+        return found, others
 
     def _width_per_token(self, name: str, what: str) -> tuple[int, ...]:
         """The shape that an output has for each token. It is refused if it has none."""

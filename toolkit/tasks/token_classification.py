@@ -22,6 +22,7 @@ from toolkit.tasks.classify import Lowered, check_label_count
 from toolkit.tasks.encoding import Row, span_of, windows
 from toolkit.tasks.engine import Engine
 from toolkit.tasks.entities import Entity, Token, entities_in, spans_in, split_tag, without_overlaps
+from toolkit.tasks.raw_outputs import of_several_rows
 from toolkit.tasks.text import TextTask
 
 _Strategy = Literal["none", "simple", "first", "average", "max"]
@@ -108,22 +109,23 @@ class TokenClassification(TextTask):
 
     def _scored(
         self, engine: Engine, examples: Examples, options: _Options
-    ) -> Iterator[tuple[_Text, list[NDArray[Any]]]]:
-        """Each text, with the scores of the tokens in each of its windows."""
+    ) -> Iterator[tuple[_Text, list[NDArray[Any]], Prediction]]:
+        """Each text, with the scores of the tokens in each of its windows and its other outputs."""
         self._mind_pairs(engine, examples)
         with engine.stage("preprocessing"):
             texts = list(self._texts(examples, options))
             rows = [row for text in texts for row in text.rows()]
-        outputs = iter(self._per_token(engine, rows, examples))
+        per_row, undecoded = self._per_token(engine, rows, examples)
+        outputs, others = iter(per_row), iter(undecoded)
         decode = np.asarray if self.info.activations.get(self.info.main_output.name) else softmax
         for text in texts:
             own = [next(outputs)[0][text.span.start :][: len(part)] for part in text.parts]
-            yield text, list(map(decode, own))
+            yield text, list(map(decode, own)), of_several_rows([next(others) for _ in own])
 
     def _predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         options = _Options.of(examples.options)
         found = []
-        for text, scores in self._scored(engine, examples, options):
+        for text, scores, others in self._scored(engine, examples, options):
             if options.stride is None or len(scores) == 1:
                 entities = self._entities(text, text.span, text.stitched(scores), options)
             else:
@@ -132,7 +134,7 @@ class TokenClassification(TextTask):
                 entities = without_overlaps(
                     entity for own in each for entity in self._entities(text, *own, options)
                 )
-            found.append({"entities": entities})
+            found.append({"entities": entities, **others})
         return found
 
     def _entities(
@@ -167,7 +169,7 @@ class TokenClassification(TextTask):
         """Spaces divide the words, and each word has the tag of its first token."""
         found = []
         for piece in examples.pieces():
-            for text, scores in self._scored(engine, piece, _Options()):
+            for text, scores, _ in self._scored(engine, piece, _Options()):
                 words = text.text.split(" ")
                 tags: dict[int, str] = {}
                 ends = np.cumsum([len(word) + 1 for word in words])

@@ -17,6 +17,7 @@ from toolkit.tasks.base import Answer, LabelMap, Options, Prediction, softmax
 from toolkit.tasks.classify import ranked
 from toolkit.tasks.encoding import Row
 from toolkit.tasks.engine import Engine
+from toolkit.tasks.raw_outputs import of_several_rows
 from toolkit.tasks.text import CutOptions
 from toolkit.tasks.text_classification import TextClassification
 
@@ -91,17 +92,22 @@ class ZeroShot(TextClassification):
         self._mind_pairs(engine, examples)
         step, places = max(_ROWS_AT_ONCE // len(labels), 1), range(len(examples))
         parts = (examples.take(places[start : start + step]) for start in places[::step])
-        logits = np.concatenate([self._logits(engine, part, options) for part in parts])
+        found = [self._logits(engine, part, options) for part in parts]
+        logits = np.concatenate([own for own, _ in found])
         entailed = logits[..., self._entailment]
         if options.multi_label or len(labels) == 1:
             contradicted = logits[..., -1 if self._entailment == 0 else 0]
             scores = softmax(np.stack([contradicted, entailed], axis=-1))[..., 1]
         else:
             scores = softmax(entailed)
-        return ranked(scores, labels, options.top_k)
+        others = (more for _, own in found for more in own)
+        tops = ranked(scores, labels, options.top_k)
+        return [own | more for own, more in zip(tops, others, strict=True)]
 
-    def _logits(self, engine: Engine, examples: Examples, options: _Options) -> Any:
-        """Examples x labels x the model's classes."""
+    def _logits(
+        self, engine: Engine, examples: Examples, options: _Options
+    ) -> tuple[Any, list[Prediction]]:
+        """Examples x labels x the model's classes, and each example's other outputs."""
         count = len(options.candidate_labels)
         with engine.stage("preprocessing"):
             rows, cut = self._paired(examples.inputs, options)
@@ -109,9 +115,11 @@ class ZeroShot(TextClassification):
             len({place // count for place in cut}), self.encoder.limit(options.max_length)
         )
         logits = np.empty((len(rows), self.class_count))
-        for places, (output,) in self._outputs(engine, rows, examples):
+        others: list[Prediction] = [{}] * len(rows)
+        for places, (output,) in self._outputs(engine, rows, examples, others=others):
             logits[list(places)] = self._scores(output, "none")[: len(places)]
-        return logits.reshape(len(examples), count, -1)
+        each = [of_several_rows(others[at : at + count]) for at in range(0, len(rows), count)]
+        return logits.reshape(len(examples), count, -1), each
 
     def _paired(self, texts: Sequence[str], options: _Options) -> tuple[list[Row], list[int]]:
         claims = [options.hypothesis_template.format(own) for own in options.candidate_labels]
