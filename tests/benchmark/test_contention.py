@@ -11,7 +11,7 @@ from toolkit.benchmark.noise import Control, Noise
 from toolkit.deploy.places import Where, runner_for
 from toolkit.hardware import Layout
 from toolkit.measure.race import Candidate, Entrant
-from toolkit.measure.speedups import winner_among
+from toolkit.measure.speedups import speedup_over, winner_among
 
 
 def measured(own, busy, stolen=0, throttled=0, parent=0, seconds=10, threads=None):
@@ -77,6 +77,22 @@ def test_a_lead_that_noise_can_explain_wins_nothing(colour_bundle, noise, change
     backend = BACKENDS["onnxruntime"]
     with runner_for(Where()) as runner:
         first = Candidate("", colour_bundle, backend, runner.place(backend), Layout(1, 2), 1, None)
-    slow = Entrant(first, rates=[100, 101, 99, 100] * 2)
-    fast = Entrant(replace(first, **changes), rates=[197] * 8)
+    slow = Entrant(first, rates=[100, 101, 99, 100] * 2, latencies=[0.01])
+    fast = Entrant(replace(first, **changes), rates=[197] * 8, latencies=[0.005])
     assert winner_among({0: slow, 1: fast}, noise) == winner
+
+
+@pytest.mark.parametrize(
+    ("noise", "seconds", "is_faster"), [(BUSY, 1, False), (BUSY, 0.5, True), (Noise(), 1, True)]
+)
+def test_under_load_a_lead_must_show_in_the_median_call(
+    colour_bundle, text_bundle, noise, seconds, is_faster
+):
+    backend = BACKENDS["onnxruntime"]
+    with runner_for(Where()) as runner:
+        first = Candidate("", colour_bundle, backend, runner.place(backend), Layout(1, 2), 1, None)
+    stalled = Entrant(first, rates=[0.25] * 8, latencies=[1, 1, 10] * 8)
+    other = Entrant(replace(first, bundle=text_bundle), rates=[1 / seconds] * 8)
+    other.latencies = [seconds] * 8
+    found = speedup_over(other, stalled, noise)
+    assert (found.value, found.low > 1) == (pytest.approx(4 / seconds), is_faster)

@@ -99,7 +99,7 @@ def test_a_crash_or_a_hang_is_one_failed_row(words, monkeypatch, sent, message):
 def test_a_busy_process_on_the_timed_cpu_is_noticed(words, caplog):
     cpu = min(os.sched_getaffinity(0))
     toolkit.get(words.model, variant="float")
-    spin = "import time\nend = time.time() + 50\nwhile time.time() < end: pass"
+    spin = "import time\nend = time.time() + 600\nwhile time.time() < end: pass"
     with subprocess.Popen([sys.executable, "-c", spin]) as busy:
         try:
             os.sched_setaffinity(busy.pid, [cpu])

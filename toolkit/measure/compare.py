@@ -21,9 +21,9 @@ from toolkit.files import using_home
 from toolkit.hardware import Machine, plan_layout
 from toolkit.measure.bench import length_for
 from toolkit.measure.evaluate import evaluate
-from toolkit.measure.race import Candidate, control_of, race
+from toolkit.measure.race import Candidate, Entrant, control_of, race
 from toolkit.measure.saved import Saved, SavedRow, read_result
-from toolkit.measure.speedups import across_races, allowing_for
+from toolkit.measure.speedups import across_races, allowing_for, allowing_for_stalls
 from toolkit.measure.statistics import (
     WINNING_MARGIN,
     Estimate,
@@ -192,25 +192,25 @@ def _raced(
                 "The two take inputs of different lengths.", "Compare two forms of one model."
             )
         candidates.append(replace(candidates[0], label="the control"))
-        rates: list[list[float]] = [[], [], []]
-        loads = []
+        heats: list[list[Entrant]] = [[], [], []]
         with progress.step("Racing them", _HEATS) as advance:
             for heat in range(_HEATS):
                 # The first to start is not always the same one.
                 step = -1 if heat % 2 else 1
                 with progress.reporting_to(None):
                     entrants = race(candidates[::step], seconds / _HEATS, _TIMEOUT)[::step]
-                for own, entrant in zip(rates, entrants, strict=True):
+                for own, entrant in zip(heats, entrants, strict=True):
                     if entrant.error:
                         raise entrant.error
-                    own.append(geometric_mean(entrant.rates))
-                    loads.append(entrant.meter)
+                    own.append(entrant)
                 advance()
     names = dict.fromkeys(f"{own.bundle.info.name} {own.bundle.info.variant}" for own in candidates)
-    old_rates, new_rates, copy_rates = rates
-    contention = worst_contention(ContentionMeter.total(loads[at::3]).result() for at in range(3))
+    old_rates, new_rates, copy_rates = ([geometric_mean(e.rates) for e in own] for own in heats)
+    meters = (ContentionMeter.total(entrant.meter for entrant in own) for own in heats)
+    contention = worst_contention(meter.result() for meter in meters)
     noise = Noise(contention, control_of(copy_rates, old_rates))
-    ratio = allowing_for(noise, paired_ratio(old_rates, new_rates), *candidates[:2])
+    ratio = allowing_for_stalls(noise, paired_ratio(old_rates, new_rates), *heats[:2])
+    ratio = allowing_for(noise, ratio, *candidates[:2])
     before, after = geometric_mean(old_rates), geometric_mean(new_rates)
     return limits.speed(" to ".join(names), "throughput", before, after, ratio), noise
 

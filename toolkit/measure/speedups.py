@@ -1,6 +1,7 @@
 """Speed-ups whose intervals allow for the noise that was seen, so that none is claimed from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import median
 
 from toolkit.benchmark.noise import Noise
 from toolkit.measure.race import Candidate, Entrant
@@ -14,7 +15,30 @@ def speedup_over(entrant: Entrant, reference: Entrant, noise: Noise) -> Estimate
     if entrant is reference:
         return NO_CHANGE
     ratio = paired_ratio(entrant.rates, reference.rates)
+    ratio = allowing_for_stalls(noise, ratio, [entrant], [reference])
     return allowing_for(noise, ratio, entrant.candidate, reference.candidate)
+
+
+def allowing_for_stalls(
+    noise: Noise, ratio: Estimate, above: Sequence[Entrant], below: Sequence[Entrant]
+) -> Estimate:
+    """On a busy machine, widen a ratio of two speeds to include that of their median calls.
+
+    Load stalls a few calls for long, and more often in a model whose threads wait for each other.
+    A copy of the reference stalls as the reference does, so it cannot show this.
+    """
+    if not noise.is_busy:
+        return ratio
+    typical = _median_speed(above) / _median_speed(below)
+    low, high = typical / WINNING_MARGIN, typical * WINNING_MARGIN
+    return Estimate(ratio.value, min(ratio.low, low), max(ratio.high, high))
+
+
+def _median_speed(heats: Sequence[Entrant]) -> float:
+    """Items a second, if each call of one candidate took its median time."""
+    candidate = heats[0].candidate
+    seconds = median(latency for own in heats for latency in own.latencies)
+    return candidate.batch * candidate.layout.instances / seconds
 
 
 def allowing_for(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate) -> Estimate:
