@@ -48,8 +48,8 @@ class _Reading:
 def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> Header:
     """The early line with the most `expected` names; among equals, the first of the usual width."""
     keys = {name_key(name) for name in expected}
-    candidates = []
-    for number, line in enumerate(islice(lines, HEADER_WITHIN_LINES), 1):
+    candidates, early = [], list(islice(lines, HEADER_WITHIN_LINES))
+    for number, line in enumerate(early, 1):
         splits = {mark: _header_cells(line, mark) for mark in SEPARATORS if mark in line}
         # A line that no separator splits is one column; a tab is the least likely inside it.
         for mark, names in (splits or {"\t": _header_cells(line, "\t")}).items():
@@ -62,10 +62,18 @@ def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> 
             "Delete the empty rows at the top.",
         )
     shapes = Counter((header.separator, len(header.names)) for header in candidates)
+    # Rows whose last columns are empty look narrower than their header.
+    first = next((header for header in candidates if header.names[1:]), candidates[0])
+    padded = sum(
+        len(own.names) < len(first.names) == len(_cells(early[own.line - 1], own.separator))
+        for own in candidates
+        if own.separator == first.separator and own.line > first.line
+    )
 
     def likelihood(header: Header) -> tuple[int, int, int]:
         width = len(header.names)
-        return header.recognised, shapes[header.separator, width], width
+        alike = shapes[header.separator, width] + (padded if header is first else 0)
+        return header.recognised, alike, width
 
     return max(candidates, key=likelihood)
 
@@ -184,11 +192,14 @@ def unquote(cell: str) -> str:
     return quoted[1].replace('""', '"').strip() if quoted else cell
 
 
-def _header_cells(line: str, separator: str) -> tuple[str, ...]:
-    cells = next(
+def _cells(line: str, separator: str) -> list[str]:
+    return next(
         csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
     )
-    names = [cell.strip() for cell in cells]
+
+
+def _header_cells(line: str, separator: str) -> tuple[str, ...]:
+    names = [cell.strip() for cell in _cells(line, separator)]
     while names and not names[-1]:
         names.pop()
     return tuple(names)

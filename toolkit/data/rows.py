@@ -44,10 +44,13 @@ def read_rows(path: Path, columns: Columns) -> Examples:
     return labelled_by(rows, position_of(rows, columns.label)) if columns.label else rows
 
 
-def feed_rows(source: Any) -> Feed:
-    """From a file, a DataFrame, an array, or lists or dicts in a list."""
+def feed_rows(source: Any, keep: tuple[str, ...] | None = None) -> Feed:
+    """From a file, a DataFrame, an array, or lists or dicts in a list.
+
+    The names of the columns to `keep` help to find a file's header.
+    """
     if isinstance(source, str | os.PathLike):
-        read = open_tables(Path(source), Columns())
+        read = open_tables(Path(source), Columns(keep=keep))
         return Feed(_chunks(read()), sum(map(len, _chunks(read()))))
     is_table = hasattr(source, "iloc") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, Mapping):

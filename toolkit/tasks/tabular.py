@@ -44,7 +44,7 @@ class Tabular(Task):
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        feeds = list(map(rows.feed_rows, arguments))
+        feeds = [rows.feed_rows(path, columns.keep) for path in arguments]
         chunks = (rows.with_kept_cells(own, columns.keep) for feed in feeds for own in feed.chunks)
         return Feed(chunks, sum(feed.count or 0 for feed in feeds))
 
