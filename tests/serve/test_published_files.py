@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from tests import models
 from tests.published import bare_outputs, normal, saved, voice_detector
 from tests.serving import ANY_PORTS, ask, request
 
@@ -68,3 +69,20 @@ def test_maps_keep_their_keys_and_a_list_of_classes_is_not_shared_out(tmp_path):
             body = {"instances": x[:count].tolist()}
             _, answer = ask(server.url, "/v1/models/published:predict", body)
             assert answer["predictions"] == want[:count]
+
+
+def test_an_exports_own_embedding_is_served_or_named(tmp_path, words):
+    text = """g (int64[n, t] input_ids) => (float[n, t, 6] tokens, float[n, 6] sentence_embedding) {
+        tokens = Gather(table, input_ids)
+        sentence_embedding = ReduceMax<axes = [1], keepdims = 0>(tokens)
+    }"""
+    path = saved(tmp_path, text, table=normal(len(models.VOCABULARY), 6))
+    want = bare_outputs(path, input_ids=np.array([models.tokenizer().encode("good film").ids]))
+    given = {"task": "feature-extraction", "preprocess": words.description["preprocess"]}
+    route, body = "/v1/models/published:predict", {"instances": ["good film"]}
+    with toolkit.Server([toolkit.get(path, variant="float", **given).path], **ANY_PORTS) as server:
+        _, states = ask(server.url, route, body)
+        _, pooled = ask(server.url, route, body | {"parameters": {"pooling": True}})
+    assert "'sentence_embedding'" in states["warnings"][0]
+    assert pooled.keys() == {"predictions"}
+    np.testing.assert_allclose(pooled["predictions"], want["sentence_embedding"], 1e-5)

@@ -11,12 +11,17 @@ PHOTO = {"photo": np.zeros((1, 3, 16, 16), np.float32)}
 
 @pytest.mark.parametrize(
     "body",
-    [{"query": "good", "instances": ["a film"]}, {"instances": [{"query": "a", "text": "film"}]}],
+    [
+        {"query": "good", "instances": ["a film"]},
+        {"query": "good", "texts": ["a film"]},
+        {"instances": [{"query": "a", "text": "film"}]},
+        {"instances": [{"query": "a", "passage": "film"}]},
+    ],
 )
 def test_a_query_that_the_model_would_not_see_is_refused(server, body):
     status, answer = ask(server.url, PREDICT, body)
     assert status == 400
-    assert "'query'" in answer["error"]
+    assert "'query', which the model would not see" in answer["error"]
 
 
 @pytest.mark.parametrize(

@@ -48,11 +48,11 @@ async def predict(served: Served, body: bytes, query: Mapping[str, str]) -> dict
         return {"predictions": list(await served.predict([body], options))}
     document = parse_object(body)
     check_nesting(document)
+    options |= member(document, "parameters", dict)
+    warnings = unused_keys.of_predict_body(served.info, document, options)
     instances = member(document, "instances", list)
     if not 0 < len(instances) <= MAX_INSTANCES:
         raise InputError(f"The body needs 'instances': a list of 1 to {MAX_INSTANCES:,} inputs.")
-    options |= member(document, "parameters", dict)
-    warnings = unused_keys.of_predict_body(served.info, document, options)
     warnings += unused_in(served, instances)
     if served.info.task is None:
         found = await _of_tensors(served, instances)

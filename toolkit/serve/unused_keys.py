@@ -11,6 +11,7 @@ from toolkit.data.tables import Table, name_key
 from toolkit.data.unused_names import is_option, is_second_text, listed
 from toolkit.errors import InputError
 from toolkit.inference.reporting import WarningKeeper
+from toolkit.tasks.feature_extraction import FeatureExtraction, own_embedding
 
 # With what the usual clients add by themselves.
 _PREDICT_KEYS = ("instances", "parameters", "id", "signature_name")
@@ -23,7 +24,7 @@ _AS_A_PAIR = 'Send each pair of texts as an instance {"text": ..., "text_pair": 
 
 
 def of_predict_body(info: BundleInfo, keys: Iterable[str], options: Collection[str]) -> list[str]:
-    """Return a warning for the keys beside `instances`, and for options that no task takes."""
+    """Return warnings for the keys beside `instances`, and for unused options and embeddings."""
     unused, warnings = [key for key in keys if key not in _PREDICT_KEYS], []
     if info.task == "text-classification":
         _refuse_a_query(unused, "The request")
@@ -32,6 +33,12 @@ def of_predict_body(info: BundleInfo, keys: Iterable[str], options: Collection[s
         warnings.append(f"The request has {listed(unused)}, which is not used.{hint}")
     if info.task is None and options:
         warnings.append(f"The model has no task, so the option {listed(options)} is not used.")
+    is_unpooled = info.task == FeatureExtraction.name and "pooling" not in options
+    if is_unpooled and own_embedding(info) not in (None, info.main_output.name):
+        warnings.append(
+            f"These are the tokens' states. For the model's own {own_embedding(info)!r}, send "
+            '"parameters": {"pooling": true}.'
+        )
     return warnings
 
 
@@ -54,8 +61,13 @@ def of_instances(info: BundleInfo, instances: Sequence[Any], inputs: Collection[
 def _unused_by_a_text_task(info: BundleInfo, keys: list[str]) -> list[str]:
     table = Table(Path("The input"), tuple(keys), lambda _: (), (), "row")
     # Its own warnings speak of the command's options, and would go to the server's log.
-    with progress.reporting_to(WarningKeeper()):
-        choice = choose_columns(table, Columns(), ())
+    try:
+        with progress.reporting_to(WarningKeeper()):
+            choice = choose_columns(table, Columns(), ())
+    except InputError:
+        if info.task == "text-classification":
+            _refuse_a_query(keys, "An instance")
+        raise
     read = (choice.text, choice.pair if info.task in _PAIR_TASKS else None)
     unread = [key for at, key in enumerate(keys) if at not in read]
     if info.task == "text-classification" and choice.pair is None:

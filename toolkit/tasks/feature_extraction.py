@@ -5,14 +5,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends.reference import read_cases
-from toolkit.bundle import Pooling
+from toolkit.bundle import BundleInfo, Pooling
 from toolkit.data import Examples
 from toolkit.data.columns import SCORE_NAMES
 from toolkit.data.labels import given_labels
@@ -57,13 +56,6 @@ class FeatureExtraction(TextTask):
         if output.ndim not in (2, 3) or output.dtype.kind != "f" or self.bundle.labels():
             raise self._unfit(name, "a state for each token, or an embedding")
 
-    @cached_property
-    def _own_embedding(self) -> str | None:
-        """The output in which the graph gives its own embedding, unless the user named another."""
-        outputs = () if self.info.output_name else self.info.outputs
-        vectors = (spec.name for spec in outputs if len(spec.shape) == 2)
-        return next(filter(_EMBEDDING_NAMES.fullmatch, vectors), None)
-
     def _rows(self, examples: Examples) -> list[Row]:
         limit = self.info.pooling.max_length if self.info.pooling else None
         return self.encoder.rows([*examples.inputs, *(examples.pairs or ())], None, limit)[0]
@@ -84,7 +76,7 @@ class FeatureExtraction(TextTask):
             rows, cut = self.encoder.rows(texts, None, limit)
         engine.note_cut(len({place % len(examples) for place in cut}), limit)
         values: list[Any] = [None] * len(rows)
-        name = (self._own_embedding if pooling else None) or self.info.main_output.name
+        name = (own_embedding(self.info) if pooling else None) or self.info.main_output.name
         others: list[Prediction] = [{}] * len(rows)
         for places, (output,) in self._outputs(engine, rows, examples, name, others=others):
             for place, own in zip(places, output, strict=False):
@@ -145,6 +137,13 @@ class FeatureExtraction(TextTask):
     @staticmethod
     def brief(answer: Answer) -> Answer:
         return answer[0]
+
+
+def own_embedding(info: BundleInfo) -> str | None:
+    """The output in which the graph gives its own embedding, unless the user named another."""
+    outputs = () if info.output_name else info.outputs
+    vectors = (spec.name for spec in outputs if len(spec.shape) == 2)
+    return next(filter(_EMBEDDING_NAMES.fullmatch, vectors), None)
 
 
 def _pooled(states: NDArray[Any], pooling: Pooling) -> NDArray[np.float32]:
