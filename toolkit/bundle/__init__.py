@@ -17,7 +17,7 @@ from toolkit.bundle.info import (
     FileName,
     Source,
 )
-from toolkit.bundle.output_kinds import OutputKind
+from toolkit.bundle.output_kinds import OutputAgreement, OutputKind
 from toolkit.bundle.processing import ImageRecipe, Pooling, TableRecipe, TextRecipe
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TEXT, TensorSpec
@@ -49,6 +49,7 @@ __all__ = [
     "BundleInfo",
     "FileName",
     "ImageRecipe",
+    "OutputAgreement",
     "OutputKind",
     "Pooling",
     "Pruning",

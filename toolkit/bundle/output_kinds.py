@@ -3,6 +3,8 @@
 import re
 from typing import Literal, Self, get_args
 
+from pydantic import Field
+
 from toolkit.bundle.record import Record
 from toolkit.errors import InputError, suggest
 
@@ -19,6 +21,28 @@ class OutputKind(Record):
     axis: int | None = None
     # Whether the user named the kind. Otherwise toolkit worked it out.
     is_given: bool = False
+    # The first channel and the one after the last, where the output holds several things.
+    channels: tuple[int, int] | None = None
+    # What the graph says: the operator that makes these values, and whether the model picks and
+    # sorts the output's rows itself, as non-maximum suppression does.
+    activation: Literal["sigmoid", "softmax"] | None = None
+    is_selected: bool = False
+    # Whether the values are logits, which a sigmoid turns into scores.
+    is_logit: bool = False
+    # Other kinds that fit float's answers too.
+    alternatives: tuple[Kind, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The output's name, with the slice that selects the channels."""
+        if self.channels is None or self.axis is None:
+            return self.output
+        return f"{self.output}[{':, ' * self.axis}{self.channels[0]}:{self.channels[1]}]"
+
+    def __str__(self) -> str:
+        """The kind as `--output-kind` takes it."""
+        has_axis = self.kind == "classes" and self.axis is not None
+        return f"classes:{self.axis}" if has_axis else self.kind
 
     @classmethod
     def given(cls, output: str, text: str) -> Self:
@@ -33,3 +57,28 @@ class OutputKind(Record):
                 "Only classes takes an axis, which is a number, as in classes:1.",
             )
         return cls(output=output, kind=kind, axis=int(axis) if colon else None, is_given=True)
+
+
+class OutputAgreement(Record):
+    """How well an output, or some of its channels, agrees with the baseline's, in points."""
+
+    name: str
+    kind: Kind
+    axis: int | None = None
+    channels: tuple[int, int] | None = None
+    # These are None for an output that is ignored.
+    agreement: float | None = None
+    snr_db: float | None = None
+    # The agreement under each other kind that the output could be.
+    alternatives: dict[Kind, float] = Field(default={})
+    # Why a low agreement would not prove that the model is worse.
+    doubt: str | None = None
+
+    @property
+    def output_kind(self) -> OutputKind:
+        return OutputKind(output=self.name, kind=self.kind, axis=self.axis, channels=self.channels)
+
+    def __str__(self) -> str:
+        figures = [] if self.agreement is None else [f"agreement {self.agreement:.1f}"]
+        figures += [] if self.snr_db is None else [f"{self.snr_db:.0f} dB"]
+        return f"{self.output_kind.name} ({', '.join([self.kind, *figures])})"

@@ -1,8 +1,8 @@
-"""`toolkit eval`: accuracy on labelled data, and the paired drop against a baseline."""
+"""`toolkit eval`: accuracy on labelled data, and every output's agreement with a baseline."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,17 @@ from toolkit import progress
 from toolkit.backends import Backend, default_backend
 from toolkit.bundle import Accuracy, Bundle
 from toolkit.data import Examples
-from toolkit.deploy.places import Place, Where, runner_for
+from toolkit.deploy.places import Place, Runner, Where, runner_for
 from toolkit.errors import InputError
+from toolkit.evaluation.comparison import kinds_for, with_kinds_given_for
+from toolkit.evaluation.recording import Kinds, Recording, record
 from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
 from toolkit.measure.choices import Names, backends_asked, variants_named
 from toolkit.measure.disagreements import with_disagreements
 from toolkit.measure.fleet import Fleet, eval_fleet, flags_for, note_own_model, task_flags
 from toolkit.measure.results import EvalResult, EvalRow, Skipped
-from toolkit.measure.scoring import answers_of, drop, estimate, points, shortfall
+from toolkit.measure.scoring import Loss, estimate, labels_in, loss
 from toolkit.measure.statistics import Estimate
 from toolkit.tasks import Task, task_of
 from toolkit.tasks.base import Answer
@@ -47,7 +49,11 @@ class _Run:
 class _Scored:
     run: _Run
     place: Place
-    answers: list[Answer]
+    recording: Recording
+
+    @property
+    def answers(self) -> list[Answer]:
+        return self.recording.answers
 
 
 @using_home()
@@ -85,12 +91,11 @@ def evaluate(
         note_own_model([model])
         return eval_fleet(fleet, flags_for(passed, other_options), max_drop, timeout)
     if not data:
-        raise InputError(
-            "--data is missing or empty.", "Give it a folder or a file of labelled examples."
-        )
+        raise InputError("--data is missing or empty.", "Give it a folder or a file of examples.")
     where = Where.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants, detect())
+    options = replace(options, allows_unsound=True)
     described, calibration = ModelOptions(**other_options), options.calibration
     origin = None if model is None else resolve(model, described)
     other = None if baseline is None else resolve(baseline, described.for_baseline(baseline))
@@ -106,19 +111,23 @@ def evaluate(
         examples = origin.task_type().read_for(Path(data), options.columns, task_options)
         task = task_of(origin.bundle(origin.native or pairs[0][0].format))
         examples = task.posed(examples, label_map).sample(limit)
-        has_labels = task.needs_labels or examples.labels or label_map
-        expected = task.expected(examples, label_map) if has_labels else None
+        has_labels = examples.labels or label_map or options.columns.label
+        expected = labels_in(task, examples, label_map) if has_labels else None
         runs = [_Run(origin.on(own, name, options), own) for own, name in pairs]
         reference = _baseline(runs, origin, other, bool(runner.image))
         if reference is None and (max_drop is not None or expected is None):
+            if max_drop is None and task.takes_labels and task.metrics != ("agreement",):
+                raise _no_labels(task, examples)
             raise _no_baseline(runs[0].bundle, "--max-drop" if expected else "Data without labels")
-        distinct = {run.key: run for run in filter(None, [reference, *runs])}
-        scored = {
-            key: _score(run, runner.place(run.backend), examples) for key, run in distinct.items()
-        }
+        scored = _score_all(runs, reference, runner, examples)
 
     against = scored[reference.key] if reference else None
-    rows = tuple(_row(scored[run.key], against, task, expected) for run in runs)
+    losses = {
+        key: loss(task, own.recording, against.recording, expected)
+        for key, own in scored.items()
+        if against
+    }
+    rows = tuple(_row(scored[r.key], losses.get(r.key), against, task, expected) for r in runs)
     if against and isinstance(task, Tabular):
         source = origin if other is None and origin.native == "sklearn" else None
         rows = tuple(
@@ -128,22 +137,38 @@ def evaluate(
             for run, row in zip(runs, rows, strict=True)
         )
     for run, row in zip(runs, rows, strict=True):
-        if reference and not is_flattered and _is_made_from(run.bundle, reference.bundle):
+        is_sure = not any(own.doubt or own.alternatives for own in row.outputs)
+        if (
+            reference
+            and is_sure
+            and not is_flattered
+            and _is_made_from(run.bundle, reference.bundle)
+        ):
             name = "/".join(Path(data).resolve().parts[-2:])
             record_accuracy(run.bundle, Accuracy.of(name, row.metric, row))
-    drops = [row.drop.value for row in rows if row.drop]
     return EvalResult(
         machine=runner.machine,
         runner=runner.name,
         image=rows[0].image,
         data=str(data),
         max_drop=max_drop,
-        passed=None if max_drop is None else max(drops) <= max_drop,
-        baseline=_row(against, against, task, expected) if against else None,
+        passed=None if max_drop is None else _passes([losses[r.key] for r in runs], max_drop),
+        baseline=against and _row(against, losses[against.run.key], against, task, expected),
         rows=rows,
         unsupported=skipped,
         expected=tuple(expected or ()),
     )
+
+
+def _passes(losses: list[Loss], max_drop: float) -> bool:
+    verdicts = [own.is_within(max_drop) for own in losses]
+    if False not in verdicts and None in verdicts:
+        outputs = (output for own in losses for output in own.gated)
+        raise InputError(
+            f"It cannot be told whether the drop is within {max_drop:g}.",
+            next(own for own in outputs if own.is_within(max_drop) is None).undecided(),
+        )
+    return all(verdicts)
 
 
 def _supported(
@@ -189,6 +214,18 @@ def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
     return is_fed_alike and ours.parent == theirs.files[theirs.model_file]
 
 
+def _no_labels(task: Task, examples: Examples) -> InputError:
+    """The task's own words for what is missing, and the way to do without."""
+    try:
+        task.expected(examples, None)
+    except InputError as error:
+        return InputError(
+            error.message,
+            f"{error.hint} With no labels, add --variant int8 or a --baseline to compare.",
+        )
+    return _no_baseline(task.bundle, "Data without labels")
+
+
 def _no_baseline(bundle: Bundle, who: str) -> InputError:
     info = bundle.info
     return InputError(
@@ -214,7 +251,27 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
         )
 
 
-def _score(run: _Run, place: Place, examples: Examples) -> _Scored:
+def _score_all(
+    runs: list[_Run], reference: _Run | None, runner: Runner, examples: Examples
+) -> dict[tuple[str, str], _Scored]:
+    """The baseline runs first, as its answers decide what kind each output is."""
+    scored: dict[tuple[str, str], _Scored] = {}
+    kinds: Kinds = ()
+    if reference:
+        told = replace(
+            reference, bundle=with_kinds_given_for(reference.bundle, runs[0].bundle.info)
+        )
+        first = _score(told, runner.place(reference.backend), examples, None)
+        scored[reference.key] = replace(first, run=reference)
+    for run in runs:
+        if run.key not in scored:
+            if reference:
+                kinds = kinds_for(run.bundle.info, reference.bundle.info, first.recording.kinds)
+            scored[run.key] = _score(run, runner.place(run.backend), examples, kinds)
+    return scored
+
+
+def _score(run: _Run, place: Place, examples: Examples, kinds: Kinds | None) -> _Scored:
     bundle, tuned = run.bundle, tuned_settings(run.bundle.info, place.machine)
     threads = tuned.threads_alone(place.machine) if tuned else default_threads(place.machine)
     task, files = task_of(bundle), []
@@ -226,8 +283,8 @@ def _score(run: _Run, place: Place, examples: Examples) -> _Scored:
     examples = task.moved(examples, noted)
     with place.start(threads, [bundle.path, *_folders_of(files)]) as worker:
         seen = bundle.at(worker.inside(bundle.path)), run.backend.name, threads
-        answers = worker.send(answers_of, *seen, task.moved(examples, worker.inside)).result()
-    return _Scored(run, place, answers)
+        found = worker.send(record, *seen, task.moved(examples, worker.inside), kinds).result()
+    return _Scored(run, place, found)
 
 
 def _folders_of(files: list[Path]) -> list[Path]:
@@ -240,27 +297,20 @@ def _folders_of(files: list[Path]) -> list[Path]:
 
 
 def _row(
-    scored: _Scored, baseline: _Scored | None, task: Task, expected: list[Answer] | None
+    scored: _Scored,
+    lost: Loss | None,
+    baseline: _Scored | None,
+    task: Task,
+    expected: list[Answer] | None,
 ) -> EvalRow:
     """With nothing `expected`, the baseline's answers count as right."""
-    lost = agreement = None
     if expected is None:
-        assert baseline
-        marks = {"agreement": task.agreement(scored.answers, baseline.answers)}
+        assert lost and lost.agreement_marks
+        marks = {"agreement": lost.agreement_marks}
     else:
         marks = task.marks(scored.answers, expected)
     metric = task.metrics[0] if expected else "agreement"
     metrics = {name: estimate(own) for name, own in marks.items()}
-    if baseline is scored:
-        lost, agreement = Estimate(0.0, 0.0, 0.0), 100.0
-    elif baseline:
-        alike = task.agreement(scored.answers, baseline.answers)
-        agreement = points(alike)
-        lost = (
-            shortfall(alike)
-            if expected is None
-            else drop(marks[metric], task.marks(baseline.answers, expected)[metric])
-        )
     bundle = scored.run.bundle
     return EvalRow(
         model=bundle.info.name,
@@ -269,8 +319,9 @@ def _row(
         metric=metric,
         **vars(metrics[metric]),
         samples=len(scored.answers),
-        drop=lost,
-        agreement=agreement,
+        drop=lost and (Estimate(0.0, 0.0, 0.0) if scored is baseline else lost.drop),
+        agreement=lost and lost.agreement,
+        outputs=tuple(own.summary() for own in lost.outputs) if lost else (),
         metrics=metrics,
         build=dict(scored.place.versions),
         image=scored.place.image_id,

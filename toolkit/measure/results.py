@@ -13,7 +13,7 @@ from toolkit import progress
 from toolkit.backends import Activity
 from toolkit.benchmark.contention import Contention
 from toolkit.benchmark.noise import Control, Noise, worst_noise
-from toolkit.bundle import Accuracy
+from toolkit.bundle import Accuracy, OutputAgreement
 from toolkit.hardware import Machine
 from toolkit.measure.statistics import Estimate, paired_ratio
 
@@ -141,6 +141,7 @@ class EvalRow:
     samples: int = 0
     drop: Estimate | None = None
     agreement: float | None = None
+    outputs: tuple[OutputAgreement, ...] = ()
     # Every metric of the task, `metric` among them.
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
     build: Mapping[str, str] = field(default_factory=dict)

@@ -1,34 +1,76 @@
-"""One model's answers to examples, and the figures that come of them."""
+"""The figures, with their intervals, that come of how each example fared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, Settings
-from toolkit.backends.loading import blaming_the_model, open_checked
-from toolkit.bundle import Bundle
 from toolkit.data import Examples
+from toolkit.evaluation.comparison import Compared, compare, nothing_to_compare, unlabelled, worst
+from toolkit.evaluation.recording import Recording
 from toolkit.measure.statistics import Estimate, paired_drop, proportion
-from toolkit.tasks import task_of
-from toolkit.tasks.base import Answer, Marks
-from toolkit.tasks.engine import Engine
+from toolkit.tasks.base import Answer, LabelMap, Marks, Task
 
 _RESAMPLES = 2000
 
 
-def answers_of(bundle: Bundle, backend_name: str, threads: int, examples: Examples) -> list[Answer]:
-    """The far end of an eval."""
-    info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
-    with (
-        blaming_the_model(f"run {info.name} on {backend_name}"),
-        progress.step(
-            f"Running {info.name} ({info.variant}) on {backend_name}", len(examples)
-        ) as advance,
-        Engine(info, session, advance) as engine,
-    ):
-        return task_of(bundle).answers(engine, examples)
+@dataclass(frozen=True)
+class Loss:
+    """What a model lost against a baseline, in points."""
+
+    outputs: list[Compared]
+    # The outputs that no label judges, so that their agreement counts.
+    gated: list[Compared]
+    # The agreement of the worst of those, if there are any.
+    agreement_marks: Marks | None
+    agreement: float
+    # The drop in the labelled metric, and the larger of that and 100 minus the worst agreement.
+    labelled_drop: Estimate | None
+    drop: Estimate
+
+    def is_within(self, max_drop: float) -> bool | None:
+        """None where the verdict depends on what an output is."""
+        verdicts = [own.is_within(max_drop) for own in self.gated]
+        verdicts += [self.labelled_drop.value <= max_drop] if self.labelled_drop else []
+        return False if False in verdicts else None if None in verdicts else True
+
+
+def loss(
+    task: Task,
+    ours: Recording,
+    theirs: Recording,
+    expected: Sequence[Answer] | None,
+    *,
+    strictly: bool = False,
+) -> Loss:
+    """`strictly` counts an output of uncertain kind as the kind that agrees least."""
+    outputs = compare(ours, theirs, task)
+    gated = outputs if expected is None else unlabelled(outputs, task)
+    marks = worst(gated, strictly=strictly)
+    drops, agreements = ([shortfall(marks)], [marks.points]) if marks else ([], [])
+    labelled = None
+    if expected is not None:
+        metric = task.metrics[0]
+        labelled = drop(*(task.marks(own.answers, expected)[metric] for own in (ours, theirs)))
+        # An output that agrees in full takes nothing away from a gain.
+        drops = [labelled, *(own for own in drops if own.value > 0)]
+        agreements.append(task.agreement(ours.answers, theirs.answers).points)
+    if not drops:
+        raise nothing_to_compare()
+    return Loss(outputs, gated, marks, min(agreements), labelled, max(drops, key=lambda d: d.value))
+
+
+def labels_in(task: Task, examples: Examples, label_map: LabelMap) -> list[Answer] | None:
+    """The right answers, if the data has labels and the model can be scored by them."""
+    if task.takes_labels:
+        return task.expected(examples, label_map)
+    progress.warn(
+        f"{task.info.name} gives one score and no classes, so the labels are not used. It is "
+        "judged by its agreement with float."
+    )
+    return None
 
 
 def estimate(marks: Marks) -> Estimate:
@@ -56,12 +98,6 @@ def shortfall(marks: Marks) -> Estimate:
     found = estimate(marks)
     high = 100 - found.low or proportion(0, len(marks.rows)).high
     return Estimate(100 - found.value, 100 - found.high, high)
-
-
-def points(marks: Marks) -> float:
-    if marks.rows.dtype == bool:
-        return 100 * int(marks.rows.sum()) / len(marks.rows)
-    return 100 * float(marks.overall(marks.rows))
 
 
 def _bootstrap(total: int, figure: Callable[[NDArray[np.int64]], float]) -> Estimate:

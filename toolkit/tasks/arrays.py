@@ -16,6 +16,7 @@ from toolkit.backends.batch_axes import batch_size, joined, sample_of
 from toolkit.backends.reference import read_cases
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed, holds_arrays
 from toolkit.data.arrays import arrays_at, kept_arrays, list_arrays, unread_arrays
 from toolkit.errors import InputError
@@ -23,10 +24,8 @@ from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Tas
 from toolkit.tasks.engine import Batch, Engine, fit_batch
 from toolkit.tasks.raw_outputs import as_given
 
-# So many of an output's positions are compared, evenly spread.
+# A Result keeps so many of an output's positions, evenly spread.
 _POSITIONS = 256
-# Lone values agree within this share of their spread over the data.
-_NEAR = 0.05
 
 
 def unknown_task(name: str = "this model") -> InputError:
@@ -41,7 +40,7 @@ class Arrays(Task):
     name = "arrays"
     metrics = ("agreement",)
     options: ClassVar[type[Options]] = Options
-    needs_labels = False
+    compares_answers = False
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
@@ -144,8 +143,11 @@ class Arrays(Task):
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         raise unknown_task(self.info.name)
 
+    def decoded_outputs(self) -> dict[str, Kind]:
+        return {}
+
     def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
-        """At each position, which entry of the last axis is largest; or else the value itself."""
+        """What the Result keeps of the main output: some positions' largest entries or values."""
 
         def answer(outputs: Tensors) -> Answer:
             values = _own_row(outputs[self.info.main_output.name])
@@ -159,15 +161,7 @@ class Arrays(Task):
 
     @classmethod
     def marks(cls, answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Marks]:
-        wanted = np.concatenate(expected)
-        margin = _NEAR * np.nanstd(wanted) if wanted.dtype.kind == "f" else 0
-        shares = np.array(
-            [
-                np.isclose(ours, theirs, 0, margin).mean() if len(ours) == len(theirs) else 0
-                for ours, theirs in zip(answers, expected, strict=True)
-            ]
-        )
-        return {"agreement": Marks(shares > 0 if len(wanted) == len(expected) else shares)}
+        raise unknown_task()
 
 
 def _own_row(output: NDArray[Any]) -> NDArray[Any]:

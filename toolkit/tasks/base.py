@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed
 from toolkit.errors import InputError, suggest
 from toolkit.files import value_digest
@@ -56,6 +57,12 @@ class Marks:
     rows: NDArray[Any]
     overall: Callable[[NDArray[Any]], Any] = np.mean
 
+    @property
+    def points(self) -> float:
+        if self.rows.dtype == bool:
+            return 100 * int(self.rows.sum()) / len(self.rows)
+        return 100 * float(self.overall(self.rows))
+
 
 class Task(ABC):
     name: ClassVar[str]
@@ -66,8 +73,8 @@ class Task(ABC):
     run_options: ClassVar[Mapping[str, Any]] = {}
     # What `tune` asks for.
     tune_options: ClassVar[Mapping[str, Any]] = {}
-    # Whether eval refuses data without labels, rather than compare with the baseline alone.
-    needs_labels: ClassVar[bool] = True
+    # Whether `agreement` judges the decoded outputs. If not, each is compared as its kind.
+    compares_answers: ClassVar[bool] = True
 
     # Whether any examples can share a batch of any size.
     can_batch: bool
@@ -158,6 +165,20 @@ class Task(ABC):
     def brief(answer: Answer) -> Answer:
         """An answer in the form of an expected one, which is what a Result keeps."""
         return answer
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        """The outputs that answers are made from, with their kinds."""
+        return {self.info.main_output.name: "classes"}
+
+    @property
+    def takes_labels(self) -> bool:
+        """Whether labels can score this model at all."""
+        return True
+
+    @property
+    def labels_judge_outputs(self) -> bool:
+        """Whether a labelled metric shows all that matters of the decoded outputs."""
+        return True
 
     def scale(self) -> object:
         """Equal for two models whose answers can be compared."""

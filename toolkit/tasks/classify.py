@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, PositiveInt
 
 from toolkit.backends.reference import read_cases
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Examples, class_indices
 from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, Task, softmax
@@ -28,6 +29,7 @@ class RankOptions(Options):
 class Classifier(Task):
     # For each metric, how many of the best classes count as right.
     _counted: ClassVar[tuple[int, ...]] = (1,)
+    compares_answers = False
 
     @cached_property
     def labels(self) -> tuple[str, ...] | None:
@@ -48,6 +50,30 @@ class Classifier(Task):
 
     def check(self) -> None:
         check_label_count(self.info.name, self.labels, self.class_count)
+
+    @cached_property
+    def _is_lone_score(self) -> bool:
+        """Whether it gives one score, as a reranker does, and nothing says it is of two classes."""
+        name = self.info.main_output.name
+        output = read_cases(self.bundle.path)[0].outputs[name]
+        given = [k.kind for k in self.info.output_kinds if k.is_given and k.output == name]
+        is_single = output.size == (self.info.fixed_batch or 1)
+        return is_single and len(self.labels or ()) != 2 and given != ["classes"]
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        name = self.info.main_output.name
+        if self._is_lone_score:
+            return {name: "values"}
+        is_multi_label = self.info.activations.get(name) == "sigmoid" and self.class_count > 2
+        return {name: "scores" if is_multi_label else "classes"}
+
+    @property
+    def takes_labels(self) -> bool:
+        return self.class_count > 1
+
+    @property
+    def labels_judge_outputs(self) -> bool:
+        return not self._is_lone_score
 
     def scale(self) -> object:
         return self.name, self.class_count

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from toolkit.backends.reference import read_cases
 from toolkit.bundle import BundleInfo, Pooling
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Examples
 from toolkit.data.columns import SCORE_NAMES
 from toolkit.data.labels import given_labels
 from toolkit.data.text_files import excerpt
 from toolkit.errors import InputError
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
+from toolkit.tasks.embeddings import embedding_marks
 from toolkit.tasks.encoding import Row
 from toolkit.tasks.engine import Engine
 from toolkit.tasks.raw_outputs import of_several_rows
@@ -130,9 +132,11 @@ class FeatureExtraction(TextTask):
 
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> Marks:
-        """The mean cosine between the two models' embeddings of one text."""
-        pairs = zip(answers, others, strict=True)
-        return Marks(np.array([_cosine(_unpacked(a[1]), _unpacked(b[1])) for a, b in pairs]))
+        ours, theirs = (np.array([_unpacked(own[1]) for own in side]) for side in (answers, others))
+        return embedding_marks(ours, theirs)
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        return {self.info.main_output.name: "embedding"}
 
     @staticmethod
     def brief(answer: Answer) -> Answer:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed, feed_texts
 from toolkit.data.columns import ANSWER_NAMES
 from toolkit.data.labels import given_labels
@@ -168,6 +169,9 @@ class QuestionAnswering(TextTask):
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return [_references(label) or [""] for label in given_labels(examples)]
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        return dict.fromkeys(self._names(), "classes")
 
     def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
         return [[own["answer"]] for own in self.predict(engine, examples)]

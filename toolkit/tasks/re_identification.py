@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from toolkit.backends.reference import read_cases
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
 from toolkit.data.labels import given_labels
 from toolkit.data.people import person_and_camera, read_people
@@ -26,6 +27,7 @@ class ReIdentification(PhotoTask):
     metrics = ("rank1", "mAP")
     options: ClassVar[type[Options]] = GalleryOptions
     tune_options: ClassVar[Mapping[str, Any]] = {"whole_gallery": False}
+    compares_answers = False
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
@@ -51,12 +53,16 @@ class ReIdentification(PhotoTask):
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         return self._embedded(engine, examples, len(examples))
 
+    def decoded_outputs(self) -> dict[str, Kind]:
+        return {self.info.main_output.name: "embedding"}
+
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return list(map(int, given_labels(examples)))
 
     def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
         """For each query, the nearest photo's person, and the average precision of the ranking."""
-        given_labels(examples)
+        if not examples.labels:
+            return [[None, None] for _ in self.predict(engine, examples)]
         asked = list(map(person_and_camera, examples.inputs))
         gallery, wanted = examples.gallery, {person for person, _ in asked}
         if not GalleryOptions.of(examples.options).whole_gallery:

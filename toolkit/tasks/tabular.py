@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from toolkit.backends import Tensors
 from toolkit.backends.reference import read_cases
 from toolkit.bundle import Bundle
+from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed, class_indices, rows
 from toolkit.data.labels import given_labels
 from toolkit.errors import InputError, plural, suggest
@@ -25,7 +26,6 @@ _NEAR = 1e-5
 
 
 class Tabular(Task):
-    needs_labels = False
     can_batch = True
     options: ClassVar[type[Options]] = Options
 
@@ -154,6 +154,9 @@ class Tabular(Task):
             header = table.names or [f"x{at}" for at in range(table.width)]
             csv.writer(stream).writerows([header, *cells.tolist()])
         return path, {}
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        return {s.name: "values" if s.name == "values" else "classes" for s in self.info.outputs}
 
     def _outputs(self, engine: Engine, examples: Examples) -> Tensors:
         places, size = range(len(examples)), max(engine.most_rows or 0, _BATCH)

@@ -56,6 +56,7 @@ class ZeroShot(TextClassification):
 
     name = "zero-shot-classification"
     options: ClassVar[type[Options]] = _Options
+    compares_answers = True
     _question = "This example is positive."
 
     @cached_property
@@ -154,6 +155,14 @@ class ZeroShot(TextClassification):
         if labels := _Options.of(examples.options).candidate_labels:
             return class_indices(examples, labels, len(labels), label_map)
         return super().expected(examples, label_map)
+
+    @property
+    def takes_labels(self) -> bool:
+        return True
+
+    @property
+    def labels_judge_outputs(self) -> bool:
+        return True
 
     def scale(self) -> object:
         return self.name

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from toolkit.measure.scoring import drop, points, shortfall
+from toolkit.bundle import OutputAgreement
+from toolkit.evaluation.recording import Recording
+from toolkit.measure.scoring import loss
 from toolkit.measure.statistics import Estimate, Z, paired_drop, proportion
 from toolkit.tasks.base import Answer, Task
 
@@ -21,6 +23,9 @@ class Score:
     baseline: float
     drop: Estimate
     agreement: float
+    outputs: tuple[OutputAgreement, ...] = ()
+    # The largest drop in agreement among the outputs that the labels say nothing about.
+    unlabelled_drop: float = 0.0
 
     @property
     def changed(self) -> float:
@@ -31,7 +36,8 @@ class Score:
         """A steadier guess than `drop`, which on a few hundred samples is mostly luck."""
         seen = self.changed * self.samples / 100
         usual = usual_drop(self.changed, 100 - self.baseline)
-        return (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
+        steady = (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
+        return max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady
 
 
 def usual_drop(changed: float, wrong: float) -> float:
@@ -42,14 +48,17 @@ def usual_drop(changed: float, wrong: float) -> float:
     return changed**2 / (changed + wrong) if changed else 0.0
 
 
-def score(
-    task: Task, answers: Sequence[Answer], floats: Sequence[Answer], labels: Sequence[Answer] | None
-) -> Score:
-    alike = task.agreement(answers, floats)
-    if labels is None:
-        return Score(len(answers), points(alike), 100.0, shortfall(alike), points(alike))
-    ours, theirs = (task.marks(own, labels)[task.metrics[0]] for own in (answers, floats))
-    return Score(len(answers), points(ours), points(theirs), drop(ours, theirs), points(alike))
+def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:
+    """An output of uncertain kind must hold as every kind that it could be."""
+    lost = loss(task, ours, floats, labels, strictly=True)
+    outputs = tuple(own.summary() for own in lost.outputs)
+    value, baseline = lost.agreement, 100.0
+    if labels is not None:
+        value, baseline = (
+            task.marks(own.answers, labels)[task.metrics[0]].points for own in (ours, floats)
+        )
+    others = 100 - lost.agreement_marks.points if lost.agreement_marks else 0.0
+    return Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
 
 
 @dataclass(frozen=True)

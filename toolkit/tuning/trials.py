@@ -2,6 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from toolkit import progress
 from toolkit.backends import Backend
@@ -9,8 +14,9 @@ from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
 from toolkit.deploy.places import Runner
 from toolkit.errors import ToolkitError
+from toolkit.evaluation.comparison import kinds_for
+from toolkit.evaluation.recording import Kinds, Recording, record
 from toolkit.hardware import default_threads
-from toolkit.measure.scoring import answers_of
 from toolkit.runners.deadline import OutOfTime
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
@@ -19,6 +25,7 @@ from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Part, Parts
 
 _GLIMPSE = 100
+_RECORDING = TypeAdapter(Recording)
 
 
 @dataclass(eq=False)
@@ -117,25 +124,40 @@ class Judge:
         return [part[:_GLIMPSE], part[_GLIMPSE:]] if len(part) >= 2 * _GLIMPSE else [part]
 
     def _score(self, bundle: Bundle, backend: Backend, parts: list[Part]) -> tuple[Score, bool]:
-        ours = [self._answers(bundle, backend, part) for part in parts]
-        floats = [c for part in parts for c in self._answers(self._base, self.backends[0], part)[0]]
-        labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
-        return score(self._task, [c for own, _ in ours for c in own], floats, labels), ours[-1][1]
+        base, first = self._base, self._stages()[0]
+        # Float's answers to the first samples decide what kind each output is, for all the parts.
+        opening, was_known = self._recording(base, self.backends[0], first, None)
 
-    def _answers(self, bundle: Bundle, backend: Backend, part: Part) -> tuple[list[Answer], bool]:
+        def of_float(part: Part) -> tuple[Recording, bool]:
+            if part.rows == first.rows:
+                return opening, was_known
+            return self._recording(base, self.backends[0], part, opening.kinds)
+
+        floats = ours = list(map(of_float, parts))
+        if bundle is not base or backend is not self.backends[0]:
+            kinds = kinds_for(bundle.info, base.info, opening.kinds)
+            ours = [self._recording(bundle, backend, part, kinds) for part in parts]
+        labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
+        mine, theirs = (reduce(add, (own for own, _ in side)) for side in (ours, floats))
+        return score(self._task, mine, theirs, labels), ours[-1][1]
+
+    def _recording(
+        self, bundle: Bundle, backend: Backend, part: Part, kinds: Kinds | None
+    ) -> tuple[Recording, bool]:
         place = self._runner.place(backend)
 
-        def work() -> list[Answer]:
+        def work() -> list[Any]:
             threads = default_threads(place.machine)
             with place.start(threads, [bundle.path]) as worker:
-                return worker.send(
-                    answers_of, bundle, backend.name, threads, part.examples
-                ).result()
+                job = worker.send(record, bundle, backend.name, threads, part.examples, kinds)
+                return [_RECORDING.dump_python(job.result(), mode="json")]
 
         texts = part.examples
         inputs = (
             part.digest,
             (texts.inputs, texts.pairs, texts.options) if bundle.info.text else None,
+            kinds and [kind.model_dump(mode="json") for kind in kinds],
         )
         runtime = backend.name, dict(place.versions), cpu_kind(place.machine)
-        return remembered(["answers", bundle.checksum, runtime, inputs], work)
+        (found,), was_known = remembered(["answers", bundle.checksum, runtime, inputs], work)
+        return _RECORDING.validate_python(found), was_known

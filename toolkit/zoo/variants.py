@@ -30,6 +30,10 @@ class VariantOptions:
     prune: float | None = None
     recipe: str | None = None
     prune_by: str | None = None
+    # The points that int8 may lose in its self-check. By default each kind of output has its own.
+    max_drop: float | None = None
+    # Whether a variant that failed its self-check is wanted all the same, to be measured.
+    allows_unsound: bool = False
 
     def __post_init__(self) -> None:
         if self.calibration is not None and not os.path.exists(self.calibration):  # noqa: PTH110  (to Path, '' is '.')

@@ -1,0 +1,185 @@
+"""Comparing every output of a model with a baseline's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from toolkit import progress
+from toolkit.bundle import Bundle, BundleInfo, OutputAgreement, OutputKind
+from toolkit.bundle.output_kinds import Kind
+from toolkit.errors import InputError
+from toolkit.evaluation import metrics
+from toolkit.evaluation.metrics import Sketches
+from toolkit.evaluation.recording import Kinds, Recording
+from toolkit.tasks import Task
+from toolkit.tasks.base import Marks
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One output, or one part of it, against the baseline's."""
+
+    kind: OutputKind
+    # None for an output that is ignored.
+    marks: Marks | None = None
+    snr_db: float | None = None
+    # The agreement under each other kind that the output could be.
+    alternatives: Mapping[Kind, Marks] = field(default_factory=dict)
+    # Why a low agreement would not prove that the model is worse.
+    doubt: str | None = None
+
+    @property
+    def agreement(self) -> float | None:
+        return None if self.marks is None else self.marks.points
+
+    @property
+    def strictest(self) -> Marks | None:
+        readings = [*filter(None, [self.marks]), *self.alternatives.values()]
+        return min(readings, key=lambda marks: marks.points, default=None)
+
+    def is_within(self, max_drop: float) -> bool | None:
+        """Whether it loses at most `max_drop` points, or None if that cannot be told."""
+        readings = [*filter(None, [self.marks]), *self.alternatives.values()]
+        # Rounding must not fail a drop that equals the limit.
+        within = [100 - marks.points <= max_drop + 1e-9 for marks in readings]
+        return True if all(within) else None if any(within) or self.doubt else False
+
+    def undecided(self) -> str:
+        """Why there is no verdict, and the option that would give one."""
+        name = self.kind.output
+        if self.doubt:
+            if self.kind.kind == "scores":
+                return (
+                    f"{self.doubt} Give data in which it finds something, or compare the output "
+                    f"with --output-kind {name}=values."
+                )
+            return (
+                f"{self.doubt} Leave it out with --output-kind {name}=ignore, or compare it row "
+                f"by row with --output-kind {name}={self.kind.kind}."
+            )
+        assert self.marks
+        readings = {self.kind.kind: self.marks, **self.alternatives}
+        figures = " and ".join(f"{own.points:.1f} as {kind}" for kind, own in readings.items())
+        options = " or ".join(f"--output-kind {name}={kind}" for kind in readings)
+        return f"The output {self.kind.name} agrees {figures}. Say which it is with {options}."
+
+    def summary(self) -> OutputAgreement:
+        kind = self.kind
+        return OutputAgreement(
+            name=kind.output,
+            kind=kind.kind,
+            axis=kind.axis,
+            channels=kind.channels,
+            agreement=self.agreement,
+            snr_db=None if self.snr_db is None else round(self.snr_db, 2),
+            alternatives={name: marks.points for name, marks in self.alternatives.items()},
+            doubt=self.doubt,
+        )
+
+
+def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> list[Compared]:
+    """With a `task` that compares answers, the outputs that it decodes are judged by those."""
+    decoded = task.decoded_outputs() if task and task.compares_answers else {}
+    by_answers = task.agreement(ours.answers, theirs.answers) if task and decoded else None
+    found = []
+    for kind, mine, reference in zip(ours.kinds, ours.sketches, theirs.sketches, strict=True):
+        if kind.output in decoded and not kind.is_given:
+            is_alike = mine and len(mine) == len(reference)
+            found.append(Compared(kind, by_answers, _snr(mine, reference) if is_alike else None))
+        elif kind.kind == "ignore" or not mine or not reference:
+            found.append(Compared(kind.model_copy(update={"kind": "ignore"})))
+        elif len(mine) != len(reference):
+            found.append(Compared(kind, Marks(np.zeros(len(reference)))))
+        else:
+            found.append(_compared(kind, mine, reference))
+    return found
+
+
+def worst(outputs: Sequence[Compared], *, strictly: bool = False) -> Marks | None:
+    """A model is as good as its worst output. `strictly` counts every kind that one could be."""
+    marks = filter(None, (own.strictest if strictly else own.marks for own in outputs))
+    return min(marks, key=lambda own: own.points, default=None)
+
+
+def unlabelled(outputs: Sequence[Compared], task: Task) -> list[Compared]:
+    """The outputs that a labelled metric says nothing about."""
+    judged = task.decoded_outputs() if task.labels_judge_outputs else {}
+    return [own for own in outputs if own.kind.output not in judged]
+
+
+def nothing_to_compare() -> InputError:
+    return InputError(
+        "Every output is ignored and the data has no labels, so there is nothing to compare.",
+        "Give one output another kind with --output-kind NAME=KIND.",
+    )
+
+
+def with_kinds_given_for(baseline: Bundle, model: BundleInfo) -> Bundle:
+    """The baseline, with the kinds that the user gave for the model's outputs."""
+    names, info = matching_outputs(model, baseline.info), baseline.info
+    given = renamed(tuple(k for k in model.output_kinds if k.is_given and k.output in names), names)
+    kept = (own for own in info.output_kinds if all(own.output != k.output for k in given))
+    return replace(baseline, info=info.model_copy(update={"output_kinds": (*kept, *given)}))
+
+
+def kinds_for(model: BundleInfo, baseline: BundleInfo, kinds: Kinds) -> Kinds:
+    """The baseline's `kinds` under the model's names. An output that only one has is named."""
+    names = matching_outputs(baseline, model)
+    if not names:
+        raise InputError(
+            f"{model.name} and the baseline {baseline.name} have no output in common.",
+            "Give --baseline the model that this one was made from.",
+        )
+    for owner, matched in ((baseline, names.keys()), (model, set(names.values()))):
+        if lone := [spec.name for spec in owner.outputs if spec.name not in matched]:
+            progress.warn(f"Only {owner.name} has {', '.join(lone)}, so that is not compared.")
+    return renamed(kinds, names)
+
+
+def matching_outputs(first: BundleInfo, second: BundleInfo) -> dict[str, str]:
+    """For each output of `first`, the same one of `second`: by name, or else by its place."""
+    ours, theirs = ([spec.name for spec in info.outputs] for info in (first, second))
+    names = {name: name for name in ours if name in theirs}
+    main = first.main_output.name, second.main_output.name
+    if (first.task or not names) and main[0] not in names and main[1] not in names:
+        names |= dict([main]) if first.task or len(ours) != len(theirs) else {}
+    rest = [n for n in ours if n not in names], [n for n in theirs if n not in names.values()]
+    return names | dict(zip(*rest, strict=True)) if len(rest[0]) == len(rest[1]) else names
+
+
+def renamed(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
+    return tuple(k.model_copy(update={"output": names.get(k.output, k.output)}) for k in kinds)
+
+
+def _compared(kind: OutputKind, ours: Sketches, theirs: Sketches) -> Compared:
+    errors, doubt = _errors(ours, theirs), None
+
+    def marks_as(reading: Kind) -> Marks | None:
+        if reading == "classes":
+            return metrics.class_marks(ours, theirs)
+        if reading == "embedding":
+            return metrics.vector_marks(ours, theirs)
+        return metrics.score_marks(ours, theirs) if reading == "scores" else errors.marks()
+
+    marks = marks_as(kind.kind)
+    if marks is None:
+        marks = errors.marks()
+        if not kind.is_logit:
+            doubt = f"The baseline finds nothing in {kind.name} on this data."
+    elif kind.kind == "scores" and kind.is_logit and not kind.is_given:
+        # Values that merely lie below zero look like logits, so they must be close as values too.
+        marks = min(marks, errors.marks(), key=lambda own: own.points)
+    if kind.is_selected and kind.kind != "scores" and not kind.is_given:
+        doubt = f"The model picks and sorts the rows of {kind.name}, so they may have only moved."
+    others = {reading: own for reading in kind.alternatives if (own := marks_as(reading))}
+    return Compared(kind, marks, errors.snr_db, others, doubt)
+
+
+def _errors(ours: Sketches, theirs: Sketches) -> metrics.ValueErrors:
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.packed_values]
+    return metrics.value_errors(*zip(*pairs, strict=True))
+
+
+def _snr(ours: Sketches, theirs: Sketches) -> float:
+    return _errors(ours, theirs).snr_db

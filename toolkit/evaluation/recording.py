@@ -1,0 +1,161 @@
+"""Running a model on examples, and keeping its answers and a sketch of every output."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit import progress
+from toolkit.backends import BACKENDS, Session, Settings, Tensors
+from toolkit.backends.loading import blaming_the_model, open_checked
+from toolkit.bundle import Bundle, BundleInfo, OutputKind
+from toolkit.data import Examples
+from toolkit.evaluation.kinds import Observed, completed, infer_kinds
+from toolkit.evaluation.sketches import Sketch, sketches_of
+from toolkit.tasks import Task, task_of
+from toolkit.tasks.base import Answer
+from toolkit.tasks.engine import Batch, Engine
+
+# Kinds are worked out from the first samples, which wait in memory until then.
+_FIRST_SAMPLES, _FIRST_VALUES = 64, 20_000_000
+# The signal-to-noise ratio of an output that is judged in another way needs no more samples.
+_SNR_SAMPLES = 1000
+
+Kinds = tuple[OutputKind, ...]
+
+
+@dataclass(frozen=True)
+class Recording:
+    answers: list[Answer]
+    kinds: Kinds
+    # For each of `kinds`, a sketch of each sample.
+    sketches: list[list[Sketch]]
+
+    def __add__(self, later: "Recording") -> "Recording":
+        joined = [a + b for a, b in zip(self.sketches, later.sketches, strict=True)]
+        return Recording(self.answers + later.answers, self.kinds, joined)
+
+
+def record(
+    bundle: Bundle, backend_name: str, threads: int, examples: Examples, kinds: Kinds | None
+) -> Recording:
+    """The job that `eval` and `tune` run. With no `kinds`, this model's answers decide them."""
+    info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
+    task, title = task_of(bundle), f"Running {info.name} ({info.variant}) on {backend_name}"
+    sketcher = Sketcher(task, kinds, skips_decoded=task.compares_answers)
+    with (
+        blaming_the_model(f"run {info.name} on {backend_name}"),
+        progress.step(title, len(examples)) as advance,
+        _SketchingEngine(info, session, advance, sketcher) as engine,
+    ):
+        answers = task.answers(engine, examples)
+    return sketcher.recording(answers)
+
+
+def kinds_of(task: Task, samples: Sequence[Tensors], lengths: Iterable[int] = ()) -> Kinds:
+    """Every output's kind: the user's, or else the task's, or else what the samples suggest."""
+    info, decoded = task.info, task.decoded_outputs()
+    kinds: list[OutputKind] = []
+    for spec in info.outputs:
+        own = [sample[spec.name] for sample in samples]
+        seen = Observed(spec, own, spec.batch_axis, set(lengths))
+        known = [kind for kind in info.output_kinds if kind.output == spec.name]
+        if spec.name in decoded and not any(kind.is_given for kind in known):
+            axis = -1 if own[0].dtype.kind == "f" and own[0].ndim > 2 and info.text else None
+            kind = OutputKind(output=spec.name, kind=decoded[spec.name], axis=axis)
+            kinds.append(completed(seen, kind))
+        else:
+            kinds += infer_kinds(seen, known)
+    return tuple(kinds)
+
+
+def sequence_lengths(inputs: Tensors) -> set[int]:
+    return {value.shape[1] for value in inputs.values() if value.ndim in (2, 3)}
+
+
+def samples_in(info: BundleInfo, inputs: Tensors, outputs: Tensors, count: int) -> list[Tensors]:
+    """The first `count` samples of a batch's outputs, without their padding."""
+    masks = (v for n, v in inputs.items() if info.text and "mask" in n.lower() and v.ndim == 2)
+    mask, specs = next(masks, None), {spec.name: spec for spec in info.outputs}
+    is_whole = count == 1 and (info.fixed_batch or 1) == 1
+
+    def own(name: str, value: NDArray[Any], row: int) -> NDArray[Any]:
+        axis = info.batch_axis(name)
+        cuts = [slice(None)] * value.ndim
+        if mask is not None and name in specs:
+            length = int(np.flatnonzero(mask[row]).max(initial=0)) + 1
+            for at, size in enumerate(value.shape):
+                is_free = specs[name].fixed(at) is None if specs[name].shape else value.ndim > 2
+                if at and size == mask.shape[1] and is_free:
+                    cuts[at] = slice(length)
+        if not is_whole and axis is not None and axis < value.ndim:
+            cuts[axis] = slice(row, row + 1)
+        # A runtime may write the next answer into the same memory.
+        return np.array(value[tuple(cuts)])
+
+    return [{n: own(n, np.asarray(v), row) for n, v in outputs.items()} for row in range(count)]
+
+
+class Sketcher:
+    """Collects the sketches of samples, which may arrive in any order."""
+
+    def __init__(self, task: Task, kinds: Kinds | None, *, skips_decoded: bool = False) -> None:
+        """With `skips_decoded`, the task's decoded outputs are sketched only for their SNR."""
+        self._task, self._kinds = task, kinds
+        self._skipped = set(task.decoded_outputs()) if skips_decoded else set()
+        self._waiting: dict[int, Tensors] = {}
+        self._lengths: set[int] = set()
+        self._values = 0
+        self._sketches: dict[OutputKind, dict[int, Sketch]] = {}
+
+    def add(self, places: Sequence[int], inputs: Tensors, outputs: Tensors) -> None:
+        samples = samples_in(self._task.info, inputs, outputs, len(places))
+        self._waiting.update(zip(places, samples, strict=True))
+        if self._kinds is None:
+            self._lengths = self._lengths or sequence_lengths(inputs)
+            self._values += sum(np.size(value) for value in outputs.values())
+            if len(self._waiting) < _FIRST_SAMPLES and self._values < _FIRST_VALUES:
+                return
+        self._sketch_waiting()
+
+    def recording(self, answers: Sequence[Answer] = ()) -> Recording:
+        kinds = self._sketch_waiting()
+        by_place: list[Mapping[int, Sketch]] = [self._sketches.get(kind, {}) for kind in kinds]
+        return Recording(list(answers), kinds, [[own[p] for p in sorted(own)] for own in by_place])
+
+    def _sketch_waiting(self) -> Kinds:
+        if self._kinds is None:
+            self._kinds = kinds_of(self._task, list(self._waiting.values()), self._lengths)
+        for name in dict.fromkeys(kind.output for kind in self._kinds if kind.kind != "ignore"):
+            parts = [kind for kind in self._kinds if kind.output == name]
+            is_skipped = name in self._skipped and not parts[0].is_given
+            for place, sample in self._waiting.items():
+                if name in sample and (place < _SNR_SAMPLES or not is_skipped):
+                    found = sketches_of(sample[name], parts, place < _SNR_SAMPLES)
+                    for part, sketch in zip(parts, found, strict=True):
+                        self._sketches.setdefault(part, {})[place] = sketch
+        self._waiting.clear()
+        return self._kinds
+
+
+class _SketchingEngine(Engine):
+    def __init__(
+        self, info: BundleInfo, session: Session, advance: progress.Advance, sketcher: Sketcher
+    ) -> None:
+        super().__init__(info, session, advance)
+        self._sketcher, self._rows_so_far = sketcher, 0
+
+    def outputs(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
+        first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows
+        latest: dict[str, NDArray[Any]] = {}
+
+        def noted() -> Iterator[Batch]:
+            for places, inputs in batches:
+                latest.update(inputs)
+                yield places, inputs
+
+        for places, outputs in super().outputs(noted(), rows, examples):
+            self._sketcher.add([first + place for place in places], latest, outputs)
+            yield places, outputs
