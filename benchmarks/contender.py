@@ -3,7 +3,8 @@
     python contender.py KIND MODEL INPUTS.npz THREADS
 
 For each line of seconds on stdin, it runs that long and prints the median seconds a call, over
-passes through all the batches. For the line `answers`, it prints each batch's best class.
+passes through all the batches. For the line `answers`, it prints each batch's best class. For
+`save PATH`, it writes every output of every batch there.
 """
 
 import os
@@ -50,31 +51,31 @@ def write_plain_export(checkpoint: str, inputs: dict[str, Any], path: Path) -> N
 
 
 def prepare(kind: str, model: str, first: dict[str, Any], threads: int) -> Callable[[Any], Any]:
-    """A function from a batch to its scores."""
+    """A function from a batch to its outputs."""
     if kind == "toolkit":
         import toolkit
 
         loaded = toolkit.load(model, threads=threads)
-        return lambda inputs: loaded.infer(inputs)["logits"]
+        return lambda inputs: [*loaded.infer(inputs).values()]
     if kind == "onnxruntime":
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(model, options)
-        return lambda inputs: session.run(None, inputs)[0]
+        return lambda inputs: session.run(None, inputs)
     if kind == "openvino":
         import openvino
 
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         compiled = openvino.Core().compile_model(model, "CPU", settings)
-        return lambda inputs: compiled(inputs)[0]
+        return lambda inputs: compiled(inputs).to_tuple()
     import torch
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     module, _ = source_model(model, first)
-    return lambda inputs: module(**{k: torch.from_numpy(v) for k, v in inputs.items()}).logits
+    return lambda inputs: [module(**{k: torch.from_numpy(v) for k, v in inputs.items()}).logits]
 
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -101,7 +102,10 @@ def main(kind: str, model: str, inputs_file: str, last: str) -> None:
     call = prepare(kind, model, batches[0], int(last))
     for line in sys.stdin:
         if line.strip() == "answers":
-            print([int(call(batch).argmax()) for batch in batches], flush=True)
+            print([int(call(batch)[0].argmax()) for batch in batches], flush=True)
+        elif line.startswith("save "):
+            outputs = [[np.array(own) for own in call(batch)] for batch in batches]
+            np.savez(line[5:].strip(), *map(np.concatenate, zip(*outputs, strict=True)))
         else:
             seconds = median_seconds(lambda: list(map(call, batches)), float(line))
             print(seconds / len(batches), flush=True)

@@ -23,6 +23,24 @@ def load(plain: Path) -> onnx.ModelProto:
     return model
 
 
+def prepared(plain: Path) -> onnx.ModelProto:
+    """An old file as ONNX Runtime's guide prepares it. Scales for each channel need opset 13."""
+    from onnxruntime.quantization import quant_pre_process
+
+    model = load(plain)
+    if max(own.version for own in model.opset_import if not own.domain) >= 13:
+        return model
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 7)
+    with tempfile.TemporaryDirectory() as folder:
+        model = onnx.version_converter.convert_version(model, 13)
+        quant_pre_process(model, f"{folder}/prepared.onnx", skip_symbolic_shape=True)
+        return onnx.load(f"{folder}/prepared.onnx")
+
+
 def is_convolutional(plain: Path) -> bool:
     graph = onnx.load(plain, load_external_data=False).graph
     return sum(node.op_type == "Conv" for node in graph.node) > 1
@@ -51,7 +69,7 @@ def onnxruntime(plain: Path, batches: Batches, output: Path, per_channel: bool) 
             return next(self.rows, None)
 
     options |= {"activation_type": quantization.QuantType.QUInt8} if per_channel else {}
-    quantization.quantize_static(load(plain), output, Reader(), **options)
+    quantization.quantize_static(prepared(plain), output, Reader(), **options)
 
 
 def olive(plain: Path, batches: Batches, output: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ class Side:
             self.command(inputs), input=b"answers\n", stdout=subprocess.PIPE, check=True
         )
         return json.loads(done.stdout)
+
+    def outputs(self, inputs: Path) -> list[np.ndarray]:
+        with tempfile.TemporaryDirectory() as folder:
+            line = f"save {folder}/outputs.npz\n"
+            subprocess.run(self.command(inputs), input=line.encode(), check=True)
+            with np.load(f"{folder}/outputs.npz") as saved:
+                return list(saved.values())
 
 
 def save_batches(path: Path, batches: Iterable[Tensors]) -> Path:

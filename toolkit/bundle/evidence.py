@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, PositiveInt
 
+from toolkit.bundle.output_kinds import OutputAgreement
 from toolkit.bundle.record import Record
 
 
@@ -39,12 +40,15 @@ class Accuracy(Record):
     drop: float
     drop_low: float
     drop_high: float
+    # Empty where only the main output was compared, as classes.
+    outputs: tuple[OutputAgreement, ...] = ()
 
     @classmethod
     def of(cls, data: str, metric: str, found: Any) -> Self:
-        """`found` has `samples`, `value`, and a `drop` with its interval."""
+        """`found` has `samples`, `value`, `outputs`, and a `drop` with its interval."""
         drop = {"drop": found.drop.value, "drop_low": found.drop.low, "drop_high": found.drop.high}
-        return cls(data=data, metric=metric, samples=found.samples, value=found.value, **drop)
+        own = {name: getattr(found, name) for name in ("samples", "value", "outputs")}
+        return cls(data=data, metric=metric, **own, **drop)
 
     def __str__(self) -> str:
         return (

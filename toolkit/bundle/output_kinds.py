@@ -75,6 +75,12 @@ class OutputAgreement(Record):
     doubt: str | None = None
 
     @property
+    def is_certain(self) -> bool:
+        """Whether the figure holds, to a point, whatever the output turns out to be."""
+        least = min(self.alternatives.values(), default=100)
+        return self.agreement is None or least >= self.agreement - 1
+
+    @property
     def output_kind(self) -> OutputKind:
         return OutputKind(output=self.name, kind=self.kind, axis=self.axis, channels=self.channels)
 

@@ -137,13 +137,8 @@ def evaluate(
             for run, row in zip(runs, rows, strict=True)
         )
     for run, row in zip(runs, rows, strict=True):
-        is_sure = not any(own.doubt or own.alternatives for own in row.outputs)
-        if (
-            reference
-            and is_sure
-            and not is_flattered
-            and _is_made_from(run.bundle, reference.bundle)
-        ):
+        is_proof = not is_flattered and all(own.is_certain for own in row.outputs)
+        if reference and is_proof and _is_made_from(run.bundle, reference.bundle):
             name = "/".join(Path(data).resolve().parts[-2:])
             record_accuracy(run.bundle, Accuracy.of(name, row.metric, row))
     return EvalResult(
@@ -153,7 +148,9 @@ def evaluate(
         data=str(data),
         max_drop=max_drop,
         passed=None if max_drop is None else _passes([losses[r.key] for r in runs], max_drop),
-        baseline=against and _row(against, losses[against.run.key], against, task, expected),
+        baseline=_row(against, losses[against.run.key], against, task, expected)
+        if against
+        else None,
         rows=rows,
         unsupported=skipped,
         expected=tuple(expected or ()),
@@ -258,9 +255,7 @@ def _score_all(
     scored: dict[tuple[str, str], _Scored] = {}
     kinds: Kinds = ()
     if reference:
-        told = replace(
-            reference, bundle=with_kinds_given_for(reference.bundle, runs[0].bundle.info)
-        )
+        told = _Run(with_kinds_given_for(reference.bundle, runs[0].bundle.info), reference.backend)
         first = _score(told, runner.place(reference.backend), examples, None)
         scored[reference.key] = replace(first, run=reference)
     for run in runs:
@@ -319,8 +314,8 @@ def _row(
         metric=metric,
         **vars(metrics[metric]),
         samples=len(scored.answers),
-        drop=lost and (Estimate(0.0, 0.0, 0.0) if scored is baseline else lost.drop),
-        agreement=lost and lost.agreement,
+        drop=Estimate(0.0, 0.0, 0.0) if scored is baseline else lost.drop if lost else None,
+        agreement=lost.agreement if lost else None,
         outputs=tuple(own.summary() for own in lost.outputs) if lost else (),
         metrics=metrics,
         build=dict(scored.place.versions),

@@ -12,6 +12,7 @@ from toolkit import progress
 from toolkit.bundle import Accuracy, Bundle, open_bundle, write_info
 from toolkit.errors import InputError
 from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
+from toolkit.tasks import task_of
 
 
 def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle:
@@ -71,10 +72,33 @@ def record_accuracy(bundle: Bundle, accuracy: Accuracy) -> None:
 
 
 def accuracy_of(bundle: Bundle) -> Accuracy | None:
-    try:
-        return Accuracy.model_validate_json(_evidence_file(bundle).read_bytes())
-    except (OSError, ValidationError):
-        return bundle.info.accuracy
+    """What is known of a Bundle's accuracy. A figure that could not have failed is left out."""
+    return next((own for own in _accuracies(bundle) if _is_proof(own, bundle)), None)
+
+
+def has_only_weak_evidence(bundle: Bundle) -> bool:
+    return bool(_accuracies(bundle)) and accuracy_of(bundle) is None
+
+
+def _accuracies(bundle: Bundle) -> list[Accuracy]:
+    found = []
+    with suppress(OSError, ValidationError):
+        found.append(Accuracy.model_validate_json(_evidence_file(bundle).read_bytes()))
+    return [*found, *filter(None, [bundle.info.accuracy])]
+
+
+def _is_proof(accuracy: Accuracy, bundle: Bundle) -> bool:
+    """A figure with no `outputs` holds only if the task's answers show all that the model gives."""
+    if accuracy.outputs:
+        return True
+    task = task_of(bundle)
+    decoded = task.decoded_outputs()
+    is_best_class_only = accuracy.metric == "agreement" and "scores" in decoded.values()
+    return (
+        task.labels_judge_outputs
+        and not is_best_class_only
+        and all(spec.name in decoded for spec in bundle.info.outputs)
+    )
 
 
 def _evidence_file(bundle: Bundle) -> Path:
