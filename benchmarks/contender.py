@@ -61,7 +61,7 @@ def prepare(kind: str, model: str, first: dict[str, Any], threads: int) -> Calla
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
         session = onnxruntime.InferenceSession(model, options)
         return lambda inputs: session.run(None, inputs)
     if kind == "openvino":

@@ -36,9 +36,10 @@ def prepared(plain: Path) -> onnx.ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 7)
     with tempfile.TemporaryDirectory() as folder:
-        model = onnx.version_converter.convert_version(model, 13)
-        quant_pre_process(model, f"{folder}/prepared.onnx", skip_symbolic_shape=True)
-        return onnx.load(f"{folder}/prepared.onnx")
+        newer, ready = f"{folder}/newer.onnx", f"{folder}/ready.onnx"
+        onnx.save(onnx.version_converter.convert_version(model, 13), newer)
+        quant_pre_process(newer, ready, skip_symbolic_shape=True)
+        return onnx.load(ready)
 
 
 def is_convolutional(plain: Path) -> bool:

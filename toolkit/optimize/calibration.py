@@ -1,6 +1,6 @@
 """The data that a user calibrates on, and the activation ranges that come of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -34,6 +34,8 @@ _BINS = 1 << 16
 _BIN_CENTRES = ((np.arange(_BINS, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
 _BIN_CENTRES[[0, _BINS // 2]] = 0
 _CLIP_SHARES = np.geomspace(0.03, 1, 60)
+# New inputs go somewhat past the extremes of any sample.
+_HEADROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -102,30 +104,46 @@ def _joined(texts: Examples) -> Examples:
 
 
 def measure_ranges(
-    model: onnx.ModelProto, names: Sequence[str], inputs: Iterable[Tensors], count: int
+    model: onnx.ModelProto,
+    names: Sequence[str],
+    inputs: Iterable[Tensors],
+    count: int,
+    unclipped: Container[str] = (),
 ) -> dict[str, tuple[float, float]]:
     """Stream `inputs` through the float model, and choose a range for each named tensor."""
+    with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
+        found = histograms(model, names, inputs, advance)
+    return {name: range_in(name, own, name in unclipped) for name, own in found.items()}
+
+
+def histograms(
+    model: onnx.ModelProto,
+    names: Sequence[str],
+    inputs: Iterable[Tensors],
+    advance: Callable[[], object] = lambda: None,
+) -> dict[str, NDArray[np.int64]]:
     counts = {name: np.zeros(_BINS, np.int64) for name in names}
     part = None
-    with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
-        for tensors in inputs:
-            part = part or Part(Graph(model), tensors, names)
-            for name, value in part(tensors).items():
-                counts[name] += _histogram(value)
-            advance()
-    return {name: _least_error_range(name, histogram) for name, histogram in counts.items()}
+    for tensors in inputs:
+        part = part or Part(Graph(model), tensors, names)
+        for name, value in part(tensors).items():
+            counts[name] += _histogram(value)
+        advance()
+    return counts
 
 
-def range_of(name: str, values: Iterable[NDArray[np.float32]]) -> tuple[float, float]:
-    return _least_error_range(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)))
+def range_of(
+    name: str, values: Iterable[NDArray[np.float32]], is_unclipped: bool
+) -> tuple[float, float]:
+    return range_in(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)), is_unclipped)
 
 
 def _histogram(value: NDArray[np.float32]) -> NDArray[np.int64]:
     return np.bincount(value.view(np.uint32).ravel() >> 16, None, _BINS)
 
 
-def _least_error_range(name: str, histogram: NDArray[np.int64]) -> tuple[float, float]:
-    """The range with the least squared error: clipping's outside it, plus rounding's inside."""
+def range_in(name: str, histogram: NDArray[np.int64], is_unclipped: bool) -> tuple[float, float]:
+    """The whole range, or else the one with the least squared error of clipping plus rounding."""
     filled = np.flatnonzero(histogram)
     if not np.isfinite(_BIN_CENTRES[filled]).all():
         raise InputError(
@@ -133,6 +151,8 @@ def _least_error_range(name: str, histogram: NDArray[np.int64]) -> tuple[float, 
             "Check the data and its preprocessing.",
         )
     values, counts = _BIN_CENTRES[filled].astype(np.float64), histogram[filled]
+    if is_unclipped:
+        return _HEADROOM * values.min(initial=0), _HEADROOM * values.max(initial=0)
     highs = _CLIP_SHARES[:, None] * values.max(initial=0)
     lows = _CLIP_SHARES[:, None] * values.min(initial=0)
     above = np.maximum(values - highs, 0) ** 2 @ counts

@@ -25,18 +25,22 @@ def equalize(subject: Subject) -> None:
     graph = subject.graph
     groups = [
         group
-        for group in find_groups(graph, subject.shapes)
+        for group in find_groups(graph, subject.shapes, depthwise=True)
         if group.is_homogeneous and all(layer.is_conv for layer in group.producers)
     ]
     peaks = _peaks(subject, [layer.source for group in groups for layer in group.consumers])
     for group in groups:
-        gains = channel_gains(graph, group.consumers, [peaks[c.source] for c in group.consumers])
+        own = [peaks[layer.source] for layer in group.consumers]
+        if dense := [layer for layer in group.consumers if not layer.is_depthwise]:
+            gains = channel_gains(graph, dense, own)
+        else:
+            # Each channel of a depthwise convolution has its own weight scale, so this is free.
+            gains = 1 / np.maximum(_relative(np.max(own, axis=0)), 1 / _MAX_GAIN)
         for layer in group.producers:
             layer.write(graph, layer.matrix(graph) * gains[:, None], layer.offsets(graph) * gains)
         for layer in group.consumers:
-            layer.write(
-                graph, layer.matrix(graph) / gains.repeat(layer.window), layer.offsets(graph)
-            )
+            undone = gains[:, None] if layer.is_depthwise else gains.repeat(layer.window)
+            layer.write(graph, layer.matrix(graph) / undone, layer.offsets(graph))
 
 
 def channel_gains(graph: Graph, readers: Sequence[Layer], peaks: Sequence[Floats]) -> Floats:

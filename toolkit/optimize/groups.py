@@ -48,9 +48,9 @@ class Group:
         return self.width // self.unit
 
 
-def find_groups(graph: Graph, shapes: Shapes) -> list[Group]:
-    """In the order of their first producers."""
-    layers = find_layers(graph)
+def find_groups(graph: Graph, shapes: Shapes, *, depthwise: bool = False) -> list[Group]:
+    """In the order of their first producers. `depthwise` convolutions may end and start groups."""
+    layers = find_layers(graph, depthwise=depthwise)
     order = {layer: index for index, layer in enumerate(layers)}
     tracer = _Tracer(graph, shapes, layers)
     groups, seen = [], set[str]()
@@ -170,7 +170,7 @@ class _Tracer:
                 group.constants.append((node, place, axis))
             else:
                 linked.append((name, axis))
-        group.is_homogeneous &= node.op_type == "Add" and len(linked) == 3
+        group.is_homogeneous &= (node.op_type, len(linked)) in (("Add", 3), ("PRelu", 2))
         return linked
 
     def _is_depthwise(self, node: NodeProto, width: int) -> bool:

@@ -50,6 +50,10 @@ class Layer:
         return bool(self.node.op_type == "Conv")
 
     @property
+    def is_depthwise(self) -> bool:
+        return bool(attribute(self.node, "group", 1) > 1)
+
+    @property
     def _is_transposed(self) -> bool:
         return not self.is_conv and not attribute(self.node, "transB", 0)
 
@@ -99,12 +103,12 @@ class Layer:
         return patches.reshape(len(rows), -1)
 
 
-def find_layers(graph: Graph) -> list[Layer]:
-    """In the graph's order. Grouped convolutions are not among them."""
-    return list(filter(None, (_as_layer(graph, node) for node in graph.nodes)))
+def find_layers(graph: Graph, *, depthwise: bool = False) -> list[Layer]:
+    """In the graph's order. Grouped convolutions are not among them, but `depthwise` ones may be."""
+    return list(filter(None, (_as_layer(graph, node, depthwise) for node in graph.nodes)))
 
 
-def _as_layer(graph: Graph, node: NodeProto) -> Layer | None:
+def _as_layer(graph: Graph, node: NodeProto, depthwise: bool) -> Layer | None:
     shape = graph.float_weights(node) if is_op(node, "Conv", "Gemm", "MatMul") else None
     if shape is None or graph.is_constant(node.input[0]):
         return None
@@ -112,6 +116,7 @@ def _as_layer(graph: Graph, node: NodeProto) -> Layer | None:
     if node.op_type == "Conv":
         is_plain = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
         is_plain = is_plain and attribute(node, "group", 1) == 1
+        is_plain = is_plain or (depthwise and (attribute(node, "group", 1), 1) == shape[:2])
     else:
         settings = [attribute(node, *pair) for pair in (("alpha", 1), ("beta", 1), ("transA", 0))]
         is_plain = len(shape) == 2 and settings == [1, 1, 0]
@@ -133,7 +138,7 @@ def _as_layer(graph: Graph, node: NodeProto) -> Layer | None:
 def own_parameters(model: onnx.ModelProto) -> None:
     """Give each layer a bias, and constants that no other node reads, so that they can change."""
     graph = Graph(model)
-    layers = {layer.node.output[0]: layer for layer in find_layers(graph)}
+    layers = {layer.node.output[0]: layer for layer in find_layers(graph, depthwise=True)}
 
     def unshare(node: NodeProto, name: str) -> None:
         if len(graph.consumers[name]) > 1:

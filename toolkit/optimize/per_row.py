@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
+from toolkit.graph.marks import has_mark
 from toolkit.optimize.graph import Graph, attribute, opset
 from toolkit.optimize.weights import RoundedWeights, round_weights
 
@@ -18,7 +19,7 @@ _STEP = np.float32(1 / 127)
 
 def is_int8_product(graph: Graph, node: NodeProto) -> bool:
     shape = graph.float_weights(node) if node.op_type in ("MatMul", "Gemm") else None
-    if shape is None or len(shape) != 2 or min(shape) < _MIN_WIDTH:
+    if shape is None or len(shape) != 2 or min(shape) < _MIN_WIDTH or has_mark(node, "float"):
         return False
     return not attribute(node, "transA", 0) and attribute(node, "beta", 1.0) == 1.0
 

@@ -16,7 +16,7 @@ from toolkit.optimize.calibration import Calibration, measure_ranges
 from toolkit.optimize.import_onnx import record_references
 from toolkit.optimize.onnx_files import read_model
 from toolkit.optimize.per_row import quantize_products
-from toolkit.optimize.static import Ranges, quantize_convolutions, tensors_to_calibrate
+from toolkit.optimize.static import Ranges, quantize_convolutions, tensors_to_calibrate, unclipped_tensors
 from toolkit.optimize.streamline import simplified
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
@@ -102,7 +102,7 @@ def derive(bundle: Bundle, folder: Path, model: onnx.ModelProto, **changes: Any)
 
 def _measure(model: onnx.ModelProto, bundle: Bundle, calibration: Calibration) -> Ranges:
     names = tensors_to_calibrate(model)
-    return measure_ranges(model, names, calibration.inputs(bundle), calibration.count)
+    return measure_ranges(model, names, calibration.inputs(bundle), calibration.count, unclipped_tensors(model))
 
 
 def _simplified(bundle: Bundle) -> onnx.ModelProto:

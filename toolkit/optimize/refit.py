@@ -85,7 +85,7 @@ class _Fitter:
 
     def span(self, name: str, grid: Grid) -> None:
         batches = self._changed.read([name], self._range_samples)
-        grid.span(self._graph, *range_of(name, (values[name] for values in batches)))
+        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.is_unclipped))
 
     def fit(self, layer: Layer) -> None:
         graph, int8, moments = self._graph, self._int8, self._gather(layer)

@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto
 
+from toolkit.graph.marks import has_mark
 from toolkit.optimize.graph import Graph, attribute
 from toolkit.optimize.layers import find_layers
 from toolkit.optimize.per_row import is_int8_product
@@ -17,11 +18,14 @@ from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
 Ranges = Mapping[str, tuple[float, float]]
 
 _CLAMPS = ("Relu", "Clip")
+# These only move or pick values, so their result keeps their input's scale.
+_LAYOUT = ("Gather", "Reshape", "Slice", "Split", "Transpose")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MAX_BIAS = 2**28
 
 
-def _is_int8_conv(graph: Graph, node: NodeProto) -> bool:
-    if node.op_type != "Conv" or graph.float_weights(node) is None:
+def is_int8_conv(graph: Graph, node: NodeProto) -> bool:
+    if node.op_type != "Conv" or graph.float_weights(node) is None or has_mark(node, "float"):
         return False
     return all(not name or graph.is_constant(name) for name in node.input[2:])
 
@@ -34,25 +38,67 @@ def _after_clamp(graph: Graph, name: str) -> str:
     return name
 
 
+def _read_by_layers(graph: Graph) -> tuple[set[str], set[str]]:
+    """The tensors that any later layer depends on, and those that an int8 convolution reads.
+
+    The second may pass through nodes that only join or move values.
+    """
+    inner: set[str] = set()
+    read: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.op_type in _WEIGHTED or not inner.isdisjoint(node.output):
+            inner.update(node.input if node.op_type != "Shape" else ())
+        if is_int8_conv(graph, node):
+            read.add(node.input[0])
+        elif not read.isdisjoint(node.output):
+            if node.op_type in ("Add", "Concat"):
+                read.update(node.input)
+            elif node.op_type in (*_LAYOUT, *_CLAMPS, "MaxPool"):
+                read.add(node.input[0])
+    return inner, read
+
+
 def _plan(graph: Graph) -> dict[str, str]:
-    """Each tensor to hold in int8, and the tensor whose range sets its scale."""
+    """Each tensor to hold in int8, and the tensor whose range sets its scale.
+
+    What the last layers give is left in float, and a concatenation has one scale only if a
+    convolution reads it. So a detector's boxes and scores never share one.
+    """
     plan: dict[str, str] = {}
+    inner, read = _read_by_layers(graph)
     for node in graph.nodes:
-        joins = node.op_type in ("Add", "Concat") and all(name in plan for name in node.input)
-        if _is_int8_conv(graph, node):
+        is_wanted = node.output[0] in {"Add": inner, "Concat": read}.get(node.op_type, ())
+        moves = node.op_type == "MaxPool" and len(node.output) == 1
+        moves = moves or (HOLD and node.op_type in _LAYOUT and node.output[0] in read)
+        if is_int8_conv(graph, node):
             plan.setdefault(node.input[0], node.input[0])
-        elif node.op_type == "MaxPool" and node.input[0] in plan and len(node.output) == 1:
-            plan[node.output[0]] = plan[node.input[0]]
+            if node.output[0] not in inner and not HEAD:
+                continue
+        elif moves and node.input[0] in plan:
+            plan |= dict.fromkeys(node.output, plan[node.input[0]])
             continue
-        elif not joins:
+        elif not (is_wanted and all(name in plan for name in node.input)):
             continue
         result = _after_clamp(graph, node.output[0])
         plan[result] = result
     return plan
 
 
+import os
+HOLD, HEAD = os.environ.get("HOLD"), os.environ.get("HEAD")
+
+
 def tensors_to_calibrate(model: onnx.ModelProto) -> list[str]:
     return list(dict.fromkeys(_plan(Graph(model)).values()))
+
+
+def unclipped_tensors(model: onnx.ModelProto) -> set[str]:
+    """Those that the layers with that mark read and write."""
+    graph = Graph(model)
+    plan = _plan(graph)
+    marked = (node for node in graph.nodes if has_mark(node, "unclipped"))
+    names = (n for node in marked for n in (node.input[0], _after_clamp(graph, node.output[0])))
+    return {plan[name] for name in names if name in plan}
 
 
 @dataclass(frozen=True)
@@ -63,6 +109,7 @@ class Grid:
     zero: str
     # Whether a Mul of ours makes the tensor, with a gain for each channel.
     has_gains: bool = False
+    is_unclipped: bool = False
 
     @classmethod
     def beside(cls, graph: Graph, name: str) -> "Grid":
@@ -92,20 +139,36 @@ def quantize_convolutions(model: onnx.ModelProto, ranges: Ranges, weight_bits: i
 def hold_activations(model: onnx.ModelProto) -> dict[str, Grid]:
     """Pass tensors through int8. Returns the grids, yet to be spanned, in the graph's order."""
     graph = Graph(model)
-    plan = _plan(graph)
+    plan, unclipped = _plan(graph), unclipped_tensors(model)
     grids: dict[str, Grid] = {}
     restored: dict[str, str] = {}
 
     def hold_in_int8(name: str) -> None:
         if plan[name] == name:
-            grids[name] = Grid.beside(graph, name)
+            grids[name] = replace(Grid.beside(graph, name), is_unclipped=name in unclipped)
         restored[name] = grids[plan[name]].round_trip(graph, name)
+
+    def for_float_layer(name: str) -> str:
+        maker = graph.producers.get(name)
+        if maker and maker.op_type in _CLAMPS:
+            maker = graph.producers.get(maker.input[0])
+        is_joined = maker is not None and maker.op_type in ("Add", "Concat", "MaxPool", *_LAYOUT)
+        is_made_in_int8 = maker is not None and (
+            is_int8_conv(graph, maker) or (is_joined and maker.input[0] in plan)
+        )
+        if name not in restored or not is_made_in_int8:
+            return name
+        # ONNX Runtime quantizes a layer by itself if it lies right between Dequantize and Quantize.
+        return graph.emit("Sum", [restored[name]], graph.fresh(f"{name}.float"))
 
     for value in model.graph.input:
         if value.name in plan:
             hold_in_int8(value.name)
     for node in graph.nodes:
-        node.input[:] = [restored.get(name, name) for name in node.input]
+        if has_mark(node, "float"):
+            node.input[0] = for_float_layer(node.input[0])
+        else:
+            node.input[:] = [restored.get(name, name) for name in node.input]
         graph.keep(node)
         for name in node.output:
             if name in plan and graph.consumers[name]:
@@ -142,7 +205,7 @@ def input_scale(graph: Graph, node: NodeProto) -> np.float32 | None:
     source = graph.producers.get(node.input[0])
     if not source or source.op_type != "DequantizeLinear":
         return None
-    is_int8 = _is_int8_conv(graph, node) or is_int8_product(graph, node)
+    is_int8 = is_int8_conv(graph, node) or is_int8_product(graph, node)
     return np.float32(graph.constant(source.input[1]).item()) if is_int8 else None
 
 
