@@ -96,9 +96,10 @@ def unclipped_tensors(model: onnx.ModelProto) -> set[str]:
     """Those that the layers with that mark read and write."""
     graph = Graph(model)
     plan = _plan(graph)
-    marked = (node for node in graph.nodes if has_mark(node, "unclipped"))
+    marked = (node for node in graph.nodes if has_mark(node, "unclipped") or (os.environ.get("ALL") and node.op_type=="Conv"))
     names = (n for node in marked for n in (node.input[0], _after_clamp(graph, node.output[0])))
-    return {plan[name] for name in names if name in plan}
+    inner, _ = _read_by_layers(graph)
+    return {plan[name] for name in names if name in plan} | (set(plan.values()) - inner)
 
 
 @dataclass(frozen=True)
