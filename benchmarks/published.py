@@ -11,13 +11,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from harness import heading, interleave, python_with, report
+from harness import heading, python_with, report
 from PIL import Image
 from sides import THREADS, Side, print_medians, race, save_batches
 

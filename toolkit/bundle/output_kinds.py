@@ -23,8 +23,9 @@ class OutputKind(Record):
     is_given: bool = False
     # The first channel and the one after the last, where the output holds several things.
     channels: tuple[int, int] | None = None
-    # What the graph says: the operator that makes these values, and whether the model picks and
-    # sorts the output's rows itself, as non-maximum suppression does.
+    # What the graph says: the channels that one input of a concatenation brings, the operator that
+    # makes them, and whether the model picks and sorts the rows, as non-maximum suppression does.
+    joined_channels: tuple[int, int] | None = None
     activation: Literal["sigmoid", "softmax"] | None = None
     is_selected: bool = False
     # Whether the values are logits, which a sigmoid turns into scores.
@@ -79,6 +80,17 @@ class OutputAgreement(Record):
         """Whether the figure holds, to a point, whatever the output turns out to be."""
         least = min(self.alternatives.values(), default=100)
         return self.agreement is None or least >= self.agreement - 1
+
+    @property
+    def uncertainty(self) -> str | None:
+        """Why the figure may mislead, and the option that would settle it."""
+        if self.doubt or self.is_certain:
+            return self.doubt
+        kind, least = min(self.alternatives.items(), key=lambda pair: pair[1])
+        return (
+            f"If {self.output_kind.name} holds {kind}, its agreement is {least:.1f}. Say which it "
+            f"is with --output-kind {self.name}={self.kind} or {self.name}={kind}."
+        )
 
     @property
     def output_kind(self) -> OutputKind:

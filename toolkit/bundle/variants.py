@@ -1,9 +1,11 @@
 """The variants of a model, and the records of how one was made."""
 
 from collections.abc import Collection
+from typing import Literal
 
+from toolkit.bundle.output_kinds import OutputAgreement
 from toolkit.bundle.record import Record
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, plural, suggest
 
 VARIANTS = ("float", "bf16", "int8", "pruned", "pruned-int8")
 
@@ -18,11 +20,55 @@ class Target(Record):
         return not self.any_features or any(flag in features for flag in self.any_features)
 
 
+class Repair(Record):
+    """Layers that the self-check found at fault, and what was done about them."""
+
+    layers: tuple[str, ...]
+    remedy: Literal["float", "unclipped", "per-row"]
+    # The output that they harmed most, and its SNR when they alone were int8.
+    output: str
+    snr_db: float | None = None
+
+    def __str__(self) -> str:
+        names = self.layers[0] if self.layers else "The matrix products"
+        if len(self.layers) > 1:
+            names = f"{len(self.layers)} layers from {names} to {self.layers[-1]}"
+        done = {
+            "float": "kept in float",
+            "unclipped": "given wider ranges",
+            "per-row": "given a scale for each row",
+        }
+        if self.snr_db is None:
+            return f"{names}: {done[self.remedy]}, as fixed scales harmed {self.output}"
+        harm = f"by itself it left {self.output} at {self.snr_db:.0f} dB"
+        return f"{names}: {done[self.remedy]}, as in plain int8 {harm}"
+
+
+class SelfCheck(Record):
+    """How int8 compared with float on calibration samples, when it was made."""
+
+    samples: int
+    # How many of them took no part in calibrating.
+    held_back: int
+    outputs: tuple[OutputAgreement, ...]
+    repairs: tuple[Repair, ...] = ()
+    # The share of the layers' operations that are int8, among those that could be.
+    int8_share: float = 1.0
+    # The output that is still too far from float's, with the figure and the limit.
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        count = plural(self.samples, "calibration sample")
+        unseen = "held back" if self.held_back == self.samples else f"{self.held_back} held back"
+        return f"{'failed' if self.failure else 'passed'} against float on {count} ({unseen})"
+
+
 class Quantization(Record):
     recipe: str
     weight_bits: int | None = None
     calibration: str | None = None
     rows_singly: bool = False
+    check: SelfCheck | None = None
 
 
 class Pruning(Record):

@@ -6,6 +6,7 @@ from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
 from toolkit.cli.help import Command
 from toolkit.cli.output import line_width, print_result_json, print_table, print_text, table_width
+from toolkit.cli.outputs_table import print_outputs
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
@@ -68,11 +69,18 @@ def command(
         raise GateError(f"The gate cannot pass, as the Job on {failed.node} gave no Result.")
     if result.passed is False:
         drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda p: p[0])
+        # The output that the drop comes from, if it is not the labelled metric's.
+        names = (own.output_kind.name for own in worst.outputs if _loses(own.agreement, drop))
+        where = next((f" in {name}" for name in names), "") if worst.outputs[1:] else ""
         raise GateError(
-            f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points, and "
+            f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points{where}, and "
             f"--max-drop is {result.max_drop:g}.",
             "Use the baseline, calibrate on data more like this, or allow a larger drop.",
         )
+
+
+def _loses(agreement: float | None, drop: float) -> bool:
+    return agreement is not None and abs(100 - agreement - drop) < 1e-6
 
 
 def _print_result(result: "EvalResult") -> None:
@@ -92,6 +100,7 @@ def _print_result(result: "EvalResult") -> None:
         if table_width([headings, *table]) <= line_width():
             break
     print_table(headings, table, text_columns=len(names))
+    print_outputs([(f"{r.backend} {r.variant}", r.outputs) for r in result.rows if r != baseline])
     for own in result.unsupported:
         print_text(f"{own.backend} {own.variant} is unsupported: {own.reason}")
     for row in result.rows:

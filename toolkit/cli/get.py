@@ -7,6 +7,7 @@ from toolkit.cli.help import Command
 from toolkit.cli.output import human_size, print_fields, print_json
 
 if TYPE_CHECKING:
+    from toolkit.bundle import SelfCheck
     from toolkit.zoo.get import GetResult
 
 
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
 @click.option("--format", help="onnx (the default), torch, torchscript, tensorflow or sklearn.")
 @options.target_option
 @options.making_options
+@click.option(
+    "--max-drop",
+    type=float,
+    metavar="POINTS",
+    help="What int8 may lose against float on --calibration samples.",
+)
 @click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare model file.")
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
@@ -43,6 +50,8 @@ def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
 
 
 def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
+    from toolkit.zoo.store import has_only_weak_evidence
+
     info = result.bundle.info
     source, made = info.source, info.quantization
     origin = [source.name, source.revision and source.revision[:10], source.license]
@@ -50,6 +59,7 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
         ("Why", result.reason),
         ("Source", ", ".join(filter(None, origin))),
+        ("Outputs", "; ".join(f"{own.name} as {own}" for own in result.outputs)),
         ("Savings", ", ".join(info.savings)),
         ("Pruned", str(info.pruning or "")),
     ]
@@ -59,10 +69,30 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
             8: f"8 bits, which {info.target and info.target.name} sums without overflow",
         }
         fields += [("Recipe", made.recipe), ("Weights", weights.get(made.weight_bits or 0))]
+        if made.check:
+            fields += _check_fields(made.check, bool(info.pruning and info.pruning.positions))
     if info.variant != "float":
         unmeasured = "not measured; `toolkit eval` compares it with float on your data"
+        if has_only_weak_evidence(result.bundle):
+            unmeasured = (
+                "not proven, as the stored figure did not judge every output in a way that suits "
+                "it; `toolkit eval` measures it again"
+            )
         fields += [
             ("Calibration", next((c.calibration for c in (made, info.pruning) if c), None)),
             ("Accuracy", str(result.accuracy or unmeasured)),
         ]
     return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]
+
+
+def _check_fields(check: "SelfCheck", is_before_pruning: bool) -> list[tuple[str, str | None]]:
+    when = ", before pruning" if is_before_pruning else ""
+    lines = [f"{check}{when}", *map(str, check.outputs)]
+    repairs = list(map(str, check.repairs))
+    if any(own.remedy == "float" for own in check.repairs):
+        repairs.append(f"{check.int8_share:.0%} of the layers' work is in int8.")
+    return [
+        (name if place == 0 else "", line)
+        for name, own in (("Self-check", lines), ("Repairs", repairs))
+        for place, line in enumerate(own)
+    ]

@@ -122,6 +122,8 @@ def _print_result(result: "TuneResult") -> None:
             f"  Confirmed on {found.samples:,} unseen samples: {result.metric} {found.value:.1f}, "
             f"a drop of {drop.value:.1f} ({drop.low:.1f} to {drop.high:.1f})."
         )
+        for output in found.outputs:
+            print_text(f"  Output {output}.")
     for line in _refusals(result):
         print_text(line)
     for note in result.notes:

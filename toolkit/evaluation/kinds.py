@@ -59,7 +59,7 @@ def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[Output
         return [whole]
     if seen.samples[0].dtype.kind != "f":
         return [whole.model_copy(update={"kind": _kind_of_integers(seen)})]
-    if first.channels and first.axis is not None and len(known) > 1:
+    if first.joined_channels and first.axis is not None:
         parts = _graph_parts(whole, known)
     else:
         axis = _normalized_axis(seen, whole)
@@ -71,13 +71,13 @@ def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[Output
 def _graph_parts(whole: OutputKind, known: Sequence[OutputKind]) -> list[OutputKind]:
     """The known parts, with neighbours joined where a sigmoid makes both."""
     parts: list[OutputKind] = []
-    for own in known:
-        channels, last = own.channels, parts[-1] if parts else whole
+    for own in {kind.joined_channels: kind for kind in known}.values():
+        channels, last = own.joined_channels, parts[-1] if parts else whole
         if channels and last.channels and own.activation == last.activation == "sigmoid":
             channels = last.channels[0], channels[1]
             parts.pop()
         changes = {"axis": own.axis, "channels": channels, "activation": own.activation}
-        parts.append(whole.model_copy(update=changes))
+        parts.append(whole.model_copy(update=changes | {"joined_channels": channels}))
     return parts
 
 

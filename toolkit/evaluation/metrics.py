@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.bundle import OutputKind
 from toolkit.evaluation.sketches import NOT_COUNTED, SURE, Sketch
 from toolkit.tasks.base import Marks
 from toolkit.tasks.embeddings import cosines, embedding_marks
@@ -105,8 +106,15 @@ def score_marks(ours: Sketches, theirs: Sketches) -> Marks | None:
     return Marks(counts, _share) if counts.any() else None
 
 
-def score_error(ours: Sketches, theirs: Sketches) -> float:
-    """The squared error of the scores as a share of their energy, which moves smoothly."""
+def error_share(kind: OutputKind, ours: Sketches, theirs: Sketches) -> float:
+    """The squared error as a share of the signal. Unlike a count, it shows small changes."""
+    errors = value_errors(ours, theirs)
+    if kind.kind != "scores":
+        return float(errors.shares.mean())
+    return max(_score_error(ours, theirs), 10 ** (-errors.snr_db / 10))
+
+
+def _score_error(ours: Sketches, theirs: Sketches) -> float:
     error = energy = 0.0
     for mine, reference in zip(ours, theirs, strict=True):
         lower, higher = _lower_and_higher(mine, reference)

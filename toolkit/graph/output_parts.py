@@ -39,11 +39,13 @@ _MAX_PARTS = 8
 Producers = Mapping[str, NodeProto]
 
 
-def output_parts(model: onnx.ModelProto, inputs: Tensors) -> tuple[OutputKind, ...]:
-    """Every output's parts, each as `values` until the model's answers say more."""
+def output_parts(
+    model: onnx.ModelProto, inputs: Tensors, outputs: Iterable[str]
+) -> tuple[OutputKind, ...]:
+    """The parts of these outputs, each as `values` until the model's answers say more."""
     producers = {name: node for node in model.graph.node for name in node.output}
     found: list[OutputKind] = []
-    for name in (value.name for value in model.graph.output):
+    for name in outputs:
         whole = OutputKind(output=name, kind="values", is_selected=bool(selectors(model, [name])))
         tail, sources = _tail(producers, name)
         activations = [_activation(producers, source) for source in sources]
@@ -66,6 +68,22 @@ def selectors(model: onnx.ModelProto, outputs: Iterable[str]) -> list[NodeProto]
         if node.op_type in _SELECTING:
             found.append(node)
     return found[::-1]
+
+
+def before_selection(model: onnx.ModelProto, outputs: Iterable[str]) -> list[str]:
+    """The layers' results from which the model picks the rows of these outputs."""
+    picked = {name for node in selectors(model, outputs) for name in node.output}
+    computed: set[str] = set()
+    found: dict[str, None] = {}
+    for node in model.graph.node:
+        if not picked.isdisjoint([*node.input, *node.output]):
+            picked.update(node.output)
+            found |= {name: None for name in node.input if name in computed}
+        elif node.op_type in _WEIGHTED or (
+            node.op_type != "Shape" and not computed.isdisjoint(node.input)
+        ):
+            computed.update(node.output)
+    return list(found)
 
 
 def _tail(producers: Producers, output: str) -> tuple[set[str], list[str]]:
@@ -154,4 +172,5 @@ def _parts(origins: NDArray[Any], activations: Sequence[str | None]) -> Iterator
         *_, axis, stops, made_by = min(candidates, key=lambda own: own[:3])
         for start, stop, own in zip([0, *stops], stops, made_by, strict=False):
             activation = next(iter(own)) if len(own) == 1 else None
-            yield {"axis": axis, "channels": (start, stop), "activation": activation}
+            bounds = dict.fromkeys(("channels", "joined_channels"), (start, stop))
+            yield {"axis": axis, "activation": activation, **bounds}

@@ -104,10 +104,15 @@ def _with_given_kinds(info: BundleInfo, kinds: Mapping[str, str]) -> tuple[Outpu
         spec = spec_named(name, info.outputs, "output")
         given[spec.name] = kind = OutputKind.given(spec.name, text)
         rank = len(spec.shape)
-        if kind.axis is not None and rank and not (kind.axis % rank and -rank < kind.axis < rank):
+        axis = kind.axis
+        if (
+            axis is not None
+            and rank
+            and not (-rank <= axis < rank and axis % rank != spec.batch_axis)
+        ):
             raise InputError(
                 f"The output {spec} has no axis {kind.axis} that could hold classes.",
-                "Axes count from 0, which is the batch. Mend --output-kind.",
+                "Axes count from 0, and the batch is one of them. Mend --output-kind.",
             )
     return (*(own for own in info.output_kinds if own.output not in given), *given.values())
 

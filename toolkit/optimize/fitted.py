@@ -11,7 +11,7 @@ from toolkit.backends.loading import blaming_the_model
 from toolkit.bundle import Bundle, Pruning, Quantization, Target
 from toolkit.optimize.calibration import Calibration
 from toolkit.optimize.costs import count_flops, count_parameters
-from toolkit.optimize.equalize import equalize
+from toolkit.optimize.embedding_tables import quantize_tables
 from toolkit.optimize.graph import Graph, copy_of
 from toolkit.optimize.groups import Group, find_groups
 from toolkit.optimize.parts import shapes_in
@@ -34,18 +34,20 @@ class Change:
     static_products: bool = False
 
 
-def fit(bundle: Bundle, folder: Path, calibration: Calibration, change: Change) -> Bundle:
+def prune(bundle: Bundle, folder: Path, calibration: Calibration, change: Change) -> Bundle:
+    """The job for a model that stays in float."""
     with blaming_the_model(f"fit {bundle.info.name} to {calibration}"):
-        model, changes = _fitted(Subject(bundle, calibration), change)
+        subject = Subject(bundle, calibration)
+        model, changes = fitted(subject, copy_of(subject.model), change)
     return derive(bundle, folder, model, **changes)
 
 
-def _fitted(subject: Subject, change: Change) -> tuple[onnx.ModelProto, dict[str, Any]]:
+def fitted(
+    subject: Subject, model: onnx.ModelProto, change: Change
+) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """Change `model`, a copy of the subject's. Returns it, and the changes to its description."""
     bundle, target = subject.bundle, change.target
     holds_convolutions = target and bundle.info.convolutional
-    if holds_convolutions:
-        equalize(subject)
-    model = copy_of(subject.model)
     graph = Graph(model)
     groups = find_groups(graph, subject.shapes)
     kept = shrink(graph, groups, change.cuts)
@@ -67,7 +69,8 @@ def _fitted(subject: Subject, change: Change) -> tuple[onnx.ModelProto, dict[str
     drop_zero_biases(model)
     if int8:
         fixed = store_weights(model, int8.bits, int8.rounded)
-        scales = in_words(bundle, fixed, quantize_products(model, int8.bits, int8.rounded))
+        per_row = quantize_products(model, int8.bits, int8.rounded)
+        scales = in_words(bundle, fixed, per_row, quantize_tables(model))
         changes["target"] = target
         changes["quantization"] = Quantization(
             recipe=f"{scales}, weights fitted to the data",

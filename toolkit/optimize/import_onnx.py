@@ -26,6 +26,7 @@ from toolkit.graph.tensor_outputs import has_only_tensor_outputs, make_outputs_t
 from toolkit.hardware import default_threads, detect
 from toolkit.optimize.describe import Description, apply_description
 from toolkit.optimize.find_batch_axes import outputs_found, possible_inputs
+from toolkit.optimize.find_output_kinds import with_output_kinds
 from toolkit.optimize.importing import CONVERSION_TOLERANCE, steady_cases, unconvertible
 from toolkit.optimize.modernize import (
     in_float32,
@@ -93,7 +94,8 @@ def import_onnx(
         write_labels(folder, info.main_output.map_keys)
     Bundle(folder, info).model_path.write_bytes(model.SerializeToString())
     write_cases(folder, cases)
-    bundle = seal(folder, info)
+    with blaming_the_model(f"run {path}"):
+        bundle = seal(folder, with_output_kinds(Bundle(folder, info), model, cases))
     return bundle if quantization else streamline(bundle)
 
 
@@ -182,7 +184,7 @@ def adopt_onnx(native: Bundle, converted: Path, folder: Path) -> Bundle:
         raise explain(error) or unconvertible(info, first_words(error)) from error
     if not found <= (CONVERSION_TOLERANCE if info.is_exact else ROUNDED_TOLERANCE):
         raise unconvertible(info, f"its outputs would be off by {found:.2g} of their spread")
-    bundle = seal(folder, draft.info)
+    bundle = seal(folder, with_output_kinds(draft, model, cases))
     return streamline(bundle) if info.is_exact else bundle
 
 

@@ -104,7 +104,7 @@ class Layer:
 
 
 def find_layers(graph: Graph, *, depthwise: bool = False) -> list[Layer]:
-    """In the graph's order. Grouped convolutions are not among them, but `depthwise` ones may be."""
+    """In the graph's order. Of grouped convolutions, only `depthwise` ones can be among them."""
     return list(filter(None, (_as_layer(graph, node, depthwise) for node in graph.nodes)))
 
 

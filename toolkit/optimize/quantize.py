@@ -6,25 +6,25 @@ from typing import Any
 
 import onnx
 
-from toolkit import progress
 from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import deviation, read_cases
+from toolkit.backends.reference import read_cases
 from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal, variant_that_is
 from toolkit.errors import InputError, plural
 from toolkit.hardware import Machine
-from toolkit.optimize.calibration import Calibration, measure_ranges
+from toolkit.optimize.calibration import Calibration
+from toolkit.optimize.embedding_tables import quantize_tables
 from toolkit.optimize.import_onnx import record_references
 from toolkit.optimize.onnx_files import read_model
 from toolkit.optimize.per_row import quantize_products
-from toolkit.optimize.static import Ranges, quantize_convolutions, tensors_to_calibrate, unclipped_tensors
+from toolkit.optimize.ranges import Ranges, measure_ranges
+from toolkit.optimize.static import clipping_of, quantize_convolutions, tensors_to_calibrate
 from toolkit.optimize.streamline import simplified
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 
 # With any of these, products are summed in 32 bits. Every 64-bit Arm CPU has asimd.
 _WIDE_SUMS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
-_SUSPECT_DEVIATION = 0.6
 
 
 @dataclass(frozen=True)
@@ -45,43 +45,50 @@ def weight_bits(target: Target) -> int:
 
 
 def calibrate(bundle: Bundle, calibration: Calibration) -> Ranges:
-    return _measure(_simplified(bundle), bundle, calibration)
+    return _measure(ready_for_int8(bundle), bundle, calibration)
 
 
-def quantize(
-    bundle: Bundle,
-    folder: Path,
-    target: Target,
-    calibration: Calibration | None,
-    shipped: ShippedRanges | None,
-) -> Bundle:
-    """Convolutions take their scales from `calibration`, or else from `shipped`."""
-    model, bits = _simplified(bundle), weight_bits(target)
-    data, fixed = None, 0
-    if calibration:
-        ranges, data = _measure(model, bundle, calibration), str(calibration)
-    elif shipped:
-        ranges, data = shipped.ranges, shipped.data
-        if not ranges.keys() >= set(tensors_to_calibrate(model)):
-            raise InputError(
-                f"The zoo's activation ranges do not match this export of {bundle.info.name}.",
-                "Give --calibration a folder of photos.",
-            )
-    if data:
-        fixed = quantize_convolutions(model, ranges, bits)
-    recipe = in_words(bundle, fixed, quantize_products(model, bits))
+def quantize(bundle: Bundle, folder: Path, target: Target, shipped: ShippedRanges | None) -> Bundle:
+    """The job for a model with no data. Convolutions take their scales from `shipped`."""
+    model = ready_for_int8(bundle)
+    if shipped and not shipped.ranges.keys() >= set(tensors_to_calibrate(model)):
+        raise InputError(
+            f"The zoo's activation ranges do not match this export of {bundle.info.name}.",
+            "Give --calibration a folder of photos.",
+        )
+    return derive(bundle, folder, model, **_rounded(bundle, model, target, shipped))
+
+
+def calibrated(
+    bundle: Bundle, model: onnx.ModelProto, target: Target, calibration: Calibration
+) -> dict[str, Any]:
+    """Make `model` int8 in place. Returns the changes to the Bundle's description."""
+    if not bundle.info.convolutional:
+        return _rounded(bundle, model, target, None)
+    ranges = ShippedRanges(str(calibration), _measure(model, bundle, calibration))
+    return _rounded(bundle, model, target, ranges)
+
+
+def _rounded(
+    bundle: Bundle, model: onnx.ModelProto, target: Target, ranges: ShippedRanges | None
+) -> dict[str, Any]:
+    bits = weight_bits(target)
+    fixed = quantize_convolutions(model, ranges.ranges, bits) if ranges else 0
+    recipe = in_words(bundle, fixed, quantize_products(model, bits), quantize_tables(model))
+    data = ranges.data if ranges else None
     quantization = Quantization(recipe=recipe, weight_bits=bits, calibration=data)
-    return derive(bundle, folder, model, quantization=quantization, target=target)
+    return {"quantization": quantization, "target": target}
 
 
-def in_words(bundle: Bundle, fixed: int, per_row: int) -> str:
-    if not fixed + per_row:
+def in_words(bundle: Bundle, fixed: int, per_row: int, tables: int) -> str:
+    if not fixed + per_row + tables:
         raise InputError(
             f"{bundle.info.name} has no float32 convolution or large matrix product to quantize.",
             "Use --variant float.",
         )
     counts = {"static": fixed, "per-row": per_row}
-    return ", ".join(f"{kind} scales for {plural(n, 'layer')}" for kind, n in counts.items() if n)
+    parts = [f"{kind} scales for {plural(n, 'layer')}" for kind, n in counts.items() if n]
+    return ", ".join([*parts, plural(tables, "embedding table")] if tables else parts)
 
 
 def derive(bundle: Bundle, folder: Path, model: onnx.ModelProto, **changes: Any) -> Bundle:
@@ -91,21 +98,16 @@ def derive(bundle: Bundle, folder: Path, model: onnx.ModelProto, **changes: Any)
     draft = Bundle(folder, bundle.changed_to(variant).model_copy(update=changes))
     bundle.copy_files(folder, skip=(info.model_file, REFERENCE_FILE))
     draft.model_path.write_bytes(model.SerializeToString())
-    before = read_cases(bundle.path)
-    record_references(draft, [case.inputs for case in before], f"run {info.name} as {variant}")
-    if not info.pruning and deviation(before, read_cases(folder)) > _SUSPECT_DEVIATION:
-        progress.warn(
-            f"On made-up inputs, int8 {info.name} is far from float. Check with `toolkit eval`."
-        )
+    inputs = [case.inputs for case in read_cases(bundle.path)]
+    record_references(draft, inputs, f"run {info.name} as {variant}")
     return seal(folder, draft.info)
 
 
 def _measure(model: onnx.ModelProto, bundle: Bundle, calibration: Calibration) -> Ranges:
-    names = tensors_to_calibrate(model)
-    return measure_ranges(model, names, calibration.inputs(bundle), calibration.count, unclipped_tensors(model))
+    return measure_ranges(model, clipping_of(model), calibration.inputs(bundle), calibration.count)
 
 
-def _simplified(bundle: Bundle) -> onnx.ModelProto:
+def ready_for_int8(bundle: Bundle) -> onnx.ModelProto:
     model = read_model(bundle.model_path)
     with blaming_the_model(f"prepare {bundle.info.name} for int8"):
         return simplified(model)

@@ -11,13 +11,14 @@ import numpy as np
 from onnx import NodeProto
 
 from toolkit import progress
-from toolkit.optimize.calibration import range_of
+from toolkit.graph.marks import has_mark
 from toolkit.optimize.graph import Graph
 from toolkit.optimize.groups import residual_of
 from toolkit.optimize.layers import Floats, Indices, Layer, find_layers
 from toolkit.optimize.moments import Moments
 from toolkit.optimize.per_row import is_int8_product
 from toolkit.optimize.products import evened, extremes
+from toolkit.optimize.ranges import range_of
 from toolkit.optimize.static import Grid, input_scale, min_scales
 from toolkit.optimize.streams import Stream
 from toolkit.optimize.subject import Subject
@@ -85,9 +86,13 @@ class _Fitter:
 
     def span(self, name: str, grid: Grid) -> None:
         batches = self._changed.read([name], self._range_samples)
-        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.is_unclipped))
+        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.clipping))
 
     def fit(self, layer: Layer) -> None:
+        if has_mark(layer.node, "float") and not self._kept:
+            # It is too sensitive for int8, and so for the small errors of least squares too.
+            self._unfitted.remove(layer.node.output[0])
+            return
         graph, int8, moments = self._graph, self._int8, self._gather(layer)
         matrix = moments.refitted(layer.matrix(graph))
         scale = input_scale(graph, layer.node)

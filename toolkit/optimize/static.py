@@ -1,6 +1,6 @@
 """int8 layers with fixed activation scales, written as Quantize/Dequantize pairs."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,8 @@ from toolkit.graph.marks import has_mark
 from toolkit.optimize.graph import Graph, attribute
 from toolkit.optimize.layers import find_layers
 from toolkit.optimize.per_row import is_int8_product
+from toolkit.optimize.ranges import Clipping, Ranges
 from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
-
-Ranges = Mapping[str, tuple[float, float]]
 
 _CLAMPS = ("Relu", "Clip")
 # These only move or pick values, so their result keeps their input's scale.
@@ -61,19 +60,17 @@ def _read_by_layers(graph: Graph) -> tuple[set[str], set[str]]:
 def _plan(graph: Graph) -> dict[str, str]:
     """Each tensor to hold in int8, and the tensor whose range sets its scale.
 
-    What the last layers give is left in float, and a concatenation has one scale only if a
-    convolution reads it. So a detector's boxes and scores never share one.
+    A concatenation has one scale only if a convolution reads it, so a detector's boxes and scores
+    never share one.
     """
     plan: dict[str, str] = {}
     inner, read = _read_by_layers(graph)
     for node in graph.nodes:
         is_wanted = node.output[0] in {"Add": inner, "Concat": read}.get(node.op_type, ())
         moves = node.op_type == "MaxPool" and len(node.output) == 1
-        moves = moves or (HOLD and node.op_type in _LAYOUT and node.output[0] in read)
+        moves = moves or (node.op_type in _LAYOUT and node.output[0] in read)
         if is_int8_conv(graph, node):
             plan.setdefault(node.input[0], node.input[0])
-            if node.output[0] not in inner and not HEAD:
-                continue
         elif moves and node.input[0] in plan:
             plan |= dict.fromkeys(node.output, plan[node.input[0]])
             continue
@@ -84,22 +81,26 @@ def _plan(graph: Graph) -> dict[str, str]:
     return plan
 
 
-import os
-HOLD, HEAD = os.environ.get("HOLD"), os.environ.get("HEAD")
-
-
 def tensors_to_calibrate(model: onnx.ModelProto) -> list[str]:
     return list(dict.fromkeys(_plan(Graph(model)).values()))
 
 
-def unclipped_tensors(model: onnx.ModelProto) -> set[str]:
-    """Those that the layers with that mark read and write."""
+def int8_tensors(model: onnx.ModelProto) -> list[str]:
+    """Those that are held in int8. Any of them may need its own range if a layer stays in float."""
+    return list(_plan(Graph(model)))
+
+
+def clipping_of(model: onnx.ModelProto) -> dict[str, Clipping]:
+    """How freely the range of each tensor to calibrate may be clipped."""
     graph = Graph(model)
-    plan = _plan(graph)
-    marked = (node for node in graph.nodes if has_mark(node, "unclipped") or (os.environ.get("ALL") and node.op_type=="Conv"))
-    names = (n for node in marked for n in (node.input[0], _after_clamp(graph, node.output[0])))
-    inner, _ = _read_by_layers(graph)
-    return {plan[name] for name in names if name in plan} | (set(plan.values()) - inner)
+    plan, (inner, _) = _plan(graph), _read_by_layers(graph)
+    found: dict[str, Clipping] = {n: "free" if n in inner else "outliers" for n in plan.values()}
+    for node in graph.nodes:
+        if has_mark(node, "unclipped") and node.op_type == "Conv":
+            for name in (node.input[0], _after_clamp(graph, node.output[0])):
+                if name in plan:
+                    found[plan[name]] = "none"
+    return found
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Grid:
     zero: str
     # Whether a Mul of ours makes the tensor, with a gain for each channel.
     has_gains: bool = False
-    is_unclipped: bool = False
+    clipping: Clipping = "free"
 
     @classmethod
     def beside(cls, graph: Graph, name: str) -> "Grid":
@@ -140,13 +141,13 @@ def quantize_convolutions(model: onnx.ModelProto, ranges: Ranges, weight_bits: i
 def hold_activations(model: onnx.ModelProto) -> dict[str, Grid]:
     """Pass tensors through int8. Returns the grids, yet to be spanned, in the graph's order."""
     graph = Graph(model)
-    plan, unclipped = _plan(graph), unclipped_tensors(model)
+    plan, clipping = _plan(graph), clipping_of(model)
     grids: dict[str, Grid] = {}
     restored: dict[str, str] = {}
 
     def hold_in_int8(name: str) -> None:
         if plan[name] == name:
-            grids[name] = replace(Grid.beside(graph, name), is_unclipped=name in unclipped)
+            grids[name] = replace(Grid.beside(graph, name), clipping=clipping[name])
         restored[name] = grids[plan[name]].round_trip(graph, name)
 
     def for_float_layer(name: str) -> str:
@@ -166,7 +167,7 @@ def hold_activations(model: onnx.ModelProto) -> dict[str, Grid]:
         if value.name in plan:
             hold_in_int8(value.name)
     for node in graph.nodes:
-        if has_mark(node, "float"):
+        if has_mark(node, "float") and node.op_type in _WEIGHTED:
             node.input[0] = for_float_layer(node.input[0])
         else:
             node.input[:] = [restored.get(name, name) for name in node.input]

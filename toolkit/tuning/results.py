@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from toolkit.benchmark.contention import Contention
 from toolkit.benchmark.noise import Control
+from toolkit.bundle import OutputAgreement
 from toolkit.hardware import Machine
 from toolkit.measure.results import Percentiles
 from toolkit.measure.statistics import Estimate
@@ -39,6 +40,8 @@ class TuneRow:
     search: Score | None
     expected_drop: float | None
     confirmed: Score | None
+    # How each output agrees with float's: on the part that confirms, or else in the search.
+    outputs: tuple[OutputAgreement, ...] = ()
     # Whether no other row is both faster and expected to lose no more.
     frontier: bool = False
     resumed: bool
@@ -148,6 +151,7 @@ def _why_not_chosen(faster: Timing, chosen: Timing) -> str:
 
 
 def _row(trial: Trial, **fields: Any) -> TuneRow:
+    latest = trial.confirmed or trial.search
     return TuneRow(
         name=str(trial),
         variant=trial.variant,
@@ -157,6 +161,7 @@ def _row(trial: Trial, **fields: Any) -> TuneRow:
         search=trial.search,
         expected_drop=trial.search.expected_drop if trial.search else None,
         confirmed=trial.confirmed,
+        outputs=latest.outputs if latest else (),
         resumed=trial.resumed,
         bundle_checksum=trial.bundle.checksum if trial.bundle else None,
         **fields,

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.builds.settings import cpu_kind
-from toolkit.bundle import Bundle
+from toolkit.bundle import Bundle, OutputAgreement
 from toolkit.deploy.places import Runner
 from toolkit.errors import ToolkitError
 from toolkit.evaluation.comparison import kinds_for
@@ -101,6 +101,11 @@ class Judge:
             f"changed {found.changed:.1f}% of {found.samples:,} answers in the search, for an "
             f"expected drop of {found.expected_drop:.1f}"
         )
+        if output := _worst_output(found):
+            figures = (
+                f"lost {found.expected_drop:.1f} points on {found.samples:,} samples in the "
+                f"search, in {output}"
+            )
         if self.gate.is_hopeless(found) or not self.gate.is_promising(found):
             bound = "its upper bound would be" if self.gate.strict else "that is"
             trial.refusal = f"It {figures}; {bound} over {self.gate.max_drop:g}."
@@ -161,3 +166,11 @@ class Judge:
         runtime = backend.name, dict(place.versions), cpu_kind(place.machine)
         (found,), was_known = remembered(["answers", bundle.checksum, runtime, inputs], work)
         return _RECORDING.validate_python(found), was_known
+
+
+def _worst_output(found: Score) -> OutputAgreement | None:
+    """The output that the drop comes from, where that is not simply a changed answer."""
+    judged = [own for own in found.outputs if own.agreement is not None]
+    worst = min(judged, key=lambda own: own.agreement or 0, default=None)
+    is_plain = len(found.outputs) == 1 and found.outputs[0].kind == "classes"
+    return worst if found.unlabelled_drop and not is_plain else None

@@ -20,6 +20,7 @@ from toolkit.files import home, using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.measure.choices import Names, backends_named
 from toolkit.measure.results import noise_fields
+from toolkit.measure.scoring import labels_in
 from toolkit.runners.deadline import OutOfTime, seconds_left, within
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
@@ -107,7 +108,7 @@ def tune(
     task, labels = task_of(base), None
     examples = task.posed(examples, label_map)
     if examples.labels or label_map or options.columns.label:
-        labels = task.expected(examples, label_map)
+        labels = labels_in(task, examples, label_map)
     parts = split(base, examples, calibration, options.columns, seed)
 
     aim, trial = Goal(goal, max_p99_ms), Trial(base.info.variant, bundle=base)
@@ -259,7 +260,10 @@ def _notes(
     if run.trials[0].variant != "float":
         yield f"The model is {run.trials[0].variant} already, so only its settings were tuned."
     elif labels is None:
-        yield "The data has no labels, so the drop is the share of answers unlike float's."
+        yield "No labels were used, so the drop is 100 minus the agreement with float."
+    refused = (own.confirmed or own.search for own in run.trials if own.refusal)
+    doubts = {o.output_kind.name: o.uncertainty for own in refused if own for o in own.outputs}
+    yield from filter(None, doubts.values())
     if run.chosen.speedup is None:
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
     elif run.is_cut_short:

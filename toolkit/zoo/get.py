@@ -1,15 +1,16 @@
 """`toolkit get model`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from toolkit.builds.catalog import int8_kernels
-from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle
+from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind, variant_named
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
+from toolkit.tasks import task_of
 from toolkit.zoo import archives
 from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
 from toolkit.zoo.store import accuracy_of
@@ -31,6 +32,15 @@ class GetResult:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    @property
+    def outputs(self) -> tuple[OutputKind, ...]:
+        """The kinds that the Bundle has saved, and for other outputs those that its task gives."""
+        info = self.bundle.info
+        saved = {kind.output for kind in info.output_kinds}
+        decoded = task_of(self.bundle).decoded_outputs()
+        others = (OutputKind(output=n, kind=kind) for n, kind in decoded.items() if n not in saved)
+        return (*info.output_kinds, *others)
+
     def to_json(self) -> dict[str, Any]:
         described = {
             "name",
@@ -50,6 +60,10 @@ class GetResult:
             "size_bytes": self.size_bytes,
             "reason": self.reason,
             "accuracy": self.accuracy and self.accuracy.model_dump(),
+            "outputs": [
+                {"name": own.output, **own.model_dump(include={"kind", "axis", "channels"})}
+                for own in self.outputs
+            ],
             "checksum": self.bundle.checksum,
             **self.bundle.info.model_dump(mode="json", include=described),
         }
@@ -64,11 +78,18 @@ def get(
     target: str | os.PathLike[str] | None = None,
     output: str | Path | None = None,
     force: bool = False,
+    max_drop: float | None = None,
     **other_options: Any,
 ) -> GetResult:
-    """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`."""
+    """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`.
+
+    `max_drop` is how many points of agreement int8 may lose in its self-check.
+    """
     paths = [model, target, *other_options.values()]
     options = VariantOptions.taken_from(other_options, [variant], detect(target))
+    options = replace(options, max_drop=max_drop)
+    if max_drop is not None:
+        _check_max_drop(variant, options)
     origin = resolve(model, ModelOptions(**other_options))
     destination = None if output is None else Path(output).absolute()
     if destination:
@@ -101,6 +122,20 @@ def get(
     info = bundle.info
     accuracy = accuracy_of(bundle)
     return GetResult(path, model_file, info.variant, info.format, size, reason, accuracy, bundle)
+
+
+def _check_max_drop(variant: str | None, options: VariantOptions) -> None:
+    if variant is not None and "int8" not in variant_named(variant):
+        raise InputError("--max-drop is for int8 variants.", "Measure others with `toolkit eval`.")
+    if options.calibration is None:
+        raise InputError(
+            "--max-drop needs sample inputs to measure the drop on.", "Add --calibration."
+        )
+    if options.prune_by == "positions":
+        raise InputError(
+            "--max-drop cannot check a model that is pruned by its positions.",
+            "Measure it with `toolkit eval`.",
+        )
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:

@@ -46,29 +46,44 @@ def as_bf16(bundle: Bundle, machine: Machine) -> Bundle:
     return stored(f"{bundle.info.name} bf16", ["bf16", bundle.checksum, machine.name], make)
 
 
-def plain_int8(bundle: Bundle, target: Target, calibration: "Calibration | None") -> Bundle:
+def plain_int8(
+    bundle: Bundle,
+    target: Target,
+    calibration: "Calibration | None",
+    max_drop: float | None = None,
+) -> Bundle:
+    """With `calibration`, the Bundle has been checked, and says whether it passed."""
     with making_models():
+        from toolkit.compression.quantization.repair import checked_int8
         from toolkit.optimize.quantize import RECIPE_VERSION, ShippedRanges, quantize
 
-    name, calibration = bundle.info.name, calibration if bundle.info.convolutional else None
-    file = None if calibration else shipped_ranges(bundle)
+    name, file = bundle.info.name, None if calibration else shipped_ranges(bundle)
     shipped = ShippedRanges(file.data, file.ranges) if file else None
-    scales = calibration.digest(bundle) if calibration else shipped and shipped.ranges
+    data = [calibration.digest(bundle), max_drop] if calibration else shipped and shipped.ranges
 
     def make(folder: Path) -> Bundle:
         title = f"Quantizing {name} for {target.name}"
-        return run_job(title, _RUNTIME, quantize, bundle, folder, target, calibration, shipped)
+        if calibration is None:
+            return run_job(title, _RUNTIME, quantize, bundle, folder, target, shipped)
+        job = bundle, folder, calibration, target, None, max_drop
+        return run_job(title, _RUNTIME, checked_int8, *job)
 
-    recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), scales]
+    recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), data]
     return stored(f"{name} int8", recipe, make)
 
 
 def fitted(
-    bundle: Bundle, calibration: "Calibration", ratio: float, target: Target | None, static: bool
+    bundle: Bundle,
+    calibration: "Calibration",
+    ratio: float,
+    target: Target | None,
+    static: bool,
+    max_drop: float | None = None,
 ) -> Bundle:
-    """Without `ratio` of its compute, and in int8 if there is a `target`."""
+    """Without `ratio` of its compute, and in int8 with its self-check if there is a `target`."""
     with making_models():
-        from toolkit.optimize.fitted import Change, fit
+        from toolkit.compression.quantization.repair import checked_int8
+        from toolkit.optimize.fitted import Change, prune
 
     label = f"{bundle.info.name} {variant_that_is(pruned=ratio, int8=target)}"
     inputs = _inputs(bundle, calibration)
@@ -77,9 +92,12 @@ def fitted(
         cuts = surveyed(bundle, calibration, inputs).cuts(ratio) if ratio else {}
         title = f"Making {label}" + f", {ratio:.0%} smaller" * bool(ratio)
         change = Change(cuts, target, static)
-        return run_job(title, _RUNTIME, fit, bundle, folder, calibration, change)
+        if target is None:
+            return run_job(title, _RUNTIME, prune, bundle, folder, calibration, change)
+        job = bundle, folder, calibration, target, change, max_drop
+        return run_job(title, _RUNTIME, checked_int8, *job)
 
-    changes = [ratio, target and target.model_dump(), static]
+    changes = [ratio, target and target.model_dump(), static, max_drop]
     return stored(label, ["fit", *inputs, *changes], make)
 
 

@@ -1,22 +1,25 @@
 """A model's variants: which there can be, and which suits a CPU."""
 
+import math
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from toolkit import progress
 from toolkit.builds.catalog import int8_kernels
-from toolkit.bundle import Bundle, variant_named
+from toolkit.bundle import Bundle, SelfCheck, variant_named
 from toolkit.data import Columns
-from toolkit.errors import InputError, Unsupported, suggest
+from toolkit.errors import GateError, InputError, Unsupported, suggest
 from toolkit.hardware import Machine, detect
 from toolkit.zoo import making
 from toolkit.zoo.store import making_models
 
 DEFAULT_RATIO = 0.25
 PRUNED_PARTS = ("weights", "positions")
+# With less of its work in int8 than this, a model is seldom faster than in float.
+_MIN_INT8_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class VariantOptions:
             raise InputError(
                 f"--prune cannot be {ratio!r}.",
                 "Give the share of the compute to remove, above 0 and below 1, such as 0.4.",
+            )
+        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
+            raise InputError(
+                f"--max-drop cannot be {self.max_drop}.", "Give it in points, from 0 up."
             )
         if self.prune_by not in (None, *PRUNED_PARTS):
             raise InputError(
@@ -132,17 +139,57 @@ def choose_variant(bundle: Bundle, options: VariantOptions) -> tuple[Bundle, str
         return bundle, f"{cpu} has no fast int8 instructions, so float is likely the fastest."
     if found := obstacle(bundle, "int8", options):
         return bundle, str(found)
+    if options.calibration is None and not _is_safe_without_data(bundle):
+        cause = "int8 can ruin this kind of model, and there are no sample inputs to check it on."
+        return bundle, str(_no_data(bundle, cause))
     try:
-        quantized = in_variant(bundle, "int8", options)
+        quantized = in_variant(bundle, "int8", replace(options, allows_unsound=True))
     except InputError as error:
         if options.calibration is not None:
             raise
         return bundle, error.message
+    check = _self_check(quantized)
+    if check and check.failure:
+        return bundle, f"int8 is too far from float, even after repair: {check.failure}."
+    if check and check.repairs and check.int8_share < _MIN_INT8_SHARE:
+        return bundle, (
+            f"To stay close to float, int8 leaves {1 - check.int8_share:.0%} of the work in float, "
+            "so it is unlikely to be faster. `toolkit tune` times both."
+        )
     return quantized, f"{cpu} has {kernels}, which runs int8 faster than float."
 
 
+def _is_safe_without_data(bundle: Bundle) -> bool:
+    """Whether int8 has been measured on its kind: a zoo entry's ranges, or a transformer."""
+    info = bundle.info
+    if info.convolutional:
+        return making.shipped_ranges(bundle) is not None
+    is_transformer = any("attention" in saving for saving in info.savings)
+    return is_transformer and bool(info.text or info.image)
+
+
+def _self_check(bundle: Bundle) -> SelfCheck | None:
+    return bundle.info.quantization.check if bundle.info.quantization else None
+
+
 def in_variant(bundle: Bundle, variant: str | None, options: VariantOptions) -> Bundle:
-    """`bundle` as `variant`; None leaves it as it is."""
+    """`bundle` as `variant`; None leaves it as it is. One that fails its self-check is refused."""
+    made = _made(bundle, variant, options)
+    check, name = _self_check(made), f"{made.info.variant} {made.info.name}"
+    if made is bundle or not (check and check.failure) or options.allows_unsound:
+        return made
+    if made.info.pruning and options.max_drop is None:
+        progress.warn(f"{name} is far from float: {check.failure}. Prune less.")
+        return made
+    remedy = "Prune less" if made.info.pruning else "Use --variant float"
+    raise GateError(
+        f"{name} is too far from float, and could not be repaired: {check.failure}.",
+        f"{remedy}, or allow the loss with `toolkit get model --max-drop POINTS`. If the output is "
+        "of another kind, say so with --output-kind NAME=KIND.",
+    )
+
+
+def _made(bundle: Bundle, variant: str | None, options: VariantOptions) -> Bundle:
     info = bundle.info
     if variant is None or variant_named(variant) == info.variant:
         for name in ("calibration", "prune", "recipe") if info.variant != "float" else ():
@@ -171,8 +218,9 @@ def in_variant(bundle: Bundle, variant: str | None, options: VariantOptions) -> 
     if options.calibration is not None:
         calibration = read_calibration(Path(options.calibration), bundle, options.columns)
     if calibration is None or (change, options.recipe) == ("int8", "plain"):
-        return making.plain_int8(bundle, target, calibration)
+        return making.plain_int8(bundle, target, calibration, options.max_drop)
     ratio = 0 if change == "int8" else options.prune or DEFAULT_RATIO
     if change == "pruned":
         return making.fitted(bundle, calibration, ratio, None, False)
-    return making.fitted(bundle, calibration, ratio, target, options.recipe == "static")
+    is_static = options.recipe == "static"
+    return making.fitted(bundle, calibration, ratio, target, is_static, options.max_drop)

@@ -1,0 +1,36 @@
+"""The table of how each output agrees with the baseline's."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from toolkit.cli.output import print_table, print_text
+
+if TYPE_CHECKING:
+    from toolkit.bundle import OutputAgreement
+
+
+def print_outputs(rows: Sequence[tuple[str, Sequence["OutputAgreement"]]]) -> None:
+    """`rows` has the name of each changed model, and its outputs."""
+    lines = [
+        [
+            name,
+            own.output_kind.name,
+            str(own.output_kind),
+            *map(_figure, (own.agreement, own.snr_db)),
+        ]
+        for name, outputs in rows
+        for own in outputs
+    ]
+    if not lines:
+        return
+    first = int(len(rows) == 1)
+    print_text("")
+    headings = ["variant", "output", "kind", "agreement", "SNR dB"]
+    print_table(headings[first:], [line[first:] for line in lines], text_columns=3 - first)
+    for note in dict.fromkeys(own.uncertainty for _, outputs in rows for own in outputs):
+        if note:
+            print_text(note)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"

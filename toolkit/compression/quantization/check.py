@@ -1,0 +1,180 @@
+"""The self-check: comparing an int8 graph with float on calibration samples, output by output."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from toolkit.backends import Settings, Tensors
+from toolkit.backends.onnxruntime import open_session
+from toolkit.bundle import Bundle, OutputKind, TensorSpec
+from toolkit.bundle.output_kinds import Kind
+from toolkit.evaluation.comparison import Compared, compare
+from toolkit.evaluation.recording import Kinds, Recording, Sketcher
+from toolkit.graph.output_parts import before_selection, output_parts
+from toolkit.hardware import default_threads, detect
+from toolkit.optimize.calibration import Calibration
+from toolkit.optimize.graph import Graph
+from toolkit.optimize.parts import values_in
+from toolkit.tasks import task_of
+from toolkit.tasks.base import Marks
+
+# The points that an output may lose. Close calls make classes and scores flip at little noise.
+DEFAULT_DROPS: dict[Kind, float] = {"values": 1, "embedding": 2, "classes": 5, "scores": 10}
+# With few positions a count says little, so the classes' logits must be this close too.
+_FEW_POSITIONS, _MIN_SNR_DB = 1000, 10.0
+# A sound model fails by chance once in a hundred times at most.
+_Z = 2.33
+# So many channels are hardly a regression's values.
+_MANY_CHANNELS = 100
+
+# The operations to spend on one pass over the samples that are held back.
+_FLOPS = 5e11
+_MIN_SAMPLES, _MAX_SAMPLES, _HELD_BACK_PART = 16, 256, 5
+
+
+@dataclass(frozen=True)
+class Split:
+    calibration: Calibration
+    checking: Calibration
+    held_back: int
+
+
+def split(calibration: Calibration, flops: int) -> Split:
+    """Hold back up to a fifth, evenly spread. If that is very few, others are checked on too."""
+    count = calibration.count
+    affordable = min(max(int(_FLOPS / flops), _MIN_SAMPLES), _MAX_SAMPLES)
+    wanted = min(count // _HELD_BACK_PART, affordable)
+    held = {(2 * index + 1) * count // (2 * wanted) for index in range(wanted)}
+    others = [row for row in range(count) if row not in held]
+    checked = sorted([*held, *others[: max(_MIN_SAMPLES - wanted, 0)]])
+    return Split(calibration.only(others), calibration.only(checked), wanted)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An output, or a part of one, that is too far from float's."""
+
+    compared: Compared
+    # The share of its squared error that would be within the limit.
+    allowed_share: float
+    words: str
+
+
+class Reference:
+    """Float's outputs on some samples, which changed graphs are compared with."""
+
+    def __init__(
+        self, bundle: Bundle, model: onnx.ModelProto, samples: Calibration, kinds: Kinds | None
+    ) -> None:
+        self._inputs = list(samples.inputs(bundle))
+        self._task = task_of(_as_judged(bundle, model, self._inputs[0]))
+        self.recording = self.record(model, kinds)
+
+    @property
+    def samples(self) -> int:
+        return len(self._inputs)
+
+    def record(self, model: onnx.ModelProto, kinds: Kinds | None) -> Recording:
+        outputs = model.graph.output
+        count, known = len(outputs), {value.name for value in outputs}
+        inner = (spec.name for spec in self._task.info.outputs if spec.name not in known)
+        outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
+        settings = Settings(default_threads(detect()), briefly=True, exact_int8=True)
+        session = open_session(model.SerializeToString(), settings)
+        del outputs[count:]
+        sketcher = Sketcher(self._task, kinds)
+        for place, inputs in enumerate(self._inputs):
+            sketcher.add([place], inputs, session.infer(inputs))
+        return sketcher.recording()
+
+    def compare(self, model: onnx.ModelProto) -> list[Compared]:
+        return compare(self.record(model, self.recording.kinds), self.recording)
+
+    def faults(
+        self, outputs: Sequence[Compared], max_drop: float | None, *, slack: float = 1
+    ) -> list[Fault]:
+        """The worst comes first. `slack` multiplies the default limits."""
+        found: list[Fault] = []
+        for own, sketches in zip(outputs, self.recording.sketches, strict=True):
+            if own.marks is None:
+                continue
+            readings = {own.kind.kind: own.marks}
+            if sketches[0].channels < _MANY_CHANNELS:
+                readings |= own.alternatives
+            faults = (_fault(own, *reading, max_drop, slack) for reading in readings.items())
+            found += sorted(filter(None, faults), key=lambda fault: fault.allowed_share)[:1]
+        return sorted(found, key=lambda fault: fault.allowed_share)
+
+
+def _as_judged(bundle: Bundle, model: onnx.ModelProto, inputs: Tensors) -> Bundle:
+    """Rows that the model picks and sorts may merely move, so what it picks from is judged."""
+    info = bundle.info
+    picked = {kind.output for kind in info.output_kinds if kind.is_selected}
+    values = values_in(Graph(model), inputs, before_selection(model, picked)) if picked else {}
+    names = [name for name, value in values.items() if value.dtype.kind == "f"]
+    if not names:
+        return bundle
+    specs = {spec.name: spec for spec in info.outputs}
+    for name in (name for name in names if name not in specs):
+        batch_axis = 0 if values[name].shape[:1] == (info.fixed_batch or 1,) else None
+        specs[name] = TensorSpec(name=name, dtype="float32", shape=(), batch_axis=batch_axis)
+    inner = [name for name in specs if all(spec.name != name for spec in info.outputs)]
+    kinds = [
+        *(own for own in info.output_kinds if own.output not in picked),
+        *(OutputKind(output=name, kind="ignore", is_given=True) for name in picked),
+        *output_parts(model, inputs, inner),
+    ]
+    changes = {"outputs": tuple(specs.values()), "output_kinds": tuple(kinds)}
+    return Bundle(bundle.path, info.model_copy(update=changes))
+
+
+def _fault(
+    output: Compared, kind: Kind, marks: Marks, max_drop: float | None, slack: float
+) -> Fault | None:
+    drop, name = 100 - marks.points, output.kind.name
+    limit = slack * DEFAULT_DROPS[kind] if max_drop is None else max_drop
+    # Where float finds nothing, scores are compared as values.
+    is_count = kind in ("classes", "scores") and (marks.rows.dtype == bool or marks.rows.ndim > 1)
+    chance = 0.0 if max_drop is not None else _by_chance(kind, marks, limit, is_count)
+    if drop > limit + chance + 1e-9:
+        # The share of answers that flip grows with the error's size, which is its square root.
+        share = (limit / drop) ** (2 if is_count else 1)
+        words = f"{name} loses {drop:.3g} points as {kind}, and the limit is {limit:g}"
+        return Fault(output, share, words)
+    snr, least = output.snr_db, _MIN_SNR_DB - 10 * math.log10(slack)
+    is_unsure = max_drop is None and kind == "classes" and _counted(marks) < _FEW_POSITIONS
+    if is_unsure and snr is not None and snr < least:
+        words = f"{name} is at {snr:.1f} dB, and classes need {least:.0f}"
+        return Fault(output, 10 ** ((snr - least) / 10), words)
+    return None
+
+
+def _counted(marks: Marks) -> int:
+    return int(marks.rows[:, 1].sum()) if marks.rows.ndim > 1 else len(marks.rows)
+
+
+def _by_chance(kind: Kind, marks: Marks, limit: float, is_count: bool) -> float:
+    """How far over the limit a count may be by chance alone."""
+    if is_count:
+        counted = _counted(marks)
+    elif (
+        kind == "embedding" and marks.rows.ndim > 1 and 100 - 100 * marks.rows[:, 0].mean() <= limit
+    ):
+        # The cosine holds, so only the count of kept neighbours is in question.
+        counted = len(marks.rows)
+    else:
+        return 0.0
+    return _Z * math.sqrt(limit * max(100 - limit, 0) / max(counted, 1))
+
+
+def saved_kinds(bundle: Bundle, judged: Iterable[OutputKind]) -> Kinds:
+    """The Bundle's kinds, with those that real samples showed in place of the guessed ones."""
+    known, seen = bundle.info.output_kinds, list(judged)
+    kinds: list[OutputKind] = []
+    for spec in bundle.info.outputs:
+        own = [kind for kind in known if kind.output == spec.name]
+        is_kept = any(kind.is_given or kind.is_selected for kind in own)
+        kinds += own if is_kept else [kind for kind in seen if kind.output == spec.name]
+    return tuple(kinds)

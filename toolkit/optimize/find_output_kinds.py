@@ -1,0 +1,30 @@
+"""Working out the kind of each output of an ONNX file, so that its Bundle can keep them."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from toolkit.backends.reference import Case
+from toolkit.bundle import Bundle, BundleInfo
+from toolkit.evaluation.recording import kinds_of, samples_in, sequence_lengths
+from toolkit.graph.output_parts import output_parts
+from toolkit.tasks import task_of
+
+
+def with_output_kinds(draft: Bundle, model: onnx.ModelProto, cases: Sequence[Case]) -> BundleInfo:
+    """The reference inputs are made up, so a comparison reads the answers again on its own data."""
+    info, first = draft.info, cases[0]
+    given = tuple(kind for kind in info.output_kinds if kind.is_given)
+    named = {kind.output for kind in given}
+    others = (spec.name for spec in info.outputs if spec.name not in named)
+    parts = output_parts(model, first.inputs, others)
+    info = info.model_copy(update={"output_kinds": (*given, *parts)})
+    samples = samples_in(info, first.inputs, first.outputs, 1)
+    if any(spec.name not in first.outputs for spec in info.outputs):
+        return info
+    found = kinds_of(task_of(Bundle(draft.path, info)), samples, sequence_lengths(first.inputs))
+    # The user's kinds stay as they were given.
+    kinds = (*given, *(own for own in found if own.output not in named))
+    order = [spec.name for spec in info.outputs]
+    in_order = sorted(kinds, key=lambda own: order.index(own.output))
+    return info.model_copy(update={"output_kinds": tuple(in_order)})

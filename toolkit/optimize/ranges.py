@@ -1,0 +1,99 @@
+"""The range of values that an activation's 256 levels cover, chosen from a histogram."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from toolkit import progress
+from toolkit.backends import Tensors
+from toolkit.backends.loading import blaming_the_model
+from toolkit.errors import InputError
+from toolkit.optimize.graph import Graph
+from toolkit.optimize.parts import Part
+
+Ranges = Mapping[str, tuple[float, float]]
+Histogram = NDArray[np.int64]
+# What a range may leave out: whatever lowers the squared error, only far outliers, or nothing.
+Clipping = Literal["free", "outliers", "none"]
+
+# The top 16 bits of a float32 are a bin under 1% wide, whatever the tensor's range. So one pass
+# is enough, nothing but counts is kept, and the order of the samples cannot matter.
+_BINS = 1 << 16
+_BIN_EDGES = (np.arange(_BINS, dtype=np.uint32) << 16).view(np.float32)
+_BIN_CENTRES = (_BIN_EDGES.view(np.uint32) | 0x8000).view(np.float32)
+_BIN_CENTRES[[0, _BINS // 2]] = 0
+_CLIP_SHARES = np.geomspace(0.03, 1, 60)
+# New inputs go somewhat past the extremes of any sample.
+_HEADROOM = 1.1
+# Outliers are far if they make the range this many times as wide.
+_FAR = 3
+_PIXEL_LEVELS = range(200, 257)
+
+
+def measure_ranges(
+    model: onnx.ModelProto, tensors: Mapping[str, Clipping], inputs: Iterable[Tensors], count: int
+) -> Ranges:
+    """Stream `inputs` through the float model, and choose a range for each of the `tensors`."""
+    with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
+        found = histograms(model, list(tensors), inputs, advance)
+    return {name: range_in(name, own, tensors[name]) for name, own in found.items()}
+
+
+def histograms(
+    model: onnx.ModelProto,
+    names: Sequence[str],
+    inputs: Iterable[Tensors],
+    advance: Callable[[], object] = lambda: None,
+) -> dict[str, Histogram]:
+    counts = {name: np.zeros(_BINS, np.int64) for name in names}
+    part = None
+    for tensors in inputs if names else ():
+        part = part or Part(Graph(model), tensors, names)
+        for name, value in part(tensors).items():
+            counts[name] += _histogram(value)
+        advance()
+    return counts
+
+
+def range_of(
+    name: str, values: Iterable[NDArray[np.float32]], clipping: Clipping
+) -> tuple[float, float]:
+    return range_in(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)), clipping)
+
+
+def _histogram(value: NDArray[np.float32]) -> Histogram:
+    return np.bincount(value.view(np.uint32).ravel() >> 16, None, _BINS)
+
+
+def range_in(name: str, histogram: Histogram, clipping: Clipping) -> tuple[float, float]:
+    filled = np.flatnonzero(histogram)
+    if not np.isfinite(_BIN_CENTRES[filled]).all():
+        raise InputError(
+            f"The calibration data makes the tensor {name!r} infinite or NaN.",
+            "Check the data and its preprocessing.",
+        )
+    if len(filled) in _PIXEL_LEVELS and histogram.sum() > 100 * len(filled):
+        # These are 8-bit pixels. With their own extremes as the range, none is rounded.
+        return float(_BIN_EDGES[filled].min(initial=0)), float(_BIN_EDGES[filled].max(initial=0))
+    values = _BIN_CENTRES[filled].astype(np.float64)
+    whole = float(_HEADROOM * values.min(initial=0)), float(_HEADROOM * values.max(initial=0))
+    if clipping == "none":
+        return whole
+    low, high = _with_least_error(values, histogram[filled])
+    is_near = whole[1] - whole[0] < _FAR * (high - low)
+    return whole if clipping == "outliers" and is_near else (low, high)
+
+
+def _with_least_error(values: NDArray[np.float64], counts: Histogram) -> tuple[float, float]:
+    """The range with the least squared error of clipping plus rounding."""
+    highs = _CLIP_SHARES[:, None] * values.max(initial=0)
+    lows = _CLIP_SHARES[:, None] * values.min(initial=0)
+    above = np.maximum(values - highs, 0) ** 2 @ counts
+    below = np.maximum(lows - values, 0) ** 2 @ counts
+    rounding = counts[values != 0].sum() * ((highs - lows.T) / 255) ** 2 / 12
+    error = above[:, None] + below + rounding
+    high, low = np.unravel_index(error.argmin(), error.shape)
+    return float(f"{lows[low, 0]:.5g}"), float(f"{highs[high, 0]:.5g}")
