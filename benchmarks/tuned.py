@@ -28,6 +28,7 @@ from toolkit.backends import Settings
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.data import Columns
+from toolkit.evaluation.recording import Recording
 from toolkit.measure.timing import repeat, timing_inputs
 from toolkit.optimize.costs import count_flops
 from toolkit.optimize.graph import Graph
@@ -78,7 +79,8 @@ class Case:
 
     def scored(self, label: str, answers: list[int]) -> Score:
         floats = self.kept_answers("float", self.plain)
-        found = score(self.task, [[a] for a in answers], [[a] for a in floats], self.labels)
+        sides = (Recording([[a] for a in own], (), []) for own in (answers, floats))
+        found = score(self.task, *sides, self.labels)
         print(
             f"  {label:<26}{found.baseline:.1f} -> {found.value:.1f} on {found.samples}, drop "
             f"{found.drop.value:.2f} ({found.drop.low:.2f} to {found.drop.high:.2f}), agreement "

@@ -81,6 +81,13 @@ class OutputAgreement(Record):
         least = min(self.alternatives.values(), default=100)
         return self.agreement is None or least >= self.agreement - 1
 
+    def is_within(self, max_drop: float) -> bool | None:
+        """Whether it loses at most `max_drop` points, or None if that cannot be told."""
+        figures = [] if self.agreement is None else [self.agreement, *self.alternatives.values()]
+        # Rounding must not fail a drop that equals the limit.
+        within = [100 - figure <= max_drop + 1e-9 for figure in figures]
+        return True if all(within) else None if any(within) or self.doubt else False
+
     @property
     def uncertainty(self) -> str | None:
         """Why the figure may mislead, and the option that would settle it."""

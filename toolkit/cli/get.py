@@ -5,10 +5,13 @@ import click
 from toolkit.cli import options
 from toolkit.cli.help import Command
 from toolkit.cli.output import human_size, print_fields, print_json
+from toolkit.errors import plural
 
 if TYPE_CHECKING:
     from toolkit.bundle import SelfCheck
     from toolkit.zoo.get import GetResult
+
+_SHOWN_REPAIRS = 6
 
 
 @click.command("get", cls=Command)
@@ -59,7 +62,7 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
         ("Why", result.reason),
         ("Source", ", ".join(filter(None, origin))),
-        ("Outputs", "; ".join(f"{own.name} as {own}" for own in result.outputs)),
+        ("Outputs", None if made and made.check else _outputs(result)),
         ("Savings", ", ".join(info.savings)),
         ("Pruned", str(info.pruning or "")),
     ]
@@ -85,10 +88,21 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
     return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]
 
 
+def _outputs(result: "GetResult") -> str:
+    kinds = "; ".join(f"{own.name} as {own}" for own in result.outputs)
+    if result.bundle.info.task or all(own.is_given for own in result.outputs):
+        return kinds
+    return kinds and f"{kinds}. `toolkit eval` checks this guess; --output-kind overrules it."
+
+
 def _check_fields(check: "SelfCheck", is_before_pruning: bool) -> list[tuple[str, str | None]]:
     when = ", before pruning" if is_before_pruning else ""
     lines = [f"{check}{when}", *map(str, check.outputs)]
-    repairs = list(map(str, check.repairs))
+    worst_first = sorted(check.repairs, key=lambda own: own.snr_db or 0)
+    repairs = list(map(str, worst_first[:_SHOWN_REPAIRS]))
+    if others := worst_first[_SHOWN_REPAIRS:]:
+        count = plural(sum(len(own.layers) for own in others), "more layer")
+        repairs.append(f"--json lists {count}.")
     if any(own.remedy == "float" for own in check.repairs):
         repairs.append(f"{check.int8_share:.0%} of the layers' work is in int8.")
     return [

@@ -39,11 +39,7 @@ class Compared:
         return min(readings, key=lambda marks: marks.points, default=None)
 
     def is_within(self, max_drop: float) -> bool | None:
-        """Whether it loses at most `max_drop` points, or None if that cannot be told."""
-        readings = [*filter(None, [self.marks]), *self.alternatives.values()]
-        # Rounding must not fail a drop that equals the limit.
-        within = [100 - marks.points <= max_drop + 1e-9 for marks in readings]
-        return True if all(within) else None if any(within) or self.doubt else False
+        return self.summary().is_within(max_drop)
 
     def undecided(self) -> str:
         """Why there is no verdict, and the option that would give one."""

@@ -34,6 +34,8 @@ class Observed:
     batch_axis: int | None = 0
     # The lengths of the inputs' sequences. An output's axis of such a length holds no channels.
     lengths: Collection[int] = ()
+    # On made-up inputs a model finds nothing, so a class that never wins is no sign of anything.
+    is_made_up: bool = False
 
     @property
     def axes(self) -> list[int]:
@@ -183,7 +185,8 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
     elif named is None and not part.channels and (mask := _as_mask(seen, part, matrix)):
         yield mask
     else:
-        yield from _split_by_channel(part, matrix, named)
+        parts = list(_split_by_channel(part, matrix, named))
+        yield from [read_as("values")] if seen.is_made_up and parts[1:] else parts
 
 
 def _background(probabilities: NDArray[Any]) -> int | None:
@@ -242,7 +245,7 @@ def _as_mask(seen: Observed, part: OutputKind, matrix: NDArray[Any]) -> OutputKi
         return None
     correlation = np.atleast_2d(np.corrcoef(some))[np.triu_indices(len(some), 1)].mean()
     is_image = len(some) <= 4 and correlation > 0.3
-    if is_image or len(np.unique(some.argmax(axis=0))) == 1:
+    if is_image or (len(np.unique(some.argmax(axis=0))) == 1 and not seen.is_made_up):
         return None
     alternatives = () if correlation < -0.5 else ("values",)
     return part.model_copy(update={"kind": "classes", "alternatives": alternatives})

@@ -54,13 +54,15 @@ def record(
     return sketcher.recording(answers)
 
 
-def kinds_of(task: Task, samples: Sequence[Tensors], lengths: Iterable[int] = ()) -> Kinds:
+def kinds_of(
+    task: Task, samples: Sequence[Tensors], lengths: Iterable[int], *, is_made_up: bool = False
+) -> Kinds:
     """Every output's kind: the user's, or else the task's, or else what the samples suggest."""
     info, decoded = task.info, task.decoded_outputs()
     kinds: list[OutputKind] = []
     for spec in info.outputs:
         own = [sample[spec.name] for sample in samples]
-        seen = Observed(spec, own, spec.batch_axis, set(lengths))
+        seen = Observed(spec, own, spec.batch_axis, set(lengths), is_made_up)
         known = [kind for kind in info.output_kinds if kind.output == spec.name]
         if spec.name in decoded and not any(kind.is_given for kind in known):
             axis = -1 if own[0].dtype.kind == "f" and own[0].ndim > 2 and info.text else None

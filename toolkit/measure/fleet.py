@@ -172,13 +172,22 @@ def eval_fleet(
         machines[kind.name] = machine = Machine.from_json(document["machine"])
         rows += [replace(row, node=kind.name, cpu=_cpu(machine)) for row in found]
         expected = tuple(document["expected"])
-    passed = (
-        None if max_drop is None else all(row.drop and row.drop.value <= max_drop for row in rows)
-    )
+    passed = None if max_drop is None else _passes(rows, max_drop)
     own: dict[str, Any] = {"data": fleet.data_volume, "max_drop": max_drop, "passed": passed}
     return EvalResult(
         **_common(fleet, machines), **own, baseline=None, rows=tuple(rows), expected=expected
     )
+
+
+def _passes(rows: Sequence[EvalRow], max_drop: float) -> bool:
+    outputs = [own for row in rows for own in row.outputs]
+    unsure = [own for own in outputs if own.is_within(max_drop) is None]
+    if unsure and not any(own.is_within(max_drop) is False for own in outputs):
+        raise InputError(
+            f"It cannot be told whether the drop is within {max_drop:g}.",
+            f"Make the image's Bundle with --output-kind {unsure[0].name}=KIND.",
+        )
+    return all(row.drop and row.drop.value <= max_drop for row in rows)
 
 
 def _common(fleet: Fleet, machines: dict[str, Machine]) -> dict[str, Any]:

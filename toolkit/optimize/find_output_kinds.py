@@ -22,7 +22,8 @@ def with_output_kinds(draft: Bundle, model: onnx.ModelProto, cases: Sequence[Cas
     samples = samples_in(info, first.inputs, first.outputs, 1)
     if any(spec.name not in first.outputs for spec in info.outputs):
         return info
-    found = kinds_of(task_of(Bundle(draft.path, info)), samples, sequence_lengths(first.inputs))
+    task = task_of(Bundle(draft.path, info))
+    found = kinds_of(task, samples, sequence_lengths(first.inputs), is_made_up=True)
     # The user's kinds stay as they were given.
     kinds = (*given, *(own for own in found if own.output not in named))
     order = [spec.name for spec in info.outputs]

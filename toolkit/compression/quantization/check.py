@@ -22,6 +22,8 @@ from toolkit.tasks.base import Marks
 
 # The points that an output may lose. Close calls make classes and scores flip at little noise.
 DEFAULT_DROPS: dict[Kind, float] = {"values": 1, "embedding": 2, "classes": 5, "scores": 10}
+# A detector is judged by its scores. Most of its boxes and classes belong to no object.
+_BESIDE_SCORES: dict[Kind, float] = DEFAULT_DROPS | {"values": 5, "classes": 10}
 # With few positions a count says little, so the classes' logits must be this close too.
 _FEW_POSITIONS, _MIN_SNR_DB = 1000, 10.0
 # A sound model fails by chance once in a hundred times at most.
@@ -97,13 +99,20 @@ class Reference:
     ) -> list[Fault]:
         """The worst comes first. `slack` multiplies the default limits."""
         found: list[Fault] = []
+        has_scores = any(own.kind.kind == "scores" for own in outputs)
+        drops = _BESIDE_SCORES if has_scores else DEFAULT_DROPS
         for own, sketches in zip(outputs, self.recording.sketches, strict=True):
             if own.marks is None:
                 continue
             readings = {own.kind.kind: own.marks}
             if sketches[0].channels < _MANY_CHANNELS:
                 readings |= own.alternatives
-            faults = (_fault(own, *reading, max_drop, slack) for reading in readings.items())
+            faults = (
+                _over_limit(own, kind, marks, max_drop, 0)
+                if max_drop is not None
+                else _over_default(own, kind, marks, drops[kind], slack)
+                for kind, marks in readings.items()
+            )
             found += sorted(filter(None, faults), key=lambda fault: fault.allowed_share)[:1]
         return sorted(found, key=lambda fault: fault.allowed_share)
 
@@ -130,38 +139,52 @@ def _as_judged(bundle: Bundle, model: onnx.ModelProto, inputs: Tensors) -> Bundl
     return Bundle(bundle.path, info.model_copy(update=changes))
 
 
-def _fault(
-    output: Compared, kind: Kind, marks: Marks, max_drop: float | None, slack: float
+def _over_limit(
+    output: Compared, kind: Kind, marks: Marks, limit: float, chance: float
 ) -> Fault | None:
-    drop, name = 100 - marks.points, output.kind.name
-    limit = slack * DEFAULT_DROPS[kind] if max_drop is None else max_drop
-    # Where float finds nothing, scores are compared as values.
-    is_count = kind in ("classes", "scores") and (marks.rows.dtype == bool or marks.rows.ndim > 1)
-    chance = 0.0 if max_drop is not None else _by_chance(kind, marks, limit, is_count)
-    if drop > limit + chance + 1e-9:
-        # The share of answers that flip grows with the error's size, which is its square root.
-        share = (limit / drop) ** (2 if is_count else 1)
-        words = f"{name} loses {drop:.3g} points as {kind}, and the limit is {limit:g}"
-        return Fault(output, share, words)
+    drop = 100 - marks.points
+    if drop <= limit + chance + 1e-9:
+        return None
+    # The share of answers that flip grows with the error's size, which is its square root.
+    share = (limit / drop) ** (2 if _is_count(kind, marks) else 1)
+    words = f"{output.kind.name} loses {drop:.3g} points as {kind}, and the limit is {limit:g}"
+    return Fault(output, share, words)
+
+
+def _over_default(
+    output: Compared, kind: Kind, marks: Marks, limit: float, slack: float
+) -> Fault | None:
+    limit *= slack
+    if fault := _over_limit(output, kind, marks, limit, _by_chance(kind, marks, limit)):
+        return fault
     snr, least = output.snr_db, _MIN_SNR_DB - 10 * math.log10(slack)
-    is_unsure = max_drop is None and kind == "classes" and _counted(marks) < _FEW_POSITIONS
-    if is_unsure and snr is not None and snr < least:
-        words = f"{name} is at {snr:.1f} dB, and classes need {least:.0f}"
-        return Fault(output, 10 ** ((snr - least) / 10), words)
-    return None
+    if (
+        kind != "classes"
+        or output.kind.channels
+        or _counted(marks) >= _FEW_POSITIONS
+        or snr is None
+        or snr >= least
+    ):
+        return None
+    words = f"{output.kind.name} is at {snr:.1f} dB, and classes need {least:.0f}"
+    return Fault(output, 10 ** ((snr - least) / 10), words)
+
+
+def _is_count(kind: Kind, marks: Marks) -> bool:
+    """Where float finds nothing, scores are compared as values, and then nothing is counted."""
+    return kind in ("classes", "scores") and (marks.rows.dtype == bool or marks.rows.ndim > 1)
 
 
 def _counted(marks: Marks) -> int:
     return int(marks.rows[:, 1].sum()) if marks.rows.ndim > 1 else len(marks.rows)
 
 
-def _by_chance(kind: Kind, marks: Marks, limit: float, is_count: bool) -> float:
+def _by_chance(kind: Kind, marks: Marks, limit: float) -> float:
     """How far over the limit a count may be by chance alone."""
-    if is_count:
+    is_vectors = kind == "embedding" and marks.rows.ndim > 1
+    if _is_count(kind, marks):
         counted = _counted(marks)
-    elif (
-        kind == "embedding" and marks.rows.ndim > 1 and 100 - 100 * marks.rows[:, 0].mean() <= limit
-    ):
+    elif is_vectors and 100 - 100 * marks.rows[:, 0].mean() <= limit:
         # The cosine holds, so only the count of kept neighbours is in question.
         counted = len(marks.rows)
     else:
