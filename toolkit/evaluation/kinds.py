@@ -198,12 +198,13 @@ def _background(probabilities: NDArray[Any]) -> int | None:
 
 
 def _sigmoid_kinds(part: OutputKind, matrix: NDArray[Any], is_vector: bool) -> Iterator[OutputKind]:
+    start, stop = part.channels or (0, len(matrix))
+    follows_boxes = start >= 4 and len(matrix) > 2 and not is_vector
     if ((matrix > 0.1) & (matrix < 0.9)).mean() > 0.5 or (is_vector and len(matrix) == 1):
         # Pixels and box offsets pass through a sigmoid too, and then most are in mid-range.
         yield from _split_by_channel(part, matrix, None)
-    elif len(matrix) > 2 and np.median(matrix[0]) < 0.02 and np.median(matrix[1:].max(0)) > 0.1:
+    elif follows_boxes and np.median(matrix[0]) < 0.02 and np.median(matrix[1:].max(0)) > 0.1:
         # An objectness score, and then classes, of which one is high even where there is nothing.
-        start, stop = part.channels or (0, len(matrix))
         yield part.model_copy(update={"kind": "scores", "channels": (start, start + 1)})
         yield part.model_copy(update={"kind": "classes", "channels": (start + 1, stop)})
     else:
@@ -255,10 +256,11 @@ def _split_by_channel(
     part: OutputKind, matrix: NDArray[Any], named: Kind | None
 ) -> Iterator[OutputKind]:
     """Channels that are nearly always low, as scores or as logits, beside others."""
-    medians = np.median(matrix[:, :: -(-matrix.shape[1] // _MAX_POSITIONS)], axis=1)
+    some = matrix[:, :: -(-matrix.shape[1] // _MAX_POSITIONS)]
+    medians, most = np.quantile(some, [0.5, 0.9], axis=1)
     highs, lows = matrix.max(axis=1), matrix.min(axis=1)
     is_score = (lows >= 0) & (highs <= 1) & (medians < 0.02)
-    forms = np.select([is_score, medians < _LOW_LOGIT], ["score", "logit"], "value")
+    forms = np.select([is_score, (medians < _LOW_LOGIT) & (most < 0)], ["score", "logit"], "value")
     runs = [(form, len(list(run))) for form, run in groupby(forms.tolist())]
     if named == "values" or len(runs) > _MAX_PARTS:
         runs = [("value", len(matrix))]

@@ -102,7 +102,7 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
 
 def _as_scores(matrix: NDArray[Any], kind: OutputKind) -> NDArray[Any]:
     values = matrix.astype(np.float32, copy=False)
-    return np.nan_to_num(sigmoid(values) if kind.is_logit else values, nan=0)
+    return np.nan_to_num(sigmoid(values) if kind.is_logit else values, nan=0).clip(-1e15, 1e15)
 
 
 def _score_steps(scores: NDArray[Any]) -> NDArray[np.int16]:

@@ -96,6 +96,16 @@ def unknown_operators(model: onnx.ModelProto) -> list[str]:
     return sorted(strange)
 
 
+def has_attention(model: onnx.ModelProto) -> bool:
+    """Whether it has an attention operator, or a softmax whose result weights a product."""
+    nodes = model.graph.node
+    weights = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    return any(
+        "Attention" in node.op_type or (node.op_type == "MatMul" and node.input[0] in weights)
+        for node in nodes
+    )
+
+
 def is_convolutional(model: onnx.ModelProto) -> bool:
     """Whether convolutions do the work. A vision transformer's single one does not count."""
     counts = Counter(node.op_type for node in model.graph.node)

@@ -164,8 +164,11 @@ def _is_safe_without_data(bundle: Bundle) -> bool:
     info = bundle.info
     if info.convolutional:
         return making.shipped_ranges(bundle) is not None
-    is_transformer = any("attention" in saving for saving in info.savings)
-    return is_transformer and bool(info.text or info.image)
+    if any("attention" in saving for saving in info.savings):
+        return bool(info.text or info.image)
+    with making_models():
+        from toolkit.optimize.onnx_files import has_attention, read_model
+    return bool(info.text) and has_attention(read_model(bundle.model_path))
 
 
 def _self_check(bundle: Bundle) -> SelfCheck | None:
