@@ -24,7 +24,7 @@ benchmarks: $(VENV)/has-test $(VENV)/has-benchmarks
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
 	@missed=0; for name in speed startup accuracy memory loading container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
-		for name in tuned pipelines; do \
+		for name in tuned pipelines published; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || missed=1; done; \
 		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || missed=1; \
 		for name in backends estimators soak gate loadgen; do \

@@ -2,7 +2,7 @@
 
     python benchmarks/published.py DATA FOLDER [MODEL...]
 
-DATA holds `models/` and `data/`. FOLDER keeps the peers' environment and their models between
+DATA holds `coco/` and `camvid/`, and the files are in `models/` beside it. FOLDER keeps the peers' environment and their models between
 runs. Every side is calibrated on the same images and scored on others. Closeness is the
 signal-to-noise ratio against ONNX Runtime's float answers, worked out here without toolkit's code.
 """
@@ -16,11 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from harness import heading, python_with, report
+from harness import heading, interleave, python_with, report
 from PIL import Image
 from sides import THREADS, Side, print_medians, race, save_batches
 
 import toolkit
+from toolkit.compression.quantization.check import Reference, split
+from toolkit.data import Columns
+from toolkit.optimize.calibration import read_calibration
+from toolkit.optimize.onnx_files import read_model
+from toolkit.optimize.subject import Subject
 
 PEERS = {
     "ORT default": ("onnxruntime", "onnxruntime", ".onnx"),
@@ -107,31 +112,37 @@ def peer_sides(source: Path, batches: Path, folder: Path) -> Iterator[tuple[str,
 
 
 def check_share(source: Path, calibration: Path) -> bool:
-    """The self-check's own time, as `get` records it, against the rest of a cold `get`."""
-    totals, rests = [], []
-    for _ in range(5):
+    """A cold `get`, against the same less all that its self-check does, which is timed alone."""
+    bundle = toolkit.get(source, variant="float").bundle
+    made = read_model(toolkit.get(source, variant="int8", calibration=calibration).model_file)
+    subject = Subject(bundle, read_calibration(calibration, bundle, Columns()))
+
+    def get() -> float:
         with tempfile.TemporaryDirectory() as home:
-            command = [
-                sys.executable,
-                Path(__file__).with_name("timed_get.py"),
-                source,
-                calibration,
-            ]
-            done = subprocess.run(
-                command, env=os.environ | {"TOOLKIT_HOME": home}, capture_output=True, check=True
-            )
-        total, checking = map(float, done.stdout.split())
-        totals.append(total)
-        rests.append(total - checking)
-    return report("time of get, against get without its check", totals, rests, at_most=1.2)
+            command = [sys.executable, "-m", "toolkit", "get", source, "--calibration", calibration]
+            began = time.perf_counter()
+            environment = os.environ | {"TOOLKIT_HOME": home}
+            subprocess.run(command, env=environment, capture_output=True, check=True)
+            return time.perf_counter() - began
+
+    def check() -> float:
+        began = time.perf_counter()
+        held_back = split(subject.calibration, subject.flops).checking
+        reference = Reference(bundle, subject.model, held_back, None)
+        reference.faults(reference.compare(made), None)
+        return time.perf_counter() - began
+
+    times = interleave({"get": get, "check": check}, 3)
+    rests = np.subtract(times["get"], times["check"]).tolist()
+    return report("time of get, against get without its check", times["get"], rests, at_most=1.2)
 
 
 def compare(name: str, data: Path, folder: Path) -> list[bool]:
-    model, source = MODELS[name], data / "models" / f"{name}.onnx"
+    model, source = MODELS[name], data.parent / "models" / f"{name}.onnx"
     heading(f"{name}, {THREADS} threads")
     files = {}
     for part in ("calib", "val"):
-        images = arrays(model, data / "data" / model.images / part)
+        images = arrays(model, data / model.images / part)
         files[part] = folder / f"{name}-{part}.npz"
         np.savez(files[part], **{model.input_name: images})
         batches = [{model.input_name: image[None]} for image in images]
@@ -171,7 +182,7 @@ def compare(name: str, data: Path, folder: Path) -> list[bool]:
 
 def main(data: str, folder: str, *names: str) -> bool:
     Path(folder).mkdir(parents=True, exist_ok=True)
-    met = [compare(name, Path(data), Path(folder).absolute()) for name in names or MODELS]
+    met = [compare(name, Path(data).resolve(), Path(folder).absolute()) for name in names or MODELS]
     return all(map(all, met))
 
 

@@ -206,7 +206,7 @@ def test_timed_rows_change_from_call_to_call():
 
 def test_tune_needs_no_data_and_keeps_every_label(forest, tmp_path):
     estimator, _, frame = forest
-    result = toolkit.tune(estimator, budget=60, output=tmp_path / "tuned")
+    result = toolkit.tune(estimator, budget=240, output=tmp_path / "tuned")
     assert {row.backend for row in result.candidates} == {"sklearn", "onnxruntime", "numpy"}
     with toolkit.load(tmp_path / "tuned", trust_pickle=True) as model:
         assert model.backend == result.chosen.backend

@@ -3,13 +3,13 @@ import pytest
 
 from tests import models
 from toolkit.errors import InputError
-from toolkit.optimize.calibration import measure_ranges
+from toolkit.optimize.ranges import measure_ranges
 
 
-def range_of(rows):
+def range_of(rows, clipping="free"):
     model = models.dense(np.eye(rows.shape[1], 1))
     inputs = ({"x": row[None].astype(np.float32)} for row in rows)
-    return measure_ranges(model, ["x"], inputs, len(rows))["x"]
+    return measure_ranges(model, {"x": clipping}, inputs, len(rows))["x"]
 
 
 def squared_error(values, low, high):
@@ -28,6 +28,20 @@ def test_a_long_tail_is_clipped_about_where_brute_force_would():
     best = min(squared_error(rows, 0, limit) for limit in np.linspace(8, rows.max(), 12))
     assert low == 0
     assert squared_error(rows, low, high) < 1.05 * best < squared_error(rows, 0, rows.max())
+
+
+def test_a_result_keeps_its_rare_high_values_but_not_a_far_outlier():
+    rows = np.random.default_rng(0).normal(-9, 1, (200, 20_000))
+    rows[0, 0] = 3
+    assert range_of(rows)[1] < 2.5 < 3 < range_of(rows, "outliers")[1]
+    rows[0, 0] = 60
+    assert range_of(rows, "outliers")[1] < 40 < 60 < range_of(rows, "none")[1]
+
+
+def test_pixels_of_eight_bits_are_not_rounded():
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 5000))
+    assert range_of(pixels / 255) == (0, 1)
+    assert range_of((pixels - 127) / 128) == (-127 / 128, 1)
 
 
 def test_the_order_of_samples_does_not_matter():

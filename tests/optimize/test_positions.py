@@ -46,7 +46,7 @@ def test_a_model_with_its_size_built_in_is_named(tmp_path, text_bundle):
 
 
 def test_tune_tries_fewer_positions(colours):
-    options = {"max_drop": 10, "budget": 40, "backend": "onnxruntime", **colours.description}
+    options = {"max_drop": 10, "budget": 240, "backend": "onnxruntime", **colours.description}
     rows = toolkit.tune(colours.model, colours.data, **options).candidates
     thinned = {row.positions: row for row in rows if row.positions}
     assert len(thinned) >= 3

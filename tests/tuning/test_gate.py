@@ -2,37 +2,49 @@ import math
 
 import pytest
 
-from toolkit.tasks import TASKS
+from toolkit.bundle import OutputKind
+from toolkit.evaluation.recording import Recording
+from toolkit.tasks import task_of
 from toolkit.tuning import gate as gates
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
 
 
-def score(answers, floats, labels):
-    ours, theirs = ([[answer] for answer in own] for own in (answers, floats))
-    return gates.score(TASKS["text-classification"], ours, theirs, labels)
+@pytest.fixture
+def score(text_bundle):
+    kinds = (OutputKind(output="logits", kind="classes"),)
+
+    def score(answers, floats, labels):
+        ours, theirs = (Recording([[a] for a in own], kinds, [[]]) for own in (answers, floats))
+        return gates.score(task_of(text_bundle), ours, theirs, labels)
+
+    return score
 
 
-def scored(lost, gained, total):
-    labels = [0] * total
-    floats = [1] * (total // 10) + [0] * (total - total // 10)
-    answers = [0] * gained + floats[gained : total - lost] + [1] * lost
-    return score(answers, floats, labels)
+@pytest.fixture
+def scored(score):
+    def scored(lost, gained, total):
+        labels = [0] * total
+        floats = [1] * (total // 10) + [0] * (total - total // 10)
+        answers = [0] * gained + floats[gained : total - lost] + [1] * lost
+        return score(answers, floats, labels)
+
+    return scored
 
 
-def test_strict_gates_on_the_upper_bound():
+def test_strict_gates_on_the_upper_bound(scored):
     found = scored(lost=12, gained=7, total=1000)
     assert (found.baseline, found.value, found.agreement) == (90, 89.5, 98.1)
     assert Gate(1, False, 1000).gated(found) == 0.5
     assert Gate(1, True, 1000).gated(found) == found.drop.high > 1
 
 
-def test_without_labels_every_changed_answer_is_lost():
+def test_without_labels_every_changed_answer_is_lost(score):
     found = score([1] * 3 + [0] * 97, [0] * 100, None)
     assert (found.drop.value, found.expected_drop, found.value) == (3, 3, 97)
 
 
-def test_luck_does_not_make_a_noisy_model_promising():
+def test_luck_does_not_make_a_noisy_model_promising(scored):
     gate = Gate(1, False, 200)
     assert not gate.is_promising(scored(lost=9, gained=9, total=200))
     assert gate.is_promising(scored(lost=3, gained=0, total=200))
