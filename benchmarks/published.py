@@ -2,15 +2,17 @@
 
     python benchmarks/published.py DATA FOLDER [MODEL...]
 
-DATA holds `coco/` and `camvid/`, and the files are in `models/` beside it. FOLDER keeps the peers' environment and their models between
-runs. Every side is calibrated on the same images and scored on others. Closeness is the
-signal-to-noise ratio against ONNX Runtime's float answers, worked out here without toolkit's code.
+DATA holds `coco/` and `camvid/`, and the files are in `models/` beside it. FOLDER keeps the peers'
+environment and their models between runs. Every side is calibrated on the same images and scored on
+others. Closeness is the signal-to-noise ratio against ONNX Runtime's float answers, worked out here
+without toolkit's code.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path

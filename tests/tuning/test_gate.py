@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 
 from toolkit.bundle import OutputKind
 from toolkit.evaluation.recording import Recording
+from toolkit.evaluation.sketches import sketches_of
 from toolkit.tasks import task_of
 from toolkit.tuning import gate as gates
 from toolkit.tuning.gate import Gate
@@ -12,11 +14,14 @@ from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
 
 @pytest.fixture
 def score(text_bundle):
-    kinds = (OutputKind(output="logits", kind="classes"),)
+    kinds = (OutputKind(output="logits", kind="classes", axis=1),)
+
+    def recording(answers):
+        sketches = [sketches_of(np.eye(2)[[own]], kinds, True)[0] for own in answers]
+        return Recording([[own] for own in answers], kinds, [sketches])
 
     def score(answers, floats, labels):
-        ours, theirs = (Recording([[a] for a in own], kinds, [[]]) for own in (answers, floats))
-        return gates.score(task_of(text_bundle), ours, theirs, labels)
+        return gates.score(task_of(text_bundle), *map(recording, (answers, floats)), labels)
 
     return score
 

@@ -93,8 +93,12 @@ def int8_tensors(model: onnx.ModelProto) -> list[str]:
 def clipping_of(model: onnx.ModelProto) -> dict[str, Clipping]:
     """How freely the range of each tensor to calibrate may be clipped."""
     graph = Graph(model)
-    plan, (inner, _) = _plan(graph), _read_by_layers(graph)
-    found: dict[str, Clipping] = {n: "free" if n in inner else "outliers" for n in plan.values()}
+    plan, results = _plan(graph), set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op_type not in (*_WEIGHTED, "Shape") and not results.isdisjoint(node.output):
+            results.update(node.input)
+    # What reaches an output with no layer in between may hold a detector's rare high scores.
+    found: dict[str, Clipping] = {n: "outliers" if n in results else "free" for n in plan.values()}
     for node in graph.nodes:
         if has_mark(node, "unclipped") and node.op_type == "Conv":
             for name in (node.input[0], _after_clamp(graph, node.output[0])):

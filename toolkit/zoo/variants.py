@@ -164,11 +164,12 @@ def _is_safe_without_data(bundle: Bundle) -> bool:
     info = bundle.info
     if info.convolutional:
         return making.shipped_ranges(bundle) is not None
+    reads_tokens = bool(info.text) or info.main_input.dtype.startswith("int")
     if any("attention" in saving for saving in info.savings):
-        return bool(info.text or info.image)
+        return reads_tokens or bool(info.image)
     with making_models():
         from toolkit.optimize.onnx_files import has_attention, read_model
-    return bool(info.text) and has_attention(read_model(bundle.model_path))
+    return reads_tokens and has_attention(read_model(bundle.model_path))
 
 
 def _self_check(bundle: Bundle) -> SelfCheck | None:
