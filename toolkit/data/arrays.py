@@ -70,11 +70,15 @@ def read_arrays(path: Path, inputs: Sequence[TensorSpec] = ()) -> Iterator[dict[
     return arrays_at(list_arrays(path), inputs)
 
 
+def array_names(path: Path) -> list[str]:
+    return list(next(iter(_survey(path).values())))
+
+
 def unread_arrays(
     path: Path, inputs: Sequence[TensorSpec], kept: Collection[str] = ()
 ) -> str | None:
     """Return a warning that names the arrays that are neither read by an input nor kept."""
-    names = next(iter(_survey(path).values()))
+    names = array_names(path)
     read = arrays_for(path, names, inputs).values()
     if not (unread := [name for name in names if name not in read and name not in kept]):
         return None

@@ -11,7 +11,7 @@ from toolkit.backends import Tensors
 from toolkit.backends.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, count_arrays, holds_arrays, read_arrays
-from toolkit.data.arrays import unread_arrays
+from toolkit.data.arrays import array_names, unread_arrays
 from toolkit.errors import InputError
 from toolkit.files import file_digest, value_digest
 from toolkit.tasks import task_of
@@ -75,7 +75,7 @@ def sample_limit(bundle: Bundle) -> int:
 
 def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibration:
     if holds_arrays(path):
-        names, inputs = list(next(read_arrays(path))), bundle.info.inputs
+        names, inputs = array_names(path), bundle.info.inputs
         if len(names) == len(inputs) == 1 and names[0] != inputs[0].name:
             raise InputError(
                 f"The array in {path} is named {names[0]}, and the model takes {inputs[0]}.",
