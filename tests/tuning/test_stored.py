@@ -2,7 +2,11 @@
 
 import logging
 
+import numpy as np
+import pytest
+
 import toolkit
+from tests.published import normal, saved
 from toolkit.bundle import Bundle
 from toolkit.data import Columns
 from toolkit.hardware import detect
@@ -11,7 +15,7 @@ from toolkit.tasks import task_of
 from toolkit.tuning.search import Search
 from toolkit.tuning.split import split
 from toolkit.tuning.stored import stored_trials
-from toolkit.zoo.stored_variants import record_calibration
+from toolkit.zoo.stored_variants import calibration_samples, record_calibration
 
 
 def test_a_stored_variant_is_gated_even_if_the_search_gets_nowhere(twins, home, monkeypatch):
@@ -49,3 +53,23 @@ def test_only_variants_that_the_data_can_confirm_are_offered(colours, home, capl
     record_calibration(int8, parts.confirm.digests[:1])
     assert offered() == []
     assert "calibrated on samples that would confirm it" in caplog.text
+
+
+@pytest.mark.parametrize("recipe", [None, "plain"])
+def test_a_variant_that_get_calibrated_is_offered_on_other_data(tmp_path, home, recipe):
+    text = "g (float[n, 3, 8, 8] x) => (float[n, 16, 6, 6] y) { y = Conv(x, w) }"
+    base = toolkit.get(saved(tmp_path, text, w=normal(16, 3, 3, 3)), variant="float").bundle
+    seen, other = tmp_path / "seen.npz", tmp_path / "other.npz"
+    for seed, file in enumerate((seen, other)):
+        np.savez(file, x=normal(40, 3, 8, 8, seed=seed))
+    int8 = toolkit.get(base.path, variant="int8", calibration=seen, recipe=recipe).bundle
+    for file, want in ((other, [int8.checksum]), (seen, [])):
+        parts = split(base, task_of(base).read(file, Columns()), None, Columns(), 0)
+        assert [make().checksum for _, make in stored_trials(base, parts, [detect()], 1)] == want
+
+
+def test_short_texts_are_on_record_singly_though_they_calibrate_in_pairs(words, tmp_path, home):
+    (file := tmp_path / "short.txt").write_text("".join(f"good film {n}\n" for n in range(200)))
+    int8 = toolkit.get(words.model, variant="int8", calibration=file, **words.description).bundle
+    task = task_of(int8)
+    assert calibration_samples(int8) == set(task.digests(task.read(file, Columns())))

@@ -34,6 +34,8 @@ class Calibration:
     effort: float = 1.0
     # The places of the samples in use, where that is not the first `count`.
     rows: tuple[int, ...] | None = None
+    # The user's own samples, where `examples` were made by joining them.
+    originals: Examples | None = None
 
     def __str__(self) -> str:
         return f"{self.drawn or self.count:,} samples of {self.path.name}"
@@ -53,6 +55,14 @@ class Calibration:
         if bundle.info.text:
             return value_digest([self.count, own.inputs, own.pairs, *sorted(own.options.items())])
         return value_digest([self.count, *task_of(bundle).digests(own)])
+
+    def sample_digests(self, bundle: Bundle) -> list[str]:
+        """The digests of the user's samples, as `tune` computes them for its data."""
+        task, own = task_of(bundle), self.originals or self.examples
+        if own is None and bundle.info.task:
+            # Ready-made arrays cannot be matched with photos or texts.
+            return []
+        return task.digests(own or task.read(self.path, Columns()))
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
         """One sample at a time. Any first few are a fair draw, except from arrays."""
@@ -91,7 +101,8 @@ def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibratio
 def calibration_of(examples: Examples, bundle: Bundle) -> Calibration:
     drawn = examples.sample(sample_limit(bundle))
     used = _joined(drawn) if bundle.info.text else drawn
-    return Calibration(examples.source, len(used), used, len(drawn))
+    originals = None if used is drawn else drawn
+    return Calibration(examples.source, len(used), used, len(drawn), originals=originals)
 
 
 def _joined(texts: Examples) -> Examples:

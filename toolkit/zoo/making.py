@@ -13,6 +13,7 @@ from toolkit.hardware import Machine
 from toolkit.runners.ready import run_job
 from toolkit.zoo.manifests import RangesFile, entry_for
 from toolkit.zoo.store import making_models, stored
+from toolkit.zoo.stored_variants import calibration_samples, record_calibration
 
 if TYPE_CHECKING:
     from toolkit.optimize.allocation import Survey
@@ -69,7 +70,7 @@ def plain_int8(
         return run_job(title, _RUNTIME, checked_int8, *job)
 
     recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), data]
-    return stored(f"{name} int8", recipe, make)
+    return _on_record(stored(f"{name} int8", recipe, make), bundle, calibration)
 
 
 def fitted(
@@ -98,7 +99,7 @@ def fitted(
         return run_job(title, _RUNTIME, checked_int8, *job)
 
     changes = [ratio, target and target.model_dump(), static, max_drop]
-    return stored(label, ["fit", *inputs, *changes], make)
+    return _on_record(stored(label, ["fit", *inputs, *changes], make), bundle, calibration)
 
 
 def thinned(bundle: Bundle, base: Bundle, ratio: float) -> Bundle:
@@ -113,7 +114,16 @@ def thinned(bundle: Bundle, base: Bundle, ratio: float) -> Bundle:
         title = f"Pruning {ratio:.0%} of {bundle.info.name} by its positions"
         return run_job(title, _RUNTIME, thin, bundle, base.model_path, folder, ratio)
 
-    return stored(label, ["thin", RECIPE_VERSION, bundle.checksum, ratio], make)
+    made = stored(label, ["thin", RECIPE_VERSION, bundle.checksum, ratio], make)
+    return _on_record(made, bundle, None)
+
+
+def _on_record(made: Bundle, source: Bundle, calibration: "Calibration | None") -> Bundle:
+    """Record the samples that went into `made`, so that `tune` confirms it on others."""
+    if (earlier := calibration_samples(source)) is not None:
+        own = calibration.sample_digests(source) if calibration else []
+        record_calibration(made, [*earlier, *own])
+    return made
 
 
 def surveyed(
