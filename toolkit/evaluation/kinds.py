@@ -179,7 +179,7 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
     elif part.activation == "sigmoid":
         yield from _sigmoid_kinds(part, matrix, is_vector)
     elif is_vector and len(matrix) > 1 and not part.channels:
-        yield _vector_kind(part, matrix, named)
+        yield _vector_kind(seen, part, matrix, named)
     elif named == "classes" and len(matrix) > 1 and np.median(matrix.max(axis=0)) > _LOW_LOGIT:
         yield read_as("classes")
     elif named is None and not part.channels and (mask := _as_mask(seen, part, matrix)):
@@ -211,7 +211,9 @@ def _sigmoid_kinds(part: OutputKind, matrix: NDArray[Any], is_vector: bool) -> I
         yield part.model_copy(update={"kind": "scores"})
 
 
-def _vector_kind(part: OutputKind, matrix: NDArray[Any], named: Kind | None) -> OutputKind:
+def _vector_kind(
+    seen: Observed, part: OutputKind, matrix: NDArray[Any], named: Kind | None
+) -> OutputKind:
     """One vector a sample could be logits, an embedding or a regression's values."""
     width, samples = matrix.shape
     spreads = matrix.std(axis=1)
@@ -221,7 +223,8 @@ def _vector_kind(part: OutputKind, matrix: NDArray[Any], named: Kind | None) -> 
     if named:
         readings = (named,)
     elif width >= 64 and width % 32 == 0 and width <= 4096:
-        readings = ("embedding", "values")
+        # A frame of sound comes out as long as it went in.
+        readings = ("values",) if width in seen.lengths else ("embedding", "values")
     elif is_mixed or never_changes:
         readings = ("values",)
     else:

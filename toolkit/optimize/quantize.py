@@ -9,7 +9,7 @@ import onnx
 from toolkit.backends.loading import blaming_the_model
 from toolkit.backends.reference import read_cases
 from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal, variant_that_is
-from toolkit.errors import InputError, plural
+from toolkit.errors import InputError, Unsupported, plural
 from toolkit.hardware import Machine
 from toolkit.optimize.calibration import Calibration
 from toolkit.optimize.embedding_tables import quantize_tables
@@ -82,7 +82,7 @@ def _rounded(
 
 def in_words(bundle: Bundle, fixed: int, per_row: int, tables: int) -> str:
     if not fixed + per_row + tables:
-        raise InputError(
+        raise Unsupported(
             f"{bundle.info.name} has no float32 convolution or large matrix product to quantize.",
             "Use --variant float.",
         )

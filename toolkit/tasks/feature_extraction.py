@@ -136,7 +136,7 @@ class FeatureExtraction(TextTask):
         return embedding_marks(ours, theirs)
 
     def decoded_outputs(self) -> dict[str, Kind]:
-        return {self.info.main_output.name: "embedding"}
+        return {own_embedding(self.info) or self.info.main_output.name: "embedding"}
 
     @staticmethod
     def brief(answer: Answer) -> Answer:

@@ -145,7 +145,7 @@ def choose_variant(bundle: Bundle, options: VariantOptions) -> tuple[Bundle, str
     try:
         quantized = in_variant(bundle, "int8", replace(options, allows_unsound=True))
     except InputError as error:
-        if options.calibration is not None:
+        if options.calibration is not None and not isinstance(error, Unsupported):
             raise
         return bundle, error.message
     check = _self_check(quantized)

@@ -62,6 +62,8 @@ class Fault:
     # The share of its squared error that would be within the limit.
     allowed_share: float
     words: str
+    # The squared error at the limit, as a share of the signal, where the limit says that.
+    allowed_error: float = math.inf
 
 
 class Reference:
@@ -83,7 +85,7 @@ class Reference:
         count, known = len(outputs), {value.name for value in outputs}
         inner = (spec.name for spec in self._task.info.outputs if spec.name not in known)
         outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
-        settings = Settings(default_threads(detect()), briefly=True, exact_int8=True)
+        settings = Settings(default_threads(detect()), exact_int8=True)
         session = open_session(model.SerializeToString(), settings)
         del outputs[count:]
         sketcher = Sketcher(self._task, kinds)
@@ -148,7 +150,7 @@ def _over_limit(
     # The share of answers that flip grows with the error's size, which is its square root.
     share = (limit / drop) ** (2 if _is_count(kind, marks) else 1)
     words = f"{output.kind.name} loses {drop:.3g} points as {kind}, and the limit is {limit:g}"
-    return Fault(output, share, words)
+    return Fault(output, share, words, limit / 100 if kind == "values" else math.inf)
 
 
 def _over_default(

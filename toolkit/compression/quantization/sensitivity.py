@@ -29,11 +29,15 @@ from toolkit.optimize.ranges import histograms, range_in
 from toolkit.optimize.static import clipping_of, int8_tensors, is_int8_conv, quantize_convolutions
 
 # For each repair, groups are halved this many times at most.
-_MAX_HALVINGS = 20
+_MAX_HALVINGS = 16
+# A group that can stay in int8 is halved if it has this much of the error that may be left.
+_WORTH_HALVING = 0.3
+# Once there are many groups, one with so little of the work is not worth more measurements.
+_SMALL_SHARE, _MANY_GROUPS = 0.04, 8
 # The operations to spend on measuring one group, and the samples that set the ranges.
-_FLOPS, _MIN_SAMPLES, _MAX_SAMPLES, _RANGE_SAMPLES = 1e11, 12, 128, 64
+_FLOPS, _MIN_SAMPLES, _MAX_SAMPLES, _RANGE_SAMPLES = 4e10, 12, 128, 64
 # A repair aims this far inside the limit. A ruined output hides how small the other errors are,
-# so one repair removes no more than this much.
+# so a repair is asked to leave no less than this share, unless the limit names an error.
 _MARGIN, _LEAST_SHARE = 0.6, 0.03
 # Wider ranges are a remedy if they leave at most this share of a group's error.
 _CURED = 0.5
@@ -85,13 +89,9 @@ class Sensitivity:
 
     def mend(self, faults: Sequence[Fault]) -> bool:
         """Choose remedies for these faults. Returns False if no layer would be left in int8."""
-        shares = np.full(len(self._kinds), np.inf)
-        for fault in faults:
-            share = max(_MARGIN * fault.allowed_share, _LEAST_SHARE)
-            shares[self._kinds.index(fault.compared.kind)] = share
         with progress.step("Finding the layers at fault"):
-            self._halve(shares)
-            allowed = shares * np.maximum(self._total(), 1e-30)
+            self._halve(faults)
+            allowed = self._allowed(faults)
             chosen = self._cheapest(allowed)
             while untried := [own for own in chosen if not own.has_tried_ranges]:
                 for group in untried:
@@ -125,24 +125,49 @@ class Sensitivity:
         place = self._groups.index(group)
         self._groups[place : place + 1] = others
 
-    def _halve(self, shares: NDArray[np.float64]) -> None:
+    def _allowed(self, faults: Sequence[Fault]) -> NDArray[np.float64]:
+        """For each output, the error that may be left."""
+        allowed = np.full(len(self._kinds), np.inf)
+        for fault in faults:
+            share, now = _MARGIN * fault.allowed_share, self.error_in(fault)
+            own = (
+                share * now
+                if share > _LEAST_SHARE
+                else min(_LEAST_SHARE * now, fault.allowed_error)
+            )
+            allowed[self._kinds.index(fault.compared.kind)] = max(own, 1e-30)
+        return allowed
+
+    def _halve(self, faults: Sequence[Fault]) -> None:
+        """First the groups that would cost the most in float, and then those with most error."""
         for _ in range(_MAX_HALVINGS):
-            allowed = shares * np.maximum(self._total(), 1e-30)
+            allowed = self._allowed(faults)
+            chosen = [own for own in self._cheapest(allowed) if own.layers[1:]]
             sizes = {g: (g.errors / allowed).max() for g in self._groups if g.layers[1:]}
-            group = max(sizes, key=sizes.__getitem__, default=None)
-            if group is None or sizes[group] < 0.2:
+            if chosen:
+                group = max(chosen, key=self._share_of_work)
+            elif max(sizes.values(), default=0) > _WORTH_HALVING:
+                group = max(sizes, key=sizes.__getitem__)
+            else:
+                return
+            if self._is_negligible(group):
                 return
             middle = len(group.layers) // 2
             halves = group.layers[:middle], group.layers[middle:]
             self._replace(group, *map(self._measured, halves))
 
+    def _share_of_work(self, group: _Group) -> float:
+        return sum(self._layers[name] for name in group.layers) / max(sum(self._layers.values()), 1)
+
+    def _is_negligible(self, group: _Group) -> bool:
+        return self._share_of_work(group) < _SMALL_SHARE and len(self._groups) >= _MANY_GROUPS
+
     def _cheapest(self, allowed: NDArray[np.float64]) -> list[_Group]:
         """The groups that remove enough error for the fewest operations."""
-        all_flops = max(sum(self._layers.values()), 1)
 
         def cost(group: _Group) -> float:
             # Leaving int8 and coming back takes time too, however small the layer.
-            return sum(self._layers[name] for name in group.layers) / all_flops + 0.01
+            return self._share_of_work(group) + 0.01
 
         left, chosen = self._total(), []
         candidates = [own for own in self._groups if own.mark != "float"]
@@ -162,7 +187,7 @@ class Sensitivity:
 
     def _with_wider_ranges(self, group: _Group, allowed: NDArray[np.float64]) -> _Group:
         tried = replace(group, has_tried_ranges=True)
-        if not self._has_ranges:
+        if self._is_negligible(group) or not self._has_ranges:
             return tried
         errors = self._errors(group.layers, "unclipped")
         before, after = ((own / allowed).max() for own in (group.errors, errors))
