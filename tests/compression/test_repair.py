@@ -109,7 +109,7 @@ def test_get_says_what_stayed_in_float_and_why(cli, tmp_path):
     said = " ".join(cli("get", model, "--calibration", data).out.split())
     assert "published, int8" in said
     assert "passed against float on 20 calibration samples (held back)" in said
-    assert "bank: kept in float, as in plain int8 by itself it left y at" in said
+    assert "bank: kept in float, as int8 here alone left y at" in said
 
 
 def test_what_cannot_be_repaired_is_not_handed_over(cli, tmp_path):

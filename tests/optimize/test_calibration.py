@@ -3,13 +3,13 @@ import pytest
 
 from tests import models
 from toolkit.errors import InputError
-from toolkit.optimize.ranges import measure_ranges
+from toolkit.optimize.ranges import RangeRule, measure_ranges
 
 
-def range_of(rows, clipping="free"):
+def range_of(rows, clipping="free", floor=-np.inf):
     model = models.dense(np.eye(rows.shape[1], 1))
     inputs = ({"x": row[None].astype(np.float32)} for row in rows)
-    return measure_ranges(model, {"x": clipping}, inputs, len(rows))["x"]
+    return measure_ranges(model, {"x": RangeRule(clipping, floor)}, inputs, len(rows))["x"]
 
 
 def squared_error(values, low, high):
@@ -36,6 +36,16 @@ def test_a_result_keeps_its_rare_high_values_but_not_a_far_outlier():
     assert range_of(rows, "outliers")[1] > 3
     rows[0, 0] = 60
     assert range_of(rows, "outliers")[1] < 40 < 60 < range_of(rows, "none")[1]
+
+
+def test_sparing_clips_less_of_a_long_tail():
+    rows = np.random.default_rng(0).exponential(1, (200, 20_000)) ** 1.5
+    assert 1.2 * range_of(rows)[1] < range_of(rows, "sparing")[1] <= range_of(rows, "none")[1]
+
+
+def test_no_level_is_spent_under_the_floor():
+    rows = np.random.default_rng(0).uniform(-60, 6, (20, 500))
+    assert range_of(rows, floor=-6) == pytest.approx((-6, 6), rel=0.01)
 
 
 def test_pixels_of_eight_bits_are_not_rounded():

@@ -30,9 +30,9 @@ class Repair(Record):
     snr_db: float | None = None
 
     def __str__(self) -> str:
-        names = self.layers[0] if self.layers else "The matrix products"
+        names = _short(self.layers[0]) if self.layers else "The matrix products"
         if len(self.layers) > 1:
-            names = f"{len(self.layers)} layers from {names} to {self.layers[-1]}"
+            names = f"{len(self.layers)} layers from {names} to {_short(self.layers[-1])}"
         done = {
             "float": "kept in float",
             "unclipped": "given wider ranges",
@@ -40,8 +40,13 @@ class Repair(Record):
         }
         if self.snr_db is None:
             return f"{names}: {done[self.remedy]}, as fixed scales harmed {self.output}"
-        harm = f"by itself it left {self.output} at {self.snr_db:.0f} dB"
-        return f"{names}: {done[self.remedy]}, as in plain int8 {harm}"
+        harm = f"int8 here alone left {self.output} at {self.snr_db:.0f} dB"
+        return f"{names}: {done[self.remedy]}, as {harm}"
+
+
+def _short(layer: str) -> str:
+    """A layer that TensorFlow's converters fused has all its parts' names, joined by semicolons."""
+    return layer.partition(";")[0]
 
 
 class SelfCheck(Record):

@@ -17,7 +17,7 @@ from toolkit.optimize.import_onnx import record_references
 from toolkit.optimize.onnx_files import read_model
 from toolkit.optimize.per_row import quantize_products
 from toolkit.optimize.ranges import Ranges, measure_ranges
-from toolkit.optimize.static import clipping_of, quantize_convolutions, tensors_to_calibrate
+from toolkit.optimize.static import quantize_convolutions, range_rules, tensors_to_calibrate
 from toolkit.optimize.streamline import simplified
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
@@ -104,7 +104,7 @@ def derive(bundle: Bundle, folder: Path, model: onnx.ModelProto, **changes: Any)
 
 
 def _measure(model: onnx.ModelProto, bundle: Bundle, calibration: Calibration) -> Ranges:
-    return measure_ranges(model, clipping_of(model), calibration.inputs(bundle), calibration.count)
+    return measure_ranges(model, range_rules(model), calibration.inputs(bundle), calibration.count)
 
 
 def ready_for_int8(bundle: Bundle) -> onnx.ModelProto:

@@ -1,6 +1,8 @@
 """The range of values that an activation's 256 levels cover, chosen from a histogram."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -16,8 +18,9 @@ from toolkit.optimize.parts import Part
 
 Ranges = Mapping[str, tuple[float, float]]
 Histogram = NDArray[np.int64]
-# What a range may leave out: whatever lowers the squared error, only far outliers, or nothing.
-Clipping = Literal["free", "outliers", "none"]
+# What a range may leave out: whatever lowers the squared error, whatever lowers the cubed error
+# (which spares rare peaks), only far outliers, or nothing.
+Clipping = Literal["free", "sparing", "outliers", "none"]
 
 # The top 16 bits of a float32 are a bin under 1% wide, whatever the tensor's range. So one pass
 # is enough, nothing but counts is kept, and the order of the samples cannot matter.
@@ -33,8 +36,15 @@ _FAR = 3
 _PIXEL_LEVELS = range(200, 257)
 
 
+@dataclass(frozen=True)
+class RangeRule:
+    clipping: Clipping = "free"
+    # Lower values are all the same to the tensor's readers.
+    floor: float = -math.inf
+
+
 def measure_ranges(
-    model: onnx.ModelProto, tensors: Mapping[str, Clipping], inputs: Iterable[Tensors], count: int
+    model: onnx.ModelProto, tensors: Mapping[str, RangeRule], inputs: Iterable[Tensors], count: int
 ) -> Ranges:
     """Stream `inputs` through the float model, and choose a range for each of the `tensors`."""
     with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
@@ -59,41 +69,46 @@ def histograms(
 
 
 def range_of(
-    name: str, values: Iterable[NDArray[np.float32]], clipping: Clipping
+    name: str, values: Iterable[NDArray[np.float32]], rule: RangeRule
 ) -> tuple[float, float]:
-    return range_in(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)), clipping)
+    return range_in(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)), rule)
 
 
 def _histogram(value: NDArray[np.float32]) -> Histogram:
     return np.bincount(value.view(np.uint32).ravel() >> 16, None, _BINS)
 
 
-def range_in(name: str, histogram: Histogram, clipping: Clipping) -> tuple[float, float]:
+def range_in(name: str, histogram: Histogram, rule: RangeRule) -> tuple[float, float]:
     filled = np.flatnonzero(histogram)
     if not np.isfinite(_BIN_CENTRES[filled]).all():
         raise InputError(
             f"The calibration data makes the tensor {name!r} infinite or NaN.",
             "Check the data and its preprocessing.",
         )
-    if len(filled) in _PIXEL_LEVELS and histogram.sum() > 100 * len(filled):
+    has_gaps = np.count_nonzero(np.diff(filled) > 1) > len(filled) / 4
+    if len(filled) in _PIXEL_LEVELS and has_gaps and histogram.sum() > 100 * len(filled):
         # These are 8-bit pixels. With their own extremes as the range, none is rounded.
         return float(_BIN_EDGES[filled].min(initial=0)), float(_BIN_EDGES[filled].max(initial=0))
-    values = _BIN_CENTRES[filled].astype(np.float64)
+    values = np.maximum(_BIN_CENTRES[filled].astype(np.float64), rule.floor)
     whole = float(_HEADROOM * values.min(initial=0)), float(_HEADROOM * values.max(initial=0))
-    if clipping == "none":
+    if rule.clipping == "none":
         return whole
-    low, high = _with_least_error(values, histogram[filled])
+    if rule.clipping == "sparing":
+        return _with_least_error(values, histogram[filled], whole, 3)
+    extremes = values.min(initial=0), values.max(initial=0)
+    low, high = _with_least_error(values, histogram[filled], extremes, 2)
     is_near = whole[1] - whole[0] < _FAR * (high - low)
-    return whole if clipping == "outliers" and is_near else (low, high)
+    return whole if rule.clipping == "outliers" and is_near else (low, high)
 
 
-def _with_least_error(values: NDArray[np.float64], counts: Histogram) -> tuple[float, float]:
-    """The range with the least squared error of clipping plus rounding."""
-    highs = _CLIP_SHARES[:, None] * values.max(initial=0)
-    lows = _CLIP_SHARES[:, None] * values.min(initial=0)
-    above = np.maximum(values - highs, 0) ** 2 @ counts
-    below = np.maximum(lows - values, 0) ** 2 @ counts
-    rounding = counts[values != 0].sum() * ((highs - lows.T) / 255) ** 2 / 12
+def _with_least_error(
+    values: NDArray[np.float64], counts: Histogram, widest: tuple[float, float], power: int
+) -> tuple[float, float]:
+    """The range with the least error of clipping plus rounding, each raised to `power`."""
+    lows, highs = (_CLIP_SHARES[:, None] * end for end in widest)
+    above = np.maximum(values - highs, 0) ** power @ counts
+    below = np.maximum(lows - values, 0) ** power @ counts
+    rounding = counts[values != 0].sum() * ((highs - lows.T) / 255 / 2) ** power / (power + 1)
     error = above[:, None] + below + rounding
     high, low = np.unravel_index(error.argmin(), error.shape)
     return float(f"{lows[low, 0]:.5g}"), float(f"{highs[high, 0]:.5g}")

@@ -86,7 +86,7 @@ class _Fitter:
 
     def span(self, name: str, grid: Grid) -> None:
         batches = self._changed.read([name], self._range_samples)
-        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.clipping))
+        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.rule))
 
     def fit(self, layer: Layer) -> None:
         if has_mark(layer.node, "float") and not self._kept:

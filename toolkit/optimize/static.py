@@ -1,7 +1,7 @@
 """int8 layers with fixed activation scales, written as Quantize/Dequantize pairs."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from toolkit.graph.marks import has_mark
 from toolkit.optimize.graph import Graph, attribute
 from toolkit.optimize.layers import find_layers
 from toolkit.optimize.per_row import is_int8_product
-from toolkit.optimize.ranges import Clipping, Ranges
+from toolkit.optimize.ranges import Clipping, RangeRule, Ranges
+from toolkit.optimize.saturation import floor_of
 from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
 
 _CLAMPS = ("Relu", "Clip")
 # These only move or pick values, so their result keeps their input's scale.
 _LAYOUT = ("Gather", "Reshape", "Slice", "Split", "Transpose")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MEANS = ("GlobalAveragePool", "ReduceMean")
 _MAX_BIAS = 2**28
 
 
@@ -90,21 +92,32 @@ def int8_tensors(model: onnx.ModelProto) -> list[str]:
     return list(_plan(Graph(model)))
 
 
-def clipping_of(model: onnx.ModelProto) -> dict[str, Clipping]:
-    """How freely the range of each tensor to calibrate may be clipped."""
-    graph = Graph(model)
-    plan, results = _plan(graph), set(graph.outputs)
+def _reaching_outputs(graph: Graph, but_through: Container[str]) -> set[str]:
+    found = set(graph.outputs)
     for node in reversed(graph.nodes):
-        if node.op_type not in (*_WEIGHTED, "Shape") and not results.isdisjoint(node.output):
-            results.update(node.input)
+        if node.op_type not in but_through and not found.isdisjoint(node.output):
+            found.update(node.input)
+    return found
+
+
+def range_rules(model: onnx.ModelProto) -> dict[str, RangeRule]:
+    """How the range of each tensor to calibrate is chosen."""
+    graph = Graph(model)
+    plan = _plan(graph)
     # What reaches an output with no layer in between may hold a detector's rare high scores.
-    found: dict[str, Clipping] = {n: "outliers" if n in results else "free" for n in plan.values()}
+    results = _reaching_outputs(graph, (*_WEIGHTED, "Shape"))
+    # A classifier averages over positions. In other models, a rare peak may be the answer.
+    unaveraged = _reaching_outputs(graph, (*_MEANS, "Shape"))
+    found: dict[str, Clipping] = {
+        name: "outliers" if name in results else "sparing" if name in unaveraged else "free"
+        for name in plan.values()
+    }
     for node in graph.nodes:
         if has_mark(node, "unclipped") and node.op_type == "Conv":
             for name in (node.input[0], _after_clamp(graph, node.output[0])):
                 if name in plan:
                     found[plan[name]] = "none"
-    return found
+    return {name: RangeRule(own, floor_of(graph, name)) for name, own in found.items()}
 
 
 @dataclass(frozen=True)
@@ -115,7 +128,7 @@ class Grid:
     zero: str
     # Whether a Mul of ours makes the tensor, with a gain for each channel.
     has_gains: bool = False
-    clipping: Clipping = "free"
+    rule: RangeRule = field(default_factory=RangeRule)
 
     @classmethod
     def beside(cls, graph: Graph, name: str) -> "Grid":
@@ -145,13 +158,13 @@ def quantize_convolutions(model: onnx.ModelProto, ranges: Ranges, weight_bits: i
 def hold_activations(model: onnx.ModelProto) -> dict[str, Grid]:
     """Pass tensors through int8. Returns the grids, yet to be spanned, in the graph's order."""
     graph = Graph(model)
-    plan, clipping = _plan(graph), clipping_of(model)
+    plan, rules = _plan(graph), range_rules(model)
     grids: dict[str, Grid] = {}
     restored: dict[str, str] = {}
 
     def hold_in_int8(name: str) -> None:
         if plan[name] == name:
-            grids[name] = replace(Grid.beside(graph, name), clipping=clipping[name])
+            grids[name] = replace(Grid.beside(graph, name), rule=rules[name])
         restored[name] = grids[plan[name]].round_trip(graph, name)
 
     def for_float_layer(name: str) -> str:

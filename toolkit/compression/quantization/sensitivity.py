@@ -26,7 +26,7 @@ from toolkit.optimize.graph import Graph, copy_of
 from toolkit.optimize.parts import Shapes
 from toolkit.optimize.per_row import is_int8_product, quantize_products
 from toolkit.optimize.ranges import histograms, range_in
-from toolkit.optimize.static import clipping_of, int8_tensors, is_int8_conv, quantize_convolutions
+from toolkit.optimize.static import int8_tensors, is_int8_conv, quantize_convolutions, range_rules
 
 # For each repair, groups are halved this many times at most.
 _MAX_HALVINGS = 16
@@ -78,7 +78,9 @@ class Sensitivity:
         self._model, self._layers, self._kinds, self._bits = model, layers, kinds, weight_bits
         self._has_ranges = bundle.info.convolutional
         count = min(max(int(_FLOPS / max(sum(layers.values()), 1)), _MIN_SAMPLES), _MAX_SAMPLES)
-        self._reference = Reference(bundle, model, _spread(samples, count), kinds)
+        self._reference = Reference(
+            bundle, model, _telling(bundle, model, samples, kinds, count), kinds
+        )
         names = int8_tensors(model) if self._has_ranges else []
         self._histograms = histograms(model, names, _spread(samples, _RANGE_SAMPLES).inputs(bundle))
         self._groups = [self._measured(tuple(layers))]
@@ -204,7 +206,7 @@ class Sensitivity:
         marks: dict[str, Mark] = {name: "float" for name in self._layers if name not in layers}
         set_marks(model, marks | dict.fromkeys(layers, mark) if mark else marks)
         if self._has_ranges:
-            ranges = {n: range_in(n, self._histograms[n], c) for n, c in clipping_of(model).items()}
+            ranges = {n: range_in(n, self._histograms[n], c) for n, c in range_rules(model).items()}
             quantize_convolutions(model, ranges, self._bits)
         quantize_products(model, self._bits)
         quantize_tables(model)
@@ -215,6 +217,19 @@ class Sensitivity:
                 # Once an output is all noise, more of it tells nothing.
                 found[place] = min(metrics.error_share(self._kinds[place], *pair), 2)
         return found
+
+
+def _telling(
+    bundle: Bundle, model: onnx.ModelProto, samples: Calibration, kinds: Kinds, count: int
+) -> Calibration:
+    """The samples to measure on. A detector shows its errors only where it finds something."""
+    places = [place for place, kind in enumerate(kinds) if kind.kind == "scores"]
+    if not places or count >= _RANGE_SAMPLES:
+        return _spread(samples, count)
+    candidates = _spread(samples, _RANGE_SAMPLES)
+    sketches = Reference(bundle, model, candidates, kinds).recording.sketches
+    highest = np.max([[metrics.highest_score([s]) for s in sketches[p]] for p in places], axis=0)
+    return candidates.only(sorted(np.argsort(-highest, kind="stable")[:count].tolist()))
 
 
 def _spread(samples: Calibration, count: int) -> Calibration:
