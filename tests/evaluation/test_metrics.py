@@ -76,6 +76,16 @@ def test_a_rare_class_that_vanishes_shows():
     assert agreement(noisy(right, 0.2), right) == 100
 
 
+def test_classes_that_are_never_seen_do_not_set_the_snr():
+    logits = 4 * normal(40, 8, 200) - 30 * (np.arange(200) >= 20)
+    right, found = (np.exp(own) for own in (logits, noisy(logits, 0.02)))
+    right, found = (own / own.sum(axis=2, keepdims=True) for own in (right, found))
+    found[..., 20:] += 1e-4
+    (output,) = compared(found, right, "classes:2")
+    expected = 10 * np.log10(right.var() / np.mean((found - right) ** 2))
+    assert output.snr_db == pytest.approx(expected, abs=1)
+
+
 def test_scores_that_find_nothing_score_zero_beside_perfect_boxes():
     right = detections()
     blind = right * np.float32([1, 1, 1, 1, 0.001])

@@ -2,12 +2,16 @@
 
 import json
 
+import numpy as np
+import onnx
 import pyarrow.parquet
 import pytest
+from onnx import numpy_helper
 
 import toolkit
 from tests.reference import assert_alike, call
 from toolkit.errors import InputError
+from toolkit.optimize.quantize import derive
 
 pytestmark = pytest.mark.real
 
@@ -150,3 +154,50 @@ def test_every_command(made, cli, tmp_path, task, name, metric, column):
     assert cli("run", tuned["path"], data, *asked, "--output", tmp_path / "out.parquet").code == 0
     table = pyarrow.parquet.read_table(tmp_path / "out.parquet")
     assert (len(table), table[column].null_count) == (48, 0)
+
+
+def with_noise(bundle, size, folder):
+    model, random = onnx.load(bundle.model_path), np.random.default_rng(0)
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT:
+            weights = numpy_helper.to_array(tensor)
+            noise = random.normal(0, size * weights.std(), weights.shape).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(weights + noise, tensor.name))
+    folder.mkdir()
+    return derive(bundle, folder, model).path
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        ("question-answering", "spans"),
+        ("ner", "tags"),
+        ("feature-extraction", "topics"),
+        ("text-classification", "topics"),
+        ("zero-shot-classification", "entails"),
+    ],
+)
+def test_unlabelled_data_tells_a_ruined_model_from_a_sound_one(made, cli, tmp_path, task, name):
+    texts = [f"{TEXTS[index % 4]} {'the sea ' * (index // 4)}" for index in range(48)]
+    rows = [
+        {"question": "Who?", "context": own} if task.startswith("question") else {"text": own}
+        for own in texts
+    ]
+    (data := tmp_path / "data.jsonl").write_text("".join(json.dumps(own) + "\n" for own in rows))
+    source = toolkit.get(made / name, task=task, variant="float").bundle
+    gate = [
+        "--variant",
+        "float",
+        "--baseline",
+        source.path,
+        "--data",
+        data,
+        "--max-drop",
+        5,
+        "--json",
+    ]
+    gate += ["--candidate-labels", "sea,mill,talk"] * task.startswith("zero")
+    for size, code in ((1e-5, 0), (1, 1)):
+        ran = cli("eval", with_noise(source, size, tmp_path / f"noise-{code}"), *gate)
+        assert ran.code == code, ran.err
+        assert ran.json["rows"][0]["metric"] == "agreement"

@@ -114,7 +114,7 @@ def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
     # Compiling for each reference shape would take minutes, so the uncompiled program answers.
     backend = BACKENDS[backend.compiles or backend.name]
     found = _deviation(bundle, backend, session)
-    is_float = bundle.info.quantization is None
+    quantization = bundle.info.quantization
     tolerance = FLOAT_TOLERANCE if bundle.info.is_exact else ROUNDED_TOLERANCE
     if found > tolerance:
         raise SystemFault(
@@ -122,7 +122,7 @@ def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
             f"on this CPU: they differ from its reference outputs by {found:.2f} of their spread, "
             f"and the tolerance is {tolerance}.",
             "Try another --backend."
-            if is_float
+            if quantization is None or quantization.weight_bits == 7
             else "8-bit weights overflow on x86 without VNNI. Quantize the float model for this "
             "CPU: `toolkit get model FLOAT_MODEL --variant int8`.",
         )

@@ -82,7 +82,8 @@ def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> lis
     for kind, mine, reference in zip(ours.kinds, ours.sketches, theirs.sketches, strict=True):
         if kind.output in decoded and not kind.is_given:
             is_alike = mine and len(mine) == len(reference)
-            found.append(Compared(kind, by_answers, _snr(mine, reference) if is_alike else None))
+            snr_db = _errors(kind, mine, reference).snr_db if is_alike else None
+            found.append(Compared(kind, by_answers, snr_db))
         elif kind.kind == "ignore" or not mine or not reference:
             found.append(Compared(kind.model_copy(update={"kind": "ignore"})))
         elif len(mine) != len(reference):
@@ -149,7 +150,7 @@ def renamed(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
 
 
 def _compared(kind: OutputKind, ours: Sketches, theirs: Sketches) -> Compared:
-    errors, doubt = _errors(ours, theirs), None
+    errors, doubt = _errors(kind, ours, theirs), None
 
     def marks_as(reading: Kind) -> Marks | None:
         if reading == "classes":
@@ -172,10 +173,6 @@ def _compared(kind: OutputKind, ours: Sketches, theirs: Sketches) -> Compared:
     return Compared(kind, marks, errors.snr_db, others, doubt)
 
 
-def _errors(ours: Sketches, theirs: Sketches) -> metrics.ValueErrors:
+def _errors(kind: OutputKind, ours: Sketches, theirs: Sketches) -> metrics.ValueErrors:
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.packed_values]
-    return metrics.value_errors(*zip(*pairs, strict=True))
-
-
-def _snr(ours: Sketches, theirs: Sketches) -> float:
-    return _errors(ours, theirs).snr_db
+    return metrics.value_errors(kind, *zip(*pairs, strict=True))

@@ -108,7 +108,7 @@ def score_marks(ours: Sketches, theirs: Sketches) -> Marks | None:
 
 def error_share(kind: OutputKind, ours: Sketches, theirs: Sketches) -> float:
     """The squared error as a share of the signal. Unlike a count, it shows small changes."""
-    errors = value_errors(ours, theirs)
+    errors = value_errors(kind, ours, theirs)
     if kind.kind != "scores":
         return float(errors.shares.mean())
     return max(_score_error(ours, theirs), 10 ** (-errors.snr_db / 10))
@@ -144,7 +144,7 @@ class ValueErrors:
         return Marks(self.shares, lambda drawn: max(1 - drawn.mean(), 0.0))
 
 
-def value_errors(ours: Sketches, theirs: Sketches) -> ValueErrors:
+def value_errors(kind: OutputKind, ours: Sketches, theirs: Sketches) -> ValueErrors:
     wanted = [sketch.values() for sketch in theirs]
     errors = [_squared_errors(*own) for own in zip(ours, theirs, wanted, strict=True)]
     if len({len(own) for own in wanted if own.size}) != 1:
@@ -159,12 +159,18 @@ def value_errors(ours: Sketches, theirs: Sketches) -> ValueErrors:
     per_channel = np.array([np.broadcast_to(own.sum(axis=1), len(joined)) for own in errors])
     per_channel = per_channel * len(errors) / joined.shape[1]
     shares, snr = [], MAX_SNR_DB
-    for group in _scale_groups(signal):
+    for group in [list(range(len(signal)))] if _has_one_scale(kind) else _scale_groups(signal):
         error, floor = per_channel[:, group].mean(axis=1), max(signal[group].mean(), 1e-30)
         shares.append(np.minimum(error / floor, 1e30))
         variance = max(float(np.ma.filled(joined[group].var(), 0)), floor)
         snr = min(snr, 10 * math.log10(variance / np.clip(error.mean(), 1e-200, 1e200)))
     return ValueErrors(max(shares, key=np.mean), max(snr, -MAX_SNR_DB))
+
+
+def _has_one_scale(kind: OutputKind) -> bool:
+    """Probabilities have. A class that is never seen is all noise, which does no harm."""
+    is_probability = kind.kind in ("classes", "scores") and not kind.is_logit
+    return is_probability and "values" not in kind.alternatives
 
 
 def _squared_errors(mine: Sketch, reference: Sketch, wanted: NDArray[Any]) -> NDArray[Any]:

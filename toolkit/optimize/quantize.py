@@ -83,7 +83,8 @@ def _rounded(
 def in_words(bundle: Bundle, fixed: int, per_row: int, tables: int) -> str:
     if not fixed + per_row + tables:
         raise Unsupported(
-            f"{bundle.info.name} has no float32 convolution or large matrix product to quantize.",
+            f"{bundle.info.name} has no float32 convolution or large matrix product to quantize. "
+            "Those inside an If or a Loop stay as they are.",
             "Use --variant float.",
         )
     counts = {"static": fixed, "per-row": per_row}

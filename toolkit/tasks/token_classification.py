@@ -227,7 +227,8 @@ class TokenClassification(TextTask):
         )
         wholes = {
             "f1": counts[:, 1:].mean(axis=1),
-            "precision": counts[:, 1],
+            # A model that finds no entity where there are some has no precision, as in seqeval.
+            "precision": counts[:, 1] if counts[:, 1].any() else counts[:, 2],
             "recall": counts[:, 2],
         }
         return {n: Marks(np.stack([counts[:, 0], whole], 1), _share) for n, whole in wholes.items()}
