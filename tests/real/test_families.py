@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 import toolkit
 from tests.reference import assert_alike, call
+from toolkit.bundle import seal
 from toolkit.errors import InputError
 from toolkit.optimize.quantize import derive
 
@@ -164,7 +165,8 @@ def with_noise(bundle, size, folder):
             noise = random.normal(0, size * weights.std(), weights.shape).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(weights + noise, tensor.name))
     folder.mkdir()
-    return derive(bundle, folder, model).path
+    made = derive(bundle, folder, model)
+    return seal(folder, made.info.model_copy(update={"variant": "float"})).path
 
 
 @pytest.mark.parametrize(
