@@ -1,5 +1,7 @@
 """`eval` and `tune` on models with outputs of several kinds."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -85,6 +87,18 @@ def test_an_output_that_could_be_two_kinds_gets_no_verdict_that_depends_on_which
     cli(*command).refused(2, "--output-kind y=classes or --output-kind y=values")
     assert cli(*command, "--output-kind", "y=classes").code == 0
     assert cli(*command, "--output-kind", "y=values").code == 1
+    cli("compare", source, doubled, "--data", data, "--duration", "0.1s").refused(2, "y=values")
+
+
+def test_a_saved_agreement_of_one_entry_is_reported_with_a_warning(gate, tmp_path):
+    result = gate(detector(tmp_path / "close.onnx", bias=-8.001), "--json").json
+    (file := tmp_path / "eval.json").write_text(json.dumps(result))
+    assert "no proof" not in toolkit.write_report([file])
+    for row in (result["baseline"], *result["rows"]):
+        del row["outputs"]
+    file.write_text(json.dumps(result))
+    assert "no proof" in toolkit.write_report([file])
+    assert any("no proof" in own for own in toolkit.compare(file, file).warnings)
 
 
 def text_model(path, columns=2, change=lambda head: head):

@@ -202,4 +202,4 @@ def test_unlabelled_data_tells_a_ruined_model_from_a_sound_one(made, cli, tmp_pa
     for size, code in ((1e-5, 0), (1, 1)):
         ran = cli("eval", with_noise(source, size, tmp_path / f"noise-{code}"), *gate)
         assert ran.code == code, ran.err
-        assert ran.json["rows"][0]["metric"] == "agreement"
+        assert json.loads(ran.out)["rows"][0]["metric"] == "agreement"

@@ -22,6 +22,7 @@ from toolkit.hardware import Machine, plan_layout
 from toolkit.measure.bench import length_for
 from toolkit.measure.evaluate import evaluate
 from toolkit.measure.race import Candidate, Entrant, control_of, race
+from toolkit.measure.results import EvalRow
 from toolkit.measure.saved import Saved, SavedRow, read_result
 from toolkit.measure.speedups import across_races, allowing_for, allowing_for_stalls
 from toolkit.measure.statistics import (
@@ -129,6 +130,7 @@ def compare(
     if are_results == {True}:
         before, after = read_result(old), read_result(new)
         rows, warnings = list(_of_results(before, after, limits)), list(_differences(before, after))
+        warnings += filter(None, (before.evidence_warning(), after.evidence_warning()))
         noise = worst_noise(row.noise for row in (*before.rows, *after.rows))
     else:
         raced, noise = _raced(old, new, duration, limits, trust_pickle)
@@ -137,6 +139,7 @@ def compare(
             options: dict[str, Any] = {"columns": columns, "label_map": label_map}
             scored = evaluate(new, data, baseline=old, trust_pickle=trust_pickle, **options)
             found, base = scored.rows[0], scored.baseline or scored.rows[0]
+            _check_verdict(found, max_drop)
             drop = found.drop or paired_drop(0, 0, found.samples)
             rows.append(limits.accuracy(rows[0].name, found.metric, base.value, found.value, drop))
         else:
@@ -153,6 +156,15 @@ def compare(
         contention=noise.contention,
         control=noise.control,
     )
+
+
+def _check_verdict(scored: EvalRow, max_drop: float) -> None:
+    for output in scored.outputs if scored.metric == "agreement" else ():
+        if output.uncertainty and output.is_within(max_drop) is None:
+            raise InputError(
+                f"It cannot be told whether the drop is within {max_drop:g}.",
+                f"{output.uncertainty} `toolkit get --output` saves the kinds in a Bundle.",
+            )
 
 
 def _is_result(given: Any) -> bool:

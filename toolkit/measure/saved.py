@@ -87,6 +87,8 @@ class SavedRow(_Part):
     round_throughputs: tuple[_Amount, ...] = ()
     contention: _Contention | None = None
     control: _Control | None = None
+    # Of eval and tune. It is absent where only the largest entry of one output was compared.
+    outputs: tuple[Any, ...] | None = None
     # Of eval.
     metric: str | None = None
     value: FiniteFloat | None = None
@@ -137,6 +139,8 @@ class Saved(_Part):
     command: tuple[str, ...] = ()
     rows: tuple[SavedRow, ...] = Field(min_length=1)
     data: str | None = None
+    # Of tune.
+    metric: str | None = None
     expected: tuple[Any, ...] = ()
     max_drop: FiniteFloat | None = None
     max_p99_ms: FiniteFloat | None = None
@@ -145,6 +149,18 @@ class Saved(_Part):
     def noise_warning(self) -> str | None:
         """Why its timings should not be trusted, if they should not."""
         return worst_noise(row.noise for row in self.rows).warning()
+
+    def evidence_warning(self) -> str | None:
+        """Why its agreement may prove nothing, if it compared one entry of one output."""
+        metrics = {own.metric or self.metric for own in self.rows if own.outputs is None}
+        known = (own.accuracy for own in self.rows if own.accuracy)
+        metrics |= {own.metric for own in known if "outputs" not in own.model_fields_set}
+        if "agreement" not in metrics:
+            return None
+        return (
+            f"The agreement in {Path(self.name).name} compared only the largest entry of one "
+            "output, which is no proof unless the model is a classifier. Run eval again."
+        )
 
 
 def read_result(source: Any) -> Saved:

@@ -38,7 +38,7 @@ class Point:
 class Findings:
     title: str
     advice: str
-    # Why some of the timings should not be trusted; empty if all can be.
+    # Why some of the figures should not be trusted; empty if all can be.
     warning: str
     points: tuple[Point, ...]
     scores: tuple[SavedRow, ...]
@@ -70,7 +70,8 @@ def findings_of(results: Sequence[Saved]) -> Findings:
     points = [replace(own, on_frontier=_is_on_frontier(own, points)) for own in points]
     machines = (own for result in results for own in result.machines.values() or [result.machine])
     models = list(dict.fromkeys(row.model for row, _ in rows if row.model))
-    warnings = dict.fromkeys(filter(None, (result.noise_warning() for result in results)))
+    doubts = (said for own in results for said in (own.noise_warning(), own.evidence_warning()))
+    warnings = dict.fromkeys(filter(None, doubts))
     found = Findings(
         title=", ".join(models[:4]) + ", ..." * (len(models) > 4) or "Results",
         advice="",
