@@ -8,7 +8,7 @@ import toolkit
 from tests import models
 from toolkit.errors import InputError
 from toolkit.optimize.quantize import target_for
-from toolkit.optimize.static import quantize_convolutions
+from toolkit.optimize.static import quantize_convolutions, tensors_to_calibrate
 
 PHOTOS = np.random.default_rng(0).uniform(-0.4, 1.6, (12, 3, 16, 16)).astype(np.float32)
 
@@ -49,6 +49,40 @@ def test_a_photo_does_not_depend_on_its_neighbours(colours, arrays):
     crowd = np.concatenate([PHOTOS[:1], 100 * PHOTOS[1:]])
     alone = model.infer({"photo": PHOTOS[:1]})["scores"]
     np.testing.assert_allclose(model.infer({"photo": crowd})["scores"][:1], alone, atol=1e-6)
+
+
+@pytest.mark.parametrize(("last_width", "is_rounded"), [(4, False), (64, True)])
+def test_a_small_last_layer_of_an_upscaler_is_not_rounded(last_width, is_rounded):
+    nodes = [
+        models.node("Conv", ["x", "w1"], ["a"]),
+        models.node("Conv", ["a", "w2"], ["b"]),
+        models.node("DepthToSpace", ["b"], ["y"], blocksize=2),
+    ]
+    weights = {"w1": np.ones((8, 8, 3, 3)), "w2": np.ones((last_width, 8, 1, 1))}
+    model = models.build(nodes, {"x": [1, 8, 4, 4]}, {"y": [1, last_width // 4, 4, 4]}, weights)
+    assert ("b" in tensors_to_calibrate(model)) == is_rounded
+
+
+def test_a_channel_that_seldom_fires_does_not_take_the_levels_of_the_others(tmp_path):
+    nodes = [
+        models.node("Conv", ["x", "w1", "b1"], ["a"]),
+        models.node("Relu", ["a"], ["r"]),
+        models.node("Conv", ["r", "w2"], ["y"]),
+    ]
+    weights = {
+        "w1": np.eye(2).reshape(2, 2, 1, 1),
+        "b1": np.array([0, -0.5]),
+        "w2": np.ones((1, 2, 1, 1)),
+    }
+    model = models.build(nodes, {"x": ["n", 2, 16, 16]}, {"y": ["n", 1, 16, 16]}, weights)
+    path = models.save(model, tmp_path / "net.onnx")
+    x = np.random.default_rng(0).integers(0, 256, (200, 2, 16, 16)).astype(np.float32) / 255
+    x[:, 1] = 0
+    x[150::10, 1] = 1
+    np.savez(tmp_path / "x.npz", x=x)
+    got = toolkit.get(path, variant="int8", calibration=tmp_path / "x.npz")
+    found, want = (models.bare_run(own, {"x": x}) for own in (got.model_file, path))
+    assert models.relative_error(found, want) < 0.005
 
 
 def test_a_dead_channel_keeps_its_bias():

@@ -19,6 +19,7 @@ _SAMPLES = 64
 # All the way (1) would suit the activations best, but would spread the readers' weights instead.
 _STRENGTH = 0.5
 _MAX_GAIN = 16
+_RARE_SHARE = 0.25
 
 
 def equalize(subject: Subject) -> None:
@@ -70,4 +71,12 @@ def _peaks(subject: Subject, names: list[str]) -> dict[str, Floats]:
         for name, value in part(inputs).items():
             others = (0, *range(2, value.ndim))
             found[name].append(np.maximum(value.max(axis=others), -value.min(axis=others)))
-    return {name: np.quantile(rows, 0.97, axis=0) for name, rows in found.items()}
+    return {name: _usual_peaks(np.array(rows)) for name, rows in found.items()}
+
+
+def _usual_peaks(by_sample: Floats) -> Floats:
+    peaks = np.maximum(np.quantile(by_sample, 0.97, axis=0), by_sample.max(axis=0) / 2)
+    # Too little is known of a channel that is nearly always zero. It may be loud when it fires.
+    is_rare = np.mean(by_sample > 0, axis=0) < _RARE_SHARE
+    usual: Floats = np.where(is_rare, peaks.max(), peaks)
+    return usual

@@ -1,5 +1,6 @@
 """int8 layers with fixed activation scales, written as Quantize/Dequantize pairs."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,9 +21,11 @@ from toolkit.optimize.weights import Rounded, RoundedWeights, round_weights
 _CLAMPS = ("Relu", "Clip")
 # These only move or pick values, so their result keeps their input's scale.
 _LAYOUT = ("Gather", "Reshape", "Slice", "Split", "Transpose")
+_REARRANGING = ("DepthToSpace", "Reshape", "Transpose")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MEANS = ("GlobalAveragePool", "ReduceMean")
 _MAX_BIAS = 2**28
+_SMALL_SHARE = 0.1
 
 
 def is_int8_conv(graph: Graph, node: NodeProto) -> bool:
@@ -59,6 +62,23 @@ def _read_by_layers(graph: Graph) -> tuple[set[str], set[str]]:
     return inner, read
 
 
+def _is_small_last_layer(graph: Graph, node: NodeProto) -> bool:
+    """Whether it has few of the weights, and its result is only rearranged to make an output.
+
+    Rounding that result would show in the answer, and OpenVINO is slow to undo it afterwards.
+    ONNX Runtime then runs the layer in float, which is why it must be small.
+    """
+    name = node.output[0]
+    while name not in graph.outputs:
+        readers = graph.consumers[name]
+        if len(readers) != 1 or readers[0].op_type not in _REARRANGING:
+            return False
+        name = readers[0].output[0]
+    shapes = (graph.float_weights(own) for own in graph.nodes if own.op_type == "Conv")
+    total = sum(math.prod(shape) for shape in shapes if shape)
+    return graph.constant(node.input[1]).size < _SMALL_SHARE * total
+
+
 def _plan(graph: Graph) -> dict[str, str]:
     """Each tensor to hold in int8, and the tensor whose range sets its scale.
 
@@ -73,6 +93,8 @@ def _plan(graph: Graph) -> dict[str, str]:
         moves = moves or (node.op_type in _LAYOUT and node.output[0] in read)
         if is_int8_conv(graph, node):
             plan.setdefault(node.input[0], node.input[0])
+            if node.output[0] not in inner and _is_small_last_layer(graph, node):
+                continue
         elif moves and node.input[0] in plan:
             plan |= dict.fromkeys(node.output, plan[node.input[0]])
             continue
