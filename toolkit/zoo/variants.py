@@ -156,7 +156,7 @@ def choose_variant(bundle: Bundle, options: VariantOptions) -> tuple[Bundle, str
             f"To stay close to float, int8 leaves {1 - check.int8_share:.0%} of the work in float, "
             "so it is unlikely to be faster. `toolkit tune` times both."
         )
-    return quantized, f"{cpu} has {kernels}, which runs int8 faster than float."
+    return quantized, f"{cpu} has {kernels}, which runs most models faster in int8."
 
 
 def _is_safe_without_data(bundle: Bundle) -> bool:
