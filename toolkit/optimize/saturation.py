@@ -42,10 +42,9 @@ def _chain(graph: Graph, first: NodeProto, last: NodeProto) -> list[NodeProto]:
     """The nodes from `first` until `last`, if nothing else reads their results."""
     nodes = [first]
     while len(nodes) <= 3:
-        name = nodes[-1].output[0]
-        if name in graph.outputs or len(graph.consumers[name]) != 1:
+        if not (reader := graph.only_reader(nodes[-1].output[0])):
             break
-        if (reader := graph.consumers[name][0]) is last:
+        if reader is last:
             return nodes
         nodes.append(reader)
     return []

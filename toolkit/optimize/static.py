@@ -36,10 +36,8 @@ def is_int8_conv(graph: Graph, node: NodeProto) -> bool:
 
 def _after_clamp(graph: Graph, name: str) -> str:
     """A clamp is free once quantized, and what it cuts off needs no share of the 256 levels."""
-    readers = graph.consumers[name]
-    if len(readers) == 1 and readers[0].op_type in _CLAMPS and name not in graph.outputs:
-        return str(readers[0].output[0])
-    return name
+    reader = graph.only_reader(name)
+    return str(reader.output[0]) if reader and reader.op_type in _CLAMPS else name
 
 
 def _read_by_layers(graph: Graph) -> tuple[set[str], set[str]]:
@@ -70,10 +68,10 @@ def _is_small_last_layer(graph: Graph, node: NodeProto) -> bool:
     """
     name = node.output[0]
     while name not in graph.outputs:
-        readers = graph.consumers[name]
-        if len(readers) != 1 or readers[0].op_type not in _REARRANGING:
+        reader = graph.only_reader(name)
+        if not reader or reader.op_type not in _REARRANGING:
             return False
-        name = readers[0].output[0]
+        name = reader.output[0]
     shapes = (graph.float_weights(own) for own in graph.nodes if own.op_type == "Conv")
     total = sum(math.prod(shape) for shape in shapes if shape)
     return graph.constant(node.input[1]).size < _SMALL_SHARE * total
