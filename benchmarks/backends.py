@@ -14,7 +14,7 @@ from sides import THREADS, print_medians, race
 
 import toolkit
 from toolkit.backends import BACKENDS
-from toolkit.measure.timing import changing_inputs
+from toolkit.benchmark.timing import changing_inputs
 
 BARE = Path(__file__).with_name("bare.py")
 ROUNDS, SECONDS = 24, 0.25

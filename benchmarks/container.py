@@ -14,10 +14,10 @@ from harness import heading, report
 
 import toolkit
 from toolkit.backends import BACKENDS
-from toolkit.deploy.places import Where, runner_for
+from toolkit.benchmark.race import Candidate, race
+from toolkit.deploy.executors import Where, runner_for
+from toolkit.execution.engine import connect
 from toolkit.hardware import plan_layout
-from toolkit.measure.race import Candidate, race
-from toolkit.runners.engine import connect
 
 MAX_ADDED_BYTES = 300e6
 

@@ -16,8 +16,8 @@ import numpy as np
 from harness import heading, interleave, report
 
 import toolkit
+from toolkit.benchmark.timing import settle
 from toolkit.inference.model import Model
-from toolkit.measure.timing import settle
 
 ROUNDS, SECONDS, SAMPLES = 10, 1.5, 16
 FIGURES = {"SingleStream": r"50.00 percentile latency \(ns\)", "Offline": "Samples per second"}

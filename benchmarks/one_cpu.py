@@ -12,7 +12,7 @@ import onnxruntime
 from harness import heading, interleave, report
 
 import toolkit
-from toolkit.measure.timing import timed_turn
+from toolkit.benchmark.timing import timed_turn
 
 
 def mean_seconds(call: Callable[[], object]) -> float:

@@ -19,7 +19,7 @@ from tuned import Case
 
 from toolkit.backends import BACKENDS
 from toolkit.data import read_texts
-from toolkit.runners.ready import ready_environment
+from toolkit.execution.ready import ready_environment
 
 # The last release that answers questions, in front of the torch build's.
 OLDER = (

@@ -23,11 +23,11 @@ from PIL import Image
 from sides import THREADS, Side, print_medians, race, save_batches
 
 import toolkit
+from toolkit.compression.calibration.context import Subject
+from toolkit.compression.calibration.samples import read_calibration
 from toolkit.compression.quantization.check import Reference, split
 from toolkit.data import Columns
-from toolkit.optimize.calibration import read_calibration
-from toolkit.optimize.onnx_files import read_model
-from toolkit.optimize.subject import Subject
+from toolkit.graph.onnx_files import read_model
 
 PEERS = {
     "ORT default": ("onnxruntime", "onnxruntime", ".onnx"),

@@ -15,7 +15,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from toolkit.bundle import Bundle
-from toolkit.wire.tensors import DATATYPES
+from toolkit.protocol.tensors import DATATYPES
 
 _START_SECONDS = 300
 

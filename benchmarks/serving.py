@@ -17,8 +17,8 @@ from servers import Running, mlserver, ours
 from sides import THREADS, Side, print_medians, race, save_batches
 
 import toolkit
-from toolkit.measure.timing import timing_inputs
-from toolkit.wire.memory import keep_freed_memory
+from toolkit.benchmark.timing import timing_inputs
+from toolkit.protocol.memory import keep_freed_memory
 
 CLIENTS = 4 * THREADS
 ROUNDS, SECONDS = 8, 1.5

@@ -17,10 +17,10 @@ from harness import interleave
 
 import toolkit
 from toolkit.backends import BACKENDS, Tensors
+from toolkit.execution.ready import ready_environment
 from toolkit.hardware import default_threads
-from toolkit.runners.ready import ready_environment
-from toolkit.zoo.hub import download_pinned
-from toolkit.zoo.manifests import entries
+from toolkit.models.sources.hub import download_pinned
+from toolkit.models.sources.manifests import entries
 
 CONTENDER = Path(__file__).with_name("contender.py")
 THREADS = default_threads(toolkit.detect())

@@ -18,8 +18,8 @@ from servers import Running, ours
 from sides import THREADS
 
 import toolkit
-from toolkit.measure.traffic import poisson
-from toolkit.wire.bodies import JSON_LENGTH, parse_object, read_body, write_body
+from toolkit.benchmark.load.traffic import poisson
+from toolkit.protocol.bodies import JSON_LENGTH, parse_object, read_body, write_body
 
 PHOTOS = 16
 MOST_GROWTH = 1.05

@@ -16,8 +16,8 @@ from sides import THREADS, Side, checkpoint_of, plain_export, print_medians, rac
 
 import toolkit
 from toolkit.backends import Tensors
+from toolkit.benchmark.timing import timing_inputs
 from toolkit.bundle import Bundle
-from toolkit.measure.timing import timing_inputs
 from toolkit.tasks.text_classification import TextClassification
 
 SHORT_SENTENCE = "It is a lovely film with a big heart."

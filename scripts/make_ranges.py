@@ -12,11 +12,11 @@ import click
 
 import toolkit
 from toolkit.cli.reporter import showing_progress
+from toolkit.compression.calibration.samples import read_calibration
+from toolkit.compression.quantization.quantize import calibrate
 from toolkit.data import Columns
 from toolkit.files import write_atomically
-from toolkit.optimize.calibration import read_calibration
-from toolkit.optimize.quantize import calibrate
-from toolkit.zoo.manifests import FOLDER, entries
+from toolkit.models.sources.manifests import FOLDER, entries
 
 
 @click.command(help=__doc__)

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import toolkit
-from tests import models, redundant, reference
+from tests import redundant, reference, tiny
 from toolkit.backends import BACKENDS
-from toolkit.runners.ready import ready_environment
+from toolkit.execution.ready import ready_environment
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -86,7 +86,7 @@ def cli():
 @pytest.fixture(scope="session")
 def colours(tmp_path_factory):
     """A tiny convolutional model that names a photo's main colour, with its files and data."""
-    return models.colour_project(tmp_path_factory.mktemp("colours"))
+    return tiny.colour_project(tmp_path_factory.mktemp("colours"))
 
 
 @pytest.fixture(scope="session")
@@ -97,7 +97,7 @@ def colour_bundle(colours):
 @pytest.fixture(scope="session")
 def words(tmp_path_factory):
     """A tiny transformer with its tokenizer."""
-    return models.text_project(tmp_path_factory.mktemp("words"))
+    return tiny.text_project(tmp_path_factory.mktemp("words"))
 
 
 @pytest.fixture(scope="session")

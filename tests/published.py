@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.models import onnxruntime
-from toolkit.inference import predict
+from tests.tiny import onnxruntime
+from toolkit.commands.run import run
 
 
 def normal(*shape, seed=0):
@@ -38,7 +38,7 @@ def bare_outputs(model, **inputs):
 
 
 def predictions(model, *inputs, **options):
-    chunks = predict.run(model, list(map(str, inputs)), {}, variant=None, backend=None, **options)
+    chunks = run(model, list(map(str, inputs)), {}, variant=None, backend=None, **options)
     return [own for chunk in chunks for own in chunk]
 
 

@@ -8,11 +8,11 @@ import random
 import numpy as np
 from onnx import TensorProto
 
-from tests import models
-from tests.models import node
+from tests import tiny
+from tests.tiny import node
 
 WIDTH, HEADS, NEURONS = 64, 4, 128
-WORDS = models.VOCABULARY[4:]
+WORDS = tiny.VOCABULARY[4:]
 
 
 def twins(values, axis):
@@ -23,7 +23,7 @@ def encoder(layers=2, one_projection=False):
     """`one_projection` makes query, key and value in one product, and masks with Where."""
     normal = np.random.default_rng(3).normal
     weights = {
-        "table": normal(0, 1, (len(models.VOCABULARY), WIDTH)),
+        "table": normal(0, 1, (len(tiny.VOCABULARY), WIDTH)),
         "head": normal(0, 0.3, (WIDTH, 2)),
         "split": [0, 0, HEADS, WIDTH // HEADS],
         "merge": [0, 0, WIDTH],
@@ -91,9 +91,9 @@ def encoder(layers=2, one_projection=False):
     shapes = dict.fromkeys(("input_ids", "attention_mask"), ("batch", "length"))
 
     def centred_on(centre):
-        return models.build(nodes, shapes, {"logits": ["batch", 2]}, {**weights, "centre": centre})
+        return tiny.build(nodes, shapes, {"logits": ["batch", 2]}, {**weights, "centre": centre})
 
-    return centred_on(models.bare_run(centred_on(np.zeros(2)), encode(sentences(200, 99))).mean(0))
+    return centred_on(tiny.bare_run(centred_on(np.zeros(2)), encode(sentences(200, 99))).mean(0))
 
 
 def sentences(count, seed):
@@ -102,7 +102,7 @@ def sentences(count, seed):
 
 
 def encode(texts):
-    return models.tokens(*(each.ids for each in models.tokenizer().encode_batch(texts)))
+    return tiny.tokens(*(each.ids for each in tiny.tokenizer().encode_batch(texts)))
 
 
 def residual_net():
@@ -138,7 +138,7 @@ def residual_net():
         node("Flatten", ["pooled"], ["flat"]),
         node("Gemm", ["flat", "head"], ["scores"], transB=1),
     ]
-    return models.build(nodes, {"photo": ["batch", 3, 16, 16]}, {"scores": ["batch", 10]}, weights)
+    return tiny.build(nodes, {"photo": ["batch", 3, 16, 16]}, {"scores": ["batch", 10]}, weights)
 
 
 def photos(count, seed):
@@ -170,10 +170,10 @@ def scrambled(model):
 
 def encoder_project(folder):
     """`data.tsv` is labelled by the model itself, with every tenth label turned over."""
-    project = models.text_project(folder)
-    project.model = models.save(scrambled(encoder()), folder / "twins.onnx")
+    project = tiny.text_project(folder)
+    project.model = tiny.save(scrambled(encoder()), folder / "twins.onnx")
     texts = sentences(600, 1)
-    answers = models.bare_run(project.model, encode(texts)).argmax(1) ^ (np.arange(600) % 10 == 0)
+    answers = tiny.bare_run(project.model, encode(texts)).argmax(1) ^ (np.arange(600) % 10 == 0)
     project.data = folder / "data.tsv"
     project.data.write_text("text\tlabel\n" + "".join(map("{}\t{}\n".format, texts, answers)))
     (folder / "unlabelled.txt").write_text("\n".join(sentences(1500, 2)))

@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from toolkit.zoo.hub import download_pinned
-from toolkit.zoo.manifests import entries
+from toolkit.models.sources.hub import download_pinned
+from toolkit.models.sources.manifests import entries
 
 # transformers 5 has no pipeline for questions. These stand in front of the torch build's packages.
 OLDER = (

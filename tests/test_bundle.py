@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from toolkit.bundle import open_bundle
 from toolkit.errors import InputError
 from toolkit.files import file_digest
@@ -61,7 +61,7 @@ def test_what_is_not_a_description_is_refused(folder, text):
 
 def test_format_version_1_opens(tmp_path):
     """Written out by hand, so that a change to the format cannot pass unnoticed."""
-    models.save(models.dense(np.eye(2) * 3), tmp_path / "model.onnx")
+    tiny.save(tiny.dense(np.eye(2) * 3), tmp_path / "model.onnx")
     x = np.array([[1, 2]], np.float32)
     np.savez(tmp_path / "reference.npz", **{"0/in/x": x, "0/out/y": 3 * x})
     document = {

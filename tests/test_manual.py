@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import yaml
 
-from tests import models
+from tests import tiny
 from tests.deploy.conftest import engine  # noqa: F401
 
 pytestmark = pytest.mark.real
@@ -27,15 +27,15 @@ def shown(page, language):
 
 @pytest.fixture
 def run(tmp_path, colours, twins):
-    net = models.colour_net()
+    net = tiny.colour_net()
     for axis in net.graph.input[0].type.tensor_type.shape.dim[2:]:
         axis.dim_value = 224
-    models.save(net, tmp_path / "net.onnx")
+    tiny.save(net, tmp_path / "net.onnx")
     shutil.copy(colours.description["labels"], tmp_path / "classes.txt")
     for at in range(60):
-        part, colour = ("train", "val")[at % 2], models.COLOURS[at % 3]
-        models.write_photo(tmp_path / part / colour / f"{at}.png", colour, at)
-    models.write_photo(tmp_path / "cat.jpg", "green", 60)
+        part, colour = ("train", "val")[at % 2], tiny.COLOURS[at % 3]
+        tiny.write_photo(tmp_path / part / colour / f"{at}.png", colour, at)
+    tiny.write_photo(tmp_path / "cat.jpg", "green", 60)
     for name in ("dev.tsv", "reviews.csv"):
         shutil.copy(twins.data, tmp_path / name)
     (tmp_path / "train.tsv").write_text(
@@ -43,17 +43,17 @@ def run(tmp_path, colours, twins):
     )
     # With no convolution it needs no activation ranges, which the real entry brings with it.
     nodes = [
-        models.node("GlobalAveragePool", ["photo"], ["pooled"]),
-        models.node("Flatten", ["pooled"], ["flat"]),
-        models.node("MatMul", ["flat", "spread"], ["wide"]),
-        models.node("Relu", ["wide"], ["positive"]),
-        models.node("MatMul", ["positive", "mix"], ["mixed"]),
-        models.node("Relu", ["mixed"], ["kept"]),
-        models.node("MatMul", ["kept", "head"], ["scores"]),
+        tiny.node("GlobalAveragePool", ["photo"], ["pooled"]),
+        tiny.node("Flatten", ["pooled"], ["flat"]),
+        tiny.node("MatMul", ["flat", "spread"], ["wide"]),
+        tiny.node("Relu", ["wide"], ["positive"]),
+        tiny.node("MatMul", ["positive", "mix"], ["mixed"]),
+        tiny.node("Relu", ["mixed"], ["kept"]),
+        tiny.node("MatMul", ["kept", "head"], ["scores"]),
     ]
     weights = {"spread": np.eye(3, 128), "mix": np.eye(128), "head": 4 * np.eye(128, 3)}
     ends = {"photo": ["batch", 3, 224, 224]}, {"scores": ["batch", 3]}
-    models.save(models.build(nodes, *ends, weights), tmp_path / "plain.onnx")
+    tiny.save(tiny.build(nodes, *ends, weights), tmp_path / "plain.onnx")
     (tmp_path / "resnet50.toml").write_text(
         'path = "plain.onnx"\npreprocess = "imagenet"\nlabels = "classes.txt"\n'
     )

@@ -5,21 +5,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from toolkit.commands.bench import bench
+    from toolkit.commands.build import build, dockerfile
+    from toolkit.commands.compare import compare
+    from toolkit.commands.evaluate import evaluate
+    from toolkit.commands.get import get
+    from toolkit.commands.kube import kube
+    from toolkit.commands.report import write_report
+    from toolkit.commands.setup import setup
+    from toolkit.commands.tune import tune
     from toolkit.errors import GateError, InputError, SystemFault, ToolkitError
     from toolkit.hardware import detect
     from toolkit.inference.loader import batches
     from toolkit.inference.model import load
     from toolkit.inference.pipelines import pipeline
-    from toolkit.measure.bench import bench
-    from toolkit.measure.compare import compare
-    from toolkit.measure.deployment import kube
-    from toolkit.measure.evaluate import evaluate
-    from toolkit.report.writing import write_report
-    from toolkit.runners.setup import setup
-    from toolkit.serve.server import Server
-    from toolkit.tuning.tune import tune
-    from toolkit.zoo.get import get
-    from toolkit.zoo.images import build, dockerfile
+    from toolkit.serving.server import Server
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,21 +50,21 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: `toolkit --help` and a worker must not pay for all of them.
 _MODULES = {
-    "Server": "serve.server",
+    "Server": "serving.server",
     "batches": "inference.loader",
-    "bench": "measure.bench",
-    "build": "zoo.images",
-    "compare": "measure.compare",
-    "kube": "measure.deployment",
-    "write_report": "report.writing",
+    "bench": "commands.bench",
+    "build": "commands.build",
+    "compare": "commands.compare",
+    "kube": "commands.kube",
+    "write_report": "commands.report",
     "detect": "hardware",
-    "dockerfile": "zoo.images",
-    "evaluate": "measure.evaluate",
-    "get": "zoo.get",
+    "dockerfile": "commands.build",
+    "evaluate": "commands.evaluate",
+    "get": "commands.get",
     "load": "inference.model",
     "pipeline": "inference.pipelines",
-    "setup": "runners.setup",
-    "tune": "tuning.tune",
+    "setup": "commands.setup",
+    "tune": "commands.tune",
 }
 
 

@@ -32,7 +32,7 @@ class _Channel:
         self._stream = stream
 
     def send(self, message: dict[str, Any]) -> None:
-        from toolkit.runners.protocol import to_line
+        from toolkit.execution.messages import to_line
 
         self._stream.write(to_line(message))
         self._stream.flush()
@@ -61,7 +61,7 @@ def _listen(stream: BinaryIO, requests: "queue.Queue[bytes]") -> None:
 
 def _answer(line: bytes) -> dict[str, Any]:
     from toolkit.errors import unexpected
-    from toolkit.runners.protocol import decode_call, encode_value
+    from toolkit.execution.messages import decode_call, encode_value
 
     try:
         function, arguments = decode_call(json.loads(line))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from tests.marks import without_vnni
 from toolkit.backends import BACKENDS, Settings, loading
 from toolkit.backends.reference import Case, deviation, read_cases, write_cases
@@ -38,7 +38,7 @@ def test_the_replay_runs_once_for_each_kind_of_cpu(text_bundle, home, monkeypatc
 
 @without_vnni
 def test_a_model_that_overflows_here_is_refused_by_every_command(tmp_path, cli):
-    path = models.save(models.overflowing_net(), tmp_path / "wide.onnx")
+    path = tiny.save(tiny.overflowing_net(), tmp_path / "wide.onnx")
     with pytest.raises(SystemFault, match="8-bit weights overflow"):
         toolkit.load(path)
     cli("bench", path).refused(3, "wrong answers")
@@ -46,9 +46,9 @@ def test_a_model_that_overflows_here_is_refused_by_every_command(tmp_path, cli):
 
 @without_vnni
 def test_a_bundle_for_vnni_runs_exactly_or_not_at_all(tmp_path, caplog):
-    path = models.save(models.dense(np.ones((256, 16))), tmp_path / "ones.onnx")
+    path = tiny.save(tiny.dense(np.ones((256, 16))), tmp_path / "ones.onnx")
     got, x = toolkit.get(path, variant="int8", target="zen4"), np.ones((2, 256), np.float32)
-    assert models.bare_run(got.model_file, {"x": x}).max() < 200
+    assert tiny.bare_run(got.model_file, {"x": x}).max() < 200
     with caplog.at_level(logging.WARNING):
         np.testing.assert_allclose(toolkit.load(got.path).infer({"x": x})["y"], 256, rtol=1e-5)
     assert "slower kernels" in caplog.text

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from toolkit.backends import BACKENDS
-from toolkit.benchmark.contention import Contention, ContentionMeter
-from toolkit.benchmark.counters import Counters, CpuTime, parse_proc_stat
-from toolkit.benchmark.noise import Control, Noise
-from toolkit.deploy.places import Where, runner_for
+from toolkit.benchmark.race import Candidate, Entrant
+from toolkit.benchmark.speedups import speedup_over, winner_among
+from toolkit.deploy.executors import Where, runner_for
 from toolkit.hardware import Layout
-from toolkit.measure.race import Candidate, Entrant
-from toolkit.measure.speedups import speedup_over, winner_among
+from toolkit.hardware.contention import Contention, ContentionMeter
+from toolkit.hardware.counters import Counters, CpuTime, parse_proc_stat
+from toolkit.results.noise import Control, Noise
 
 
 def measured(own, busy, stolen=0, throttled=0, parent=0, seconds=10, threads=None):

@@ -5,7 +5,7 @@ import pytest
 
 import toolkit
 from toolkit.errors import ToolkitError
-from toolkit.runners.engine import connect
+from toolkit.execution.engine import connect
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from tests.marks import without_vnni
 from tests.waiting import wait_until
 from toolkit.backends import BACKENDS
@@ -65,7 +65,7 @@ def test_unchanged_inputs_build_nothing(image, colour_bundle, cli):
 
 
 def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine, image, tmp_path):
-    built = toolkit.build(models.save(models.text_net(), tmp_path / f"{ODD_NAME}.onnx"))
+    built = toolkit.build(tiny.save(tiny.text_net(), tmp_path / f"{ODD_NAME}.onnx"))
     assert layers(engine, built)[:-1] == layers(engine, image)[:-1]
     assert layers(engine, built)[-1] != layers(engine, image)[-1]
     labels = engine.client.images.get(built.image).labels

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import toolkit
-from tests import models, ruined
+from tests import ruined, tiny
 from tests.published import normal, parsed
 from tests.ruined import arrays
 from toolkit.bundle import Accuracy, write_info
@@ -24,7 +24,7 @@ DETECTOR = """g (float[n, 100, 8] x) => (float[n, 100, 5] found, float[n, 100, 2
 
 
 def write(path, text, **weights):
-    return models.save(parsed(text, **weights), path)
+    return tiny.save(parsed(text, **weights), path)
 
 
 def detector(path, bias=-8, depth=1):
@@ -103,17 +103,17 @@ def test_a_saved_agreement_of_one_entry_is_reported_with_a_warning(gate, tmp_pat
 
 def text_model(path, columns=2, change=lambda head: head):
     """The tiny text model with a head of so many columns, as `change` leaves it."""
-    model = models.text_net()
+    model = tiny.text_net()
     head = next(own for own in model.graph.initializer if own.name == "head")
     head.CopyFrom(numpy_helper.from_array(change(normal(32, columns)), "head"))
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = columns
-    return models.save(model, path)
+    return tiny.save(model, path)
 
 
 @pytest.fixture
 def texts(tmp_path):
     random = np.random.default_rng(0)
-    lines = (" ".join(random.choice(models.VOCABULARY[4:], 5)) for _ in range(80))
+    lines = (" ".join(random.choice(tiny.VOCABULARY[4:], 5)) for _ in range(80))
     (tmp_path / "texts.txt").write_text("\n".join(lines))
     return tmp_path / "texts.txt"
 
@@ -143,15 +143,15 @@ def test_a_figure_that_could_not_fail_is_not_shown_as_proof(
 
 
 def test_eval_takes_unlabelled_texts_and_photos(words, colours, texts, tmp_path):
-    for index, colour in enumerate(models.COLOURS * 4):
-        models.write_photo(tmp_path / "photos" / f"{index}.png", colour, index)
+    for index, colour in enumerate(tiny.COLOURS * 4):
+        tiny.write_photo(tmp_path / "photos" / f"{index}.png", colour, index)
     for project, data in ((words, texts), (colours, tmp_path / "photos")):
         for factor in (1.001, -1):
             model = onnx.load(project.model)
             head = next(own for own in model.graph.initializer if own.name == "head")
             scaled = numpy_helper.to_array(head) * np.float32(factor)
             head.CopyFrom(numpy_helper.from_array(scaled, "head"))
-            changed = models.save(model, tmp_path / f"{data.stem}{factor}.onnx")
+            changed = tiny.save(model, tmp_path / f"{data.stem}{factor}.onnx")
             options = {"baseline": project.model, "max_drop": 1, **project.description}
             result = toolkit.evaluate(changed, data, **options)
             assert (result.rows[0].metric, result.passed) == ("agreement", factor > 0)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.published import bare_outputs, normal, parsed
 from toolkit.graph.editing import standard_opset
-from toolkit.graph.old_opsets import MIN_OPSET, upgraded
+from toolkit.graph.upgrade.old_opsets import MIN_OPSET, upgraded
 
 WEIGHTS = {
     "starts": np.array([1, 2]),

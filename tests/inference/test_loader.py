@@ -7,7 +7,7 @@ import pyarrow
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from toolkit.errors import InputError
 
 TEXTS = [" ".join(["good", "film"][: 1 + row % 2] * (1 + 7 * row % 9)) for row in range(5000)]
@@ -33,7 +33,7 @@ def unpadded(batch):
     ],
 )
 def test_every_source_gives_the_tokenizers_ids_in_order(source):
-    tokenizer = models.tokenizer()
+    tokenizer = tiny.tokenizer()
     found = list(toolkit.batches(source(TEXTS), tokenizer=tokenizer).map(unpadded))
     assert found == [encoding.ids for encoding in tokenizer.encode_batch(TEXTS)]
 
@@ -45,12 +45,12 @@ def test_batches_feed_a_model_and_carry_their_rows_and_labels(text_bundle, tmp_p
     assert all(batch.labels == tuple(map(str, batch.rows)) for batch in loader)
     assert np.mean([batch["attention_mask"].mean() for batch in loader]) > 0.98
     logits = list(loader.map(lambda batch: model.infer(batch)["logits"]))
-    alone = model.infer(models.tokens(models.tokenizer().encode(TEXTS[4321]).ids))["logits"]
+    alone = model.infer(tiny.tokens(tiny.tokenizer().encode(TEXTS[4321]).ids))["logits"]
     np.testing.assert_allclose(logits[4321], alone[0], atol=1e-5)
 
 
 def test_ungrouped_batches_keep_the_order():
-    loader = toolkit.batches(TEXTS[:70], tokenizer=models.tokenizer(), group_by_length=False)
+    loader = toolkit.batches(TEXTS[:70], tokenizer=tiny.tokenizer(), group_by_length=False)
     assert [batch.rows.tolist() for batch in loader][1:] == [[*range(32, 64)], [*range(64, 70)]]
 
 

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from tests.marks import linux
 from toolkit.backends import BACKENDS, Settings
 from toolkit.errors import InputError, SystemFault
 from toolkit.inference.remote import RemoteSession
 
-INPUTS = models.tokens([2, 6, 9, 3], [2, 13, 3])
+INPUTS = tiny.tokens([2, 6, 9, 3], [2, 13, 3])
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def remote(text_bundle):
 def test_it_answers_as_a_bare_session_and_is_float_unless_asked(model, words):
     assert model.variant == "float"
     np.testing.assert_allclose(
-        model.infer(INPUTS)["logits"], models.bare_run(words.model, INPUTS), atol=1e-5
+        model.infer(INPUTS)["logits"], tiny.bare_run(words.model, INPUTS), atol=1e-5
     )
 
 
@@ -48,7 +48,7 @@ def test_lists_and_narrower_types_are_taken(model):
         (INPUTS | {"input_ids": np.ones((2, 4))}, "input_ids is float64"),
         (INPUTS | {"input_ids": np.ones(4, int)}, "input_ids is 4"),
         (INPUTS | {"input_ids": np.ones((0, 4), int)}, "input_ids is 0x4"),
-        (models.tokens([2, 999]), "Could not run words"),
+        (tiny.tokens([2, 999]), "Could not run words"),
     ],
 )
 def test_bad_inputs(model, inputs, message):
@@ -69,7 +69,7 @@ def test_default_threads_follow_the_affinity_which_loading_leaves_alone(words):
 
 
 def test_a_worker_gives_each_thread_its_own_answer(remote, model):
-    batches = [models.tokens(*[[2, *[4 + n % 12] * n, 3]] * (1 + n % 5)) for n in range(40)]
+    batches = [tiny.tokens(*[[2, *[4 + n % 12] * n, 3]] * (1 + n % 5)) for n in range(40)]
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(remote.infer, batches))
     for batch, answer in zip(batches, answers, strict=True):
@@ -78,7 +78,7 @@ def test_a_worker_gives_each_thread_its_own_answer(remote, model):
 
 def test_a_worker_outlives_a_bad_input_but_not_close(remote):
     with pytest.raises(InputError):
-        remote.infer(models.tokens([999]))
+        remote.infer(tiny.tokens([999]))
     assert remote.infer(INPUTS)["logits"].shape == (2, 2)
     remote.close()
     assert not psutil.pid_exists(remote._worker._process.pid)

@@ -10,11 +10,11 @@ import pyarrow.parquet as parquet
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from tests.published import bare_outputs, normal, predictions, saved
+from toolkit.commands.run import run
 from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
-from toolkit.inference import predict
 from toolkit.inference.outputs import SUFFIXES, write_predictions
 
 REVIEWS = "id,Text,label,url,change\n007,good film,1,=A1,-1.50\n008,dull,0,http://b,2\n"
@@ -58,12 +58,12 @@ def test_every_output_is_written(tmp_path, suffix):
 
 
 def test_a_classifiers_other_outputs_are_written_without_padding(words, tmp_path):
-    model = models.text_net()
-    extra = models.build([], {}, {"tokens": ["batch", "length", 32]}, {})
+    model = tiny.text_net()
+    extra = tiny.build([], {}, {"tokens": ["batch", "length", 32]}, {})
     model.graph.output.extend(extra.graph.output)
-    path, texts = models.save(model, tmp_path / "two.onnx"), ["the film was warm", "good"]
+    path, texts = tiny.save(model, tmp_path / "two.onnx"), ["the film was warm", "good"]
     for text, own in zip(texts, predictions(path, *texts, **words.description), strict=True):
-        want = bare_outputs(path, **models.tokens(models.tokenizer().encode(text).ids))
+        want = bare_outputs(path, **tiny.tokens(tiny.tokenizer().encode(text).ids))
         np.testing.assert_allclose(own["outputs"]["tokens"], want["tokens"][0], atol=1e-5)
 
 
@@ -76,7 +76,7 @@ def counting_model(folder, main):
         end = Neg(start)
         count = ReduceSum<keepdims = 0>(attention_mask, one)
     }}"""
-    return saved(folder, text, table=normal(len(models.VOCABULARY), 3), one=np.array([1]))
+    return saved(folder, text, table=normal(len(tiny.VOCABULARY), 3), one=np.array([1]))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_an_input_of_several_rows_has_the_other_outputs_of_each(
     )
     given = {"task": task, "preprocess": words.description["preprocess"], "backend": None}
     model = counting_model(tmp_path, main)
-    (found,) = predict.run(model, [str(table)], options, variant="float", **given)
-    want = [[len(models.tokenizer().encode(*row).ids) for row in rows(*pair)] for pair in pairs]
+    (found,) = run(model, [str(table)], options, variant="float", **given)
+    want = [[len(tiny.tokenizer().encode(*row).ids) for row in rows(*pair)] for pair in pairs]
     assert [own["count"] for own in written(tmp_path / "out.parquet", found)] == want
     assert [json.loads(own["count"]) for own in written(tmp_path / "out.csv", found)] == want
 
@@ -115,7 +115,7 @@ def test_the_ids_of_a_squad_file_are_kept(cli, words, tmp_path):
     given = "--task", "question-answering", "--preprocess", words.description["preprocess"]
     shown = cli("run", model, squad, *given, "--variant", "float", "--keep-columns", "id").out
     assert "id: q7" in shown
-    assert f"count: {len(models.tokenizer().encode('good', paragraph['context']).ids)}" in shown
+    assert f"count: {len(tiny.tokenizer().encode('good', paragraph['context']).ids)}" in shown
 
 
 def test_a_key_that_first_comes_late_is_kept_or_named(text_bundle, tmp_path, caplog):
@@ -127,15 +127,15 @@ def test_a_key_that_first_comes_late_is_kept_or_named(text_bundle, tmp_path, cap
 
 
 def test_a_photo_lists_columns_and_the_other_outputs_are_kept(colours, tmp_path):
-    model = models.colour_net()
-    model.graph.node.append(models.node("ArgMax", ["scores"], ["best_ids"], axis=1, keepdims=0))
-    model.graph.output.extend(models.build([], {}, {"best_ids": ["batch"]}, {}).graph.output)
-    lines = [f"{min((colours.data / own).iterdir())},{own},x" for own in models.COLOURS]
+    model = tiny.colour_net()
+    model.graph.node.append(tiny.node("ArgMax", ["scores"], ["best_ids"], axis=1, keepdims=0))
+    model.graph.output.extend(tiny.build([], {}, {"best_ids": ["batch"]}, {}).graph.output)
+    lines = [f"{min((colours.data / own).iterdir())},{own},x" for own in tiny.COLOURS]
     (tmp_path / "list.csv").write_text("\n".join(["path,sku,note", *lines]))
-    path = models.save(model, tmp_path / "two.onnx")
+    path = tiny.save(model, tmp_path / "two.onnx")
     found = predictions(path, tmp_path / "list.csv", keep_columns=["sku"], **colours.description)
     assert [(own["sku"], own["outputs"]["best_ids"]) for own in found] == list(
-        zip(models.COLOURS, range(3), strict=True)
+        zip(tiny.COLOURS, range(3), strict=True)
     )
 
 

@@ -11,8 +11,8 @@ from onnx import numpy_helper
 import toolkit
 from tests.reference import assert_alike, call
 from toolkit.bundle import seal
+from toolkit.compression.quantization.quantize import derive
 from toolkit.errors import InputError
-from toolkit.optimize.quantize import derive
 
 pytestmark = pytest.mark.real
 

@@ -12,9 +12,9 @@ from tests.marks import without_vnni
 from toolkit.bundle import seal
 from toolkit.data import read_texts
 from toolkit.errors import SystemFault
+from toolkit.models.sources.hub import download_pinned
+from toolkit.models.sources.manifests import entries
 from toolkit.tasks import task_of
-from toolkit.zoo.hub import download_pinned
-from toolkit.zoo.manifests import entries
 
 pytestmark = pytest.mark.real
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests import models
+from tests import tiny
 from toolkit.errors import InputError
 from toolkit.tasks.entities import spans_in
 
 TEXT = "the film was warm and funny"
-INPUTS = models.tokens(models.tokenizer().encode(TEXT).ids)
+INPUTS = tiny.tokens(tiny.tokenizer().encode(TEXT).ids)
 
 
 @pytest.fixture
@@ -17,11 +17,11 @@ def with_head(words, tmp_path):
     """The tiny encoder with other outputs, and the options that describe it."""
 
     def make(nodes, outputs, **weights):
-        model, extra = models.text_net(), models.build(nodes, {}, outputs, weights).graph
+        model, extra = tiny.text_net(), tiny.build(nodes, {}, outputs, weights).graph
         del model.graph.output[:]
         for part in ("node", "output", "initializer"):
             getattr(model.graph, part).extend(getattr(extra, part))
-        path = models.save(model, tmp_path / "own.onnx")
+        path = tiny.save(model, tmp_path / "own.onnx")
         return {"model": path, "preprocess": words.description["preprocess"]}
 
     return make
@@ -30,21 +30,21 @@ def with_head(words, tmp_path):
 def test_features_are_pooled_by_their_mean(with_head):
     own = with_head([], {"tokens": ["batch", "length", 32]})
     found = toolkit.pipeline("feature-extraction", **own)([TEXT, "good"], pooling=True)[0]
-    np.testing.assert_allclose(found, models.bare_run(own["model"], INPUTS)[0].mean(0), atol=1e-5)
+    np.testing.assert_allclose(found, tiny.bare_run(own["model"], INPUTS)[0].mean(0), atol=1e-5)
 
 
 def test_tags_without_names_are_numbered(with_head):
-    nodes = [models.node("MatMul", ["tokens", "head"], ["tags"])]
+    nodes = [tiny.node("MatMul", ["tokens", "head"], ["tags"])]
     own = with_head(nodes, {"tags": ["batch", "length", 2]})
-    want = models.bare_run(own["model"], INPUTS)[0, 1:-1].argmax(1)
+    want = tiny.bare_run(own["model"], INPUTS)[0, 1:-1].argmax(1)
     assert [int(tag["entity"]) for tag in toolkit.pipeline("ner", **own)(TEXT)] == want.tolist()
 
 
 def test_an_answers_ends_are_found_by_their_names(with_head):
-    table = np.eye(len(models.VOCABULARY))
-    nodes = [models.node("Gather", [f"{end}s", "input_ids"], [end]) for end in ("end", "start")]
+    table = np.eye(len(tiny.VOCABULARY))
+    nodes = [tiny.node("Gather", [f"{end}s", "input_ids"], [end]) for end in ("end", "start")]
     outputs = {end: ["batch", "length"] for end in ("end", "start")}
-    places = {word: 9 * table[models.VOCABULARY.index(word)] for word in ("warm", "funny")}
+    places = {word: 9 * table[tiny.VOCABULARY.index(word)] for word in ("warm", "funny")}
     own = with_head(nodes, outputs, starts=places["warm"], ends=places["funny"])
     answer = toolkit.pipeline("question-answering", **own)
     found = answer(question="good", context="the dull film " * 400 + TEXT + " and bad")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import toolkit
-from tests import models
+from tests import tiny
 from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.tasks import task_of
@@ -45,9 +45,9 @@ def test_any_photo_comes_out_at_the_models_size(size):
 
 
 def test_a_channels_last_model_gets_its_layout(colours, tmp_path):
-    nodes = [models.node("ReduceMean", ["x"], ["y"], axes=[1, 2], keepdims=0)]
-    model = models.build(nodes, {"x": ["n", 16, 16, 3]}, {"y": ["n", 3]}, {})
-    path = models.save(model, tmp_path / "last.onnx")
+    nodes = [tiny.node("ReduceMean", ["x"], ["y"], axes=[1, 2], keepdims=0)]
+    model = tiny.build(nodes, {"x": ["n", 16, 16, 3]}, {"y": ["n", 3]}, {})
+    path = tiny.save(model, tmp_path / "last.onnx")
     assert toolkit.evaluate(path, colours.data, **colours.description).rows[0].value == 90
 
 
@@ -66,7 +66,7 @@ def test_text_batches_are_grouped_by_length_and_cover_every_row(text_bundle, may
 @given(st.integers(0, 12), st.integers(0, 12), st.integers(4, 20), st.booleans())
 def test_texts_are_cut_as_the_tokenizer_would(text_bundle, first, second, limit, is_pair):
     texts, pairs = ["good " * first], ["bad " * second] if is_pair else None
-    reference = models.tokenizer()
+    reference = tiny.tokenizer()
     reference.enable_truncation(limit)
     want = reference.encode(*texts, *(pairs or ()))
     (row,), cut = task_of(text_bundle).encoder.rows(texts, pairs, limit)

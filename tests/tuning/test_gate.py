@@ -9,7 +9,7 @@ from toolkit.evaluation.sketches import sketches_of
 from toolkit.tasks import task_of
 from toolkit.tuning import gate as gates
 from toolkit.tuning.gate import Gate
-from toolkit.tuning.ladder import Ladder, Rung, ratios_up_to
+from toolkit.tuning.sparsity_search import Ladder, Rung, ratios_up_to
 
 
 @pytest.fixture

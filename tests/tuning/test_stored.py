@@ -9,13 +9,13 @@ import toolkit
 from tests.published import normal, saved
 from toolkit.bundle import Bundle
 from toolkit.data import Columns
+from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import detect
-from toolkit.runners.deadline import OutOfTime
+from toolkit.models.stored_variants import calibration_samples, record_calibration
 from toolkit.tasks import task_of
 from toolkit.tuning.search import Search
 from toolkit.tuning.split import split
 from toolkit.tuning.stored import stored_trials
-from toolkit.zoo.stored_variants import calibration_samples, record_calibration
 
 
 def test_a_stored_variant_is_gated_even_if_the_search_gets_nowhere(twins, home, monkeypatch):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import toolkit
-from tests import models, redundant
+from tests import redundant, tiny
 from tests.marks import two_cores
 from tests.waiting import is_alive, wait_until
 from toolkit.bundle import open_bundle
@@ -68,7 +68,7 @@ def test_the_confirmed_drop_is_that_of_the_bundle_on_rows_that_the_search_never_
         np.int64(data.take(rows).labels),
     )
     before, after = (
-        100 * np.mean(models.bare_run(path, inputs).argmax(1) == labels)
+        100 * np.mean(tiny.bare_run(path, inputs).argmax(1) == labels)
         for path in (twins.model, f"{tuned['path']}/model.onnx")
     )
     assert tuned["chosen"]["confirmed"]["drop"]["value"] == pytest.approx(before - after)
@@ -151,14 +151,14 @@ def test_unlabelled_data_another_target_and_nothing_to_prune(colours, tmp_path, 
     weights = {"w": np.random.default_rng(0).normal(0, 0.001, (768, 16))}
     weights["w"][:, :3] += np.repeat(np.eye(3), 256, 0) / 50
     nodes = [
-        models.node("Flatten", ["photo"], ["flat"]),
-        models.node("MatMul", ["flat", "w"], ["y"]),
+        tiny.node("Flatten", ["photo"], ["flat"]),
+        tiny.node("MatMul", ["flat", "w"], ["y"]),
     ]
-    net = models.build(nodes, {"photo": ["batch", 3, 16, 16]}, {"y": ["batch", 16]}, weights)
+    net = tiny.build(nodes, {"photo": ["batch", 3, 16, 16]}, {"y": ["batch", 16]}, weights)
     for index in range(36):
-        models.write_photo(tmp_path / "photos" / f"{index}.png", models.COLOURS[index % 3], index)
+        tiny.write_photo(tmp_path / "photos" / f"{index}.png", tiny.COLOURS[index % 3], index)
     result = toolkit.tune(
-        models.save(net, tmp_path / "flat.onnx"),
+        tiny.save(net, tmp_path / "flat.onnx"),
         tmp_path / "photos",
         preprocess=colours.description["preprocess"],
         target="zen2",

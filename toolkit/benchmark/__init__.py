@@ -1,1 +1,1 @@
-"""Timing, and the checks that show whether a timing can be trusted."""
+"""Timing models against each other, and load-testing a server."""

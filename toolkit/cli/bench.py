@@ -22,7 +22,7 @@ from toolkit.cli.output import (
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
-    from toolkit.measure.results import BatchWinner, BenchResult, BenchRow, Share
+    from toolkit.results.records import BatchWinner, BenchResult, BenchRow, Share
 
 _COUNTS = CommaList(numbers=True)
 # What can tell rows apart: each one's heading in the table, and how it reads outside it.
@@ -94,10 +94,10 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     Every combination of the comma-separated lists is one row. With --image and no MODEL, it is
     the image's own model. With --url, MODEL is a name on that server.
     """
-    from toolkit.measure.bench import bench
+    from toolkit.commands.bench import bench
 
     if arguments["url"]:
-        from toolkit.wire.memory import keep_freed_memory
+        from toolkit.protocol.memory import keep_freed_memory
 
         keep_freed_memory()
     result = bench(models, **arguments)

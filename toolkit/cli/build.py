@@ -22,7 +22,7 @@ from toolkit.cli.output import human_size, print_fields, print_json
 @options.json_option
 def command(model: str | None, as_json: bool, **arguments: Any) -> None:
     """Build an image for a backend, a CPU and perhaps a model."""
-    from toolkit.zoo.images import build
+    from toolkit.commands.build import build
 
     result = build(model, **arguments)
     if as_json:

@@ -11,7 +11,7 @@ from toolkit.cli.output import human_size, print_json, print_text
 @json_option
 def command(models: bool, builds: bool, dry_run: bool, as_json: bool) -> None:
     """Delete downloads, stored Bundles and installed builds."""
-    from toolkit.zoo.clean import clean
+    from toolkit.commands.clean import clean
 
     kinds = [kind for kind, chosen in (("models", models), ("builds", builds)) if chosen]
     removed = clean(kinds, dry_run=dry_run)

@@ -8,7 +8,7 @@ from toolkit.cli.output import print_json, print_table, print_text, short_number
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
-    from toolkit.measure.compare import CompareResult, CompareRow
+    from toolkit.commands.compare import CompareResult, CompareRow
 
 _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 
@@ -37,7 +37,7 @@ def command(
     They are two saved Results of bench or eval, or two Bundles, which then race in turns. A row
     fails only if the whole of its 95% interval is past the limit.
     """
-    from toolkit.measure.compare import compare
+    from toolkit.commands.compare import compare
 
     result = compare(old, new, label_map=label_map, **arguments)
     if as_json:

@@ -16,8 +16,8 @@ from toolkit.cli.help import Command
 @options.data_options
 def command(model: str | None, output: Path | None, **arguments: Any) -> None:
     """Print the Dockerfile for a backend, a CPU and perhaps a model."""
+    from toolkit.commands.build import dockerfile
     from toolkit.files import write_atomically
-    from toolkit.zoo.images import dockerfile
 
     text = dockerfile(model, **arguments)
     if output is None:

@@ -10,8 +10,8 @@ from toolkit.cli.outputs_table import print_outputs
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
-    from toolkit.measure.results import EvalResult, EvalRow
-    from toolkit.measure.statistics import Estimate
+    from toolkit.evaluation.statistics import Estimate
+    from toolkit.results.records import EvalResult, EvalRow
 
 _SHOWN_ROWS = 10
 
@@ -53,7 +53,7 @@ def command(
 
     With --image and no MODEL, it is the image's own model.
     """
-    from toolkit.measure.evaluate import evaluate
+    from toolkit.commands.evaluate import evaluate
 
     result = evaluate(model, data, label_map=label_map, **arguments)
     if as_json:

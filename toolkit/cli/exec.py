@@ -21,6 +21,6 @@ def command(words: tuple[str, ...], **arguments: Any) -> None:
 
     `python` is the build's own. toolkit exits with the command's exit code.
     """
-    from toolkit.inference.scripts import execute
+    from toolkit.commands.execute import execute
 
     sys.exit(execute(words, **arguments))

@@ -9,7 +9,7 @@ from toolkit.errors import plural
 
 if TYPE_CHECKING:
     from toolkit.bundle import SelfCheck
-    from toolkit.zoo.get import GetResult
+    from toolkit.commands.get import GetResult
 
 _SHOWN_REPAIRS = 6
 
@@ -43,7 +43,7 @@ def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     names = words[1:] if words[0] == "model" else words
     if len(names) != 1:
         raise click.UsageError("Give one MODEL, as in `toolkit get model resnet50`.")
-    from toolkit.zoo.get import get
+    from toolkit.commands.get import get
 
     result = get(names[0], **arguments)
     if as_json:
@@ -53,7 +53,7 @@ def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
 
 
 def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
-    from toolkit.zoo.store import has_only_weak_evidence
+    from toolkit.models.store import has_only_weak_evidence
 
     info = result.bundle.info
     source, made = info.source, info.quantization

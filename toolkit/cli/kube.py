@@ -28,8 +28,8 @@ def command(model: str, output: Path | None, **arguments: Any) -> None:
 
     Give MODEL, --variant, --backend and --target as they were given to `toolkit build`.
     """
+    from toolkit.commands.kube import kube
     from toolkit.files import write_atomically
-    from toolkit.measure.deployment import kube
 
     text = kube(model, **arguments)
     if output:

@@ -9,8 +9,8 @@ from toolkit.cli.output import print_json, print_table, print_text
 @json_option
 def command(task: str | None, as_json: bool) -> None:
     """List the models in the zoo."""
+    from toolkit.models.sources.manifests import entries
     from toolkit.tasks import task_name
-    from toolkit.zoo.manifests import entries
 
     wanted = task and task_name(task)
     models = [entry.to_json() for entry in entries().values() if wanted in (None, entry.task)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from toolkit.cli.output import print_table, print_text, short_number
 
 if TYPE_CHECKING:
-    from toolkit.measure.results import BenchResult, BenchRow
+    from toolkit.results.records import BenchResult, BenchRow
 
 _HEADINGS = (
     "#",

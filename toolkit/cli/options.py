@@ -101,7 +101,7 @@ def _completing(names: str) -> Callable[..., list[str]]:
 def _complete_model(_: click.Context, __: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
-    from toolkit.zoo.manifests import entries
+    from toolkit.models.sources.manifests import entries
 
     names = [name for name in entries() if name.startswith(typed)]
     return names or [CompletionItem(typed, "file")]

@@ -17,7 +17,7 @@ def command(results: tuple[str, ...], output: str | None) -> None:
 
     A RESULT is a file of what bench, eval or tune printed with --json.
     """
-    from toolkit.report.writing import write_report
+    from toolkit.commands.report import write_report
 
     summary = write_report(results, output)
     if output:

@@ -45,11 +45,12 @@ def command(
     An INPUT is a photo, a folder of photos, a text, or a CSV, TSV, JSON Lines, Parquet, SQuAD,
     CoNLL, .txt or .npz file. Questions come first, and then their context or its file.
     """
-    from toolkit.inference import outputs, predict
+    from toolkit.commands.run import run
+    from toolkit.inference import outputs
 
     if output:
         outputs.check_output(output, inputs)
-    with closing(predict.run(model, inputs, task_options, **arguments)) as streamed:
+    with closing(run(model, inputs, task_options, **arguments)) as streamed:
         chunks: Iterable[list[dict[str, Any]]] = (
             streamed if output and not as_json else list(streamed)
         )

@@ -63,9 +63,9 @@ def command(
     It speaks the Open Inference Protocol. The lists have one value for all the models, or one for
     each. SIGTERM or Ctrl-C ends it, once the requests that it has accepted are answered.
     """
-    from toolkit.runners.limits import parse_size
-    from toolkit.serve.server import Server
-    from toolkit.wire.memory import keep_freed_memory
+    from toolkit.execution.limits import parse_size
+    from toolkit.protocol.memory import keep_freed_memory
+    from toolkit.serving.server import Server
 
     keep_freed_memory()
     names = [own for listed in name for own in listed.split(",")]

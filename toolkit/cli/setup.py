@@ -7,7 +7,7 @@ from toolkit.cli.output import print_json, print_table, print_text
 from toolkit.errors import SystemFault
 
 if TYPE_CHECKING:
-    from toolkit.runners.setup import BuildChoice
+    from toolkit.commands.setup import BuildChoice
 
 
 @click.command("setup")
@@ -26,7 +26,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Install and prove the framework builds that suit this CPU."""
-    from toolkit.runners.setup import setup
+    from toolkit.commands.setup import setup
 
     result = setup(backend or (), target=target, python=python, wheels=wheels, dry_run=dry_run)
     if as_json:

@@ -70,7 +70,7 @@ def command(
     It searches variant, pruning ratio, recipe, backend, threads, instances and batch, and confirms
     its choice on data that the search never saw. Run again, it resumes from its finished trials.
     """
-    from toolkit.tuning.tune import tune
+    from toolkit.commands.tune import tune
 
     result = tune(model, data, label_map=label_map, **arguments)
     if as_json:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from toolkit.deploy.dockerfile import PYTHONS, ImageSpec
 from toolkit.deploy.references import name_and_tag
 from toolkit.errors import InputError
-from toolkit.runners.container import output_of
-from toolkit.runners.engine import Engine
+from toolkit.execution.container import output_of
+from toolkit.execution.engine import Engine
 
 if TYPE_CHECKING:
     from docker.models.images import Image

@@ -8,9 +8,9 @@ from toolkit.backends import Backend
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.deploy.references import checked_reference, slug
-from toolkit.deploy.templates import bundle_options, render
 from toolkit.errors import InputError
 from toolkit.hardware import Machine
+from toolkit.rendering import bundle_options, render
 
 DEFAULT_BASE_IMAGE = "python:3.12-slim-bookworm"
 ROOT = "/opt/toolkit"

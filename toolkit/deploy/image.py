@@ -10,8 +10,8 @@ from toolkit.deploy import bases, context, wheels
 from toolkit.deploy.dockerfile import ImageSpec, render_dockerfile
 from toolkit.deploy.references import name_and_tag
 from toolkit.errors import InputError, SystemFault
+from toolkit.execution.engine import Engine, connect
 from toolkit.files import home, locked, value_digest
-from toolkit.runners.engine import Engine, connect
 
 if TYPE_CHECKING:
     from docker.models.images import Image

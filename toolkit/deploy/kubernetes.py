@@ -4,7 +4,7 @@ import re
 
 from toolkit.deploy.dockerfile import ImageSpec
 from toolkit.errors import InputError
-from toolkit.runners.cluster import ARCH_LABEL, FEATURES
+from toolkit.execution.cluster import ARCH_LABEL, FEATURES
 
 # Node Feature Discovery leaves out those that every CPU has, such as SSE4.2.
 _LABELLED = ("avx", "avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16")

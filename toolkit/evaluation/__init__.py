@@ -1,1 +1,1 @@
-"""Comparing a model's outputs with those of its float form."""
+"""Scoring a model against labels or against a baseline's outputs, with intervals."""

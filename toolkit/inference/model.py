@@ -16,10 +16,10 @@ from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
-from toolkit.zoo.origin import Origin
-from toolkit.zoo.resolve import ModelName, ModelOptions, resolve
-from toolkit.zoo.tuned import TunedSettings, tuned_settings
-from toolkit.zoo.variants import VariantOptions
+from toolkit.models.origin import Origin
+from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.tuned import TunedSettings, tuned_settings
+from toolkit.models.variants import VariantOptions
 
 
 class Model:

@@ -10,11 +10,11 @@ from toolkit.errors import InputError
 from toolkit.inference.call_forms import FORMS, Call, Given
 from toolkit.inference.model import Model, load
 from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
+from toolkit.models.resolve import ModelName, ModelOptions
+from toolkit.models.sources.estimators import Estimator
 from toolkit.tasks import TASKS, task_name, task_of
 from toolkit.tasks.arrays import unknown_task
 from toolkit.tasks.engine import Engine
-from toolkit.zoo.estimators import Estimator
-from toolkit.zoo.resolve import ModelName, ModelOptions
 
 _COLUMNS = ("text_column", "text_pair_column")
 # What any call takes, beside its task's options. There are no workers to number.

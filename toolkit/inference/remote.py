@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
 from toolkit.backends.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle
-from toolkit.runners.process import ProcessWorker
-from toolkit.runners.ready import ready_environment
+from toolkit.execution.process import ProcessWorker
+from toolkit.execution.ready import ready_environment
 
 
 @dataclass(frozen=True)

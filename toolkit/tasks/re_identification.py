@@ -11,7 +11,7 @@ from toolkit.backends.reference import read_cases
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
 from toolkit.data.labels import given_labels
-from toolkit.data.people import person_and_camera, read_people
+from toolkit.data.re_identification import person_and_camera, read_people
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
 from toolkit.tasks.engine import Engine
 from toolkit.tasks.photos import PhotoTask

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from toolkit.errors import ToolkitError
-from toolkit.runners.deadline import OutOfTime, seconds_left, within
+from toolkit.execution.deadline import OutOfTime, seconds_left, within
 from toolkit.tuning.settings import Goal, Timing, Track
 from toolkit.tuning.trials import Judge, Trial
 

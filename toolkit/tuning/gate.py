@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from toolkit.bundle import OutputAgreement
 from toolkit.evaluation.recording import Recording
-from toolkit.measure.scoring import loss
-from toolkit.measure.statistics import Estimate, Z, paired_drop, proportion
+from toolkit.evaluation.scoring import loss
+from toolkit.evaluation.statistics import Estimate, Z, paired_drop, proportion
 from toolkit.tasks.base import Answer, Task
 
 # The drop that the changed answers suggest counts as much as this many of them observed.

@@ -5,11 +5,11 @@ from typing import Literal, cast
 
 from toolkit.bundle import Accuracy, Bundle, Tuning, write_info
 from toolkit.hardware import default_threads
+from toolkit.models.archives import write_output
+from toolkit.models.store import record_accuracy, stored
+from toolkit.models.tuned import machine_kind
 from toolkit.tuning.results import TuneResult
 from toolkit.tuning.settings import Setting
-from toolkit.zoo.archives import write_output
-from toolkit.zoo.store import record_accuracy, stored
-from toolkit.zoo.tuned import machine_kind
 
 
 def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:

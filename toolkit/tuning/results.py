@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from toolkit.benchmark.contention import Contention
-from toolkit.benchmark.noise import Control
 from toolkit.bundle import OutputAgreement
+from toolkit.evaluation.statistics import Estimate
 from toolkit.hardware import Machine
-from toolkit.measure.results import Percentiles
-from toolkit.measure.statistics import Estimate
+from toolkit.hardware.contention import Contention
+from toolkit.results.noise import Control
+from toolkit.results.records import Percentiles
 from toolkit.tuning.gate import Score
 from toolkit.tuning.settings import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial

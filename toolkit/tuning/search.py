@@ -7,14 +7,20 @@ from itertools import takewhile
 
 from toolkit import progress
 from toolkit.bundle import Bundle, Target, variant_that_is
+from toolkit.compression.calibration.samples import Calibration
+from toolkit.compression.quantization.quantize import target_for
 from toolkit.errors import ToolkitError
+from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.hardware import Machine
-from toolkit.optimize.calibration import Calibration
-from toolkit.optimize.quantize import target_for
-from toolkit.runners.deadline import OutOfTime, seconds_left
-from toolkit.tuning.ladder import FEW_CLASSES_SLOPE, MANY_CLASSES_SLOPE, Ladder, Rung, ratios_up_to
+from toolkit.models import building
+from toolkit.tuning.sparsity_search import (
+    FEW_CLASSES_SLOPE,
+    MANY_CLASSES_SLOPE,
+    Ladder,
+    Rung,
+    ratios_up_to,
+)
 from toolkit.tuning.trials import Judge, Trial
-from toolkit.zoo import making
 
 # Enough for the plain recipe's ranges.
 _RANGE_SAMPLES = 128
@@ -52,8 +58,8 @@ class Search:
         plain = self._add(Trial("int8", "plain"))
         self._judge.attempt(plain, self._plain)
         runs_bf16 = any(b.format == "onnx" and "bf16" in b.variants for b in self._judge.backends)
-        if runs_bf16 and all(map(making.has_bf16, self._cpus)):
-            bf16 = partial(making.as_bf16, self._base, self._cpus[1])
+        if runs_bf16 and all(map(building.has_bf16, self._cpus)):
+            bf16 = partial(building.as_bf16, self._base, self._cpus[1])
             self._judge.attempt(self._add(Trial("bf16")), bf16)
 
         recipe: str | None = "fitted" if self._base.info.convolutional else "static"
@@ -79,8 +85,8 @@ class Search:
 
     def _plain(self) -> Bundle:
         few = self._calibration.first(_RANGE_SAMPLES)
-        is_shipped = making.shipped_ranges(self._base) is not None
-        return making.plain_int8(self._base, self._target, None if is_shipped else few)
+        is_shipped = building.shipped_ranges(self._base) is not None
+        return building.plain_int8(self._base, self._target, None if is_shipped else few)
 
     def _ladder(self, unpruned: Trial) -> Ladder:
         floats = self._trials[0].search
@@ -92,7 +98,7 @@ class Search:
         ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline, slope)
         began = time.monotonic()
         try:
-            survey = making.surveyed(self._base, self._calibration)
+            survey = building.surveyed(self._base, self._calibration)
         except ToolkitError as error:
             self._add(Trial("pruned", refusal=error.message))
             progress.warn(f"{error.message} Tuning goes on without pruning its weights.")
@@ -117,7 +123,7 @@ class Search:
         trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
         target = self._target if recipe else None
         change = self._base, self._calibration, ratio, target, recipe == "static"
-        self._judge.attempt(trial, partial(making.fitted, *change))
+        self._judge.attempt(trial, partial(building.fitted, *change))
         self._fit_seconds = time.monotonic() - began
         if trial.search:
             tried[ratio] = Rung(trial.search.changed, trial.refusal is None)
@@ -143,7 +149,7 @@ class Search:
         """Two ratios may come to one size, which is scored once and noted in `seen`."""
         assert whole.bundle
         try:
-            bundle = making.thinned(whole.bundle, self._base, ratio)
+            bundle = building.thinned(whole.bundle, self._base, ratio)
         except ToolkitError:
             return False
         pruning = bundle.info.pruning

@@ -8,15 +8,15 @@ from statistics import fmean
 import numpy as np
 
 from toolkit.backends import Backend
-from toolkit.benchmark.noise import Noise
+from toolkit.benchmark.race import Candidate, controlled_race
+from toolkit.benchmark.speedups import NO_CHANGE, speedup_over
 from toolkit.data import Examples
-from toolkit.deploy.places import Runner
+from toolkit.deploy.executors import Runner
+from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate
+from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
-from toolkit.measure.race import Candidate, controlled_race
-from toolkit.measure.results import Percentiles
-from toolkit.measure.speedups import NO_CHANGE, speedup_over
-from toolkit.measure.statistics import WINNING_MARGIN, Estimate
-from toolkit.runners.deadline import seconds_left
+from toolkit.results.noise import Noise
+from toolkit.results.records import Percentiles
 from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload

@@ -8,15 +8,15 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples, holds_arrays
-from toolkit.errors import InputError
-from toolkit.files import value_digest
-from toolkit.optimize.calibration import (
+from toolkit.compression.calibration.samples import (
     Calibration,
     calibration_of,
     read_calibration,
     sample_limit,
 )
+from toolkit.data import Columns, Examples, holds_arrays
+from toolkit.errors import InputError
+from toolkit.files import value_digest
 from toolkit.tasks import task_of
 
 MAX_SAMPLES = 12_000

@@ -6,10 +6,10 @@ from functools import partial
 from toolkit import progress
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.hardware import Machine
+from toolkit.models.store import accuracy_of
+from toolkit.models.stored_variants import calibration_samples, stored_variants
 from toolkit.tuning.split import Parts
 from toolkit.tuning.trials import Trial
-from toolkit.zoo.store import accuracy_of
-from toolkit.zoo.stored_variants import calibration_samples, stored_variants
 
 STORED = "stored"
 # From this budget up, in seconds, the search has the time to make its own candidates.

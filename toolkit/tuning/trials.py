@@ -12,12 +12,12 @@ from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle, OutputAgreement
-from toolkit.deploy.places import Runner
+from toolkit.deploy.executors import Runner
 from toolkit.errors import ToolkitError
 from toolkit.evaluation.comparison import kinds_for
 from toolkit.evaluation.recording import Kinds, Recording, record
+from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
-from toolkit.runners.deadline import OutOfTime
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
 from toolkit.tuning.gate import Gate, Score, score

@@ -1,1 +1,1 @@
-"""Checking an int8 model against float, and repairing it."""
+"""int8 quantization, with a check against float and repairs."""

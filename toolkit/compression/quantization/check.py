@@ -10,13 +10,13 @@ from toolkit.backends import Settings, Tensors
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import Bundle, OutputKind, TensorSpec
 from toolkit.bundle.output_kinds import Kind
+from toolkit.compression.calibration.samples import Calibration
 from toolkit.evaluation.comparison import Compared, compare
 from toolkit.evaluation.recording import Kinds, Recording, Sketcher
+from toolkit.graph.index import Graph
 from toolkit.graph.output_parts import before_selection, output_parts
+from toolkit.graph.subgraphs import values_in
 from toolkit.hardware import default_threads, detect
-from toolkit.optimize.calibration import Calibration
-from toolkit.optimize.graph import Graph
-from toolkit.optimize.parts import values_in
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Marks
 

@@ -10,16 +10,16 @@ import onnx
 from toolkit import progress
 from toolkit.backends.loading import blaming_the_model
 from toolkit.bundle import Bundle, Repair, SelfCheck, Target
+from toolkit.compression.calibration.context import Subject
+from toolkit.compression.calibration.samples import Calibration
+from toolkit.compression.fitted import Change, fitted
 from toolkit.compression.quantization.check import Fault, Reference, saved_kinds, split
+from toolkit.compression.quantization.equalize import equalize
+from toolkit.compression.quantization.quantize import calibrated, derive, weight_bits
 from toolkit.compression.quantization.sensitivity import Sensitivity, int8_layers
 from toolkit.evaluation.comparison import Compared
+from toolkit.graph.index import copy_of
 from toolkit.graph.marks import LayerMarks, set_marks
-from toolkit.optimize.calibration import Calibration
-from toolkit.optimize.equalize import equalize
-from toolkit.optimize.fitted import Change, fitted
-from toolkit.optimize.graph import copy_of
-from toolkit.optimize.quantize import calibrated, derive, weight_bits
-from toolkit.optimize.subject import Subject
 
 _MAX_REPAIRS = 4
 # Pruning loses accuracy on purpose, so int8 is suspected only at this many times the limits.

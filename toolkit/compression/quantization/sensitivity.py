@@ -15,18 +15,23 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.bundle import Bundle, Repair
+from toolkit.compression.calibration.samples import Calibration
+from toolkit.compression.costs import node_flops
 from toolkit.compression.quantization.check import Fault, Reference
+from toolkit.compression.quantization.embedding_tables import is_table_lookup, quantize_tables
+from toolkit.compression.quantization.per_row import is_int8_product, quantize_products
+from toolkit.compression.quantization.ranges import histograms, range_in
+from toolkit.compression.quantization.static import (
+    int8_tensors,
+    is_int8_conv,
+    quantize_convolutions,
+    range_rules,
+)
 from toolkit.evaluation import metrics
 from toolkit.evaluation.recording import Kinds
+from toolkit.graph.index import Graph, copy_of
 from toolkit.graph.marks import LayerMarks, Mark, set_marks
-from toolkit.optimize.calibration import Calibration
-from toolkit.optimize.costs import node_flops
-from toolkit.optimize.embedding_tables import is_table_lookup, quantize_tables
-from toolkit.optimize.graph import Graph, copy_of
-from toolkit.optimize.parts import Shapes
-from toolkit.optimize.per_row import is_int8_product, quantize_products
-from toolkit.optimize.ranges import histograms, range_in
-from toolkit.optimize.static import int8_tensors, is_int8_conv, quantize_convolutions, range_rules
+from toolkit.graph.subgraphs import Shapes
 
 # For each repair, groups are halved this many times at most.
 _MAX_HALVINGS = 16

@@ -1,0 +1,31 @@
+import numpy as np
+import onnx
+import pytest
+
+import toolkit
+from tests import redundant, tiny
+
+TEXTS = redundant.encode(redundant.sentences(9, 5))
+
+
+@pytest.mark.parametrize("one_projection", [False, True])
+def test_attention_is_fused_however_it_was_written(tmp_path, words, one_projection):
+    source = redundant.scrambled(redundant.encoder(one_projection=one_projection))
+    got = toolkit.get(tiny.save(source, tmp_path / "m.onnx"), variant="float", **words.description)
+    assert got.bundle.info.savings == (
+        "2 attentions fused",
+        "the last 4 products for the first token only",
+    )
+    assert "Softmax" not in {node.op_type for node in onnx.load(got.model_file).graph.node}
+    want = tiny.bare_run(source, TEXTS)
+    np.testing.assert_allclose(tiny.bare_run(got.model_file, TEXTS), want, atol=1e-4)
+
+
+def test_heads_that_are_merged_in_another_order_are_left_alone(tmp_path, words):
+    source = redundant.encoder(layers=1)
+    merge = next(node for node in source.graph.node if node.output[0] == "c0.t")
+    merge.attribute[0].ints[:] = [0, 2, 3, 1]
+    got = toolkit.get(tiny.save(source, tmp_path / "m.onnx"), variant="float", **words.description)
+    assert not any("fused" in saving for saving in got.bundle.info.savings)
+    want = tiny.bare_run(source, TEXTS)
+    np.testing.assert_allclose(tiny.bare_run(got.model_file, TEXTS), want, atol=1e-4)

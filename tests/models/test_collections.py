@@ -1,0 +1,91 @@
+"""Folders and zips of models, and folders of manifests."""
+
+import os
+import shutil
+import zipfile
+
+import pytest
+
+import toolkit
+from tests import tiny
+from toolkit.errors import InputError
+from toolkit.models.sources import zips
+
+
+@pytest.fixture
+def folder(colours, tmp_path):
+    (tmp_path / "models/deep").mkdir(parents=True)
+    shutil.copy(colours.model, tmp_path / "models/net.onnx")
+    small = tmp_path / "models/deep/small.onnx"
+    toolkit.get(
+        colours.model, variant="int8", calibration=colours.data, output=small, **colours.description
+    )
+    return tmp_path / "models"
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_several_models_become_variants_and_int8_is_left_alone(folder, colours, packed):
+    model = shutil.make_archive(folder, "zip", folder) if packed else folder
+    result = toolkit.evaluate(model, colours.data, variant="float,int8", **colours.description)
+    assert [(row.variant, row.value) for row in result.rows] == [("float", 90), ("int8", 90)]
+    given = toolkit.get(model, variant="int8")
+    assert given.bundle.info.quantization.recipe == "quantized elsewhere"
+    assert given.model_file.read_bytes() == (folder / "deep/small.onnx").read_bytes()
+
+
+def test_tune_tries_a_variant_that_came_along(folder, colours):
+    result = toolkit.tune(
+        folder, colours.data, budget=40, backend="onnxruntime", **colours.description
+    )
+    assert "int8 as given" in {row.name for row in result.candidates}
+
+
+def test_models_that_are_no_variants_race_or_are_listed(folder):
+    shutil.copy(folder / "net.onnx", folder / "other.onnx")
+    rows = toolkit.bench(folder, duration=0.1).rows
+    assert sorted(row.model for row in rows) == ["deep/small.onnx", "net.onnx", "other.onnx"]
+    with pytest.raises(InputError, match=r"net\.onnx, other\.onnx"):
+        toolkit.get(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside.onnx", "/outside.onnx", "a/../../outside.onnx", "..\\outside.onnx"]
+)
+def test_a_zip_cannot_write_outside_its_folder(colours, home, tmp_path, name):
+    with zipfile.ZipFile(tmp_path / "sly.zip", "w") as archive:
+        archive.writestr(zipfile.ZipInfo(name), colours.model.read_bytes())
+    with pytest.raises(InputError, match="outside its folder"):
+        toolkit.get(tmp_path / "sly.zip")
+    assert not list(tmp_path.rglob("*outside*"))
+
+
+def test_a_zip_cannot_unpack_past_the_limit(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(zips, "MAX_ZIP_BYTES", 1000)
+    with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model.onnx", bytes(1001))
+    with pytest.raises(InputError, match="over the limit"):
+        toolkit.get(tmp_path / "big.zip")
+    assert not list(home.rglob("*.onnx"))
+
+
+def test_an_unknown_operator_is_named(tmp_path):
+    model = tiny.build([tiny.node("Frobnicate", ["x"], ["y"])], {"x": [1, 2]}, {"y": [1, 2]}, {})
+    with pytest.raises(InputError, match="operator Frobnicate"):
+        toolkit.get(tiny.save(model, tmp_path / "odd.onnx"))
+
+
+def test_a_folder_of_manifests_extends_the_zoo(cli, colours, tmp_path):
+    base = os.path.relpath(colours.model.parent, tmp_path)
+    (tmp_path / "hues.toml").write_text(
+        f'path = "{base}/colours.onnx"\nlabels = "{base}/labels.txt"\nlicense = "mit"\n'
+        f'preprocess = "{base}/preprocessor_config.json"\n'
+    )
+    (tmp_path / "broken.toml").write_text('path = "x.onnx"\ntrust_pickle = true\n')
+    env = {"TOOLKIT_ZOO": str(tmp_path)}
+    listed = cli("list", "--json", env=env)
+    verified = {model["name"]: model["verified"] for model in listed.json["models"]}
+    assert (verified["hues"], verified["resnet18"], verified["vgg16"]) == (True, True, False)
+    assert "broken.toml" in listed.err
+    cli("get", "broken", env=env).refused(2, "broken.toml", "trust_pickle")
+    (row,) = cli("eval", "hues", "--data", colours.data, "--json", env=env).json["rows"]
+    assert (row["model"], row["value"]) == ("hues", 90)

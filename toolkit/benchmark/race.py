@@ -1,0 +1,196 @@
+"""Timing candidates against each other in interleaved rounds."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from toolkit import progress
+from toolkit.backends import Activity, Backend
+from toolkit.benchmark import timing
+from toolkit.bundle import Bundle
+from toolkit.deploy.executors import Place, replay_in
+from toolkit.errors import SystemFault, ToolkitError
+from toolkit.evaluation.statistics import paired_ratio
+from toolkit.execution.channel import Worker
+from toolkit.hardware import Layout
+from toolkit.hardware.contention import ContentionMeter, worst_contention
+from toolkit.hardware.counters import Counters, read_counters
+from toolkit.results.noise import Control, Noise
+
+_TURN_SECONDS = 0.25
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 200
+# Compiling a model takes minutes where loading one takes seconds.
+_COMPILE_ALLOWANCE = 10
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    bundle: Bundle
+    backend: Backend
+    place: Place
+    layout: Layout
+    batch: int
+    length: int | None
+    # A folder of cases to cycle through, in place of made-up inputs of that length.
+    inputs: Path | None = None
+
+    def is_identical_to(self, other: "Candidate") -> bool:
+        """Whether both run the same model file in the same way, under whatever name."""
+        return self._work() == other._work()
+
+    def _work(self) -> tuple[object, ...]:
+        info = self.bundle.info
+        model = info.files[info.model_file], info.variant
+        runtime = self.backend.name, self.place.image_id, self.layout.shape
+        return model, runtime, self.batch, self.length, self.inputs
+
+
+@dataclass
+class Entrant:
+    """A candidate in the race, and what has been measured of it so far."""
+
+    candidate: Candidate
+    error: ToolkitError | None = None
+    load_seconds: float = 0.0
+    plugin: Activity | None = None
+    peak_rss_bytes: int = 0
+    latencies: list[float] = field(default_factory=list)
+    # Items a second in each round, over all instances.
+    rates: list[float] = field(default_factory=list)
+    workers: list[Worker] = field(default_factory=list)
+    meter: ContentionMeter = field(default_factory=ContentionMeter)
+
+    def stop(self) -> None:
+        while self.workers:
+            self.workers.pop().close()
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except ToolkitError as error:
+            self.error = error
+            self.stop()
+
+
+def race(candidates: Sequence[Candidate], seconds: float, timeout: float) -> list[Entrant]:
+    """Give each candidate `seconds` of timing, a turn at a time, while the others are idle."""
+    entrants = [Entrant(candidate) for candidate in candidates]
+    _run(entrants, seconds, timeout, with_control=False)
+    return entrants
+
+
+def controlled_race(
+    candidates: Sequence[Candidate], seconds: float, timeout: float
+) -> tuple[list[Entrant], Noise]:
+    """Race the candidates, and an identical copy of the first that loads if it has a rival."""
+    entrants = [Entrant(candidate) for candidate in candidates]
+    control = None
+    if pair := _run(entrants, seconds, timeout, with_control=True):
+        reference, copy = pair
+        if not (reference.error or copy.error):
+            control = control_of(copy.rates, reference.rates)
+    return entrants, Noise(worst_contention(own.meter.result() for own in entrants), control)
+
+
+def control_of(copy_rates: Sequence[float], reference_rates: Sequence[float]) -> Control:
+    return Control(**vars(paired_ratio(copy_rates, reference_rates)))
+
+
+def _run(
+    entrants: Sequence[Entrant], seconds: float, timeout: float, *, with_control: bool
+) -> tuple[Entrant, Entrant] | None:
+    """Returns the reference and its copy, if there was one."""
+    pair = None
+    rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
+    try:
+        with progress.step("Loading and warming up", len(entrants)) as advance:
+            for entrant in entrants:
+                advance(0, entrant.candidate.label)
+                with entrant.failing_alone():
+                    _start(entrant, timeout)
+                advance()
+            order = [entrant for entrant in entrants if not entrant.error]
+            if with_control and len(order) > 1:
+                copy = Entrant(replace(order[0].candidate, label="the control"))
+                pair, entrants, order = (order[0], copy), [*entrants, copy], [*order, copy]
+                advance(0, copy.candidate.label)
+                with copy.failing_alone():
+                    _start(copy, timeout, is_replayed=True)
+        # A new order in each round, so that no candidate always follows the same one.
+        shuffle = random.Random(0).shuffle
+        with progress.step(f"Timing in {rounds} rounds", rounds * len(order)) as advance:
+            for _ in range(rounds):
+                shuffle(order)
+                for entrant in order:
+                    if not entrant.error:
+                        with entrant.failing_alone():
+                            _take_turn(entrant, seconds / rounds, timeout)
+                    advance()
+    finally:
+        for entrant in entrants:
+            entrant.stop()
+    return pair
+
+
+def _start(entrant: Entrant, timeout: float, *, is_replayed: bool = False) -> None:
+    candidate = entrant.candidate
+    bundle, backend, layout = candidate.bundle, candidate.backend, candidate.layout
+    if psutil.virtual_memory().available < 2 * bundle.size_bytes * layout.instances:
+        raise SystemFault(
+            "There is not enough free memory to load it beside the other candidates.",
+            "Race fewer at a time.",
+        )
+    # In a process of its own, so that the replay adds nothing to the candidate's peak memory.
+    if not is_replayed:
+        replay_in(candidate.place, bundle, backend, timeout)
+    for cpus in layout.cpus or [None] * layout.instances:
+        worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
+        entrant.workers.append(worker)
+    seen = bundle.at(worker.inside(bundle.path))
+    settings = (
+        seen,
+        backend.name,
+        layout.threads,
+        candidate.batch,
+        candidate.length,
+        candidate.inputs,
+    )
+    replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
+    patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
+    loads = [reply.result(patience) for reply in replies]
+    entrant.load_seconds, entrant.plugin = max(seconds for seconds, _ in loads), loads[0][1]
+
+
+def _take_turn(entrant: Entrant, seconds: float, timeout: float) -> None:
+    layout = entrant.candidate.layout
+    before, parent_before = _counters(entrant, timeout), time.process_time()
+    replies = [worker.send(timing.take_turn, seconds) for worker in entrant.workers]
+    turns = [reply.result(seconds + timeout) for reply in replies]
+    after, parent_seconds = _counters(entrant, timeout), time.process_time() - parent_before
+    unpinned_threads = None if layout.cpus else layout.threads * layout.instances
+    entrant.meter.add(before, after, parent_seconds, unpinned_threads)
+    entrant.latencies += [latency for turn in turns for latency in turn.latencies]
+    calls_a_second = sum(len(turn.latencies) / turn.seconds for turn in turns)
+    entrant.rates.append(entrant.candidate.batch * calls_a_second)
+    entrant.peak_rss_bytes = sum(turn.peak_rss_bytes for turn in turns)
+
+
+def _counters(entrant: Entrant, timeout: float) -> list[Counters]:
+    cpus = _watched_cpus(entrant.candidate)
+    replies = [worker.send(read_counters, cpus) for worker in entrant.workers]
+    return [reply.result(timeout) for reply in replies]
+
+
+def _watched_cpus(candidate: Candidate) -> tuple[int, ...] | None:
+    """The pinned CPUs and their SMT siblings, as work on a sibling slows the whole core."""
+    pinned = {cpu for cpus in candidate.layout.cpus or () for cpu in cpus}
+    cores = (core for group in candidate.place.machine.core_groups for core in group.cores)
+    siblings = {cpu for core in cores if pinned.intersection(core) for cpu in core}
+    return tuple(sorted(pinned | siblings)) or None

@@ -1,0 +1,78 @@
+"""Speed-ups whose intervals allow for the noise that was seen, so that none is claimed from it."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from toolkit.benchmark.race import Candidate, Entrant
+from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate, fastest, paired_ratio
+from toolkit.results.noise import Noise
+
+NO_CHANGE = Estimate(1.0, 1.0, 1.0)
+
+
+def speedup_over(entrant: Entrant, reference: Entrant, noise: Noise) -> Estimate:
+    """How many times faster `entrant` is than another in the same race."""
+    if entrant is reference:
+        return NO_CHANGE
+    ratio = paired_ratio(entrant.rates, reference.rates)
+    ratio = allowing_for_stalls(noise, ratio, [entrant], [reference])
+    return allowing_for(noise, ratio, entrant.candidate, reference.candidate)
+
+
+def allowing_for_stalls(
+    noise: Noise, ratio: Estimate, above: Sequence[Entrant], below: Sequence[Entrant]
+) -> Estimate:
+    """On a busy machine, widen a ratio of two speeds to include that of their median calls.
+
+    Load stalls a few calls for long, and more often in a model whose threads wait for each other.
+    A copy of the reference stalls as the reference does, so it cannot show this.
+    """
+    if not noise.is_busy:
+        return ratio
+    typical = _median_speed(above) / _median_speed(below)
+    low, high = typical / WINNING_MARGIN, typical * WINNING_MARGIN
+    return Estimate(ratio.value, min(ratio.low, low), max(ratio.high, high))
+
+
+def _median_speed(heats: Sequence[Entrant]) -> float:
+    """Items a second, if each call of one candidate took its median time."""
+    candidate = heats[0].candidate
+    seconds = median(latency for own in heats for latency in own.latencies)
+    return candidate.batch * candidate.layout.instances / seconds
+
+
+def allowing_for(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate) -> Estimate:
+    """Widen the interval of a ratio between two candidates that took turns."""
+    low, high = ratio.low, ratio.high
+    if control := noise.control:
+        low = min(low / control.deviation, ratio.value / control.largest_deviation)
+        high = max(high * control.deviation, ratio.value * control.largest_deviation)
+    # Load slows one runtime more than another, which a copy of the reference cannot show.
+    if one.backend.name != other.backend.name:
+        low, high = low / noise.possible_slowdown(), high * noise.possible_slowdown()
+    # Under load, fewer threads can beat more by any factor, and lose on the idle machine.
+    is_distorted = noise.is_busy and one.layout.shape != other.layout.shape
+    if is_distorted or one.is_identical_to(other):
+        low, high = min(low, 1.0), max(high, 1.0)
+    return Estimate(ratio.value, low, high)
+
+
+def winner_among(entrants: Mapping[int, Entrant], noise: Noise) -> int | None:
+    """The key of the entrant that is surely faster than all the others."""
+    if not entrants:
+        return None
+    best = fastest({key: own.rates for key, own in entrants.items()})
+    others = (own for key, own in entrants.items() if key != best)
+    is_clear = all(speedup_over(entrants[best], own, noise).low > WINNING_MARGIN for own in others)
+    return best if is_clear else None
+
+
+def across_races(ratio: Estimate, above: tuple[Noise, int], below: tuple[Noise, int]) -> Estimate:
+    """Widen a ratio of two speeds that took no turns. Each comes with its noise and its threads."""
+    (top, top_threads), (bottom, bottom_threads) = above, below
+    deviation = max(top.deviation, bottom.deviation)
+    return Estimate(
+        ratio.value,
+        ratio.low / deviation / bottom.possible_slowdown(bottom_threads),
+        ratio.high * deviation * top.possible_slowdown(top_threads),
+    )

@@ -1,0 +1,148 @@
+"""`toolkit get model`."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from toolkit.builds.catalog import int8_kernels
+from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind, variant_named
+from toolkit.errors import InputError, suggest
+from toolkit.files import size_on_disk, using_home
+from toolkit.hardware import detect
+from toolkit.models import archives
+from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.store import accuracy_of
+from toolkit.models.variants import VariantOptions, choose_variant
+from toolkit.tasks import task_of
+
+
+@dataclass(frozen=True)
+class GetResult:
+    path: Path
+    model_file: Path
+    variant: str
+    format: str
+    size_bytes: int
+    # Why this variant, when the caller left the choice open.
+    reason: str | None
+    accuracy: Accuracy | None
+    bundle: Bundle
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def outputs(self) -> tuple[OutputKind, ...]:
+        """The kinds that the Bundle has saved, and for other outputs those that its task gives."""
+        info = self.bundle.info
+        saved = {kind.output for kind in info.output_kinds}
+        decoded = task_of(self.bundle).decoded_outputs()
+        others = (OutputKind(output=n, kind=kind) for n, kind in decoded.items() if n not in saved)
+        return (*info.output_kinds, *others)
+
+    def to_json(self) -> dict[str, Any]:
+        described = {
+            "name",
+            "task",
+            "source",
+            "savings",
+            "quantization",
+            "pruning",
+            "target",
+            "tuning",
+        }
+        return {
+            "path": str(self.path),
+            "model_file": str(self.model_file),
+            "variant": self.variant,
+            "format": self.format,
+            "size_bytes": self.size_bytes,
+            "reason": self.reason,
+            "accuracy": self.accuracy and self.accuracy.model_dump(),
+            "outputs": [
+                {"name": own.output, **own.model_dump(include={"kind", "axis", "channels"})}
+                for own in self.outputs
+            ],
+            "checksum": self.bundle.checksum,
+            **self.bundle.info.model_dump(mode="json", include=described),
+        }
+
+
+@using_home()
+def get(
+    model: ModelName,
+    *,
+    variant: str | None = None,
+    format: str | None = None,
+    target: str | os.PathLike[str] | None = None,
+    output: str | Path | None = None,
+    force: bool = False,
+    max_drop: float | None = None,
+    **other_options: Any,
+) -> GetResult:
+    """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`.
+
+    `max_drop` is how many points of agreement int8 may lose in its self-check.
+    """
+    paths = [model, target, *other_options.values()]
+    options = VariantOptions.taken_from(other_options, [variant], detect(target))
+    options = replace(options, max_drop=max_drop)
+    if max_drop is not None:
+        _check_max_drop(variant, options)
+    origin = resolve(model, ModelOptions(**other_options))
+    destination = None if output is None else Path(output).absolute()
+    if destination:
+        archives.check_output(destination, force, paths)
+    wanted, reason = _format(format, destination), None
+    origin.check_calibration(options, [wanted])
+    if variant is None and "int8" in origin.supplied and int8_kernels(options.machine):
+        variant, reason = (
+            "int8",
+            f"It came with the model, and {options.machine.name} runs int8 faster.",
+        )
+    if variant is None:
+        bundle, reason = choose_variant(origin.bundle(wanted), options)
+    else:
+        bundle = origin.in_variant(wanted, variant, options)
+
+    path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
+    if destination:
+        if (
+            archives.format_of_output(destination)
+            and destination.suffix.lower() != bundle.model_path.suffix
+        ):
+            raise InputError(
+                f"{output} is not a name for this model.", f"End it in {bundle.model_path.suffix}."
+            )
+        archives.write_output(bundle, destination)
+        path, is_bare = destination, archives.format_of_output(destination)
+        size = size_on_disk(destination) if is_bare else size
+        model_file = destination if is_bare else destination / bundle.info.model_file
+    info = bundle.info
+    accuracy = accuracy_of(bundle)
+    return GetResult(path, model_file, info.variant, info.format, size, reason, accuracy, bundle)
+
+
+def _check_max_drop(variant: str | None, options: VariantOptions) -> None:
+    if variant is not None and "int8" not in variant_named(variant):
+        raise InputError("--max-drop is for int8 variants.", "Measure others with `toolkit eval`.")
+    if options.calibration is None:
+        raise InputError(
+            "--max-drop needs sample inputs to measure the drop on.", "Add --calibration."
+        )
+    if options.prune_by == "positions":
+        raise InputError(
+            "--max-drop cannot check a model that is pruned by its positions.",
+            "Measure it with `toolkit eval`.",
+        )
+
+
+def _format(asked: str | None, output: Path | None) -> str | None:
+    if asked is not None and asked not in (formats := (*MODEL_FILES, TORCHSCRIPT)):
+        raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
+    implied = output and archives.format_of_output(output)
+    asked = TORCHSCRIPT if (asked, implied) == ("torch", TORCHSCRIPT) else asked
+    if asked and implied and asked != implied:
+        raise InputError(f"{output} is not a name for the {asked} format.", "Change its suffix.")
+    return asked or implied or None

@@ -1,0 +1,1 @@
+"""Calibration data, and the activations that a model computes from it."""

@@ -1,0 +1,1 @@
+"""Structured pruning, and reducing a vision model's resolution or tokens."""

@@ -1,0 +1,1 @@
+"""Importing and exporting models, with one package for each source framework."""

@@ -1,0 +1,1 @@
+"""ONNX converters for the kinds of estimator that need their own."""

@@ -1,0 +1,254 @@
+"""The jobs: an estimator's Bundle, its ONNX form, and where the two differ."""
+
+import io
+import pickle
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import JsonValue
+
+from toolkit.backends import Settings
+from toolkit.backends.estimators import foreign_types, load_estimator
+from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.reference import read_cases, record_cases, write_cases
+from toolkit.backends.sklearn import EstimatorSession
+from toolkit.bundle import (
+    MODEL_FILES,
+    TEXT,
+    Bundle,
+    BundleInfo,
+    Source,
+    TensorSpec,
+    seal,
+    write_labels,
+)
+from toolkit.convert.importing import specs_found
+from toolkit.convert.sklearn.comparison import USE_SKLEARN, differing_rows
+from toolkit.convert.sklearn.edge_cases import CheckRows, with_edge_cases
+from toolkit.data import Examples
+from toolkit.errors import InputError, Unsupported, first_words, plural, suggest
+from toolkit.tasks import task_of
+from toolkit.tasks.tabular import TabularClassification, TabularRegression
+
+# Rows are compared so many at a time, as a vectorizer's are dense and wide in ONNX.
+_BATCH = 256
+_LIBRARIES = (
+    "sklearn",
+    "numpy",
+    "scipy",
+    "pandas",
+    "builtins",
+    "collections",
+    "functools",
+    "copyreg",
+)
+
+
+def import_estimator(path: Path, folder: Path, source: Source, trusted: bool) -> Bundle:
+    with blaming_the_model(f"load {path}"):
+        estimator = load_estimator(path, trusted=trusted)
+        is_skops = path.suffix.lower() == ".skops"
+        model = folder / (
+            "model.skops" if is_skops and not foreign_types(path) else MODEL_FILES["sklearn"]
+        )
+        if is_skops and model.suffix != ".skops":
+            model.write_bytes(pickled(estimator))
+        else:
+            shutil.copyfile(path, model)
+        return bundle_of(estimator, model, Path(source.name).stem, source)
+
+
+def fit_estimator(
+    folder: Path,
+    name: str,
+    source: Source,
+    kind: str,
+    parameters: Mapping[str, JsonValue],
+    shape: tuple[int, int],
+) -> Bundle:
+    """On seeded rows of this shape: a linear target with a bend and some noise, or its thirds."""
+    import skops.io
+    from sklearn.base import is_classifier
+    from sklearn.utils import all_estimators
+
+    kinds = dict(all_estimators())
+    if kind not in kinds:
+        raise InputError(f"scikit-learn has no {kind}.", suggest(kind, kinds))
+    random = np.random.default_rng(0)
+    rows = random.standard_normal(shape)
+    target = rows @ (1 / np.arange(1, shape[1] + 1)) + 0.3 * rows[:, 0] * rows[:, -1]
+    target += 0.1 * random.standard_normal(len(rows))
+    with blaming_the_model(f"fit {name}"):
+        estimator = kinds[kind](**parameters)
+        classes = np.digitize(target, np.quantile(target, [1 / 3, 2 / 3]))
+        estimator.fit(rows, classes if is_classifier(estimator) else target)
+        skops.io.dump(estimator, model := folder / "model.skops")
+        return bundle_of(estimator, model, name, source)
+
+
+def pickled(estimator: Any) -> bytes:
+    """Lambdas, and classes that a script or a notebook defines, go along by value."""
+    try:
+        import cloudpickle
+    except ImportError:
+        from joblib.externals import cloudpickle
+    return bytes(cloudpickle.dumps(estimator))
+
+
+def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
+    from toolkit.backends.estimators import classes_of
+    from toolkit.convert.sklearn.refusals import categories_of, needed_columns
+    from toolkit.convert.sklearn.samples import made_up_rows
+
+    session, folder = EstimatorSession(estimator), model.parent
+    recipe = session.recipe.model_copy(
+        update={
+            "has_own_code": _has_own_code(estimator),
+            "categories": categories_of(estimator, session.recipe),
+        }
+    )
+    rows = made_up_rows(estimator, recipe, session.infer)
+    cases = record_cases(session, [{key: own[:1] for key, own in rows.items()}, rows])
+    write_cases(folder, cases)
+    needed = needed_columns(recipe, rows, session.infer)
+    if recipe.classes:
+        write_labels(folder, tuple(map(str, classes_of(estimator).tolist())))
+    inputs = (
+        TensorSpec(
+            name=key,
+            dtype=TEXT if key == "texts" else own.dtype.name,
+            shape=("batch", own.shape[1]),
+        )
+        for key, own in rows.items()
+    )
+    info = BundleInfo(
+        name=name,
+        variant="float",
+        format="sklearn",
+        model_file=model.name,
+        source=source,
+        task=(TabularClassification if recipe.classes else TabularRegression).name,
+        inputs=tuple(inputs),
+        outputs=specs_found(cases),
+        table=recipe.model_copy(update={"needed_columns": needed}),
+    )
+    return seal(folder, info)
+
+
+def _has_own_code(estimator: Any) -> bool:
+    modules = set()
+
+    class Watcher(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if not isinstance(part, type) and not hasattr(part, "__code__"):
+                return NotImplemented
+            module = str(part.__module__).partition(".")[0]
+            modules.add(module)
+            return NotImplemented if module in _LIBRARIES else (str, ())
+
+    try:
+        Watcher(io.BytesIO()).dump(estimator)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return True
+    return not modules <= set(_LIBRARIES)
+
+
+def convert_estimator(native: Bundle, folder: Path) -> Bundle:
+    with blaming_the_model(f"load {native.info.name}"):
+        estimator = load_estimator(native.model_path)
+    return onnx_bundle_of(estimator, native, folder)
+
+
+def onnx_bundle_of(estimator: Any, native: Bundle, folder: Path) -> Bundle:
+    from toolkit.backends.onnxruntime import open_session
+    from toolkit.convert.sklearn.pipelines import converted
+
+    info, draft = native.info, native.converted(folder, "onnx")
+    assert info.table
+    with _refusing_on_failure(info.name), warnings.catch_warnings(action="ignore"):
+        rows = _check_rows(estimator, native)
+        draft.model_path.write_bytes(converted(estimator, info.table, rows).SerializeToString())
+        session = open_session(draft.model_path, Settings(1))
+        found, wanted = session.infer(rows.tensors), EstimatorSession(estimator).infer(rows.tensors)
+    if (differs := differing_rows(found, wanted, allows_ties=True)).any():
+        raise Unsupported(
+            f"{info.name} cannot be converted to ONNX: its converted form differs on "
+            f"{rows.described(differs)}.",
+            USE_SKLEARN,
+        )
+    # Every backend replays the edge cases too. The ordinary rows stay last, for timing.
+    first, *others = (case.inputs for case in read_cases(native.path))
+    is_edge = np.array([kind is not None for kind in rows.kinds])
+    edges = [{name: own[is_edge] for name, own in rows.tensors.items()}] if is_edge.any() else []
+    write_cases(folder, record_cases(session, [first, *edges, *others]))
+    return seal(folder, draft.info)
+
+
+@contextmanager
+def _refusing_on_failure(name: str) -> Iterator[None]:
+    """The estimator runs as it is, so whatever stops its conversion only rules out ONNX."""
+    try:
+        with blaming_the_model(f"convert {name} to ONNX"):
+            yield
+    except Unsupported:
+        raise
+    except InputError as error:
+        raise Unsupported(error.message, USE_SKLEARN) from error
+
+
+def _check_rows(estimator: Any, native: Bundle) -> CheckRows:
+    assert native.info.table
+    ordinary = read_cases(native.path)[-1].inputs
+    run = EstimatorSession(estimator).infer
+    return with_edge_cases(estimator, native.info.table, ordinary, run)
+
+
+def find_difference(native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
+    """A sentence on how the conversion differs from scikit-learn on these rows, if it does."""
+    with blaming_the_model(f"load {native.info.name}"):
+        estimator = load_estimator(native.model_path)
+    return difference_in(estimator, native, conversion, rows)
+
+
+def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
+    from toolkit.backends.onnxruntime import open_session
+
+    name, task = native.info.name, task_of(native)
+    places: list[int] = []
+    with blaming_the_model(f"run {name}"), warnings.catch_warnings(action="ignore"):
+        reference = EstimatorSession(estimator)
+        session = open_session(conversion.model_path, Settings(1))
+        for start in range(0, len(rows), _BATCH):
+            inputs = task.together(rows.take(range(len(rows))[start : start + _BATCH]))
+            wanted = reference.infer(inputs)
+            try:
+                found = session.infer(inputs)
+            except Exception as error:
+                return f"The ONNX form of {name} fails on {rows.source}: {first_words(error)}"
+            places += (start + np.flatnonzero(differing_rows(found, wanted))).tolist()
+        if not places:
+            return None
+        step = fault_in(estimator, native, rows.take(places[:_BATCH]))
+    return (
+        f"The ONNX form of {name} differs from scikit-learn on {len(places):,} of "
+        f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[places[0]]})"
+        + (f", because of the step {step}." if step else ".")
+    )
+
+
+def find_fault(native: Bundle, rows: Examples) -> str | None:
+    """The step whose converted form answers otherwise on these rows."""
+    return fault_in(load_estimator(native.model_path), native, rows)
+
+
+def fault_in(estimator: Any, native: Bundle, rows: Examples) -> str | None:
+    from toolkit.convert.sklearn.pipelines import step_at_fault
+
+    assert native.info.table
+    sample = _check_rows(estimator, native)
+    return step_at_fault(estimator, native.info.table, sample, task_of(native).together(rows))

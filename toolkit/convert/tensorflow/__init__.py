@@ -1,0 +1,1 @@
+"""Converting models from and to TensorFlow, in the tensorflow build."""

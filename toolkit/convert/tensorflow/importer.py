@@ -1,0 +1,274 @@
+"""A user's frozen graph, SavedModel or Keras file -> a Bundle, and that -> ONNX.
+
+This runs in the tensorflow build. Each becomes a frozen graph with only the wanted inputs and ends.
+"""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from toolkit.backends.loading import blaming_the_model
+from toolkit.bundle import MODEL_FILES, SAVED_MODEL_FILE, Bundle, TensorSpec
+from toolkit.convert.describe import Description
+from toolkit.convert.importing import import_native, unconvertible
+from toolkit.errors import InputError, explain, first_words, suggest
+
+_OPSET = 18
+_KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Cast")
+
+
+def import_tensorflow(
+    path: Path, folder: Path, description: Description, variant: str, trusted: bool
+) -> Bundle:
+    from toolkit.backends import frozen_graphs as graphs
+
+    with blaming_the_model(f"load {path}"):
+        if path.is_dir() and _is_saved_model(path):
+            definition = _frozen(*_signature(path), path)
+        elif path.suffix.lower() == ".keras":
+            definition = _frozen(*_keras_function(path, trusted), path)
+        else:
+            definition = graphs.parse_graph(path / SAVED_MODEL_FILE if path.is_dir() else path)
+        definition, end = _cut(definition, description)
+        graphs.check_operators(definition, str(path))
+        graph = graphs.imported(definition)
+    (model := folder / MODEL_FILES["tensorflow"]).write_bytes(definition.SerializeToString())
+    write_saved_model(folder, definition)
+    inputs = [_spec(graph.get_operation_by_name(n)) for n in graphs.placeholders_of(definition)]
+    ends = map(graph.get_operation_by_name, graphs.ends_of(definition))
+    scores = [at for at, own in enumerate(ends) if _gives_chances(own)]
+    described = replace(description, output_name=end)
+    return import_native(
+        path, model, "tensorflow", inputs, described, variant=variant, scores=scores
+    )
+
+
+def write_saved_model(folder: Path, definition: Any) -> None:
+    """The same graph with a signature, which makes the Bundle's folder a SavedModel too."""
+    import tensorflow as tf
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    from toolkit.backends import frozen_graphs as graphs
+
+    graph, saved = (
+        graphs.imported(definition),
+        saved_model_pb2.SavedModel(saved_model_schema_version=1),
+    )
+    meta = saved.meta_graphs.add(graph_def=definition)
+    meta.meta_info_def.tags.append("serve")
+    inputs, outputs = (
+        {name: graph.get_tensor_by_name(f"{name}:0") for name in names}
+        for names in (graphs.placeholders_of(definition), graphs.ends_of(definition))
+    )
+    with graph.as_default():
+        signature = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
+    meta.signature_def["serving_default"].CopyFrom(signature)
+    (folder / SAVED_MODEL_FILE).write_bytes(saved.SerializeToString())
+
+
+def _is_saved_model(folder: Path) -> bool:
+    """AMD's server keeps a frozen graph under that name. That starts with a node, not a version."""
+    with (folder / SAVED_MODEL_FILE).open("rb") as stream:
+        return stream.read(1) != b"\n"
+
+
+def _signature(folder: Path) -> tuple[Any, Any]:
+    """The function, and what keeps its variables alive."""
+    import tensorflow as tf
+    from tensorflow.python.saved_model import loader_impl
+
+    from toolkit.backends.frozen_graphs import check_operators
+
+    metas = loader_impl.parse_saved_model(str(folder)).meta_graphs
+    # Loading runs some of its operators.
+    for meta in metas:
+        check_operators(meta.graph_def, str(folder), is_saved_model=True)
+    loaded = tf.saved_model.load(str(folder), tags=["serve"] if len(metas) > 1 else None)
+    signatures = dict(loaded.signatures)
+    if "serving_default" not in signatures and len(signatures) != 1:
+        raise InputError(
+            f"{folder} has no signature serving_default, but {', '.join(signatures) or 'none'}.",
+            "Save it with that signature.",
+        )
+    return signatures.get("serving_default") or next(iter(signatures.values())), loaded
+
+
+def _keras_function(path: Path, trusted: bool) -> tuple[Any, Any]:
+    import keras
+    import tensorflow as tf
+
+    try:
+        model = keras.saving.load_model(path, compile=False, safe_mode=not trusted)
+    except ValueError as error:
+        if "safe_mode" not in str(error):
+            raise
+        raise InputError(
+            f"{path} holds Python code, as a Lambda layer does.",
+            "Add --trust-pickle if you trust where it came from.",
+        ) from None
+    except TypeError as error:
+        raise InputError(
+            f"{path} has a layer that Keras does not know: {first_words(error)[:160]}",
+            "Write a SavedModel with model.export(FOLDER), and give that.",
+        ) from None
+    specs = {own.name: tf.TensorSpec(own.shape, own.dtype, own.name) for own in model.inputs}
+    is_keyed = isinstance(getattr(model, "_inputs_struct", None), Mapping)
+
+    def call(**given: Any) -> dict[str, Any]:
+        ordered = [given[name] for name in specs]
+        if is_keyed:
+            ordered = keras.tree.pack_sequence_as(model._inputs_struct, ordered)
+        found = model(ordered[0] if len(specs) == 1 and not is_keyed else ordered, training=False)
+        if isinstance(found, Mapping):
+            return dict(found)
+        names = getattr(model, "output_names", None) or [model.layers[-1].name]
+        return dict(zip(names, keras.tree.flatten(found), strict=True))
+
+    return tf.function(call).get_concrete_function(**specs), model
+
+
+def _frozen(function: Any, _owner: Any, path: Path) -> Any:
+    """With its variables as constants, and its inputs and ends named as in its signature."""
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    if len(function.captured_inputs) > len(function.variables) and any(
+        "Table" in operation.type for operation in function.graph.get_operations()
+    ):
+        raise InputError(
+            f"{path} has a lookup table, which cannot be frozen.", "Export it without."
+        )
+    frozen = convert_variables_to_constants_v2(
+        function, lower_control_flow=False, aggressive_inlining=True
+    )
+    keys = list(function._arg_keywords)
+    with tf.Graph().as_default() as graph:
+        fed = {
+            own.name: tf.compat.v1.placeholder(own.dtype, own.shape, _node_name(key))
+            for key, own in zip(keys, frozen.inputs, strict=False)
+        }
+        # The ends get their names first, as an inner node could otherwise take one.
+        names = [graph.unique_name(_node_name(key)) for key in sorted(function.structured_outputs)]
+        ends = tf.graph_util.import_graph_def(
+            frozen.graph.as_graph_def(), fed, [own.name for own in frozen.outputs], "model"
+        )
+        for name, end in zip(names, ends, strict=True):
+            tf.identity(end, f"{name}/")
+    return _needed(graph.as_graph_def(), names)
+
+
+def _node_name(key: str) -> str:
+    return re.sub(r"^[^A-Za-z0-9.]|[^\w./-]", "x", key, flags=re.ASCII)
+
+
+def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
+    """The part between the named input and output, and that output's node."""
+    import tensorflow as tf
+
+    from toolkit.backends import frozen_graphs as graphs
+
+    nodes = {node.name: node for node in definition.node}
+    usual = {"input": graphs.placeholders_of(definition), "output": graphs.ends_of(definition)}
+
+    def named(name: str, side: str) -> Any:
+        if node := nodes.get(graphs.node_of(name)):
+            return node
+        near = suggest(name, (own.name for own in definition.node if own.op != "Const"))
+        raise InputError(
+            f"The model has no layer named {name!r}.",
+            f"Its {side}s are {', '.join(usual[side][:12])}."
+            + f" {near}" * near.startswith("Did you"),
+        )
+
+    ends, end = usual["output"], None
+    if description.output_name:
+        end = named(description.output_name, "output").name
+        if description.output_name.partition(":")[2] not in ("", "0"):
+            picked = definition.node.add(op="Identity", input=[description.output_name])
+            dtype = _tensor(definition, description.output_name).dtype
+            picked.name, picked.attr["T"].type = (
+                description.output_name.replace(":", "_"),
+                dtype.as_datatype_enum,
+            )
+            end = picked.name
+        ends = [end]
+    fed = [name for name in (description.input_name, *description.shapes) if name]
+    for node in (named(name, "input") for name in fed):
+        if node.op not in graphs.PLACEHOLDERS:
+            was = _tensor(definition, f"{node.name}:0")
+            with tf.Graph().as_default():
+                node.CopyFrom(tf.compat.v1.placeholder(was.dtype, was.shape, node.name).op.node_def)
+    for node in definition.node:
+        node.device = ""
+    definition = _needed(definition, ends)
+    if not graphs.placeholders_of(definition):
+        raise InputError("The graph's outputs depend on no input.", "Name one with --input-name.")
+    return definition, end
+
+
+def _tensor(definition: Any, name: str) -> Any:
+    from toolkit.backends.frozen_graphs import imported, node_of
+
+    return imported(_needed(definition, [node_of(name)])).get_tensor_by_name(name)
+
+
+def _needed(definition: Any, ends: Sequence[str]) -> Any:
+    """Without the nodes and functions that `ends` do not depend on."""
+    import tensorflow as tf
+
+    kept = tf.compat.v1.graph_util.extract_sub_graph(definition, list(ends))
+    if not any(
+        value.HasField("func") or value.list.func for n in kept.node for value in n.attr.values()
+    ):
+        kept.ClearField("library")
+    return kept
+
+
+def _spec(placeholder: Any) -> TensorSpec:
+    tensor = placeholder.outputs[0]
+    if not tensor.dtype.is_numpy_compatible or tensor.dtype.name == "string":
+        raise InputError(
+            f"The model's {placeholder.name!r} is not a tensor of numbers.",
+            "Name a later layer with --input-name, or export it with numeric inputs.",
+        )
+    sizes = enumerate(tensor.shape.as_list() if tensor.shape.rank else ())
+    shape = tuple(size or ("?" if axis else "batch") for axis, size in sizes)
+    return TensorSpec(name=placeholder.name, dtype=tensor.dtype.name, shape=shape)
+
+
+def _gives_chances(operation: Any) -> bool:
+    while operation.type in _KEEP_VALUES:
+        operation = operation.inputs[0].op
+    return operation.type in ("Softmax", "Sigmoid")
+
+
+def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
+    import tf2onnx
+
+    from toolkit.backends.frozen_graphs import read_graph
+    from toolkit.graph.index import all_nodes
+
+    info, definition = bundle.info, read_graph(bundle.model_path)
+    inputs, outputs = ([f"{spec.name}:0" for spec in own] for own in (info.inputs, info.outputs))
+    shapes = {f"{s.name}:0": [s.fixed(axis) for axis in range(len(s.shape))] for s in info.inputs}
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    try:
+        model, _ = tf2onnx.convert.from_graph_def(
+            definition,
+            input_names=inputs,
+            output_names=outputs,
+            opset=_OPSET,
+            shape_override=shapes,
+        )
+    except Exception as error:
+        raise explain(error) or unconvertible(info, first_words(error)) from error
+    names = {name: name.removesuffix(":0") for name in (*inputs, *outputs)}
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in all_nodes(model.graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    output.write_bytes(model.SerializeToString())

@@ -1,0 +1,1 @@
+"""Exporting Hugging Face checkpoints and importing torch files, in the torch build."""

@@ -1,0 +1,1 @@
+"""Graph optimizations that leave a float model's answers as they are."""

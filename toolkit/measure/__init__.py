@@ -1,1 +1,0 @@
-"""Speed, accuracy, and the statistics behind both."""

@@ -1,0 +1,93 @@
+"""A Bundle -> the same model in another format, each made by a job and kept in the store."""
+
+import tempfile
+from pathlib import Path
+
+from toolkit.backends import BACKENDS
+from toolkit.bundle import TORCHSCRIPT, TORCHSCRIPT_FILE, Bundle
+from toolkit.errors import Unsupported
+from toolkit.execution.ready import ready_environment, run_job
+from toolkit.files import finding, record_pass
+from toolkit.models.store import making_models, stored, stored_by_content
+
+# Raise this when the same file would give another Bundle, so that stores rebuild theirs.
+CONVERSION_VERSION = 4
+
+
+def converted(bundle: Bundle, wanted: str) -> Bundle:
+    info = bundle.info
+    if wanted == info.format or (wanted, info.model_file) == (TORCHSCRIPT, TORCHSCRIPT_FILE):
+        return bundle
+    if wanted == "onnx":
+        return _from_estimator(bundle) if info.table else _from_framework(bundle)
+    if wanted == "tensorflow" and not info.table and info.is_exact:
+        return _to_tensorflow(converted(bundle, "onnx"))
+    raise Unsupported(
+        f"{info.name} is {info.variant} in the {info.format} format, and cannot be turned into "
+        f"{wanted}.",
+        "Use a backend for that format, or the checkpoint that it was exported from.",
+    )
+
+
+def _key(bundle: Bundle, wanted: str) -> tuple[str, list[object]]:
+    label = f"{bundle.info.name} {bundle.info.variant} {wanted}"
+    return label, ["convert", CONVERSION_VERSION, bundle.checksum, wanted]
+
+
+def _to_tensorflow(bundle: Bundle) -> Bundle:
+    with making_models():
+        from toolkit.convert.tensorflow.from_onnx import to_tensorflow
+
+    def make(folder: Path) -> Bundle:
+        title = f"Rebuilding {bundle.info.name} in TensorFlow"
+        return run_job(title, BACKENDS["tensorflow"], to_tensorflow, bundle, folder)
+
+    return stored(*_key(bundle, "tensorflow"), make)
+
+
+def _from_framework(bundle: Bundle) -> Bundle:
+    with making_models():
+        from toolkit.convert.onnx.importer import adopt_onnx
+        from toolkit.convert.tensorflow.importer import tensorflow_to_onnx
+        from toolkit.convert.torch.importer import torch_to_onnx
+
+    def make(folder: Path) -> Bundle:
+        info = bundle.info
+        job = torch_to_onnx if info.format == "torch" else tensorflow_to_onnx
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=folder.name) as scratch:
+            file = Path(scratch, "model.onnx")
+            run_job(f"Converting {info.name} to ONNX", BACKENDS[info.format], job, bundle, file)
+            title = "Checking the conversion against the source model"
+            return run_job(title, BACKENDS["onnxruntime"], adopt_onnx, bundle, file, folder)
+
+    return stored(*_key(bundle, "onnx"), make)
+
+
+def _from_estimator(bundle: Bundle) -> Bundle:
+    with making_models():
+        import onnx  # noqa: F401
+
+        from toolkit.convert.sklearn.jobs import convert_estimator
+
+    def make(folder: Path) -> Bundle:
+        title = f"Converting {bundle.info.name} to ONNX"
+        return run_job(title, BACKENDS["sklearn"], convert_estimator, bundle, folder)
+
+    label, recipe = _key(bundle, "onnx")
+    # The user's own code, or its converter, may have changed since the last time.
+    is_changeable = bundle.info.table and bundle.info.table.has_own_code
+    if is_changeable:
+        return stored_by_content(label, make)
+
+    def make_or_refuse(folder: Path) -> Bundle:
+        """A refusal is remembered, so that later commands need not convert again to learn it."""
+        versions = dict(ready_environment(BACKENDS["sklearn"]).versions)
+        if known := finding(check := ["refusal", recipe, versions]):
+            raise Unsupported(*known)
+        try:
+            return make(folder)
+        except Unsupported as error:
+            record_pass(check, [error.message, error.hint])
+            raise
+
+    return stored(label, recipe, make_or_refuse)

@@ -1,0 +1,140 @@
+"""Which models a file or a folder holds, told without loading any."""
+
+import mmap
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from toolkit.bundle import SAVED_MODEL_FILE, TORCHSCRIPT, variant_that_is
+from toolkit.errors import InputError
+from toolkit.models.sources.zips import opened_zip
+
+MAX_DEPTH, MAX_ENTRIES = 4, 10_000
+
+_KINDS = {
+    ".onnx": "onnx",
+    ".pb": "tensorflow",
+    ".graphdef": "tensorflow",
+    ".keras": "tensorflow",
+    **dict.fromkeys((".skops", ".joblib", ".pkl", ".pickle"), "sklearn"),
+}
+_TORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit", ".torchscript")
+SUFFIXES = (*_KINDS, *_TORCH_SUFFIXES)
+
+# An operator's name, after the tag and the length that come before it in each format.
+_INT8_OPERATORS = {
+    "onnx": rb'"[\x05-\x20](DequantizeLinear|DynamicQuantize|QLinear|QGemm|MatMulNBits|\w+Integer)',
+    "tensorflow": rb"\x12[\x08-\x50](_Mkl)?(Quantize|Dequantize|FakeQuant|UniformQuant|_?Vitis)",
+}
+_INT8_WORDS = re.compile(rb"ops\.quantized|quantize_per_|int8_from_")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    # A format; or TORCHSCRIPT, or "checkpoint" for a Hugging Face folder.
+    kind: str
+    # Its path from the folder that was given, which may say that it is pruned.
+    name: str = ""
+
+    @property
+    def format(self) -> str:
+        return {TORCHSCRIPT: "torch", "checkpoint": "onnx"}.get(self.kind, self.kind)
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.format in ("torch", "sklearn") and self.path.suffix.lower() != ".skops"
+
+    @cached_property
+    def variant(self) -> str:
+        """The content says whether it is quantized. Only the name can say that it was pruned."""
+        if self.kind in ("checkpoint", "sklearn"):
+            return "float"
+        is_pruned = re.search(r"(?<!un)prun", self.name, re.IGNORECASE)
+        return variant_that_is(pruned=is_pruned, int8=self._is_quantized()) or "float"
+
+    def _is_quantized(self) -> bool:
+        if self.format == "torch" or self.path.suffix.lower() == ".keras":
+            with opened_zip(self.path) as archive:
+                texts = (n for n in archive.namelist() if n.endswith((".py", ".json")))
+                return any(_INT8_WORDS.search(archive.read(name)) for name in texts)
+        file = self.path / SAVED_MODEL_FILE if self.path.is_dir() else self.path
+        if not file.stat().st_size:
+            return False
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return re.search(_INT8_OPERATORS[self.kind], data) is not None
+
+    def files(self) -> list[Path]:
+        if self.path.is_file():
+            return [self.path]
+        return [self.path / SAVED_MODEL_FILE, *sorted((self.path / "variables").glob("*"))]
+
+
+def models_at(path: Path, shown_as: Path) -> list[ModelFile]:
+    """At least one."""
+    path = path.absolute()
+    path = path.parent if path.name == SAVED_MODEL_FILE else path
+    if kind := _kind_of(path):
+        return [ModelFile(path, kind)]
+    found = list(_models_in(path)) if path.is_dir() else []
+    if found:
+        return found if found[1:] else [ModelFile(found[0].path, found[0].kind)]
+    if (path / "config.json").is_file():
+        return [ModelFile(path, "checkpoint")]
+    suffix = path.suffix.lower()
+    if suffix in (*_TORCH_SUFFIXES, ".safetensors", ".ckpt"):
+        raise InputError(
+            f"{shown_as} is not TorchScript or a torch.export program. It may hold weights alone.",
+            "Save the model with torch.export.save or torch.jit.save, or give the weights to a zoo "
+            "entry with --weights.",
+        )
+    raise InputError(
+        f"{shown_as} is not a model that toolkit can read.",
+        "Save it as .keras."
+        if suffix in (".h5", ".hdf5")
+        else "Give an .onnx, .pb, .keras, .pt, .pt2, .skops or .joblib file, a SavedModel, a "
+        "Hugging Face folder, a Bundle, or a folder or zip that holds them.",
+    )
+
+
+def _models_in(root: Path) -> Iterator[ModelFile]:
+    seen = 0
+    for folder, folders, files in os.walk(root):
+        if (seen := seen + len(folders) + len(files)) > MAX_ENTRIES:
+            raise InputError(
+                f"{root} holds over {MAX_ENTRIES:,} files to look through.",
+                "Give the path of the model inside.",
+            )
+        names = sorted(n for n in (*folders, *files) if not n.startswith((".", "__MACOSX")))
+        kinds = {name: _kind_of(Path(folder, name)) for name in names}
+        is_deep = len(Path(folder).relative_to(root).parts) >= MAX_DEPTH
+        folders[:] = [n for n in names if n in folders and not kinds[n] and not is_deep]
+        for name, kind in kinds.items():
+            # Beside a network, a pickle is more likely its labels or its settings.
+            if kind and not (
+                name.endswith((".pkl", ".pickle")) and set(kinds.values()) - {None, kind}
+            ):
+                yield ModelFile(Path(folder, name), kind, str(Path(folder, name).relative_to(root)))
+
+
+def _kind_of(path: Path) -> str | None:
+    if path.is_dir():
+        if (path / SAVED_MODEL_FILE).is_file():
+            return "tensorflow"
+        has_weights = (path / "config.json").is_file() and any(path.glob("*.safetensors"))
+        return "checkpoint" if has_weights else None
+    if not path.is_file():
+        return None
+    if path.suffix.lower() not in _TORCH_SUFFIXES:
+        return _KINDS.get(path.suffix.lower())
+    if not zipfile.is_zipfile(path):
+        return None
+    with opened_zip(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+    return (
+        TORCHSCRIPT if "constants.pkl" in names else "torch" if "archive_format" in names else None
+    )

@@ -1,0 +1,70 @@
+"""Finding the variants of a model that are in the store, and the samples that calibrated them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from toolkit.bundle import INFO_FILE, REFERENCE_FILE, Bundle, BundleInfo
+from toolkit.files import home, write_atomically
+from toolkit.models.sources.manifests import entry_for
+
+# What says how a model is fed and read. One model file can be stored under several descriptions.
+_DESCRIPTION = {
+    *("name", "format", "task", "inputs", "outputs", "input_name", "output_name", "activations"),
+    *("image", "text", "table", "pooling", "channels_last"),
+}
+
+
+def stored_variants(base: Bundle) -> Iterator[Bundle]:
+    """The int8 and pruned Bundles that were made from `base`. Their files are not verified."""
+    parent, description = base.info.files[base.info.model_file], _description(base.info)
+    for file in sorted((home() / "store").glob(f"[!.]*/{INFO_FILE}")):
+        try:
+            info = BundleInfo.model_validate_json(file.read_bytes())
+        except (OSError, ValidationError):
+            continue
+        is_variant = info.parent == parent and (info.quantization or info.pruning)
+        if is_variant and info.tuning is None and _description(info) == description:
+            yield Bundle(file.parent, info)
+
+
+def record_calibration(variant: Bundle, digests: Iterable[str] | None) -> None:
+    """Keep the digests of the samples that calibrated `variant`. None means they are not known."""
+    if digests is not None:
+        with suppress(OSError):
+            samples = {*digests, *(_recorded(variant) or ())}
+            write_atomically(_record_file(variant), json.dumps(sorted(samples)))
+
+
+def calibration_samples(variant: Bundle) -> frozenset[str] | None:
+    """The digests of the user's samples that calibrated `variant`; None if they are not known."""
+    if (recorded := _recorded(variant)) is not None:
+        return recorded
+    source = variant.info.source
+    entry = entry_for(source.name, source.revision) if source.revision else None
+    shipped = entry.read_ranges() if entry else None
+    no_user_data = (None, "no data", shipped.data if shipped else None)
+    steps = (variant.info.quantization, variant.info.pruning)
+    is_free = all(step is None or step.calibration in no_user_data for step in steps)
+    return frozenset() if is_free else None
+
+
+def _recorded(variant: Bundle) -> frozenset[str] | None:
+    try:
+        return frozenset(json.loads(_record_file(variant).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _record_file(variant: Bundle) -> Path:
+    return home() / "evidence" / f"{variant.checksum}.calibration.json"
+
+
+def _description(info: BundleInfo) -> dict[str, Any]:
+    own_files = (info.model_file, REFERENCE_FILE)
+    files = {name: digest for name, digest in info.files.items() if name not in own_files}
+    return {**info.model_dump(include=_DESCRIPTION), "files": files}

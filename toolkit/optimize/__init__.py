@@ -1,1 +1,0 @@
-"""Bundle -> Bundle: export and quantize. Nothing here takes a timing."""

@@ -1,0 +1,1 @@
+"""The Results that commands return, and reading those that were saved."""

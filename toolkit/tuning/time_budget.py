@@ -1,0 +1,64 @@
+"""Fitting the amount of work to the time budget and to this machine's speed."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from toolkit.backends import BACKENDS, Backend, Settings
+from toolkit.backends.loading import blaming_the_model, open_checked
+from toolkit.benchmark.timing import repeat
+from toolkit.bundle import Bundle
+from toolkit.data import Examples
+from toolkit.execution.ready import run_job
+from toolkit.hardware import Machine, default_threads
+from toolkit.models.tuned import machine_kind
+from toolkit.tasks import task_of
+from toolkit.tasks.engine import Engine
+from toolkit.tuning.journal import remembered
+from toolkit.tuning.split import Parts
+
+# The share of the budget that float may take to answer both parts.
+_FLOAT_SHARE = 0.15
+_MIN_PART = 32
+# Fitting at full effort suits a budget in which the machine can do this many float operations.
+_FULL_EFFORT_FLOPS = 1.2e14
+_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Pace:
+    parts: Parts
+    # What float takes for one sample.
+    sample_seconds: float
+
+
+def paced(bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float) -> Pace:
+    def measure() -> list[int]:
+        job = (bundle, backend.name, default_threads(machine), parts.search[:8].examples)
+        return run_job("Sizing the work", backend, _speeds, *job)
+
+    # A resumed run must come to the same sizes, or it would find none of its trials.
+    key = ["pace", bundle.checksum, parts.search.digest, machine_kind(machine)]
+    (nanoseconds, flops), _ = remembered(key, measure)
+    size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
+    halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
+    calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
+    cut = replace(
+        parts, search=parts.search[:size], confirm=parts.confirm[:size], calibration=calibration
+    )
+    return Pace(cut, nanoseconds / 1e9)
+
+
+def _speeds(bundle: Bundle, backend_name: str, threads: int, few: Examples) -> list[int]:
+    """Nanoseconds a sample, and float operations a second."""
+    square = np.ones((_SIDE, _SIDE), np.float32)
+    flops = 2 * _SIDE**3 / min(repeat(lambda: square @ square, 0.1, 3)[0])
+    session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
+    with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
+        task, engine = task_of(bundle), Engine(bundle.info, session)
+        task.answers(engine, few.take([0]))
+        began = time.perf_counter_ns()
+        task.answers(engine, few)
+    return [(time.perf_counter_ns() - began) // len(few), int(flops)]
