@@ -20,8 +20,8 @@ Call = Callable[[], object]
 def ours(backend: str, model: Path, inputs: dict[str, Any], threads: int) -> Call:
     """As `bench` opens it. For the compilers, that is with fixed shapes."""
     from toolkit.backends import BACKENDS, Settings
-    from toolkit.backends.loading import open_unchecked
-    from toolkit.backends.shapes import Conformer
+    from toolkit.backends.checks.loading import open_unchecked
+    from toolkit.backends.checks.shapes import Conformer
     from toolkit.bundle import open_bundle
 
     bundle = open_bundle(model.parent)

@@ -19,7 +19,7 @@ from harness import heading, interleave, report
 from sides import THREADS
 
 import toolkit
-from toolkit.backends.estimators import load_estimator
+from toolkit.backends.formats.estimators import load_estimator
 
 ROUNDS, SECONDS, FEATURES = 12, 0.2, 50
 # For each number of rows, the least speed-up.

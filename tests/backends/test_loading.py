@@ -6,8 +6,9 @@ import pytest
 import toolkit
 from tests import tiny
 from tests.marks import without_vnni
-from toolkit.backends import BACKENDS, Settings, loading
-from toolkit.backends.reference import Case, deviation, read_cases, write_cases
+from toolkit.backends import BACKENDS, Settings
+from toolkit.backends.checks import loading
+from toolkit.backends.checks.parity import Case, deviation, read_cases, write_cases
 from toolkit.bundle import seal
 from toolkit.errors import SystemFault
 

@@ -130,7 +130,7 @@ def test_bench_json_has_the_public_keys(cli, words):
 def test_the_widest_bench_table_fits_100_columns_with_every_figure_whole(capsys):
     from itertools import product
 
-    from toolkit.cli.bench import print_result
+    from toolkit.cli.subcommands.bench import print_result
     from toolkit.evaluation.statistics import Estimate
     from toolkit.results.records import BenchResult, BenchRow, Percentiles
 

@@ -9,7 +9,7 @@ import pytest
 
 import toolkit
 from tests import redundant, tiny
-from toolkit.backends.loading import ROUNDED_TOLERANCE
+from toolkit.backends.checks.loading import ROUNDED_TOLERANCE
 from toolkit.convert.torch.export import export
 from toolkit.errors import InputError, SystemFault
 from toolkit.models.sources import checkpoints
@@ -165,7 +165,7 @@ def test_a_vision_transformers_alike_tokens_merge_with_no_loss(made, tmp_path):
 BF16 = """
 import sys, pathlib
 from toolkit.backends import BACKENDS, Settings
-from toolkit.backends.reference import read_cases, replay
+from toolkit.backends.checks.parity import read_cases, replay
 path = pathlib.Path(sys.argv[1])
 session = BACKENDS["torch"].open(path, Settings(1, bf16=True))
 print(replay(session, read_cases(path.parent)))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from toolkit.data import images, open_photo, read_photos, to_rgb
+from toolkit.data import open_photo, read_photos, to_rgb
+from toolkit.data.images import decoding as images
 from toolkit.errors import InputError
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 32, 3), dtype=np.uint8))

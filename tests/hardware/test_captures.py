@@ -8,7 +8,8 @@ import textwrap
 import pytest
 
 from toolkit.errors import InputError
-from toolkit.hardware import captures, detect, save_machine, trees
+from toolkit.hardware import detect, save_machine
+from toolkit.hardware.readers import captures, trees
 
 FLAGS = "fpu constant_tsc lm sse2 avx2 rep_good avx512f avx512_vnni nonstop_tsc avx512_bf16 umip"
 LSCPU = f"""\

@@ -1,8 +1,8 @@
 import pytest
 
 from toolkit.hardware import default_threads, detect, plan_layout
-from toolkit.hardware.cgroups import quota_folders, throttled_seconds
-from toolkit.hardware.trees import Folder
+from toolkit.hardware.readers.cgroups import quota_folders, throttled_seconds
+from toolkit.hardware.readers.trees import Folder
 
 V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 

@@ -3,7 +3,7 @@ import pytest
 from toolkit.errors import InputError
 from toolkit.hardware import detect
 from toolkit.hardware.identity import identify, known_names
-from toolkit.hardware.portable import describe
+from toolkit.hardware.readers.portable import describe
 
 
 @pytest.mark.parametrize(

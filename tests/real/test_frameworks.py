@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 
 pytestmark = pytest.mark.real
 

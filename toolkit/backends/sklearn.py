@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Settings, Tensors
-from toolkit.backends.estimators import as_table, load_estimator, outputs_of, recipe_of
+from toolkit.backends.formats.estimators import as_table, load_estimator, outputs_of, recipe_of
 
 
 class EstimatorSession:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from toolkit.backends import Activity, Settings, Tensors
-from toolkit.backends.frozen_graphs import ends_of, imported, placeholders_of, read_graph
+from toolkit.backends.formats.frozen_graphs import ends_of, imported, placeholders_of, read_graph
 
 
 class TensorflowSession:

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from toolkit.backends import BACKENDS, Session, Settings
-from toolkit.backends.loading import blaming_the_model, open_unchecked, settings_for
+from toolkit.backends.checks.loading import blaming_the_model, open_unchecked, settings_for
 from toolkit.benchmark.timing import repeat, timing_inputs
 from toolkit.bundle import Bundle
 from toolkit.data import Columns

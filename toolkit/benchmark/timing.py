@@ -14,9 +14,9 @@ import numpy as np
 from toolkit import progress
 from toolkit.backends import BACKENDS, Activity, Settings, Tensors
 from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_size
-from toolkit.backends.loading import blaming_the_model, open_unchecked
-from toolkit.backends.reference import read_cases
-from toolkit.backends.shapes import conform
+from toolkit.backends.checks.loading import blaming_the_model, open_unchecked
+from toolkit.backends.checks.parity import read_cases
+from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
 from toolkit.tasks.tabular import Tabular

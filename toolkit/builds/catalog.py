@@ -10,6 +10,7 @@ from toolkit.hardware import Machine
 # What toolkit's own code needs in a build's environment.
 WORKER_PACKAGES = (
     "archspec>=0.2.5",
+    "charset-normalizer>=3.4",
     "filelock>=3.16",
     "numpy>=1.26",  # zentf holds it there
     "packaging>=24",
@@ -132,6 +133,7 @@ def _zentorch_pointless(machine: Machine) -> str | None:
 
 
 _TORCH_WHEEL = CpuWheel("torch==2.13.0", "https://download.pytorch.org/whl/cpu")
+_ONNX_TOOLS = ("onnx==1.24.0", "onnx-ir==1.2.0")
 _TENSORFLOW = "tensorflow-cpu==2.21.0"
 _QUIET_TENSORFLOW = {"TF_CPP_MIN_LOG_LEVEL": "2"}
 
@@ -142,9 +144,9 @@ BUILDS = {
             "onnxruntime",
             ("onnxruntime==1.32.0",),
             _onnxruntime_purpose,
-            tools=("onnx==1.24.0",),
+            tools=_ONNX_TOOLS,
             env={"ORT_DISABLE_TELEMETRY": "1"},
-            accepts=(("onnxruntime>=1.23", "onnx>=1.18"),),
+            accepts=(("onnxruntime>=1.23", "onnx>=1.18", "onnx-ir>=1.2"),),
         ),
         Build(
             "torch",
@@ -160,7 +162,7 @@ BUILDS = {
             "tensorflow",
             (_TENSORFLOW,),
             lambda _: "Reads and runs TensorFlow and Keras models; timing turns oneDNN on or off.",
-            tools=("tf2onnx==1.17.0", "onnx==1.24.0"),
+            tools=("tf2onnx==1.17.0", *_ONNX_TOOLS),
             env={"TF_ENABLE_ZENDNN_OPTS": "0", "KERAS_BACKEND": "tensorflow", **_QUIET_TENSORFLOW},
             x86_needs=("avx",),
             pythons=">=3.11,<3.14",

@@ -57,7 +57,7 @@ class _Toolkit(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, _COMMANDS)}")
-        command: click.Command = import_module(f"toolkit.cli.{cmd_name}").command
+        command: click.Command = import_module(f"toolkit.cli.subcommands.{cmd_name}").command
         if _debug_option not in command.params:
             command.params.append(_debug_option)
         return command

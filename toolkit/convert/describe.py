@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import (
     TOKENIZER_FILE,
     Bundle,

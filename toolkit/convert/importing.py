@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.backends import BACKENDS, Session, Settings, Tensors, default_backend
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import Case, record_cases, write_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import Case, record_cases, write_cases
 from toolkit.bundle import Bundle, BundleInfo, Source, TensorSpec, quantized_elsewhere, seal
 from toolkit.convert.describe import Description, apply_description
 from toolkit.convert.reference_inputs import reference_inputs

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.shapes import usual_setting
+from toolkit.backends.checks.shapes import usual_setting
 from toolkit.bundle import TEXT, Bundle, BundleInfo, TensorSpec
 from toolkit.errors import InputError
 from toolkit.tasks import task_of

@@ -3,10 +3,10 @@
 from toolkit.data.arrays import count_arrays, holds_arrays, read_arrays
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed
-from toolkit.data.images import as_photo, open_photo, to_rgb
+from toolkit.data.images.decoding import as_photo, open_photo, to_rgb
+from toolkit.data.images.listing import read_photos
 from toolkit.data.label_files import parse_label_map, read_class_names
 from toolkit.data.labels import class_indices
-from toolkit.data.photos import read_photos
 from toolkit.data.texts import feed_texts, read_texts
 
 __all__ = [

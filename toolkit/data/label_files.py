@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from toolkit.data.delimited import unquote
+from toolkit.data.formats.delimited import unquote
 from toolkit.data.labels import WORDNET_ID
 from toolkit.data.text_files import excerpt, read_text
 from toolkit.errors import InputError

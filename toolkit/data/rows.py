@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed, with_labels
-from toolkit.data.in_memory import tables_in
+from toolkit.data.formats.in_memory import tables_in
 from toolkit.data.tables import (
     CHUNK_ROWS,
     LABEL_NAMES,

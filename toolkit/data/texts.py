@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from toolkit import progress
-from toolkit.data import conll, json_files, parquet
 from toolkit.data.columns import USUAL_NAMES, Columns, LabelNames, choose_columns, examples_in
-from toolkit.data.delimited import Delimited, Header, find_header
 from toolkit.data.examples import Examples, Feed, gathered
-from toolkit.data.in_memory import tables_in
+from toolkit.data.formats import conll, json_files, parquet
+from toolkit.data.formats.delimited import Delimited, Header, find_header
+from toolkit.data.formats.in_memory import tables_in
 from toolkit.data.tables import ALL_COLUMNS, CHUNK_ROWS, LABEL_NAMES, Table, in_chunks
 from toolkit.data.text_files import TextFile, numbered_lines
 from toolkit.errors import InputError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from toolkit.backends import Backend
-from toolkit.backends.loading import check, is_checked
+from toolkit.backends.checks.loading import check, is_checked
 from toolkit.builds.catalog import Build
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import variables

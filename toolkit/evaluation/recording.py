@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.backends import BACKENDS, Session, Settings, Tensors
-from toolkit.backends.loading import blaming_the_model, open_checked
+from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle, BundleInfo, OutputKind
 from toolkit.data import Examples
 from toolkit.evaluation.kinds import Observed, completed, infer_kinds

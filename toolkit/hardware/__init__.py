@@ -13,7 +13,7 @@ from toolkit.hardware.layouts import (
 )
 from toolkit.hardware.machine import CoreGroup, Machine
 from toolkit.hardware.pinning import pin
-from toolkit.hardware.saved import save_machine
+from toolkit.hardware.readers.saved import save_machine
 
 __all__ = [
     "CoreGroup",

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from toolkit.hardware.cgroups import quota_folders, throttled_seconds
-from toolkit.hardware.trees import Folder
+from toolkit.hardware.readers.cgroups import quota_folders, throttled_seconds
+from toolkit.hardware.readers.trees import Folder
 
 _ROOT = Folder(Path("/"))
 

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from toolkit.errors import SystemFault
-from toolkit.hardware.captures import read_capture
-from toolkit.hardware.linux import read_linux
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.trees import Folder
+from toolkit.hardware.readers.captures import read_capture
+from toolkit.hardware.readers.linux import read_linux
+from toolkit.hardware.readers.trees import Folder
 
 
 def detect(capture: str | os.PathLike[str] | None = None) -> Machine:
@@ -17,7 +17,7 @@ def detect(capture: str | os.PathLike[str] | None = None) -> Machine:
 
 def read_live(root: Path) -> Machine:
     if not (root / "proc/cpuinfo").exists():
-        from toolkit.hardware.portable import read_portable
+        from toolkit.hardware.readers.portable import read_portable
 
         return read_portable()
     get_affinity = getattr(os, "sched_getaffinity", lambda _: ())

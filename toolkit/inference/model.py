@@ -7,8 +7,8 @@ from typing import Any, Self
 from numpy.typing import ArrayLike, NDArray
 
 from toolkit.backends import Backend, Session, Settings
-from toolkit.backends.loading import blame_the_model, open_checked
-from toolkit.backends.shapes import Conformer
+from toolkit.backends.checks.loading import blame_the_model, open_checked
+from toolkit.backends.checks.shapes import Conformer
 from toolkit.builds import environments
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle

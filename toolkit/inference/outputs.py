@@ -12,7 +12,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
 
-from toolkit.data.parquet import import_arrow
+from toolkit.data.formats.parquet import import_arrow
 from toolkit.errors import InputError
 from toolkit.files import check_parents, staged, strict_json
 from toolkit.inference.kept_columns import WithKeptColumns, unused_name

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
-from toolkit.backends.loading import blaming_the_model, open_checked
+from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle
 from toolkit.execution.process import ProcessWorker
 from toolkit.execution.ready import ready_environment

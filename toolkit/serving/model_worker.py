@@ -14,7 +14,7 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.backends import BACKENDS, Tensors
-from toolkit.backends.reference import Case, deviation, read_cases
+from toolkit.backends.checks.parity import Case, deviation, read_cases
 from toolkit.bundle import Bundle
 from toolkit.errors import ToolkitError, unexpected
 from toolkit.execution.shared_memory import PLACE, Shelf

@@ -12,7 +12,7 @@ from typing import Any
 from toolkit import progress
 from toolkit.backends import Backend, Tensors
 from toolkit.backends.batch_axes import batch_size
-from toolkit.backends.shapes import Conformer
+from toolkit.backends.checks.shapes import Conformer
 from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, SystemFault, ToolkitError, unexpected

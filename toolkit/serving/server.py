@@ -25,9 +25,9 @@ from toolkit.hardware import detect
 from toolkit.inference.model import prepared
 from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.variants import VariantOptions
+from toolkit.serving.api.ports import GRPC_PORT, HTTP_PORT, MAX_BODY_BYTES, Access, Ports
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.plans import Sizing, checked_name, names_for, plan_for
-from toolkit.serving.ports import GRPC_PORT, HTTP_PORT, MAX_BODY_BYTES, Access, Ports
 from toolkit.serving.refusals import Unavailable
 from toolkit.serving.repository import Repository
 from toolkit.serving.served import Plan
@@ -116,7 +116,7 @@ class Server:
     def predict(self, name: str, instances: Sequence[Any], **options: Any) -> "Future[list[Any]]":
         """The same for texts, photos or rows, through the model's pipeline."""
         listed = [instances] if isinstance(instances, str | bytes | Path) else list(instances)
-        from toolkit.serving.predictions import unused_in
+        from toolkit.serving.api.predictions import unused_in
 
         def queued() -> "asyncio.Future[Any]":
             served = self._catalog.find(name)
@@ -145,7 +145,7 @@ class Server:
 
     def announcement(self) -> str:
         """One line, with a command that works."""
-        from toolkit.serving.predictions import example
+        from toolkit.serving.api.predictions import example
 
         access, served = self._access, next(iter(self._catalog), None)
         where = filter(None, [self.url, self.grpc_address and f"gRPC {self.grpc_address}"])

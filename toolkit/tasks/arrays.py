@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import batch_size, joined, sample_of
-from toolkit.backends.reference import read_cases
-from toolkit.backends.shapes import conform
+from toolkit.backends.checks.parity import read_cases
+from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed, holds_arrays

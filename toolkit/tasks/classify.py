@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, PositiveInt
 
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Examples, class_indices
 from toolkit.errors import InputError

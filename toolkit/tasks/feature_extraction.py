@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import BundleInfo, Pooling
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Examples

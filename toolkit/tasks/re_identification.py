@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
+from toolkit.data.images.re_identification import person_and_camera, read_people
 from toolkit.data.labels import given_labels
-from toolkit.data.re_identification import person_and_camera, read_people
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
 from toolkit.tasks.engine import Engine
 from toolkit.tasks.photos import PhotoTask

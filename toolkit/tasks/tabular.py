@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples, Feed, class_indices, rows

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from toolkit.backends import Tensors
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, feed_texts, read_texts
 from toolkit.data.columns import LabelNames

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from toolkit.backends import BACKENDS, Backend, Settings
-from toolkit.backends.loading import blaming_the_model, open_checked
+from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.benchmark.timing import repeat
 from toolkit.bundle import Bundle
 from toolkit.data import Examples

@@ -6,8 +6,8 @@ import numpy as np
 
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import at_measured_size
-from toolkit.backends.reference import Case, write_cases
-from toolkit.backends.shapes import conform
+from toolkit.backends.checks.parity import Case, write_cases
+from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Examples
 from toolkit.tasks import task_of

@@ -15,7 +15,7 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.backends import Tensors
-from toolkit.backends.shapes import usual_setting
+from toolkit.backends.checks.shapes import usual_setting
 from toolkit.benchmark.load.clients import Call, Client, connected
 from toolkit.benchmark.load.traffic import MAX_OPEN_REQUESTS, Traffic, closed_loop, poisson
 from toolkit.bundle import TEXT

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from toolkit import progress
 from toolkit.backends import Tensors
-from toolkit.backends.shapes import conform
+from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, count_arrays, holds_arrays, read_arrays
 from toolkit.data.arrays import array_names, unread_arrays

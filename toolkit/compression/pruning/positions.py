@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, Pruning
 from toolkit.compression.costs import count_flops, count_parameters
 from toolkit.compression.pruning.token_merging import Merger

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from toolkit import progress
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import Bundle
 from toolkit.compression.calibration.activation_cache import Stream
 from toolkit.compression.calibration.context import Subject

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx
 
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import REFERENCE_FILE, Bundle, Quantization, Target, seal, variant_that_is
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.quantization.embedding_tables import quantize_tables

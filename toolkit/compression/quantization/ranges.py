@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.backends import Tensors
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.errors import InputError
 from toolkit.graph.index import Graph
 from toolkit.graph.subgraphs import Part

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from toolkit import progress
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import Bundle, Repair, SelfCheck, Target
 from toolkit.compression.calibration.context import Subject
 from toolkit.compression.calibration.samples import Calibration

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from toolkit.backends.batch_axes import batch_size
-from toolkit.backends.reference import Case
+from toolkit.backends.checks.parity import Case
 from toolkit.bundle import BundleInfo, TensorSpec
 
 _BATCH_NAMES = re.compile(r"batch.*|.*batch|b|bs|bsz", re.IGNORECASE)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from toolkit.backends.reference import Case
+from toolkit.backends.checks.parity import Case
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.evaluation.recording import kinds_of, samples_in, sequence_lengths
 from toolkit.graph.output_parts import output_parts

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import first_readers, is_vectorizer, known_texts
+from toolkit.backends.formats.estimators import first_readers, is_vectorizer, known_texts
 from toolkit.bundle import TableRecipe
 
 _ROWS_OF_A_KIND = 48

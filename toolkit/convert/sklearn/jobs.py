@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import JsonValue
 
 from toolkit.backends import Settings
-from toolkit.backends.estimators import foreign_types, load_estimator
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import read_cases, record_cases, write_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import read_cases, record_cases, write_cases
+from toolkit.backends.formats.estimators import foreign_types, load_estimator
 from toolkit.backends.sklearn import EstimatorSession
 from toolkit.bundle import (
     MODEL_FILES,
@@ -101,7 +101,7 @@ def pickled(estimator: Any) -> bytes:
 
 
 def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
-    from toolkit.backends.estimators import classes_of
+    from toolkit.backends.formats.estimators import classes_of
     from toolkit.convert.sklearn.refusals import categories_of, needed_columns
     from toolkit.convert.sklearn.samples import made_up_rows
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import as_table, dense, outputs_of, unwrapped
+from toolkit.backends.formats.estimators import as_table, dense, outputs_of, unwrapped
 from toolkit.bundle import TableRecipe
 from toolkit.convert.sklearn.converters.meta_estimators import PREDICT, Members, Rows, combiner_of
 from toolkit.convert.sklearn.drafts import Draft

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import first_readers
+from toolkit.backends.formats.estimators import first_readers
 from toolkit.bundle import TableRecipe
 
 # More than these would take long to try, or would fill bundle.json.

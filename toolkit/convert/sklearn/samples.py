@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import first_readers, is_vectorizer, known_texts
+from toolkit.backends.formats.estimators import first_readers, is_vectorizer, known_texts
 from toolkit.bundle import TableRecipe
 from toolkit.convert.sklearn.converters.trees import rounds_its_rows, splits_in
 

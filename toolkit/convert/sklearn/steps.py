@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 
 from toolkit.backends import Settings, Tensors
-from toolkit.backends.estimators import dense, is_vectorizer, outputs_of
+from toolkit.backends.formats.estimators import dense, is_vectorizer, outputs_of
 from toolkit.backends.onnxruntime import open_session
 from toolkit.convert.sklearn.comparison import TOLERANCE, USE_SKLEARN, differing_rows
 from toolkit.convert.sklearn.converters.categories import ENCODERS, encoder_graph, imputer_graph

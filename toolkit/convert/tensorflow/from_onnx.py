@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from toolkit.backends import Settings
-from toolkit.backends.reference import Case, read_cases, replay, write_cases
+from toolkit.backends.checks.parity import Case, read_cases, replay, write_cases
 from toolkit.bundle import Bundle, seal
 from toolkit.convert.importing import CONVERSION_TOLERANCE, unconvertible
 from toolkit.convert.tensorflow.importer import write_saved_model

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import MODEL_FILES, SAVED_MODEL_FILE, Bundle, TensorSpec
 from toolkit.convert.describe import Description
 from toolkit.convert.importing import import_native, unconvertible
@@ -23,7 +23,7 @@ _KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Cast")
 def import_tensorflow(
     path: Path, folder: Path, description: Description, variant: str, trusted: bool
 ) -> Bundle:
-    from toolkit.backends import frozen_graphs as graphs
+    from toolkit.backends.formats import frozen_graphs as graphs
 
     with blaming_the_model(f"load {path}"):
         if path.is_dir() and _is_saved_model(path):
@@ -51,7 +51,7 @@ def write_saved_model(folder: Path, definition: Any) -> None:
     import tensorflow as tf
     from tensorflow.core.protobuf import saved_model_pb2
 
-    from toolkit.backends import frozen_graphs as graphs
+    from toolkit.backends.formats import frozen_graphs as graphs
 
     graph, saved = (
         graphs.imported(definition),
@@ -80,7 +80,7 @@ def _signature(folder: Path) -> tuple[Any, Any]:
     import tensorflow as tf
     from tensorflow.python.saved_model import loader_impl
 
-    from toolkit.backends.frozen_graphs import check_operators
+    from toolkit.backends.formats.frozen_graphs import check_operators
 
     metas = loader_impl.parse_saved_model(str(folder)).meta_graphs
     # Loading runs some of its operators.
@@ -168,7 +168,7 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
     """The part between the named input and output, and that output's node."""
     import tensorflow as tf
 
-    from toolkit.backends import frozen_graphs as graphs
+    from toolkit.backends.formats import frozen_graphs as graphs
 
     nodes = {node.name: node for node in definition.node}
     usual = {"input": graphs.placeholders_of(definition), "output": graphs.ends_of(definition)}
@@ -210,7 +210,7 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
 
 
 def _tensor(definition: Any, name: str) -> Any:
-    from toolkit.backends.frozen_graphs import imported, node_of
+    from toolkit.backends.formats.frozen_graphs import imported, node_of
 
     return imported(_needed(definition, [node_of(name)])).get_tensor_by_name(name)
 
@@ -248,7 +248,7 @@ def _gives_chances(operation: Any) -> bool:
 def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
     import tf2onnx
 
-    from toolkit.backends.frozen_graphs import read_graph
+    from toolkit.backends.formats.frozen_graphs import read_graph
     from toolkit.graph.index import all_nodes
 
     info, definition = bundle.info, read_graph(bundle.model_path)

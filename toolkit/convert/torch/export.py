@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import record_cases, write_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import record_cases, write_cases
 from toolkit.bundle import (
     MODEL_FILES,
     TOKENIZER_FILE,

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends.loading import blaming_the_model
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import MODEL_FILES, TORCHSCRIPT_FILE, Bundle, TensorSpec
 from toolkit.convert.describe import Description
 from toolkit.convert.importing import import_native, unconvertible

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime
 
 from toolkit.backends import Settings
+from toolkit.backends.checks.parity import Case, read_cases, replay
 from toolkit.backends.onnxruntime import open_session, session_options
-from toolkit.backends.reference import Case, read_cases, replay
 from toolkit.bundle import Bundle, seal
 from toolkit.errors import plural
 from toolkit.graph.index import all_nodes, copy_of, opset

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from toolkit.backends import BACKENDS, default_backend
-from toolkit.backends.loading import reference_deviation
+from toolkit.backends.checks.loading import reference_deviation
 from toolkit.bundle import Bundle, Source
 from toolkit.convert.torch.pooling import POOLING_PATTERN
 from toolkit.data import read_class_names

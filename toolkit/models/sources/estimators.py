@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from toolkit.backends import BACKENDS
-from toolkit.backends.loading import blaming_the_model
+from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.builds import environments
 from toolkit.bundle import MODEL_FILES, Bundle, Source
 from toolkit.convert.sklearn import jobs

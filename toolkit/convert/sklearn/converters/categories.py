@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import dense
+from toolkit.backends.formats.estimators import dense
 from toolkit.convert.sklearn.drafts import Draft
 
 ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.backends.estimators import as_labels, dense, last_step
+from toolkit.backends.formats.estimators import as_labels, dense, last_step
 from toolkit.convert.sklearn.converters.linear import has_linear_scores
 from toolkit.convert.sklearn.converters.trees import is_tree_ensemble
 from toolkit.convert.sklearn.drafts import Draft

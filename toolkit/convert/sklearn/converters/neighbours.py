@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import as_labels, dense
+from toolkit.backends.formats.estimators import as_labels, dense
 from toolkit.convert.sklearn.drafts import Draft
 
 # A neighbour at no distance outweighs all others, as in scikit-learn.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from toolkit.backends import Tensors
-from toolkit.backends.estimators import as_labels, classes_of, members_of, unwrapped
+from toolkit.backends.formats.estimators import as_labels, classes_of, members_of, unwrapped
 from toolkit.convert.sklearn.drafts import Draft
 
 _Array = NDArray[Any]

@@ -9,7 +9,7 @@ from typing import Any
 
 from toolkit.hardware.identity import identify, kernel_spelling, known_flags, named_machine
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.text import read_fields, whole_number
+from toolkit.hardware.readers.text import read_fields, whole_number
 
 
 def read_portable() -> Machine:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from toolkit.hardware.identity import identify
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.text import whole_number
+from toolkit.hardware.readers.text import whole_number
 
 _Stanza = Mapping[str, str]
 

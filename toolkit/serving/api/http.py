@@ -14,12 +14,12 @@ from toolkit import progress
 from toolkit.errors import InputError, ToolkitError, unexpected
 from toolkit.protocol import bodies
 from toolkit.protocol.bodies import JSON_LENGTH, TooLarge, member
-from toolkit.serving import predictions, unused_keys
-from toolkit.serving.metrics import Metrics
-from toolkit.serving.openapi import Route, description
+from toolkit.serving.api import predictions, unused_keys
+from toolkit.serving.api.metrics import Metrics
+from toolkit.serving.api.openapi import Route, description
+from toolkit.serving.api.service import Service, infer
 from toolkit.serving.refusals import Unavailable, status_of
 from toolkit.serving.served import Served
-from toolkit.serving.service import Service, infer
 
 BODY_SECONDS = 30
 # All the bodies that are being read or answered may hold this many times the largest.

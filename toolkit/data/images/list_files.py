@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from toolkit.data.delimited import (
+from toolkit.data.examples import Examples, with_labels
+from toolkit.data.formats.delimited import (
     SEPARATORS,
     Delimited,
     Header,
@@ -14,8 +15,7 @@ from toolkit.data.delimited import (
     unquote,
     warn_of_titles,
 )
-from toolkit.data.examples import Examples, with_labels
-from toolkit.data.images import PHOTO_SUFFIXES
+from toolkit.data.images.decoding import PHOTO_SUFFIXES
 from toolkit.data.tables import LABEL_NAMES, Table, kept_cells, name_key, usual_column
 from toolkit.data.text_files import excerpt, numbered_lines, read_text
 from toolkit.errors import InputError

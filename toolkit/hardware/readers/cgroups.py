@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from toolkit.hardware.cpulist import parse_list
-from toolkit.hardware.text import whole_number
-from toolkit.hardware.trees import Tree
+from toolkit.hardware.readers.text import whole_number
+from toolkit.hardware.readers.trees import Tree
 
 # Version 1 writes "no limit" as a number near 2**63.
 _UNLIMITED_BYTES = 2**62

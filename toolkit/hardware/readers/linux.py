@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from toolkit.hardware.cgroups import read_limits
 from toolkit.hardware.cpulist import parse_list
 from toolkit.hardware.machine import CoreGroup, Machine
-from toolkit.hardware.proc_cpuinfo import may_be_intel_hybrid, read_cpuinfo
-from toolkit.hardware.sysfs import Cpus, Topology, read_topology
-from toolkit.hardware.text import read_fields
-from toolkit.hardware.trees import Tree
+from toolkit.hardware.readers.cgroups import read_limits
+from toolkit.hardware.readers.proc_cpuinfo import may_be_intel_hybrid, read_cpuinfo
+from toolkit.hardware.readers.sysfs import Cpus, Topology, read_topology
+from toolkit.hardware.readers.text import read_fields
+from toolkit.hardware.readers.trees import Tree
 
 
 def read_linux(tree: Tree, *, arch: str | None = None, affinity: Iterable[int] = ()) -> Machine:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from toolkit.data.examples import Examples
-from toolkit.data.photos import read_photos
+from toolkit.data.images.listing import read_photos
 from toolkit.errors import InputError
 
 # A detection that is too poor to count either way. Person 0 is nobody: it counts as wrong.

@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 
 from toolkit.errors import InputError, ToolkitError, unexpected
 from toolkit.protocol.messages import CHANNEL_OPTIONS, SERVICE, message, read_tensors, write_tensors
-from toolkit.serving import unused_keys
+from toolkit.serving.api import unused_keys
+from toolkit.serving.api.service import Service, infer
 from toolkit.serving.refusals import status_of
-from toolkit.serving.service import Service, infer
 
 # It would print its own lines beside errors that are reported anyway.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

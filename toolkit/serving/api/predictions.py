@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import sample_of
-from toolkit.backends.reference import read_cases
+from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
 from toolkit.protocol.bodies import check_nesting, member, parse_object
 from toolkit.protocol.tensors import DATATYPES, flattened, from_values
-from toolkit.serving import unused_keys
+from toolkit.serving.api import unused_keys
 from toolkit.serving.served import Served
 from toolkit.tasks.raw_outputs import as_given
 

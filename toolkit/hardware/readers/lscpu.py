@@ -7,8 +7,8 @@ from dataclasses import replace
 from toolkit.hardware.cpulist import MAX_CPUS, parse_list
 from toolkit.hardware.identity import identify
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.proc_cpuinfo import may_be_intel_hybrid
-from toolkit.hardware.text import whole_number
+from toolkit.hardware.readers.proc_cpuinfo import may_be_intel_hybrid
+from toolkit.hardware.readers.text import whole_number
 
 _Fields = Sequence[tuple[str, str]]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from toolkit.hardware.cpulist import parse_list, parse_mask
-from toolkit.hardware.text import whole_number
-from toolkit.hardware.trees import Tree
+from toolkit.hardware.readers.text import whole_number
+from toolkit.hardware.readers.trees import Tree
 
 _CPU = "sys/devices/system/cpu"
 _NODE = "sys/devices/system/node"

@@ -90,9 +90,9 @@ class Ports:
         access, has_key = self._access, self._access.api_key is not None
         if not access.is_listening:
             return
-        from toolkit.serving.grpc_port import GrpcPort
-        from toolkit.serving.http import HttpPort
-        from toolkit.serving.service import Service
+        from toolkit.serving.api.grpc_port import GrpcPort
+        from toolkit.serving.api.http import HttpPort
+        from toolkit.serving.api.service import Service
 
         service, tls = Service(catalog, access.api_key, access.allow_load), access.tls_context()
         if access.http_port is not None:

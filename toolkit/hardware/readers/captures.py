@@ -10,13 +10,13 @@ from pathlib import Path
 from toolkit import progress
 from toolkit.errors import InputError, suggest
 from toolkit.hardware.identity import known_names, named_machine
-from toolkit.hardware.linux import read_linux
-from toolkit.hardware.lscpu import json_fields, read_lscpu
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.proc_cpuinfo import read_cpuinfo
-from toolkit.hardware.saved import read_saved
-from toolkit.hardware.text import decode, read_fields
-from toolkit.hardware.trees import MAX_FILE_BYTES, Archive, Folder, LinkedTree, capture_root
+from toolkit.hardware.readers.linux import read_linux
+from toolkit.hardware.readers.lscpu import json_fields, read_lscpu
+from toolkit.hardware.readers.proc_cpuinfo import read_cpuinfo
+from toolkit.hardware.readers.saved import read_saved
+from toolkit.hardware.readers.text import decode, read_fields
+from toolkit.hardware.readers.trees import MAX_FILE_BYTES, Archive, Folder, LinkedTree, capture_root
 
 MAX_ARCHIVE_BYTES = 256 * 2**20
 

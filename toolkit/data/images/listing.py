@@ -7,8 +7,8 @@ from pathlib import Path
 
 from toolkit import progress
 from toolkit.data.examples import Examples
-from toolkit.data.images import looks_like_photo
-from toolkit.data.photo_lists import read_photo_list
+from toolkit.data.images.decoding import looks_like_photo
+from toolkit.data.images.list_files import read_photo_list
 from toolkit.data.text_files import unreadable
 from toolkit.errors import InputError
 

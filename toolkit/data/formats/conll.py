@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 
-from toolkit.data.delimited import warn_of_titles
+from toolkit.data.formats.delimited import warn_of_titles
 from toolkit.data.tables import Table, in_chunks
 from toolkit.data.text_files import TextFile, excerpt, numbered_lines
 from toolkit.errors import InputError

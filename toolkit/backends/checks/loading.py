@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from toolkit import progress
 from toolkit.backends import BACKENDS, Backend, Session, Settings
-from toolkit.backends.reference import read_cases, replay
+from toolkit.backends.checks.parity import read_cases, replay
 from toolkit.builds.environments import Environment, running
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle

@@ -1,0 +1,1 @@
+"""Checks that a backend gives the right answers, and that a caller's tensors fit."""

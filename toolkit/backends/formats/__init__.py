@@ -1,0 +1,1 @@
+"""Reading the model files of frameworks other than ONNX."""

@@ -1,0 +1,1 @@
+"""The server's HTTP and gRPC interfaces, and the service that both call."""
