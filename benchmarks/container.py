@@ -15,7 +15,7 @@ from harness import heading, report
 import toolkit
 from toolkit.backends import BACKENDS
 from toolkit.benchmark.race import Candidate, race
-from toolkit.deploy.executors import Where, runner_for
+from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.execution.engine import connect
 from toolkit.hardware import plan_layout
 
@@ -25,11 +25,14 @@ MAX_ADDED_BYTES = 300e6
 def latency() -> bool:
     heading("resnet50 int8, in a container against outside")
     bundle, backend = toolkit.get("resnet50", variant="int8").bundle, BACKENDS["onnxruntime"]
-    with runner_for(Where()) as local, runner_for(Where(container=True)) as contained:
+    with (
+        open_executor(ExecutorOptions()) as local,
+        open_executor(ExecutorOptions(container=True)) as contained,
+    ):
         sides = {"outside": local, "copy": local, "inside": contained}
         layout = plan_layout(local.machine)
         candidates = [
-            Candidate(name, bundle, backend, runner.place(backend), layout, 1, None)
+            Candidate(name, bundle, backend, runner.launcher(backend), layout, 1, None)
             for name, runner in sides.items()
         ]
         # New processes for each heat, as a process keeps its luck for life.

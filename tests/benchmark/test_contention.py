@@ -7,7 +7,7 @@ import pytest
 from toolkit.backends import BACKENDS
 from toolkit.benchmark.race import Candidate, Entrant
 from toolkit.benchmark.speedups import speedup_over, winner_among
-from toolkit.deploy.executors import Where, runner_for
+from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.hardware import Layout
 from toolkit.hardware.contention import Contention, ContentionMeter
 from toolkit.hardware.counters import Counters, CpuTime, parse_proc_stat
@@ -75,8 +75,10 @@ BUSY = Noise(Contention(50, 0, 0, is_busy=True))
 )
 def test_a_lead_that_noise_can_explain_wins_nothing(colour_bundle, noise, changes, winner):
     backend = BACKENDS["onnxruntime"]
-    with runner_for(Where()) as runner:
-        first = Candidate("", colour_bundle, backend, runner.place(backend), Layout(1, 2), 1, None)
+    with open_executor(ExecutorOptions()) as runner:
+        first = Candidate(
+            "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
+        )
     slow = Entrant(first, rates=[100, 101, 99, 100] * 2, latencies=[0.01])
     fast = Entrant(replace(first, **changes), rates=[197] * 8, latencies=[0.005])
     assert winner_among({0: slow, 1: fast}, noise) == winner
@@ -89,8 +91,10 @@ def test_under_load_a_lead_must_show_in_the_median_call(
     colour_bundle, text_bundle, noise, seconds, is_faster
 ):
     backend = BACKENDS["onnxruntime"]
-    with runner_for(Where()) as runner:
-        first = Candidate("", colour_bundle, backend, runner.place(backend), Layout(1, 2), 1, None)
+    with open_executor(ExecutorOptions()) as runner:
+        first = Candidate(
+            "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
+        )
     stalled = Entrant(first, rates=[0.25] * 8, latencies=[1, 1, 10] * 8)
     other = Entrant(replace(first, bundle=text_bundle), rates=[1 / seconds] * 8)
     other.latencies = [seconds] * 8

@@ -7,7 +7,7 @@ import numpy as np
 
 from toolkit.backends import Backend, backend_named
 from toolkit.bundle import variant_named
-from toolkit.deploy.executors import Runner
+from toolkit.deploy.executors import Executor
 
 Names = str | Sequence[str] | None
 
@@ -27,9 +27,9 @@ def backends_named(names: Names) -> list[Backend]:
     return [backend_named(name) for name in split_names(names)]
 
 
-def backends_asked(names: Names, runner: Runner) -> list[Backend]:
+def backends_asked(names: Names, runner: Executor) -> list[Backend]:
     """An image has only its own."""
-    return backends_named(names or runner.own_backend)
+    return backends_named(names or runner.image_backend)
 
 
 def split_names(names: Names) -> list[str]:

@@ -13,7 +13,7 @@ from toolkit import progress
 from toolkit.backends import Activity, Backend
 from toolkit.benchmark import timing
 from toolkit.bundle import Bundle
-from toolkit.deploy.executors import Place, replay_in
+from toolkit.deploy.executors import Launcher, check_parity
 from toolkit.errors import SystemFault, ToolkitError
 from toolkit.evaluation.statistics import paired_ratio
 from toolkit.execution.channel import Worker
@@ -33,7 +33,7 @@ class Candidate:
     label: str
     bundle: Bundle
     backend: Backend
-    place: Place
+    place: Launcher
     layout: Layout
     batch: int
     length: int | None
@@ -149,7 +149,7 @@ def _start(entrant: Entrant, timeout: float, *, is_replayed: bool = False) -> No
         )
     # In a process of its own, so that the replay adds nothing to the candidate's peak memory.
     if not is_replayed:
-        replay_in(candidate.place, bundle, backend, timeout)
+        check_parity(candidate.place, bundle, backend, timeout)
     for cpus in layout.cpus or [None] * layout.instances:
         worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
         entrant.workers.append(worker)

@@ -18,7 +18,7 @@ from toolkit.benchmark.timing import length_axis
 from toolkit.bundle import Bundle
 from toolkit.commands.build import origin_in_image
 from toolkit.commands.fleet import Fleet, bench_fleet, flags_for, note_own_model, task_flags
-from toolkit.deploy.executors import Place, Runner, Where, runner_for
+from toolkit.deploy.executors import Executor, ExecutorOptions, Launcher, open_executor
 from toolkit.errors import InputError, ToolkitError, Unsupported
 from toolkit.evaluation.statistics import fastest
 from toolkit.files import using_home
@@ -54,7 +54,7 @@ class _Program:
     features: int | None
     backend: Backend
     variant: str
-    ready: tuple[Bundle, Place] | ToolkitError
+    ready: tuple[Bundle, Launcher] | ToolkitError
     tuned: TunedSettings | None = None
     # Whether it is dropped where the backends were not named, as another of them runs it.
     is_left_out: bool = False
@@ -123,7 +123,7 @@ def bench(
         return bench_url(list(map(str, as_list(models))), demand, sweep[1], sweep[0])
     if (concurrency, rate, max_p99_ms) != (None, None, None):
         raise InputError("--concurrency, --rate and --max-p99-ms load a server.", "Add --url.")
-    where = Where.taken_from(other_options)
+    where = ExecutorOptions.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants or ["int8"], detect())
     described = ModelOptions(**other_options)
@@ -143,7 +143,7 @@ def bench(
         kind.options.of(sample.options)
         if sample.data:
             kind.read(sample.data, sample.columns)
-    with runner_for(where) as runner:
+    with open_executor(where) as runner:
         if not origins:
             origins = [origin_in_image(runner)]
             variants = variants or [origins[0].bundle().info.variant]
@@ -175,7 +175,7 @@ def _is_untuned_estimator(origin: Origin) -> bool:
 def _sweep(
     programs: list[_Program],
     sweep: list[list[Any]],
-    runner: Runner,
+    runner: Executor,
     duration: float,
     timeout: float,
     sample: Sample | None,
@@ -237,7 +237,7 @@ def _check_sweep(sweep: list[list[Any]], duration: float, timeout: float) -> Non
 
 
 def _programs(
-    origin: Origin, backend: Backend, variants: list[str], options: VariantOptions, runner: Runner
+    origin: Origin, backend: Backend, variants: list[str], options: VariantOptions, runner: Executor
 ) -> Iterator[_Program]:
     # A model that cannot be read is the user's to mend first. A backend's trouble is one row's.
     info = origin.bundle(origin.native).info if origin.native or backend.format == "onnx" else None
@@ -249,7 +249,7 @@ def _programs(
     for variant in variants or usual:
         try:
             bundle = origin.on(backend, variant, options)
-            place = runner.place(backend)
+            place = runner.launcher(backend)
             yield program(variant, (bundle, place), tuned_settings(bundle.info, place.machine))
         except ToolkitError as error:
             is_wanted = (

@@ -21,7 +21,7 @@ from toolkit.deploy.dockerfile import (
     base_image_named,
     render_dockerfile,
 )
-from toolkit.deploy.executors import Runner
+from toolkit.deploy.executors import Executor
 from toolkit.deploy.image import build_image, push_image, standalone_context, tag_image
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError
@@ -105,7 +105,7 @@ def build(
     )
 
 
-def origin_in_image(runner: Runner) -> Origin:
+def origin_in_image(runner: Executor) -> Origin:
     """The Bundle that is built into the runner's image, copied to the store."""
     engine, image = runner.engine, runner.image
     if not (engine and image and MODEL_LABEL in image.labels):

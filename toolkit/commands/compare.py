@@ -17,7 +17,7 @@ from toolkit.bundle import INFO_FILE
 from toolkit.commands.bench import length_for
 from toolkit.commands.evaluate import evaluate
 from toolkit.data import Columns
-from toolkit.deploy.executors import Where, runner_for
+from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.errors import InputError
 from toolkit.evaluation.statistics import (
     WINNING_MARGIN,
@@ -179,7 +179,7 @@ def _raced(
 ) -> tuple[CompareRow, Noise]:
     """Each runs as it would be served: on its own backend, and as it was tuned."""
     origins = [resolve(own, ModelOptions(trust_pickle=trust_pickle)) for own in (old, new)]
-    with runner_for(Where()) as runner:
+    with open_executor(ExecutorOptions()) as runner:
         candidates = []
         for label, origin in zip(("old", "new"), origins, strict=True):
             bundle = origin.on(backend := origin.backend(None, []), None, VariantOptions())
@@ -193,7 +193,7 @@ def _raced(
                     label,
                     bundle,
                     backend,
-                    runner.place(backend),
+                    runner.launcher(backend),
                     layout,
                     batch,
                     length_for(bundle, None),

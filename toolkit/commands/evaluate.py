@@ -13,7 +13,7 @@ from toolkit.bundle import Accuracy, Bundle
 from toolkit.commands.build import origin_in_image
 from toolkit.commands.fleet import Fleet, eval_fleet, flags_for, note_own_model, task_flags
 from toolkit.data import Examples
-from toolkit.deploy.executors import Place, Runner, Where, runner_for
+from toolkit.deploy.executors import Executor, ExecutorOptions, Launcher, open_executor
 from toolkit.errors import InputError
 from toolkit.evaluation.comparison import kinds_for, with_kinds_given_for
 from toolkit.evaluation.recording import Kinds, Recording, record
@@ -48,7 +48,7 @@ class _Run:
 @dataclass(frozen=True)
 class _Scored:
     run: _Run
-    place: Place
+    place: Launcher
     recording: Recording
 
     @property
@@ -92,7 +92,7 @@ def evaluate(
         return eval_fleet(fleet, flags_for(passed, other_options), max_drop, timeout)
     if not data:
         raise InputError("--data is missing or empty.", "Give it a folder or a file of examples.")
-    where = Where.taken_from(other_options)
+    where = ExecutorOptions.taken_from(other_options)
     variants = variants_named(variant)
     options = VariantOptions.taken_from(other_options, variants, detect())
     options = replace(options, allows_unsound=True)
@@ -103,7 +103,7 @@ def evaluate(
     if is_flattered:
         progress.warn("--calibration and --data are the same, which flatters the result.")
 
-    with runner_for(where) as runner:
+    with open_executor(where) as runner:
         origin = origin or origin_in_image(runner)
         origin.check_calibration(options, [own.name for own in backends_asked(backend, runner)])
         backends = backends_asked(backend, runner) or [origin.backend(None, variants)]
@@ -249,24 +249,24 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
 
 
 def _score_all(
-    runs: list[_Run], reference: _Run | None, runner: Runner, examples: Examples
+    runs: list[_Run], reference: _Run | None, runner: Executor, examples: Examples
 ) -> dict[tuple[str, str], _Scored]:
     """The baseline runs first, as its answers decide what kind each output is."""
     scored: dict[tuple[str, str], _Scored] = {}
     kinds: Kinds = ()
     if reference:
         told = _Run(with_kinds_given_for(reference.bundle, runs[0].bundle.info), reference.backend)
-        first = _score(told, runner.place(reference.backend), examples, None)
+        first = _score(told, runner.launcher(reference.backend), examples, None)
         scored[reference.key] = replace(first, run=reference)
     for run in runs:
         if run.key not in scored:
             if reference:
                 kinds = kinds_for(run.bundle.info, reference.bundle.info, first.recording.kinds)
-            scored[run.key] = _score(run, runner.place(run.backend), examples, kinds)
+            scored[run.key] = _score(run, runner.launcher(run.backend), examples, kinds)
     return scored
 
 
-def _score(run: _Run, place: Place, examples: Examples, kinds: Kinds | None) -> _Scored:
+def _score(run: _Run, place: Launcher, examples: Examples, kinds: Kinds | None) -> _Scored:
     bundle, tuned = run.bundle, tuned_settings(run.bundle.info, place.machine)
     threads = tuned.threads_alone(place.machine) if tuned else default_threads(place.machine)
     task, files = task_of(bundle), []

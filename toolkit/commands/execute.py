@@ -14,7 +14,13 @@ from typing import Any
 
 from toolkit.backends import Backend, backend_or_default
 from toolkit.bundle import Bundle
-from toolkit.deploy.executors import LocalPlace, Runner, Where, replay_in, runner_for
+from toolkit.deploy.executors import (
+    Executor,
+    ExecutorOptions,
+    ProcessLauncher,
+    check_parity,
+    open_executor,
+)
 from toolkit.errors import InputError
 from toolkit.execution.container import STDOUT, Attached, ContainerSettings, Mount, attached
 from toolkit.execution.process import build_settings
@@ -49,19 +55,19 @@ def execute(
     **options: Any,
 ) -> int:
     """Run `command` on this process's stdin, stdout and stderr, and return its exit code."""
-    where = Where.taken_from(options)
+    where = ExecutorOptions.taken_from(options)
     making = VariantOptions.taken_from(options, [variant], detect())
     origin = None if model is None else resolve(model, ModelOptions(**options))
     if origin is None and variant:
         raise InputError("--variant needs a model.", "Add --model, such as --model resnet50.")
-    with runner_for(where) as runner:
-        name = backend or runner.own_backend
+    with open_executor(where) as runner:
+        name = backend or runner.image_backend
         runtime = origin.backend(name, [variant]) if origin else backend_or_default(name)
         bundle = None
         if origin:
             bundle = origin.on(runtime, variant, making)
             # The script may open the model file itself, so this cannot be left to `load`.
-            replay_in(runner.place(runtime), bundle, runtime)
+            check_parity(runner.launcher(runtime), bundle, runtime)
         run = _in_container if runner.engine else _locally
         return run(runner, runtime, bundle, command)
 
@@ -73,10 +79,10 @@ def _model_settings(bundle: Bundle | None) -> dict[str, str]:
 
 
 def _locally(
-    runner: Runner, backend: Backend, bundle: Bundle | None, command: Sequence[str]
+    runner: Executor, backend: Backend, bundle: Bundle | None, command: Sequence[str]
 ) -> int:
-    place = runner.place(backend)
-    assert isinstance(place, LocalPlace)
+    place = runner.launcher(backend)
+    assert isinstance(place, ProcessLauncher)
     env = {
         **thread_settings(default_threads(place.machine)),
         **build_settings(place.environment),
@@ -124,7 +130,7 @@ def _wait_for(command: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _in_container(
-    runner: Runner, backend: Backend, bundle: Bundle | None, command: Sequence[str]
+    runner: Executor, backend: Backend, bundle: Bundle | None, command: Sequence[str]
 ) -> int:
     assert runner.engine
     here = Path.cwd()

@@ -9,7 +9,7 @@ from toolkit.benchmark.timing import length_axis
 from toolkit.bundle import Bundle
 from toolkit.commands.build import image_spec
 from toolkit.deploy.dockerfile import ROOT
-from toolkit.deploy.executors import Where, runner_for
+from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.deploy.kubernetes import checked_name, node_terms
 from toolkit.deploy.references import checked_reference, slug
 from toolkit.errors import InputError, ToolkitError
@@ -87,9 +87,9 @@ def _worker_bytes(bundle: Bundle, backend: Backend) -> tuple[int, str]:
     is_free = info.text and length_axis(info.main_input) and not info.main_input.fixed(1)
     length = info.text.max_length if info.text and is_free else None
     try:
-        with runner_for(Where()) as runner:
+        with open_executor(ExecutorOptions()) as runner:
             candidate = Candidate(
-                info.name, bundle, backend, runner.place(backend), Layout(1, 1), batch, length
+                info.name, bundle, backend, runner.launcher(backend), Layout(1, 1), batch, length
             )
             (entrant,) = race([candidate], 0.01, 120)
         if entrant.error:

@@ -15,7 +15,7 @@ from toolkit.backends import TABLE_BACKENDS, Backend
 from toolkit.benchmark.choices import Names, backends_named
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, Examples
-from toolkit.deploy.executors import Runner, Where, runner_for
+from toolkit.deploy.executors import Executor, ExecutorOptions, open_executor
 from toolkit.errors import InputError, ToolkitError, suggest
 from toolkit.evaluation.scoring import labels_in
 from toolkit.execution.deadline import OutOfTime, seconds_left, within
@@ -205,8 +205,11 @@ def _work(
 ) -> None:
     trial = run.trials[0]
     assert trial.bundle
-    with runner_for(Where()) as runner, tempfile.TemporaryDirectory(dir=home()) as folder:
-        runner.place(backends[0])
+    with (
+        open_executor(ExecutorOptions()) as runner,
+        tempfile.TemporaryDirectory(dir=home()) as folder,
+    ):
+        runner.launcher(backends[0])
         backends = [backends[0], *(b for b in backends[1:] if _is_ready(runner, b))]
         pace = paced(trial.bundle, backends[0], run.parts, runner.machine, budget)
         run.parts, run.gate = pace.parts, replace(run.gate, samples=len(pace.parts.confirm))
@@ -245,9 +248,9 @@ def _work(
         run.chosen = choose(run.trials, judge, track, goal) or run.chosen
 
 
-def _is_ready(runner: Runner, backend: Backend) -> bool:
+def _is_ready(runner: Executor, backend: Backend) -> bool:
     try:
-        runner.place(backend)
+        runner.launcher(backend)
     except ToolkitError as error:
         progress.warn(f"{backend.name} is left out. {error.message}")
         return False

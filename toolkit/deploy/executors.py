@@ -33,7 +33,7 @@ _LOOK_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Where:
+class ExecutorOptions:
     """The options that say where to run."""
 
     container: bool = False
@@ -45,12 +45,12 @@ class Where:
     memory: str | int | None = None
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> "Where":
+    def taken_from(cls, options: dict[str, Any]) -> "ExecutorOptions":
         """Remove these options from a function's keyword arguments."""
         return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
 
 
-class Place(Protocol):
+class Launcher(Protocol):
     """One backend, ready to run."""
 
     @property
@@ -70,7 +70,7 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True)
-class LocalPlace:
+class ProcessLauncher:
     backend: Backend
     environment: Environment
     limits: Limits
@@ -91,7 +91,7 @@ class LocalPlace:
 
 
 @dataclass(frozen=True)
-class ContainerPlace:
+class ContainerLauncher:
     build: Build
     engine: Engine
     image_id: str
@@ -110,15 +110,15 @@ class ContainerPlace:
         return False
 
 
-class Runner:
+class Executor:
     """Makes each backend ready in the chosen kind of place, once."""
 
-    def __init__(self, limits: Limits, engine: Engine | None, where: Where) -> None:
+    def __init__(self, limits: Limits, engine: Engine | None, where: ExecutorOptions) -> None:
         self.name = "container" if engine else "process"
         self.limits, self.engine = limits, engine
         self._base_image = base_image_named(where.base_image) if engine else ""
         self.image = _given_image(engine, where.image) if engine and where.image else None
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, Launcher] = {}
 
     @property
     def machine(self) -> Machine:
@@ -127,11 +127,11 @@ class Runner:
         return place.machine if place else machine_within(self.limits)
 
     @property
-    def own_backend(self) -> str | None:
+    def image_backend(self) -> str | None:
         """The only backend there is, when an image was given."""
         return self.image.labels[BACKEND_LABEL] if self.image else None
 
-    def place(self, backend: Backend) -> Place:
+    def launcher(self, backend: Backend) -> Launcher:
         if backend.name not in self._places:
             self._places[backend.name] = self._prepare(backend)
         return self._places[backend.name]
@@ -143,17 +143,17 @@ class Runner:
             image = build_image(self.engine, spec)
             tag_image(self.engine, image, spec.default_tag)
             return str(image.id)
-        if self.own_backend != backend.name:
+        if self.image_backend != backend.name:
             raise InputError(
-                f"The image holds {self.own_backend}, not {backend.name}.",
+                f"The image holds {self.image_backend}, not {backend.name}.",
                 "Leave out --backend, or use --container to have the images built.",
             )
         return str(self.image.id)
 
-    def _prepare(self, backend: Backend) -> Place:
+    def _prepare(self, backend: Backend) -> Launcher:
         if self.engine is None:
             environment = ready_environment(backend)
-            return LocalPlace(backend, environment, self.limits, machine_within(self.limits))
+            return ProcessLauncher(backend, environment, self.limits, machine_within(self.limits))
         engine, image, build = self.engine, self.image_for(backend), backend.build
         packages = [pin.partition("==")[0] for pin in build.runtime()]
 
@@ -165,25 +165,27 @@ class Runner:
             machine, versions = worker.send(look_around, packages).result(_LOOK_SECONDS)
         threads = default_threads(machine)
         settle_switch(backend, threads, partial(start, threads))
-        return ContainerPlace(build, engine, image, self.limits, machine, versions)
+        return ContainerLauncher(build, engine, image, self.limits, machine, versions)
 
 
 @contextmanager
-def runner_for(where: Where) -> Iterator[Runner]:
+def open_executor(where: ExecutorOptions) -> Iterator[Executor]:
     limits = parse_limits(where.cpus, where.cpuset, where.numa_node, where.memory)
     if where.image is not None:
         checked_reference(where.image, "--image")
     if where.container or where.image:
         with connect() as engine:
-            yield Runner(limits, engine, where)
+            yield Executor(limits, engine, where)
     elif where.memory or where.base_image:
         option = "--memory" if where.memory else "--base-image"
         raise InputError(f"{option} is for containers.", "Add --container.")
     else:
-        yield Runner(limits, None, where)
+        yield Executor(limits, None, where)
 
 
-def replay_in(place: Place, bundle: Bundle, backend: Backend, timeout: float | None = None) -> None:
+def check_parity(
+    place: Launcher, bundle: Bundle, backend: Backend, timeout: float | None = None
+) -> None:
     """Refuse a Bundle that does not reproduce its reference outputs in `place`."""
     if not place.has_checked(bundle):
         with place.start(default_threads(place.machine), [bundle.path]) as worker:

@@ -11,7 +11,7 @@ from toolkit.backends import Backend
 from toolkit.benchmark.race import Candidate, controlled_race
 from toolkit.benchmark.speedups import NO_CHANGE, speedup_over
 from toolkit.data import Examples
-from toolkit.deploy.executors import Runner
+from toolkit.deploy.executors import Executor
 from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate
 from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
@@ -105,7 +105,7 @@ class Track:
     def __init__(
         self,
         reference: Setting,
-        runner: Runner,
+        runner: Executor,
         examples: Examples,
         sample_seconds: float,
         folder: Path,
@@ -202,5 +202,5 @@ class Track:
         if inputs and not inputs.exists():
             write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
         assert trial.bundle
-        label, place = f"{backend.name} {trial}", self._runner.place(backend)
+        label, place = f"{backend.name} {trial}", self._runner.launcher(backend)
         return Candidate(label, trial.bundle, backend, place, setting.layout, batch, None, inputs)

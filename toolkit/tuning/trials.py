@@ -12,7 +12,7 @@ from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle, OutputAgreement
-from toolkit.deploy.executors import Runner
+from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError
 from toolkit.evaluation.comparison import kinds_for
 from toolkit.evaluation.recording import Kinds, Recording, record
@@ -64,7 +64,7 @@ class Judge:
         self,
         base: Bundle,
         backends: Sequence[Backend],
-        runner: Runner,
+        runner: Executor,
         parts: Parts,
         labels: Sequence[Answer] | None,
         gate: Gate,
@@ -149,7 +149,7 @@ class Judge:
     def _recording(
         self, bundle: Bundle, backend: Backend, part: Part, kinds: Kinds | None
     ) -> tuple[Recording, bool]:
-        place = self._runner.place(backend)
+        place = self._runner.launcher(backend)
 
         def work() -> list[Any]:
             threads = default_threads(place.machine)
