@@ -14,7 +14,7 @@ from harness import heading, report
 
 import toolkit
 from toolkit.backends import BACKENDS
-from toolkit.benchmark.race import Candidate, race
+from toolkit.benchmark.rounds import Candidate, measure
 from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.execution.engine import connect
 from toolkit.hardware import plan_layout
@@ -36,7 +36,7 @@ def latency() -> bool:
             for name, runner in sides.items()
         ]
         # New processes for each heat, as a process keeps its luck for life.
-        heats = [race(candidates, seconds=2, timeout=120) for _ in range(10)]
+        heats = [measure(candidates, seconds=2, timeout=120) for _ in range(10)]
     times = {
         name: [statistics.median(heat[index].latencies) for heat in heats]
         for index, name in enumerate(sides)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import toolkit
-from toolkit.evaluation.statistics import paired_ratio
+from toolkit.results.statistics import paired_ratio
 
 
 def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

@@ -24,13 +24,13 @@ from memory import peak_bytes
 from sides import THREADS, Side, plain_export, print_medians, race, save_batches
 
 import toolkit
+from toolkit.agreement.recording import Recording
 from toolkit.backends import Settings
 from toolkit.backends.onnxruntime import open_session
 from toolkit.benchmark.timing import repeat, timing_inputs
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.compression.costs import count_flops
 from toolkit.data import Columns
-from toolkit.evaluation.recording import Recording
 from toolkit.graph.index import Graph
 from toolkit.graph.subgraphs import shapes_in
 from toolkit.tasks import task_of

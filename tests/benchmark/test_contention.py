@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from toolkit.backends import BACKENDS
-from toolkit.benchmark.race import Candidate, Entrant
+from toolkit.benchmark.rounds import Candidate, Measurement
 from toolkit.benchmark.speedups import speedup_over, winner_among
 from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.hardware import Layout
@@ -79,8 +79,8 @@ def test_a_lead_that_noise_can_explain_wins_nothing(colour_bundle, noise, change
         first = Candidate(
             "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
         )
-    slow = Entrant(first, rates=[100, 101, 99, 100] * 2, latencies=[0.01])
-    fast = Entrant(replace(first, **changes), rates=[197] * 8, latencies=[0.005])
+    slow = Measurement(first, rates=[100, 101, 99, 100] * 2, latencies=[0.01])
+    fast = Measurement(replace(first, **changes), rates=[197] * 8, latencies=[0.005])
     assert winner_among({0: slow, 1: fast}, noise) == winner
 
 
@@ -95,8 +95,8 @@ def test_under_load_a_lead_must_show_in_the_median_call(
         first = Candidate(
             "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
         )
-    stalled = Entrant(first, rates=[0.25] * 8, latencies=[1, 1, 10] * 8)
-    other = Entrant(replace(first, bundle=text_bundle), rates=[1 / seconds] * 8)
+    stalled = Measurement(first, rates=[0.25] * 8, latencies=[1, 1, 10] * 8)
+    other = Measurement(replace(first, bundle=text_bundle), rates=[1 / seconds] * 8)
     other.latencies = [seconds] * 8
     found = speedup_over(other, stalled, noise)
     assert (found.value, found.low > 1) == (pytest.approx(4 / seconds), is_faster)

@@ -131,8 +131,8 @@ def test_the_widest_bench_table_fits_100_columns_with_every_figure_whole(capsys)
     from itertools import product
 
     from toolkit.cli.subcommands.bench import print_result
-    from toolkit.evaluation.statistics import Estimate
     from toolkit.results.records import BenchResult, BenchRow, Percentiles
+    from toolkit.results.statistics import Estimate
 
     settings = {
         "model": ("distilbert-sst2", "a-model-with-a-very-long-name-indeed"),

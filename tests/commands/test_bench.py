@@ -10,7 +10,7 @@ import pytest
 import toolkit
 from tests import tiny
 from tests.marks import linux, two_cores
-from toolkit.benchmark import race
+from toolkit.benchmark import rounds
 from toolkit.errors import InputError
 
 QUICK = {"duration": 0.08}
@@ -50,21 +50,21 @@ def test_a_sweep_compares_rows_of_one_shape(words):
 @linux
 @two_cores
 def test_rounds_interleave_on_pinned_processes_while_the_others_sleep(words, monkeypatch):
-    turns, seen, busy, real = [], {}, [], race._take_turn
+    turns, seen, busy, real = [], {}, [], rounds._take_turn
 
-    def watch(entrant, seconds, timeout):
-        own, layout = id(entrant), entrant.candidate.layout
-        seen[own] = [worker._process.pid for worker in entrant.workers]
+    def watch(measurement, seconds, timeout):
+        own, layout = id(measurement), measurement.candidate.layout
+        seen[own] = [worker._process.pid for worker in measurement.workers]
         for pid, cpus in zip(seen[own], layout.cpus, strict=True):
             for thread in psutil.Process(pid).threads():
                 assert os.sched_getaffinity(thread.id) == set(cpus)
         others = [psutil.Process(p) for key, pids in seen.items() if key != own for p in pids]
         before = sum(sum(other.cpu_times()[:2]) for other in others)
-        real(entrant, seconds, timeout)
+        real(measurement, seconds, timeout)
         busy.append(sum(sum(other.cpu_times()[:2]) for other in others) - before)
         turns.append(own)
 
-    monkeypatch.setattr(race, "_take_turn", watch)
+    monkeypatch.setattr(rounds, "_take_turn", watch)
     rows = toolkit.bench(words.model, variant="float", threads=1, instances=[1, 2], **QUICK).rows
     assert [(row.instances, row.error) for row in rows] == [(1, None), (2, None)]
     assert len(set(rows[1].cpus)) == 2
@@ -79,15 +79,15 @@ def test_rounds_interleave_on_pinned_processes_while_the_others_sleep(words, mon
     [(signal.SIGSEGV, "crashed"), (signal.SIGKILL, "killed"), (signal.SIGSTOP, "no answer")],
 )
 def test_a_crash_or_a_hang_is_one_failed_row(words, monkeypatch, sent, message):
-    real = race._take_turn
+    real = rounds._take_turn
 
-    def sabotage(entrant, seconds, timeout):
-        if entrant.candidate.bundle.info.variant == "float" and len(entrant.rates) == 3:
-            os.kill(entrant.workers[0]._process.pid, sent)
+    def sabotage(measurement, seconds, timeout):
+        if measurement.candidate.bundle.info.variant == "float" and len(measurement.rates) == 3:
+            os.kill(measurement.workers[0]._process.pid, sent)
             timeout = 1
-        real(entrant, seconds, timeout)
+        real(measurement, seconds, timeout)
 
-    monkeypatch.setattr(race, "_take_turn", sabotage)
+    monkeypatch.setattr(rounds, "_take_turn", sabotage)
     failed, sound = toolkit.bench(words.model, **QUICK).rows
     assert message in failed.error
     assert (failed.latency_ms, failed.speedup, failed.throughput) == (None, None, None)
@@ -116,15 +116,15 @@ def test_a_busy_process_on_the_timed_cpu_is_noticed(words, caplog):
 
 
 def test_a_model_never_beats_itself_whatever_the_clock_says(words, monkeypatch):
-    def rigged(entrant, seconds, timeout):
+    def rigged(measurement, seconds, timeout):
         # The second row is twice as fast as the first, and the control is level with the first.
-        speed = 2.0 if entrant is started[1] else 1.0
-        entrant.latencies.append(1 / speed)
-        entrant.rates.append(speed)
+        speed = 2.0 if measurement is started[1] else 1.0
+        measurement.latencies.append(1 / speed)
+        measurement.rates.append(speed)
 
     started = []
-    monkeypatch.setattr(race, "_start", lambda entrant, *_, **__: started.append(entrant))
-    monkeypatch.setattr(race, "_take_turn", rigged)
+    monkeypatch.setattr(rounds, "_start", lambda measurement, *_, **__: started.append(measurement))
+    monkeypatch.setattr(rounds, "_take_turn", rigged)
     result = toolkit.bench([words.model, words.model], variant="float", **QUICK)
     assert (len(started), len(result.rows), result.control.value) == (3, 2, 1)
     assert (result.winner, result.rows[1].speedup.value, result.rows[1].speedup.low) == (None, 2, 1)

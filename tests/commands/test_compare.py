@@ -7,7 +7,7 @@ from scipy import stats
 import toolkit
 from tests import tiny
 from toolkit.errors import InputError
-from toolkit.evaluation.statistics import unpaired_ratio
+from toolkit.results.statistics import unpaired_ratio
 
 STEADY, NOISY = [1, 1.01, 0.99, 1] * 2, [1, 1.6, 0.6, 1] * 2
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from toolkit.backends import BACKENDS
-from toolkit.evaluation.statistics import Estimate
 from toolkit.hardware import Layout, detect
 from toolkit.hardware.contention import Contention
 from toolkit.results.noise import Control, Noise
 from toolkit.results.records import Percentiles
+from toolkit.results.statistics import Estimate
 from toolkit.tuning.choice import choose
 from toolkit.tuning.gate import Score
 from toolkit.tuning.search import int8_target

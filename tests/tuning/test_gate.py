@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
+from toolkit.agreement.recording import Recording
+from toolkit.agreement.summaries import summarize
 from toolkit.bundle import OutputKind
-from toolkit.evaluation.recording import Recording
-from toolkit.evaluation.sketches import sketches_of
 from toolkit.tasks import task_of
 from toolkit.tuning import gate as gates
 from toolkit.tuning.gate import Gate
@@ -17,8 +17,8 @@ def score(text_bundle):
     kinds = (OutputKind(output="logits", kind="classes", axis=1),)
 
     def recording(answers):
-        sketches = [sketches_of(np.eye(2)[[own]], kinds, True)[0] for own in answers]
-        return Recording([[own] for own in answers], kinds, [sketches])
+        summaries = [summarize(np.eye(2)[[own]], kinds, True)[0] for own in answers]
+        return Recording([[own] for own in answers], kinds, [summaries])
 
     def score(answers, floats, labels):
         return gates.score(task_of(text_bundle), *map(recording, (answers, floats)), labels)

@@ -3,24 +3,24 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from toolkit.benchmark.race import Candidate, Entrant
-from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate, fastest, paired_ratio
+from toolkit.benchmark.rounds import Candidate, Measurement
 from toolkit.results.noise import Noise
+from toolkit.results.statistics import WINNING_MARGIN, Estimate, fastest, paired_ratio
 
 NO_CHANGE = Estimate(1.0, 1.0, 1.0)
 
 
-def speedup_over(entrant: Entrant, reference: Entrant, noise: Noise) -> Estimate:
-    """How many times faster `entrant` is than another in the same race."""
-    if entrant is reference:
+def speedup_over(measurement: Measurement, reference: Measurement, noise: Noise) -> Estimate:
+    """How many times faster `measurement` is than another in the same race."""
+    if measurement is reference:
         return NO_CHANGE
-    ratio = paired_ratio(entrant.rates, reference.rates)
-    ratio = allowing_for_stalls(noise, ratio, [entrant], [reference])
-    return allowing_for(noise, ratio, entrant.candidate, reference.candidate)
+    ratio = paired_ratio(measurement.rates, reference.rates)
+    ratio = allowing_for_stalls(noise, ratio, [measurement], [reference])
+    return allowing_for(noise, ratio, measurement.candidate, reference.candidate)
 
 
 def allowing_for_stalls(
-    noise: Noise, ratio: Estimate, above: Sequence[Entrant], below: Sequence[Entrant]
+    noise: Noise, ratio: Estimate, above: Sequence[Measurement], below: Sequence[Measurement]
 ) -> Estimate:
     """On a busy machine, widen a ratio of two speeds to include that of their median calls.
 
@@ -34,7 +34,7 @@ def allowing_for_stalls(
     return Estimate(ratio.value, min(ratio.low, low), max(ratio.high, high))
 
 
-def _median_speed(heats: Sequence[Entrant]) -> float:
+def _median_speed(heats: Sequence[Measurement]) -> float:
     """Items a second, if each call of one candidate took its median time."""
     candidate = heats[0].candidate
     seconds = median(latency for own in heats for latency in own.latencies)
@@ -57,13 +57,15 @@ def allowing_for(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate
     return Estimate(ratio.value, low, high)
 
 
-def winner_among(entrants: Mapping[int, Entrant], noise: Noise) -> int | None:
-    """The key of the entrant that is surely faster than all the others."""
-    if not entrants:
+def winner_among(measurements: Mapping[int, Measurement], noise: Noise) -> int | None:
+    """The key of the measurement that is surely faster than all the others."""
+    if not measurements:
         return None
-    best = fastest({key: own.rates for key, own in entrants.items()})
-    others = (own for key, own in entrants.items() if key != best)
-    is_clear = all(speedup_over(entrants[best], own, noise).low > WINNING_MARGIN for own in others)
+    best = fastest({key: own.rates for key, own in measurements.items()})
+    others = (own for key, own in measurements.items() if key != best)
+    is_clear = all(
+        speedup_over(measurements[best], own, noise).low > WINNING_MARGIN for own in others
+    )
     return best if is_clear else None
 
 

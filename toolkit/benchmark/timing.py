@@ -36,7 +36,7 @@ class Turn:
     peak_rss_bytes: int
 
 
-def length_axis(spec: TensorSpec) -> bool:
+def is_token_input(spec: TensorSpec) -> bool:
     """Whether this input is a table of tokens, whose second axis `--seq-len` sets."""
     is_whole = "int" in spec.dtype or spec.dtype == "bool"
     return len(spec.shape) == 2 and is_whole and spec.batch_axis == 0
@@ -46,7 +46,7 @@ def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
     """The first reference input, repeated to size. Dense kernels take as long on any values."""
     info = bundle.info
     tensors = dict(at_measured_size(info, read_cases(bundle.path)[0].inputs))
-    tokens = next(filter(length_axis, info.inputs), None)
+    tokens = next(filter(is_token_input, info.inputs), None)
     for spec in info.inputs:
         if length and tokens and (spec is tokens or spec.shape == tokens.shape):
             tensors[spec.name] = resized(tensors[spec.name], 1, length)

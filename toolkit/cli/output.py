@@ -12,7 +12,7 @@ import click
 from toolkit.files import strict_json
 
 if TYPE_CHECKING:
-    from toolkit.evaluation.statistics import Estimate
+    from toolkit.results.statistics import Estimate
 
 _PIPE_WIDTH = 100
 

@@ -12,15 +12,14 @@ from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.benchmark.choices import Names, as_list, backends_asked, variants_named
 from toolkit.benchmark.profile import Sample, profile_of
-from toolkit.benchmark.race import Candidate, Entrant, controlled_race
+from toolkit.benchmark.rounds import Candidate, Measurement, measure_with_control
 from toolkit.benchmark.speedups import speedup_over, winner_among
-from toolkit.benchmark.timing import length_axis
+from toolkit.benchmark.timing import is_token_input
 from toolkit.bundle import Bundle
 from toolkit.commands.build import origin_in_image
 from toolkit.commands.fleet import Fleet, bench_fleet, flags_for, note_own_model, task_flags
 from toolkit.deploy.executors import Executor, ExecutorOptions, Launcher, open_executor
 from toolkit.errors import InputError, ToolkitError, Unsupported
-from toolkit.evaluation.statistics import fastest
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.models.origin import Origin
@@ -37,6 +36,7 @@ from toolkit.results.records import (
     noise_fields,
     timed_row,
 )
+from toolkit.results.statistics import fastest
 
 Instances = int | Literal["auto"]
 
@@ -193,23 +193,27 @@ def _sweep(
             for size, program, width, count in product(sweep[1], own, *sweep[2:])
         ]
         runnable = [plan for _, plan in plans if isinstance(plan, Candidate)]
-        raced, noise = controlled_race(runnable, duration, timeout) if runnable else ([], Noise())
-        entrants = iter(raced)
-        # The entrants that worked, by row; and the first of them at each batch size.
-        timed: dict[int, Entrant] = {}
-        references: dict[int, Entrant] = {}
+        raced, noise = (
+            measure_with_control(runnable, duration, timeout) if runnable else ([], Noise())
+        )
+        measurements = iter(raced)
+        # The measurements that worked, by row; and the first of them at each batch size.
+        timed: dict[int, Measurement] = {}
+        references: dict[int, Measurement] = {}
         for row, plan in plans:
-            entrant = next(entrants) if isinstance(plan, Candidate) else None
-            error = entrant.error if entrant else plan
+            measurement = next(measurements) if isinstance(plan, Candidate) else None
+            error = measurement.error if measurement else plan
             if isinstance(error, ToolkitError):
                 errors.append(error)
                 rows.append(
                     replace(row, error=str(error), unsupported=isinstance(error, Unsupported))
                 )
-            elif entrant:
-                timed[len(rows)] = entrant
-                row = _measured(row, entrant, references.setdefault(row.batch, entrant), noise)
-                found = _profiled(entrant.candidate, sample) if sample else None
+            elif measurement:
+                timed[len(rows)] = measurement
+                row = _measured(
+                    row, measurement, references.setdefault(row.batch, measurement), noise
+                )
+                found = _profiled(measurement.candidate, sample) if sample else None
                 rows.append(replace(row, profile=found))
         winners.append(winner_among(timed, noise))
         batch_winners += _batch_winners(rows, timed, noise)
@@ -321,7 +325,7 @@ def _batch_for(bundle: Bundle, asked: int | None) -> int:
 
 def length_for(bundle: Bundle, asked: int | None) -> int | None:
     info = bundle.info
-    tokens = next(filter(length_axis, info.inputs), None)
+    tokens = next(filter(is_token_input, info.inputs), None)
     if tokens is None or info.table:
         if asked:
             raise InputError(f"{info.name} takes no tokens.", "Leave out --seq-len.")
@@ -332,13 +336,15 @@ def length_for(bundle: Bundle, asked: int | None) -> int | None:
     return asked or tokens.size(1) or int(min(DEFAULT_LENGTH, limit))
 
 
-def _measured(row: BenchRow, entrant: Entrant, reference: Entrant, noise: Noise) -> BenchRow:
+def _measured(
+    row: BenchRow, measurement: Measurement, reference: Measurement, noise: Noise
+) -> BenchRow:
     return replace(
-        timed_row(row, entrant.latencies, entrant.rates),
-        peak_rss_bytes=entrant.peak_rss_bytes,
-        load_seconds=entrant.load_seconds,
-        plugin=entrant.plugin,
-        speedup=speedup_over(entrant, reference, noise),
+        timed_row(row, measurement.latencies, measurement.rates),
+        peak_rss_bytes=measurement.peak_rss_bytes,
+        load_seconds=measurement.load_seconds,
+        plugin=measurement.plugin,
+        speedup=speedup_over(measurement, reference, noise),
         contention=noise.contention,
         control=noise.control,
     )
@@ -360,12 +366,14 @@ def _profiled(candidate: Candidate, sample: Sample) -> Profile:
 
 
 def _batch_winners(
-    rows: Sequence[BenchRow], timed: Mapping[int, Entrant], noise: Noise
+    rows: Sequence[BenchRow], timed: Mapping[int, Measurement], noise: Noise
 ) -> Iterator[BatchWinner]:
-    groups: dict[tuple[str, int | None, int | None, int], dict[int, Entrant]] = {}
-    for index, entrant in timed.items():
+    groups: dict[tuple[str, int | None, int | None, int], dict[int, Measurement]] = {}
+    for index, measurement in timed.items():
         row = rows[index]
-        groups.setdefault((row.model, row.seq_len, row.features, row.batch), {})[index] = entrant
+        groups.setdefault((row.model, row.seq_len, row.features, row.batch), {})[index] = (
+            measurement
+        )
     for key, rivals in groups.items():
         best = fastest({index: own.rates for index, own in rivals.items()})
         yield BatchWinner(*key, best, winner_among(rivals, noise) is not None)

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from toolkit import progress
-from toolkit.benchmark.race import Candidate, Entrant, control_of, race
+from toolkit.benchmark.rounds import Candidate, Measurement, control_of, measure
 from toolkit.benchmark.speedups import across_races, allowing_for, allowing_for_stalls
 from toolkit.bundle import INFO_FILE
 from toolkit.commands.bench import length_for
@@ -19,13 +19,6 @@ from toolkit.commands.evaluate import evaluate
 from toolkit.data import Columns
 from toolkit.deploy.executors import ExecutorOptions, open_executor
 from toolkit.errors import InputError
-from toolkit.evaluation.statistics import (
-    WINNING_MARGIN,
-    Estimate,
-    paired_drop,
-    paired_ratio,
-    unpaired_ratio,
-)
 from toolkit.files import using_home
 from toolkit.hardware import Machine, plan_layout
 from toolkit.hardware.contention import Contention, ContentionMeter, worst_contention
@@ -35,6 +28,13 @@ from toolkit.models.variants import VariantOptions
 from toolkit.results.noise import Control, Noise, worst_noise
 from toolkit.results.records import EvalRow
 from toolkit.results.saved import Saved, SavedRow, read_result
+from toolkit.results.statistics import (
+    WINNING_MARGIN,
+    Estimate,
+    paired_drop,
+    paired_ratio,
+    unpaired_ratio,
+)
 
 # Each has new processes, as memory layout makes one process a few percent faster than another.
 _HEATS = 5
@@ -204,21 +204,21 @@ def _raced(
                 "The two take inputs of different lengths.", "Compare two forms of one model."
             )
         candidates.append(replace(candidates[0], label="the control"))
-        heats: list[list[Entrant]] = [[], [], []]
+        heats: list[list[Measurement]] = [[], [], []]
         with progress.step("Racing them", _HEATS) as advance:
             for heat in range(_HEATS):
                 # The first to start is not always the same one.
                 step = -1 if heat % 2 else 1
                 with progress.reporting_to(None):
-                    entrants = race(candidates[::step], seconds / _HEATS, _TIMEOUT)[::step]
-                for own, entrant in zip(heats, entrants, strict=True):
-                    if entrant.error:
-                        raise entrant.error
-                    own.append(entrant)
+                    measurements = measure(candidates[::step], seconds / _HEATS, _TIMEOUT)[::step]
+                for own, measurement in zip(heats, measurements, strict=True):
+                    if measurement.error:
+                        raise measurement.error
+                    own.append(measurement)
                 advance()
     names = dict.fromkeys(f"{own.bundle.info.name} {own.bundle.info.variant}" for own in candidates)
     old_rates, new_rates, copy_rates = ([geometric_mean(e.rates) for e in own] for own in heats)
-    meters = (ContentionMeter.total(entrant.meter for entrant in own) for own in heats)
+    meters = (ContentionMeter.total(measurement.meter for measurement in own) for own in heats)
     contention = worst_contention(meter.result() for meter in meters)
     noise = Noise(contention, control_of(copy_rates, old_rates))
     ratio = allowing_for_stalls(noise, paired_ratio(old_rates, new_rates), *heats[:2])

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import progress
+from toolkit.agreement.comparison import kinds_for, with_kinds_given_for
+from toolkit.agreement.recording import Kinds, Recording, record
 from toolkit.backends import Backend, default_backend
 from toolkit.benchmark.choices import Names, backends_asked, variants_named
 from toolkit.bundle import Accuracy, Bundle
@@ -15,10 +17,7 @@ from toolkit.commands.fleet import Fleet, eval_fleet, flags_for, note_own_model,
 from toolkit.data import Examples
 from toolkit.deploy.executors import Executor, ExecutorOptions, Launcher, open_executor
 from toolkit.errors import InputError
-from toolkit.evaluation.comparison import kinds_for, with_kinds_given_for
-from toolkit.evaluation.recording import Kinds, Recording, record
 from toolkit.evaluation.scoring import Loss, estimate, labels_in, loss
-from toolkit.evaluation.statistics import Estimate
 from toolkit.files import using_home
 from toolkit.hardware import default_threads, detect
 from toolkit.models.origin import Origin
@@ -28,6 +27,7 @@ from toolkit.models.tuned import tuned_settings
 from toolkit.models.variants import VariantOptions
 from toolkit.results.disagreements import with_disagreements
 from toolkit.results.records import EvalResult, EvalRow, Skipped
+from toolkit.results.statistics import Estimate
 from toolkit.tasks import Task, task_of
 from toolkit.tasks.base import Answer
 from toolkit.tasks.tabular import Tabular

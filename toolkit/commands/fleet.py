@@ -19,12 +19,12 @@ from toolkit.data import Columns
 from toolkit.deploy.dockerfile import ROOT
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError, suggest
-from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate, unpaired_ratio
 from toolkit.execution.cluster import TYPE_LABEL, Cluster, Ending, NodeKind
 from toolkit.execution.limits import parse_size
 from toolkit.hardware import Machine, detect
 from toolkit.rendering import render
 from toolkit.results.records import BenchResult, BenchRow, EvalResult, EvalRow, noise_fields
+from toolkit.results.statistics import WINNING_MARGIN, Estimate, unpaired_ratio
 
 DATA_MOUNT = PurePosixPath("/mnt/data")
 MAX_JOB_SECONDS = 6 * 3600

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from toolkit.backends import Backend
-from toolkit.benchmark.race import Candidate, race
-from toolkit.benchmark.timing import length_axis
+from toolkit.benchmark.rounds import Candidate, measure
+from toolkit.benchmark.timing import is_token_input
 from toolkit.bundle import Bundle
 from toolkit.commands.build import image_spec
 from toolkit.deploy.dockerfile import ROOT
@@ -84,17 +84,17 @@ def _worker_bytes(bundle: Bundle, backend: Backend) -> tuple[int, str]:
     """One worker's peak memory, on a full batch of the longest inputs; and where that is from."""
     info = bundle.info
     batch = info.fixed_batch or max(info.tuning.batch if info.tuning else 0, _MEASURED_BATCH)
-    is_free = info.text and length_axis(info.main_input) and not info.main_input.fixed(1)
+    is_free = info.text and is_token_input(info.main_input) and not info.main_input.fixed(1)
     length = info.text.max_length if info.text and is_free else None
     try:
         with open_executor(ExecutorOptions()) as runner:
             candidate = Candidate(
                 info.name, bundle, backend, runner.launcher(backend), Layout(1, 1), batch, length
             )
-            (entrant,) = race([candidate], 0.01, 120)
-        if entrant.error:
-            raise entrant.error
+            (measurement,) = measure([candidate], 0.01, 120)
+        if measurement.error:
+            raise measurement.error
     except ToolkitError as error:
         guess = 4 * bundle.size_bytes + (512 << 20)
         return guess, f"estimated, as it does not run here: {error.message.rstrip('.')}"
-    return entrant.peak_rss_bytes, f"measured at batch {batch}"
+    return measurement.peak_rss_bytes, f"measured at batch {batch}"

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
+from toolkit.agreement.comparison import Compared, compare, nothing_to_compare, unlabelled, worst
+from toolkit.agreement.recording import Recording
 from toolkit.data import Examples
-from toolkit.evaluation.comparison import Compared, compare, nothing_to_compare, unlabelled, worst
-from toolkit.evaluation.recording import Recording
-from toolkit.evaluation.statistics import Estimate, paired_drop, proportion
+from toolkit.results.statistics import Estimate, paired_drop, proportion
 from toolkit.tasks.base import Answer, LabelMap, Marks, Task
 
 _RESAMPLES = 2000

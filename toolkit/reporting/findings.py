@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from toolkit.benchmark.speedups import across_races
-from toolkit.evaluation.statistics import WINNING_MARGIN, unpaired_ratio
 from toolkit.hardware import Machine
 from toolkit.results.saved import Interval, Saved, SavedRow
+from toolkit.results.statistics import WINNING_MARGIN, unpaired_ratio
 
 DEFAULT_MAX_DROP = 1.0
 

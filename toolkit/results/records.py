@@ -12,10 +12,10 @@ from pydantic_core import to_jsonable_python
 from toolkit import progress
 from toolkit.backends import Activity
 from toolkit.bundle import Accuracy, OutputAgreement
-from toolkit.evaluation.statistics import Estimate, paired_ratio
 from toolkit.hardware import Machine
 from toolkit.hardware.contention import Contention
 from toolkit.results.noise import Control, Noise, worst_noise
+from toolkit.results.statistics import Estimate, paired_ratio
 
 # A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
 MAX_KEPT_SAMPLES = 5000

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from toolkit.agreement.recording import Recording
 from toolkit.bundle import OutputAgreement
-from toolkit.evaluation.recording import Recording
 from toolkit.evaluation.scoring import loss
-from toolkit.evaluation.statistics import Estimate, Z, paired_drop, proportion
+from toolkit.results.statistics import Estimate, Z, paired_drop, proportion
 from toolkit.tasks.base import Answer, Task
 
 # The drop that the changed answers suggest counts as much as this many of them observed.

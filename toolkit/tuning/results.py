@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydantic_core import to_jsonable_python
 
 from toolkit.bundle import OutputAgreement
-from toolkit.evaluation.statistics import Estimate
 from toolkit.hardware import Machine
 from toolkit.hardware.contention import Contention
 from toolkit.results.noise import Control
 from toolkit.results.records import Percentiles
+from toolkit.results.statistics import Estimate
 from toolkit.tuning.gate import Score
 from toolkit.tuning.settings import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial

@@ -8,15 +8,15 @@ from statistics import fmean
 import numpy as np
 
 from toolkit.backends import Backend
-from toolkit.benchmark.race import Candidate, controlled_race
+from toolkit.benchmark.rounds import Candidate, measure_with_control
 from toolkit.benchmark.speedups import NO_CHANGE, speedup_over
 from toolkit.data import Examples
 from toolkit.deploy.executors import Executor
-from toolkit.evaluation.statistics import WINNING_MARGIN, Estimate
 from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
 from toolkit.results.noise import Noise
 from toolkit.results.records import Percentiles
+from toolkit.results.statistics import WINNING_MARGIN, Estimate
 from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload
@@ -178,20 +178,22 @@ class Track:
                 self.timings.setdefault(timing.setting, timing)
 
     def _heat(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
-        entrants, noise = controlled_race(list(map(self._candidate, settings)), seconds, _TIMEOUT)
-        if error := entrants[0].error:
+        measurements, noise = measure_with_control(
+            list(map(self._candidate, settings)), seconds, _TIMEOUT
+        )
+        if error := measurements[0].error:
             raise error
-        for setting, entrant in zip(settings, entrants, strict=True):
-            if entrant.error:
-                yield Timing(setting, error=entrant.error.message)
+        for setting, measurement in zip(settings, measurements, strict=True):
+            if measurement.error:
+                yield Timing(setting, error=measurement.error.message)
                 continue
-            percentiles = 1000 * np.percentile(entrant.latencies, [50, 90, 99])
+            percentiles = 1000 * np.percentile(measurement.latencies, [50, 90, 99])
             yield Timing(
                 setting,
                 Percentiles(*percentiles.tolist()),
-                fmean(entrant.rates),
-                speedup_over(entrant, entrants[0], noise),
-                entrant.peak_rss_bytes,
+                fmean(measurement.rates),
+                speedup_over(measurement, measurements[0], noise),
+                measurement.peak_rss_bytes,
                 noise=noise,
             )
 

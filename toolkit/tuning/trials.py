@@ -9,13 +9,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from toolkit import progress
+from toolkit.agreement.comparison import kinds_for
+from toolkit.agreement.recording import Kinds, Recording, record
 from toolkit.backends import Backend
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle, OutputAgreement
 from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError
-from toolkit.evaluation.comparison import kinds_for
-from toolkit.evaluation.recording import Kinds, Recording, record
 from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
 from toolkit.tasks import task_of

@@ -20,10 +20,10 @@ from toolkit.benchmark.load.clients import Call, Client, connected
 from toolkit.benchmark.load.traffic import MAX_OPEN_REQUESTS, Traffic, closed_loop, poisson
 from toolkit.bundle import TEXT
 from toolkit.errors import InputError, SystemFault
-from toolkit.evaluation.statistics import clear_winner
 from toolkit.hardware import detect
 from toolkit.protocol.tensors import DTYPES, MAX_ELEMENTS
 from toolkit.results.records import BenchResult, BenchRow, Load, timed_row, with_speedups
+from toolkit.results.statistics import clear_winner
 
 MAX_RATE = 100_000
 

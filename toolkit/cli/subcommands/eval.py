@@ -10,8 +10,8 @@ from toolkit.cli.outputs_table import print_outputs
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
-    from toolkit.evaluation.statistics import Estimate
     from toolkit.results.records import EvalResult, EvalRow
+    from toolkit.results.statistics import Estimate
 
 _SHOWN_ROWS = 10
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import onnx
 
+from toolkit.agreement.comparison import Compared, compare
+from toolkit.agreement.recording import Kinds, Recorder, Recording
 from toolkit.backends import Settings, Tensors
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import Bundle, OutputKind, TensorSpec
 from toolkit.bundle.output_kinds import Kind
 from toolkit.compression.calibration.samples import Calibration
-from toolkit.evaluation.comparison import Compared, compare
-from toolkit.evaluation.recording import Kinds, Recording, Sketcher
 from toolkit.graph.index import Graph
 from toolkit.graph.output_parts import before_selection, output_parts
 from toolkit.graph.subgraphs import values_in
@@ -88,10 +88,10 @@ class Reference:
         settings = Settings(default_threads(detect()), exact_int8=True)
         session = open_session(model.SerializeToString(), settings)
         del outputs[count:]
-        sketcher = Sketcher(self._task, kinds)
+        recorder = Recorder(self._task, kinds)
         for place, inputs in enumerate(self._inputs):
-            sketcher.add([place], inputs, session.infer(inputs))
-        return sketcher.recording()
+            recorder.add([place], inputs, session.infer(inputs))
+        return recorder.recording()
 
     def compare(self, model: onnx.ModelProto) -> list[Compared]:
         return compare(self.record(model, self.recording.kinds), self.recording)
@@ -103,11 +103,11 @@ class Reference:
         found: list[Fault] = []
         has_scores = any(own.kind.kind == "scores" for own in outputs)
         drops = _BESIDE_SCORES if has_scores else DEFAULT_DROPS
-        for own, sketches in zip(outputs, self.recording.sketches, strict=True):
+        for own, summaries in zip(outputs, self.recording.summaries, strict=True):
             if own.marks is None:
                 continue
             readings = {own.kind.kind: own.marks}
-            if sketches[0].channels < _MANY_CHANNELS:
+            if summaries[0].channels < _MANY_CHANNELS:
                 readings |= own.alternatives
             faults = (
                 _over_limit(own, kind, marks, max_drop, 0)

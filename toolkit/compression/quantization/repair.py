@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from toolkit import progress
+from toolkit.agreement.comparison import Compared
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import Bundle, Repair, SelfCheck, Target
 from toolkit.compression.calibration.context import Subject
@@ -17,7 +18,6 @@ from toolkit.compression.quantization.check import Fault, Reference, saved_kinds
 from toolkit.compression.quantization.equalize import equalize
 from toolkit.compression.quantization.quantize import calibrated, derive, weight_bits
 from toolkit.compression.quantization.sensitivity import Sensitivity, int8_layers
-from toolkit.evaluation.comparison import Compared
 from toolkit.graph.index import copy_of
 from toolkit.graph.marks import LayerMarks, set_marks
 

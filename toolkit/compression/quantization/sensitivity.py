@@ -14,6 +14,8 @@ import onnx
 from numpy.typing import NDArray
 
 from toolkit import progress
+from toolkit.agreement import metrics
+from toolkit.agreement.recording import Kinds
 from toolkit.bundle import Bundle, Repair
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.costs import node_flops
@@ -27,8 +29,6 @@ from toolkit.compression.quantization.static import (
     quantize_convolutions,
     range_rules,
 )
-from toolkit.evaluation import metrics
-from toolkit.evaluation.recording import Kinds
 from toolkit.graph.index import Graph, copy_of
 from toolkit.graph.marks import LayerMarks, Mark, set_marks
 from toolkit.graph.subgraphs import Shapes
@@ -217,7 +217,7 @@ class Sensitivity:
         quantize_tables(model)
         ours, theirs = self._reference.record(model, self._kinds), self._reference.recording
         found = np.zeros(len(self._kinds))
-        for place, pair in enumerate(zip(ours.sketches, theirs.sketches, strict=True)):
+        for place, pair in enumerate(zip(ours.summaries, theirs.summaries, strict=True)):
             if pair[1]:
                 # Once an output is all noise, more of it tells nothing.
                 found[place] = min(metrics.error_share(self._kinds[place], *pair), 2)
@@ -232,8 +232,8 @@ def _telling(
     if not places or count >= _RANGE_SAMPLES:
         return _spread(samples, count)
     candidates = _spread(samples, _RANGE_SAMPLES)
-    sketches = Reference(bundle, model, candidates, kinds).recording.sketches
-    highest = np.max([[metrics.highest_score([s]) for s in sketches[p]] for p in places], axis=0)
+    summaries = Reference(bundle, model, candidates, kinds).recording.summaries
+    highest = np.max([[metrics.highest_score([s]) for s in summaries[p]] for p in places], axis=0)
     return candidates.only(sorted(np.argsort(-highest, kind="stable")[:count].tolist()))
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx
 
+from toolkit.agreement.recording import kinds_of, samples_in, sequence_lengths
 from toolkit.backends.checks.parity import Case
 from toolkit.bundle import Bundle, BundleInfo
-from toolkit.evaluation.recording import kinds_of, samples_in, sequence_lengths
 from toolkit.graph.output_parts import output_parts
 from toolkit.tasks import task_of
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.agreement.summaries import as_matrix, sigmoid
 from toolkit.bundle import OutputKind, TensorSpec
 from toolkit.bundle.output_kinds import Kind
-from toolkit.evaluation.sketches import as_matrix, sigmoid
 
 _NAMES: dict[Kind, str] = {
     "embedding": r"embed|descriptor|pooled|pooler|hidden_states?$|(^|_)emb($|_)",

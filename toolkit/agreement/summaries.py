@@ -1,4 +1,4 @@
-"""Sketches: as much of one sample's output as a comparison needs.
+"""Summaries: as much of one sample's output as a comparison needs.
 
 An output can be megabytes a sample, and the two models may run in different containers, so each
 model's outputs are reduced to a few kilobytes where they are computed.
@@ -29,7 +29,7 @@ NOT_COUNTED, CLOSE_CALL, SURE = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Summary:
     """The arrays are compressed text, as a job's result is JSON."""
 
     channels: int
@@ -64,10 +64,8 @@ def as_matrix(value: NDArray[Any], kind: OutputKind) -> NDArray[Any]:
     return moved.reshape(len(moved), moved.size // max(len(moved), 1))
 
 
-def sketches_of(
-    value: NDArray[Any], kinds: Sequence[OutputKind], with_values: bool
-) -> list[Sketch]:
-    """Sketch each part of one output. Classes and scores need values only for their SNR."""
+def summarize(value: NDArray[Any], kinds: Sequence[OutputKind], with_values: bool) -> list[Summary]:
+    """Summary each part of one output. Classes and scores need values only for their SNR."""
     if value.dtype.kind in "OSU":
         codes = [zlib.crc32(str(text).encode(errors="replace")) for text in value.ravel()]
         value = np.array(codes, np.int64).reshape(value.shape)
@@ -91,7 +89,7 @@ def sketches_of(
             if objects and index not in scores:
                 weights = np.where(np.any(objects, axis=0), weights, NOT_COUNTED)
             packed["packed_classes"] = _packed(4 * classes + weights, np.int64)
-        found.append(Sketch(matrix.shape[0], matrix.shape[1], **packed))
+        found.append(Summary(matrix.shape[0], matrix.shape[1], **packed))
     return found
 
 

@@ -15,12 +15,12 @@ from toolkit.benchmark import timing
 from toolkit.bundle import Bundle
 from toolkit.deploy.executors import Launcher, check_parity
 from toolkit.errors import SystemFault, ToolkitError
-from toolkit.evaluation.statistics import paired_ratio
 from toolkit.execution.channel import Worker
 from toolkit.hardware import Layout
 from toolkit.hardware.contention import ContentionMeter, worst_contention
 from toolkit.hardware.counters import Counters, read_counters
 from toolkit.results.noise import Control, Noise
+from toolkit.results.statistics import paired_ratio
 
 _TURN_SECONDS = 0.25
 _MIN_ROUNDS, _MAX_ROUNDS = 8, 200
@@ -52,7 +52,7 @@ class Candidate:
 
 
 @dataclass
-class Entrant:
+class Measurement:
     """A candidate in the race, and what has been measured of it so far."""
 
     candidate: Candidate
@@ -79,24 +79,26 @@ class Entrant:
             self.stop()
 
 
-def race(candidates: Sequence[Candidate], seconds: float, timeout: float) -> list[Entrant]:
+def measure(candidates: Sequence[Candidate], seconds: float, timeout: float) -> list[Measurement]:
     """Give each candidate `seconds` of timing, a turn at a time, while the others are idle."""
-    entrants = [Entrant(candidate) for candidate in candidates]
-    _run(entrants, seconds, timeout, with_control=False)
-    return entrants
+    measurements = [Measurement(candidate) for candidate in candidates]
+    _run(measurements, seconds, timeout, with_control=False)
+    return measurements
 
 
-def controlled_race(
+def measure_with_control(
     candidates: Sequence[Candidate], seconds: float, timeout: float
-) -> tuple[list[Entrant], Noise]:
+) -> tuple[list[Measurement], Noise]:
     """Race the candidates, and an identical copy of the first that loads if it has a rival."""
-    entrants = [Entrant(candidate) for candidate in candidates]
+    measurements = [Measurement(candidate) for candidate in candidates]
     control = None
-    if pair := _run(entrants, seconds, timeout, with_control=True):
+    if pair := _run(measurements, seconds, timeout, with_control=True):
         reference, copy = pair
         if not (reference.error or copy.error):
             control = control_of(copy.rates, reference.rates)
-    return entrants, Noise(worst_contention(own.meter.result() for own in entrants), control)
+    return measurements, Noise(
+        worst_contention(own.meter.result() for own in measurements), control
+    )
 
 
 def control_of(copy_rates: Sequence[float], reference_rates: Sequence[float]) -> Control:
@@ -104,22 +106,22 @@ def control_of(copy_rates: Sequence[float], reference_rates: Sequence[float]) ->
 
 
 def _run(
-    entrants: Sequence[Entrant], seconds: float, timeout: float, *, with_control: bool
-) -> tuple[Entrant, Entrant] | None:
+    measurements: Sequence[Measurement], seconds: float, timeout: float, *, with_control: bool
+) -> tuple[Measurement, Measurement] | None:
     """Returns the reference and its copy, if there was one."""
     pair = None
     rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
     try:
-        with progress.step("Loading and warming up", len(entrants)) as advance:
-            for entrant in entrants:
-                advance(0, entrant.candidate.label)
-                with entrant.failing_alone():
-                    _start(entrant, timeout)
+        with progress.step("Loading and warming up", len(measurements)) as advance:
+            for measurement in measurements:
+                advance(0, measurement.candidate.label)
+                with measurement.failing_alone():
+                    _start(measurement, timeout)
                 advance()
-            order = [entrant for entrant in entrants if not entrant.error]
+            order = [measurement for measurement in measurements if not measurement.error]
             if with_control and len(order) > 1:
-                copy = Entrant(replace(order[0].candidate, label="the control"))
-                pair, entrants, order = (order[0], copy), [*entrants, copy], [*order, copy]
+                copy = Measurement(replace(order[0].candidate, label="the control"))
+                pair, measurements, order = (order[0], copy), [*measurements, copy], [*order, copy]
                 advance(0, copy.candidate.label)
                 with copy.failing_alone():
                     _start(copy, timeout, is_replayed=True)
@@ -128,19 +130,19 @@ def _run(
         with progress.step(f"Timing in {rounds} rounds", rounds * len(order)) as advance:
             for _ in range(rounds):
                 shuffle(order)
-                for entrant in order:
-                    if not entrant.error:
-                        with entrant.failing_alone():
-                            _take_turn(entrant, seconds / rounds, timeout)
+                for measurement in order:
+                    if not measurement.error:
+                        with measurement.failing_alone():
+                            _take_turn(measurement, seconds / rounds, timeout)
                     advance()
     finally:
-        for entrant in entrants:
-            entrant.stop()
+        for measurement in measurements:
+            measurement.stop()
     return pair
 
 
-def _start(entrant: Entrant, timeout: float, *, is_replayed: bool = False) -> None:
-    candidate = entrant.candidate
+def _start(measurement: Measurement, timeout: float, *, is_replayed: bool = False) -> None:
+    candidate = measurement.candidate
     bundle, backend, layout = candidate.bundle, candidate.backend, candidate.layout
     if psutil.virtual_memory().available < 2 * bundle.size_bytes * layout.instances:
         raise SystemFault(
@@ -152,7 +154,7 @@ def _start(entrant: Entrant, timeout: float, *, is_replayed: bool = False) -> No
         check_parity(candidate.place, bundle, backend, timeout)
     for cpus in layout.cpus or [None] * layout.instances:
         worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
-        entrant.workers.append(worker)
+        measurement.workers.append(worker)
     seen = bundle.at(worker.inside(bundle.path))
     settings = (
         seen,
@@ -162,29 +164,29 @@ def _start(entrant: Entrant, timeout: float, *, is_replayed: bool = False) -> No
         candidate.length,
         candidate.inputs,
     )
-    replies = [worker.send(timing.start, *settings) for worker in entrant.workers]
+    replies = [worker.send(timing.start, *settings) for worker in measurement.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
     loads = [reply.result(patience) for reply in replies]
-    entrant.load_seconds, entrant.plugin = max(seconds for seconds, _ in loads), loads[0][1]
+    measurement.load_seconds, measurement.plugin = max(seconds for seconds, _ in loads), loads[0][1]
 
 
-def _take_turn(entrant: Entrant, seconds: float, timeout: float) -> None:
-    layout = entrant.candidate.layout
-    before, parent_before = _counters(entrant, timeout), time.process_time()
-    replies = [worker.send(timing.take_turn, seconds) for worker in entrant.workers]
+def _take_turn(measurement: Measurement, seconds: float, timeout: float) -> None:
+    layout = measurement.candidate.layout
+    before, parent_before = _counters(measurement, timeout), time.process_time()
+    replies = [worker.send(timing.take_turn, seconds) for worker in measurement.workers]
     turns = [reply.result(seconds + timeout) for reply in replies]
-    after, parent_seconds = _counters(entrant, timeout), time.process_time() - parent_before
+    after, parent_seconds = _counters(measurement, timeout), time.process_time() - parent_before
     unpinned_threads = None if layout.cpus else layout.threads * layout.instances
-    entrant.meter.add(before, after, parent_seconds, unpinned_threads)
-    entrant.latencies += [latency for turn in turns for latency in turn.latencies]
+    measurement.meter.add(before, after, parent_seconds, unpinned_threads)
+    measurement.latencies += [latency for turn in turns for latency in turn.latencies]
     calls_a_second = sum(len(turn.latencies) / turn.seconds for turn in turns)
-    entrant.rates.append(entrant.candidate.batch * calls_a_second)
-    entrant.peak_rss_bytes = sum(turn.peak_rss_bytes for turn in turns)
+    measurement.rates.append(measurement.candidate.batch * calls_a_second)
+    measurement.peak_rss_bytes = sum(turn.peak_rss_bytes for turn in turns)
 
 
-def _counters(entrant: Entrant, timeout: float) -> list[Counters]:
-    cpus = _watched_cpus(entrant.candidate)
-    replies = [worker.send(read_counters, cpus) for worker in entrant.workers]
+def _counters(measurement: Measurement, timeout: float) -> list[Counters]:
+    cpus = _watched_cpus(measurement.candidate)
+    replies = [worker.send(read_counters, cpus) for worker in measurement.workers]
     return [reply.result(timeout) for reply in replies]
 
 

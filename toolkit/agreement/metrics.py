@@ -1,6 +1,6 @@
 """How well one model's output agrees with another's, for each kind of output.
 
-Each function takes our sketches and the baseline's, sample by sample.
+Each function takes our summaries and the baseline's, sample by sample.
 """
 
 import math
@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.agreement.summaries import NOT_COUNTED, SURE, Summary
 from toolkit.bundle import OutputKind
-from toolkit.evaluation.sketches import NOT_COUNTED, SURE, Sketch
 from toolkit.tasks.base import Marks
 from toolkit.tasks.embeddings import cosines, embedding_marks
 
-Sketches = Sequence[Sketch]
+Summaries = Sequence[Summary]
 
 # A class that keeps this share of its positions has not vanished. Thin lines are mostly edge.
 _ENOUGH_RECALL = 0.8
@@ -32,7 +32,7 @@ _SAME_SCALE = 3
 MAX_SNR_DB = 150.0
 
 
-def class_marks(ours: Sketches, theirs: Sketches) -> Marks:
+def class_marks(ours: Summaries, theirs: Summaries) -> Marks:
     """The share of positions with the same class, or less if one class is being lost."""
     shares: list[tuple[int, int]] = []
     kept: list[Counter[int]] = []
@@ -86,11 +86,11 @@ def _share(rows: NDArray[Any]) -> float:
     return float(part / whole) if whole else 1.0
 
 
-def highest_score(sketches: Sketches) -> float:
-    return max(float(sketch.scores().max(initial=0)) for sketch in sketches)
+def highest_score(summaries: Summaries) -> float:
+    return max(float(summary.scores().max(initial=0)) for summary in summaries)
 
 
-def score_marks(ours: Sketches, theirs: Sketches) -> Marks | None:
+def score_marks(ours: Summaries, theirs: Summaries) -> Marks | None:
     """Of the entries that are high in either model, the share that are about as high in both.
 
     It is None if neither model finds anything.
@@ -106,7 +106,7 @@ def score_marks(ours: Sketches, theirs: Sketches) -> Marks | None:
     return Marks(counts, _share) if counts.any() else None
 
 
-def error_share(kind: OutputKind, ours: Sketches, theirs: Sketches) -> float:
+def error_share(kind: OutputKind, ours: Summaries, theirs: Summaries) -> float:
     """The squared error as a share of the signal. Unlike a count, it shows small changes."""
     errors = value_errors(kind, ours, theirs)
     if kind.kind != "scores":
@@ -114,7 +114,7 @@ def error_share(kind: OutputKind, ours: Sketches, theirs: Sketches) -> float:
     return max(_score_error(ours, theirs), 10 ** (-errors.snr_db / 10))
 
 
-def _score_error(ours: Sketches, theirs: Sketches) -> float:
+def _score_error(ours: Summaries, theirs: Summaries) -> float:
     error = energy = 0.0
     for mine, reference in zip(ours, theirs, strict=True):
         lower, higher = _lower_and_higher(mine, reference)
@@ -123,7 +123,7 @@ def _score_error(ours: Sketches, theirs: Sketches) -> float:
     return error / energy if energy else 0.0
 
 
-def _lower_and_higher(mine: Sketch, reference: Sketch) -> tuple[NDArray[Any], NDArray[Any]]:
+def _lower_and_higher(mine: Summary, reference: Summary) -> tuple[NDArray[Any], NDArray[Any]]:
     """A model that lists fewer detections gives the missing ones a score of 0."""
     pair = mine.scores(), reference.scores()
     length = max(map(len, pair))
@@ -144,8 +144,8 @@ class ValueErrors:
         return Marks(self.shares, lambda drawn: max(1 - drawn.mean(), 0.0))
 
 
-def value_errors(kind: OutputKind, ours: Sketches, theirs: Sketches) -> ValueErrors:
-    wanted = [sketch.values() for sketch in theirs]
+def value_errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> ValueErrors:
+    wanted = [summary.values() for summary in theirs]
     errors = [_squared_errors(*own) for own in zip(ours, theirs, wanted, strict=True)]
     if len({len(own) for own in wanted if own.size}) != 1:
         wanted, errors = ([own.reshape(1, -1) for own in side] for side in (wanted, errors))
@@ -173,7 +173,7 @@ def _has_one_scale(kind: OutputKind) -> bool:
     return is_probability and "values" not in kind.alternatives
 
 
-def _squared_errors(mine: Sketch, reference: Sketch, wanted: NDArray[Any]) -> NDArray[Any]:
+def _squared_errors(mine: Summary, reference: Summary, wanted: NDArray[Any]) -> NDArray[Any]:
     if (mine.channels, mine.positions) != (reference.channels, reference.positions):
         return np.full(wanted.shape if wanted.size else (1, 1), 1e60)
     if not wanted.size:
@@ -214,7 +214,7 @@ def _scale_groups(signal: NDArray[Any]) -> list[list[int]]:
     return merged
 
 
-def vector_marks(ours: Sketches, theirs: Sketches) -> Marks:
+def vector_marks(ours: Summaries, theirs: Summaries) -> Marks:
     """Embeddings. A sample with several vectors finds its neighbours by their mean."""
     pairs = [(a.values().T, b.values().T) for a, b in zip(ours, theirs, strict=True)]
     if len({own.shape[1] for pair in pairs for own in pair}) > 1:

@@ -1,4 +1,4 @@
-"""Running a model on examples, and keeping its answers and a sketch of every output."""
+"""Running a model on examples, and keeping its answers and a summary of every output."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
+from toolkit.agreement.kinds import Observed, completed, infer_kinds
+from toolkit.agreement.summaries import Summary, summarize
 from toolkit.backends import BACKENDS, Session, Settings, Tensors
 from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle, BundleInfo, OutputKind
 from toolkit.data import Examples
-from toolkit.evaluation.kinds import Observed, completed, infer_kinds
-from toolkit.evaluation.sketches import Sketch, sketches_of
 from toolkit.tasks import Task, task_of
 from toolkit.tasks.base import Answer
 from toolkit.tasks.engine import Batch, Engine
@@ -30,11 +30,11 @@ Kinds = tuple[OutputKind, ...]
 class Recording:
     answers: list[Answer]
     kinds: Kinds
-    # For each of `kinds`, a sketch of each sample.
-    sketches: list[list[Sketch]]
+    # For each of `kinds`, a summary of each sample.
+    summaries: list[list[Summary]]
 
     def __add__(self, later: "Recording") -> "Recording":
-        joined = [a + b for a, b in zip(self.sketches, later.sketches, strict=True)]
+        joined = [a + b for a, b in zip(self.summaries, later.summaries, strict=True)]
         return Recording(self.answers + later.answers, self.kinds, joined)
 
 
@@ -44,14 +44,14 @@ def record(
     """The job that `eval` and `tune` run. With no `kinds`, this model's answers decide them."""
     info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     task, title = task_of(bundle), f"Running {info.name} ({info.variant}) on {backend_name}"
-    sketcher = Sketcher(task, kinds, skips_decoded=task.compares_answers)
+    recorder = Recorder(task, kinds, skips_decoded=task.compares_answers)
     with (
         blaming_the_model(f"run {info.name} on {backend_name}"),
         progress.step(title, len(examples)) as advance,
-        _SketchingEngine(info, session, advance, sketcher) as engine,
+        _RecordingEngine(info, session, advance, recorder) as engine,
     ):
         answers = task.answers(engine, examples)
-    return sketcher.recording(answers)
+    return recorder.recording(answers)
 
 
 def kinds_of(
@@ -100,17 +100,17 @@ def samples_in(info: BundleInfo, inputs: Tensors, outputs: Tensors, count: int) 
     return [{n: own(n, np.asarray(v), row) for n, v in outputs.items()} for row in range(count)]
 
 
-class Sketcher:
-    """Collects the sketches of samples, which may arrive in any order."""
+class Recorder:
+    """Collects the summaries of samples, which may arrive in any order."""
 
     def __init__(self, task: Task, kinds: Kinds | None, *, skips_decoded: bool = False) -> None:
-        """With `skips_decoded`, the task's decoded outputs are sketched only for their SNR."""
+        """With `skips_decoded`, the task's decoded outputs are summarized only for their SNR."""
         self._task, self._kinds = task, kinds
         self._skipped = set(task.decoded_outputs()) if skips_decoded else set()
         self._waiting: dict[int, Tensors] = {}
         self._lengths: set[int] = set()
         self._values = 0
-        self._sketches: dict[OutputKind, dict[int, Sketch]] = {}
+        self._summaries: dict[OutputKind, dict[int, Summary]] = {}
 
     def add(self, places: Sequence[int], inputs: Tensors, outputs: Tensors) -> None:
         samples = samples_in(self._task.info, inputs, outputs, len(places))
@@ -120,14 +120,14 @@ class Sketcher:
             self._values += sum(np.size(value) for value in outputs.values())
             if len(self._waiting) < _FIRST_SAMPLES and self._values < _FIRST_VALUES:
                 return
-        self._sketch_waiting()
+        self._summarize_waiting()
 
     def recording(self, answers: Sequence[Answer] = ()) -> Recording:
-        kinds = self._sketch_waiting()
-        by_place: list[Mapping[int, Sketch]] = [self._sketches.get(kind, {}) for kind in kinds]
+        kinds = self._summarize_waiting()
+        by_place: list[Mapping[int, Summary]] = [self._summaries.get(kind, {}) for kind in kinds]
         return Recording(list(answers), kinds, [[own[p] for p in sorted(own)] for own in by_place])
 
-    def _sketch_waiting(self) -> Kinds:
+    def _summarize_waiting(self) -> Kinds:
         if self._kinds is None:
             self._kinds = kinds_of(self._task, list(self._waiting.values()), self._lengths)
         for name in dict.fromkeys(kind.output for kind in self._kinds if kind.kind != "ignore"):
@@ -135,19 +135,19 @@ class Sketcher:
             is_skipped = name in self._skipped and not parts[0].is_given
             for place, sample in self._waiting.items():
                 if name in sample and (place < _SNR_SAMPLES or not is_skipped):
-                    found = sketches_of(sample[name], parts, place < _SNR_SAMPLES)
-                    for part, sketch in zip(parts, found, strict=True):
-                        self._sketches.setdefault(part, {})[place] = sketch
+                    found = summarize(sample[name], parts, place < _SNR_SAMPLES)
+                    for part, summary in zip(parts, found, strict=True):
+                        self._summaries.setdefault(part, {})[place] = summary
         self._waiting.clear()
         return self._kinds
 
 
-class _SketchingEngine(Engine):
+class _RecordingEngine(Engine):
     def __init__(
-        self, info: BundleInfo, session: Session, advance: progress.Advance, sketcher: Sketcher
+        self, info: BundleInfo, session: Session, advance: progress.Advance, recorder: Recorder
     ) -> None:
         super().__init__(info, session, advance)
-        self._sketcher, self._rows_so_far = sketcher, 0
+        self._recorder, self._rows_so_far = recorder, 0
 
     def outputs(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
         first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows
@@ -159,5 +159,5 @@ class _SketchingEngine(Engine):
                 yield places, inputs
 
         for places, outputs in super().outputs(noted(), rows, examples):
-            self._sketcher.add([first + place for place in places], latest, outputs)
+            self._recorder.add([first + place for place in places], latest, outputs)
             yield places, outputs

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from toolkit.evaluation.statistics import clear_winner, paired_drop, paired_ratio, proportion
+from toolkit.results.statistics import clear_winner, paired_drop, paired_ratio, proportion
 
 
 @pytest.mark.parametrize(("hits", "total"), [(0, 10), (10, 10), (1, 1), (857, 1000)])

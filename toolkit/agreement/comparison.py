@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from toolkit import progress
+from toolkit.agreement import metrics
+from toolkit.agreement.metrics import Summaries
+from toolkit.agreement.recording import Kinds, Recording
 from toolkit.bundle import Bundle, BundleInfo, OutputAgreement, OutputKind
 from toolkit.bundle.output_kinds import Kind
 from toolkit.errors import InputError
-from toolkit.evaluation import metrics
-from toolkit.evaluation.metrics import Sketches
-from toolkit.evaluation.recording import Kinds, Recording
 from toolkit.tasks import Task
 from toolkit.tasks.base import Marks
 
@@ -79,7 +79,7 @@ def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> lis
     decoded = task.decoded_outputs() if task and task.compares_answers else {}
     by_answers = task.agreement(ours.answers, theirs.answers) if task and decoded else None
     found = []
-    for kind, mine, reference in zip(ours.kinds, ours.sketches, theirs.sketches, strict=True):
+    for kind, mine, reference in zip(ours.kinds, ours.summaries, theirs.summaries, strict=True):
         if kind.output in decoded and not kind.is_given:
             is_alike = mine and len(mine) == len(reference)
             snr_db = _errors(kind, mine, reference).snr_db if is_alike else None
@@ -149,7 +149,7 @@ def renamed(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
     return tuple(k.model_copy(update={"output": names.get(k.output, k.output)}) for k in kinds)
 
 
-def _compared(kind: OutputKind, ours: Sketches, theirs: Sketches) -> Compared:
+def _compared(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
     errors, doubt = _errors(kind, ours, theirs), None
 
     def marks_as(reading: Kind) -> Marks | None:
@@ -173,6 +173,6 @@ def _compared(kind: OutputKind, ours: Sketches, theirs: Sketches) -> Compared:
     return Compared(kind, marks, errors.snr_db, others, doubt)
 
 
-def _errors(kind: OutputKind, ours: Sketches, theirs: Sketches) -> metrics.ValueErrors:
+def _errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> metrics.ValueErrors:
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.packed_values]
     return metrics.value_errors(kind, *zip(*pairs, strict=True))

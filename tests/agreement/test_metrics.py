@@ -5,11 +5,11 @@ import pytest
 from sklearn.metrics import r2_score
 
 from tests.published import normal
+from toolkit.agreement.comparison import compare, worst
+from toolkit.agreement.kinds import Observed, infer_kinds
+from toolkit.agreement.recording import Recording
+from toolkit.agreement.summaries import summarize
 from toolkit.bundle import OutputKind, TensorSpec
-from toolkit.evaluation.comparison import compare, worst
-from toolkit.evaluation.kinds import Observed, infer_kinds
-from toolkit.evaluation.recording import Recording
-from toolkit.evaluation.sketches import sketches_of
 
 
 def kinds_of(values, given=None, name="y"):
@@ -22,7 +22,7 @@ def compared(found, right, given=None):
     kinds = kinds_of(right, given)
 
     def recording(values):
-        by_sample = [sketches_of(row[None], kinds, True) for row in values]
+        by_sample = [summarize(row[None], kinds, True) for row in values]
         return Recording([], kinds, [list(own) for own in zip(*by_sample, strict=True)])
 
     return compare(recording(found), recording(right))
