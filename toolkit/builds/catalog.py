@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from toolkit.hardware import Machine
+from toolkit.hardware.features import int8_kernels
 
 # What toolkit's own code needs in a build's environment.
 WORKER_PACKAGES = (
@@ -21,22 +22,6 @@ WORKER_PACKAGES = (
     "pydantic>=2.9",
     "tokenizers>=0.22,<1",
 )
-
-# The best integer instructions first: the flag, and what people call it.
-_INT8_KERNELS = (
-    ("amx_int8", "AMX"),
-    ("avx512_vnni", "AVX-512 VNNI"),
-    ("avx_vnni", "AVX-VNNI"),
-    ("avx512bw", "AVX-512"),
-    ("avx2", "AVX2"),
-    ("i8mm", "i8mm"),
-    ("asimddp", "dotprod"),
-)
-
-
-def int8_kernels(machine: Machine) -> str | None:
-    """The instructions that make int8 faster than float on this CPU, if it has any."""
-    return next((name for flag, name in _INT8_KERNELS if flag in machine), None)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.builds.catalog import int8_kernels
 from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind, variant_named
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
+from toolkit.hardware.features import int8_kernels
 from toolkit.models import archives
 from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.store import accuracy_of

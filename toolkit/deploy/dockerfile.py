@@ -10,6 +10,7 @@ from toolkit.bundle import Bundle
 from toolkit.deploy.references import checked_reference, slug
 from toolkit.errors import InputError
 from toolkit.hardware import Machine
+from toolkit.hardware.features import Use, flags_for
 from toolkit.rendering import bundle_options, render
 
 DEFAULT_BASE_IMAGE = "python:3.12-slim-bookworm"
@@ -20,11 +21,6 @@ MODEL_LABEL = "toolkit.bundle"
 PYTHONS = ("python3", "python3.12", "python3.11", "python3.13")
 
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
-# The features that decide which kernels run, and so what an image for a target expects.
-_KERNEL_FEATURES = (
-    *("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
-    *("asimddp", "i8mm", "sve", "bf16"),
-)
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ def render_dockerfile(spec: ImageSpec) -> str:
         "TOOLKIT_IN_IMAGE": "1",
         "TOOLKIT_BACKEND": spec.backend.name,
         "TOOLKIT_TARGET": spec.target.name,
-        "TOOLKIT_TARGET_FEATURES": " ".join(f for f in _KERNEL_FEATURES if f in spec.target),
+        "TOOLKIT_TARGET_FEATURES": " ".join(f for f in flags_for(Use.IMAGE) if f in spec.target),
         "TOOLKIT_NEEDED_FEATURES": " ".join(build.x86_needs if on_x86 else ()),
         **variables(build, spec.target),
     }

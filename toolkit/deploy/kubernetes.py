@@ -5,9 +5,9 @@ import re
 from toolkit.deploy.dockerfile import ImageSpec
 from toolkit.errors import InputError
 from toolkit.execution.cluster import ARCH_LABEL, FEATURES
+from toolkit.hardware.features import Use, flags_for
 
-# Node Feature Discovery leaves out those that every CPU has, such as SSE4.2.
-_LABELLED = ("avx", "avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16")
+_LABELLED = flags_for(Use.NODE_LABEL)
 
 
 def checked_name(name: str, option: str) -> str:

@@ -113,18 +113,3 @@ KERNEL_SPELLINGS = {
     "rdm": "asimdrdm",
     "sha256": "sha2",
 }
-
-# The features that decide how fast a model runs: a name for people, and the flags that give it.
-INFERENCE_FEATURES = {
-    "AVX2": ("avx2",),
-    "AVX-512": ("avx512f",),
-    "VNNI": ("avx512_vnni", "avx_vnni"),
-    "NEON": ("asimd",),
-    "dotprod": ("asimddp",),
-    "i8mm": ("i8mm",),
-    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
-    "AMX": ("amx_int8", "amx_bf16"),
-    "SVE": ("sve",),
-    "SVE2": ("sve2",),
-    "SME": ("sme",),
-}

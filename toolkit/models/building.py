@@ -11,6 +11,7 @@ from toolkit.bundle import Bundle, Target, seal, variant_that_is
 from toolkit.execution.ready import run_job
 from toolkit.files import home, locked, value_digest, write_atomically
 from toolkit.hardware import Machine
+from toolkit.hardware.features import Use, flags_for
 from toolkit.models.sources.manifests import RangesFile, entry_for
 from toolkit.models.store import making_models, stored
 from toolkit.models.stored_variants import calibration_samples, record_calibration
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # The int8 recipes. Only the first can do without data.
 RECIPES = ("plain", "fitted", "static")
-BF16_FEATURES = ("avx512_bf16", "amx_bf16")
+BF16_FEATURES = flags_for(Use.BF16)
 
 _RUNTIME = BACKENDS["onnxruntime"]
 

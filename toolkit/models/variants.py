@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import progress
-from toolkit.builds.catalog import int8_kernels
 from toolkit.bundle import Bundle, SelfCheck, variant_named
 from toolkit.data import Columns
 from toolkit.errors import GateError, InputError, Unsupported, suggest
 from toolkit.hardware import Machine, detect
+from toolkit.hardware.features import int8_kernels
 from toolkit.models import building
 from toolkit.models.store import making_models
 

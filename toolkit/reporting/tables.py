@@ -5,20 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.hardware import Machine
+from toolkit.hardware.features import Use, flags_for
 from toolkit.reporting.findings import Findings, Point
 from toolkit.results.saved import Interval, SavedRow
-
-_NOTABLE = (
-    "avx2",
-    "avx512f",
-    "avx512_vnni",
-    "avx_vnni",
-    "avx512_bf16",
-    "amx_int8",
-    "asimddp",
-    "i8mm",
-    "sve",
-)
 
 
 @dataclass(frozen=True)
@@ -96,7 +85,7 @@ def _machine(machine: Machine) -> dict[str, str]:
         "cores": str(machine.physical_cores or ""),
         "sockets": str(machine.sockets or ""),
         "memory": f"{memory / 2**30:.0f} GiB" if memory else "",
-        "features": " ".join(flag for flag in _NOTABLE if flag in machine),
+        "features": " ".join(flag for flag in flags_for(Use.REPORT) if flag in machine),
     }
 
 

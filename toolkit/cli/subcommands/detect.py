@@ -39,12 +39,9 @@ def command(capture: str | None, save: str | None, as_json: bool) -> None:
 
 def _fields(machine: "Machine") -> Iterator[tuple[str, object]]:
     from toolkit.hardware import propose_layouts
-    from toolkit.hardware.catalogue import INFERENCE_FEATURES
     from toolkit.hardware.cpulist import format_list
+    from toolkit.hardware.features import feature_families
 
-    features = [
-        name for name, flags in INFERENCE_FEATURES.items() if any(f in machine for f in flags)
-    ]
     kinds = limits = ""
     if machine.physical_cores and (small := machine.efficiency_cores):
         kinds = f" ({machine.physical_cores - small} performance, {small} efficiency)"
@@ -59,7 +56,7 @@ def _fields(machine: "Machine") -> Iterator[tuple[str, object]]:
     yield "Architecture", machine.arch
     yield "Microarchitecture", machine.microarch or "unknown"
     yield "EPYC generation", machine.generation
-    yield "Features", ", ".join(features) or "none of note"
+    yield "Features", ", ".join(feature_families(machine)) or "none of note"
     yield "Sockets", machine.sockets
     yield "NUMA nodes", machine.numa_nodes
     yield "L3 groups", machine.l3_groups

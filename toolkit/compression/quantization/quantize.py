@@ -23,12 +23,12 @@ from toolkit.errors import InputError, Unsupported, plural
 from toolkit.graph.onnx_files import read_model
 from toolkit.graph.optimizations.streamline import simplified
 from toolkit.hardware import Machine
+from toolkit.hardware.features import Use, flags_for
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
 RECIPE_VERSION = 4
 
-# With any of these, products are summed in 32 bits. Every 64-bit Arm CPU has asimd.
-_WIDE_SUMS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
+_WIDE_SUMS = flags_for(Use.WIDE_SUMS)
 
 
 @dataclass(frozen=True)
