@@ -21,7 +21,7 @@ import psutil
 from harness import heading, interleave, report
 
 import toolkit
-from toolkit.data import read_photos
+from toolkit.data import read_images
 
 FEW, MANY = 25, 250
 
@@ -53,7 +53,7 @@ def evaluate(data: Path, photos: int) -> float:
 def calibrate(data: Path, photos: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         # A new sample each time, or the store would answer from the last run.
-        for photo in random.sample(read_photos(data / "imagenet/calib").inputs, photos):
+        for photo in random.sample(read_images(data / "imagenet/calib").inputs, photos):
             shutil.copy(photo, folder)
         peak = peak_bytes("get", "resnet50", "--variant", "int8", "--calibration", folder)
         shutil.rmtree(toolkit.get("resnet50", variant="int8", calibration=folder).path)

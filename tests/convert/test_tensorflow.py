@@ -10,7 +10,7 @@ import pytest
 
 import toolkit
 from tests import tiny
-from toolkit.data import open_photo
+from toolkit.data import open_image
 from toolkit.errors import InputError
 from toolkit.tasks.image_recipes import apply_recipe, named_recipe
 
@@ -150,7 +150,7 @@ def test_what_cannot_be_used_is_named(made, name, options, phrase):
 
 @pytest.mark.parametrize("name", ["crop", "cropwithmeansub", "bilinear"])
 def test_amds_recipes_are_tensorflows(made, name):
-    found = apply_recipe(named_recipe(name, (224, 224)), open_photo(made / "noise.png"))
+    found = apply_recipe(named_recipe(name, (224, 224)), open_image(made / "noise.png"))
     np.testing.assert_allclose(found, np.load(made / "recipes.npz")[name], atol=0.02)
 
 

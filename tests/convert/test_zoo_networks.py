@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score
 
 import toolkit
 from tests import reference, tiny
-from toolkit.data import open_photo
+from toolkit.data import open_image
 from toolkit.errors import InputError
 from toolkit.tasks import task_of
 
@@ -135,7 +135,7 @@ def test_people_are_scored_by_the_market_protocol(made, tmp_path):
     with toolkit.load(name, **options) as model:
         task = task_of(model.bundle)
         known, asked = (
-            model.infer(task.prepare(open_photo(p) for p, *_ in own))["embedding"]
+            model.infer(task.prepare(open_image(p) for p, *_ in own))["embedding"]
             for own in (gallery, queries)
         )
     firsts, precisions = [], []

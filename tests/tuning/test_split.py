@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import redundant
-from toolkit.data import Columns, Examples, read_photos
+from toolkit.data import Columns, Examples, read_images
 from toolkit.errors import InputError
 from toolkit.tuning.split import split
 
@@ -40,7 +40,7 @@ def test_overlap_is_reported_and_does_not_calibrate(text_bundle, tmp_path, caplo
 
 
 def test_renamed_photos_are_still_overlap(colours, colour_bundle, tmp_path, caplog):
-    data = read_photos(colours.data)
+    data = read_images(colours.data)
     for index, photo in enumerate(data.inputs):
         shutil.copy(photo, tmp_path / f"copy-{index}.png")
     parts = split(colour_bundle, data, tmp_path, Columns(), 0)

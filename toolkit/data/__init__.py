@@ -3,8 +3,8 @@
 from toolkit.data.arrays import count_arrays, holds_arrays, read_arrays
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed
-from toolkit.data.images.decoding import as_photo, open_photo, to_rgb
-from toolkit.data.images.listing import read_photos
+from toolkit.data.images.decoding import as_image, open_image, to_rgb
+from toolkit.data.images.listing import read_images
 from toolkit.data.label_files import parse_label_map, read_class_names
 from toolkit.data.labels import class_indices
 from toolkit.data.texts import feed_texts, read_texts
@@ -13,16 +13,16 @@ __all__ = [
     "Columns",
     "Examples",
     "Feed",
-    "as_photo",
+    "as_image",
     "class_indices",
     "count_arrays",
     "feed_texts",
     "holds_arrays",
-    "open_photo",
+    "open_image",
     "parse_label_map",
     "read_arrays",
     "read_class_names",
-    "read_photos",
+    "read_images",
     "read_texts",
     "to_rgb",
 ]

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import ClassVar
 
-from toolkit.data import Columns, Examples, read_photos
+from toolkit.data import Columns, Examples, read_images
 from toolkit.tasks.base import Options, Prediction
 from toolkit.tasks.classify import Classifier, RankOptions
 from toolkit.tasks.engine import Engine
@@ -18,7 +18,7 @@ class ImageClassification(PhotoTask, Classifier):
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_photos(path)
+        return read_images(path)
 
     def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
         options, count = RankOptions.of(examples.options), len(examples)

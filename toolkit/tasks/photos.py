@@ -10,7 +10,7 @@ from PIL import Image
 
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, Examples, Feed, as_photo, read_photos
+from toolkit.data import Columns, Examples, Feed, as_image, read_images
 from toolkit.errors import InputError
 from toolkit.files import file_digest
 from toolkit.tasks.base import Prediction, Task
@@ -49,7 +49,7 @@ class PhotoTask(Task):
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        parts = [read_photos(Path(argument), columns.keep) for argument in arguments]
+        parts = [read_images(Path(argument), columns.keep) for argument in arguments]
         photos = tuple(photo for part in parts for photo in part.inputs)
         kept = tuple(cells for part in parts for cells in part.kept or ())
         bare = next((part for part in parts if not part.kept), None)
@@ -73,7 +73,7 @@ class PhotoTask(Task):
     def _batches(self, engine: Engine, examples: Examples) -> Iterator[Batch]:
         def photo(row: int) -> Image.Image:
             with engine.stage("reading"):
-                return as_photo(examples.inputs[row])
+                return as_image(examples.inputs[row])
 
         places, size = range(len(examples)), engine.most_rows or _BATCH
         for rows in (places[start : start + size] for start in places[::size]):
@@ -87,10 +87,10 @@ class PhotoTask(Task):
         return [{"outputs": undecoded(self.info, outputs, main, at, count)} for at in range(count)]
 
     def singly(self, examples: Examples) -> Iterator[Tensors]:
-        return (self.prepare([as_photo(photo)]) for photo in examples.inputs)
+        return (self.prepare([as_image(photo)]) for photo in examples.inputs)
 
     def together(self, examples: Examples) -> Tensors:
-        return self.prepare(map(as_photo, examples.inputs))
+        return self.prepare(map(as_image, examples.inputs))
 
     def write_sample(
         self, folder: Path, count: int, length: int | None

@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
-from toolkit.data.images.re_identification import person_and_camera, read_people
+from toolkit.data.images.re_identification import person_and_camera, read_market1501
 from toolkit.data.labels import given_labels
 from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
 from toolkit.tasks.engine import Engine
@@ -31,7 +31,7 @@ class ReIdentification(PhotoTask):
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_people(path)
+        return read_market1501(path)
 
     def check(self) -> None:
         name = self.info.main_output.name

@@ -55,7 +55,7 @@ def looks_like_photo(path: Path) -> bool:
         return bool(_SIGNATURE.match(stream.read(16)))
 
 
-def open_photo(path: str | Path) -> Image.Image:
+def open_image(path: str | Path) -> Image.Image:
     """Decode a photo in full, to upright 8-bit RGB."""
     try:
         stream = Path(path).open("rb")  # noqa: SIM115
@@ -67,10 +67,10 @@ def open_photo(path: str | Path) -> Image.Image:
         return _decoded(stream, Path(path))
 
 
-def as_photo(photo: object) -> Image.Image:
+def as_image(photo: object) -> Image.Image:
     """A path, a file's bytes, a PIL image or an array of pixels, as upright 8-bit RGB."""
     if isinstance(photo, str | os.PathLike):
-        return open_photo(os.fspath(photo))
+        return open_image(os.fspath(photo))
     if isinstance(photo, bytes):
         return _decoded(io.BytesIO(photo), Path("The content"))
     image = photo if isinstance(photo, Image.Image) else _from_pixels(photo)

@@ -17,7 +17,7 @@ _LITTER = ("__MACOSX", "@eaDir")
 _HOW_TO_LABEL = "Put each photo in a folder named for its class, or give a `path label` list."
 
 
-def read_photos(path: Path, keep: Sequence[str] | None = None) -> Examples:
+def read_images(path: Path, keep: Sequence[str] | None = None) -> Examples:
     """List the photos that `path` stands for, without decoding any.
 
     `keep` names the columns of a list whose cells come along.

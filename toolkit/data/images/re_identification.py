@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from toolkit.data.examples import Examples
-from toolkit.data.images.listing import read_photos
+from toolkit.data.images.listing import read_images
 from toolkit.errors import InputError
 
 # A detection that is too poor to count either way. Person 0 is nobody: it counts as wrong.
@@ -26,22 +26,22 @@ def person_and_camera(photo: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def read_people(path: Path) -> Examples:
+def read_market1501(path: Path) -> Examples:
     """Any other photos come without labels, which will do for calibration."""
     root = next(
         (p for p in (path, path / "Market-1501-v15.09.15") if (p / _QUERIES).is_dir()), None
     )
     if root is None or not (root / _GALLERY).is_dir():
         why = (f"{path} has no {_QUERIES} and {_GALLERY} folders.", _LAYOUT)
-        return Examples(path, read_photos(path).inputs, why_unlabelled=why)
-    gallery = [p for p in read_photos(root / _GALLERY).inputs if person_and_camera(p)[0] != JUNK]
+        return Examples(path, read_images(path).inputs, why_unlabelled=why)
+    gallery = [p for p in read_images(root / _GALLERY).inputs if person_and_camera(p)[0] != JUNK]
     cameras: dict[int, set[int]] = {}
     for person, camera in map(person_and_camera, gallery):
         cameras.setdefault(person, set()).add(camera)
     # The protocol leaves out a query whose person no other camera has seen.
     queries = {
         photo: person
-        for photo in read_photos(root / _QUERIES).inputs
+        for photo in read_images(root / _QUERIES).inputs
         for person, camera in [person_and_camera(photo)]
         if person > 0 and cameras.get(person, set()) - {camera}
     }

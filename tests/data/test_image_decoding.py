@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from toolkit.data import open_photo, read_photos, to_rgb
+from toolkit.data import open_image, read_images, to_rgb
 from toolkit.data.images import decoding as images
 from toolkit.errors import InputError
 
@@ -21,7 +21,7 @@ def encoded(image, kind, **options):
 def decode(tmp_path):
     def decode(content, name="photo"):
         (tmp_path / name).write_bytes(content)
-        image = open_photo(tmp_path / name)
+        image = open_image(tmp_path / name)
         assert image.mode == "RGB"
         assert to_rgb(image).tobytes() == image.tobytes()
         return np.asarray(image)
@@ -120,7 +120,7 @@ def test_unusable_files(decode, name, content, message):
 
 def test_a_missing_photo(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
-        open_photo(tmp_path / "none.jpg")
+        open_image(tmp_path / "none.jpg")
 
 
 # Sizes and mean colours as OpenCV decodes them, with alpha composited on white.
@@ -140,15 +140,15 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_images(shared, name):
     size, colour = AWKWARD[name]
-    image = open_photo(shared / "data/awkward_images" / name)
+    image = open_image(shared / "data/awkward_images" / name)
     assert (image.mode, image.size) == ("RGB", size)
     assert np.mean(image, axis=(0, 1)) == pytest.approx(colour, abs=1.5)
 
 
 def test_awkward_orientation_depth_and_listing(shared):
     folder = shared / "data/awkward_images"
-    upright, turned = (np.asarray(open_photo(folder / f"Landscape_{n}.jpg")) for n in (1, 6))
+    upright, turned = (np.asarray(open_image(folder / f"Landscape_{n}.jpg")) for n in (1, 6))
     assert np.abs(upright.astype(np.int16) - turned).mean() < 4
     # Its values run from 291 to 694, which is 10-bit data.
-    assert open_photo(folder / "16bit.cropped.tif").getextrema() == ((73, 173),) * 3
-    assert len(read_photos(folder)) == len(AWKWARD) + 1
+    assert open_image(folder / "16bit.cropped.tif").getextrema() == ((73, 173),) * 3
+    assert len(read_images(folder)) == len(AWKWARD) + 1

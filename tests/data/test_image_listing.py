@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.data import class_indices, read_photos
+from toolkit.data import class_indices, read_images
 from toolkit.errors import InputError
 
 
@@ -18,26 +18,26 @@ def listed(examples, root):
 
 def read_list(root, content, name="list.txt"):
     (root / name).write_text(content, "utf-8")
-    return read_photos(root / name)
+    return read_images(root / name)
 
 
 def test_one_photo_gets_an_absolute_path(tmp_path, monkeypatch):
     touch(tmp_path, "a.JPG")
     monkeypatch.chdir(tmp_path)
-    examples = read_photos(Path("a.JPG"))
+    examples = read_images(Path("a.JPG"))
     assert (examples.inputs, examples.labels) == ((str(tmp_path / "a.JPG"),), None)
 
 
 def test_a_flat_folder_keeps_all_that_looks_like_a_photo(tmp_path):
     touch(tmp_path, "b.png", "a.HEIC", "LICENSE", "._b.png", "__MACOSX/b.png", ".cache/c.jpg")
     (tmp_path / "download").write_bytes(b"\xff\xd8\xff\xe0")
-    examples = read_photos(tmp_path)
+    examples = read_images(tmp_path)
     assert (listed(examples, tmp_path), examples.labels) == (["a.HEIC", "b.png", "download"], None)
 
 
 def test_class_folders(tmp_path, caplog):
     touch(tmp_path, "dog/2.jpg", "dog/1/deep.jpg", "cat/1.jpg", "README.md", "fish/notes.txt")
-    examples = read_photos(tmp_path)
+    examples = read_images(tmp_path)
     assert listed(examples, tmp_path) == ["cat/1.jpg", "dog/1/deep.jpg", "dog/2.jpg"]
     assert class_indices(examples, ["ant", "dog", "cat"], 3) == [2, 1, 1]
     assert "no photos: fish" in caplog.text
@@ -49,15 +49,15 @@ def test_links_are_followed_without_looping(tmp_path):
     (data / "dog").symlink_to(tmp_path / "elsewhere")
     (data / "cat/root").symlink_to(data)
     (data / "cat/above").symlink_to(tmp_path)
-    assert listed(read_photos(data), data) == ["cat/1.jpg", "dog/2.jpg"]
+    assert listed(read_images(data), data) == ["cat/1.jpg", "dog/2.jpg"]
     (data / "cat/gone.jpg").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=r"gone\.jpg is a broken link"):
-        read_photos(data)
+        read_images(data)
 
 
 def test_loose_photos_are_read_but_cannot_be_scored(tmp_path):
     touch(tmp_path, "cat/1.jpg", "loose.jpg")
-    examples = read_photos(tmp_path)
+    examples = read_images(tmp_path)
     assert len(examples) == 2
     with pytest.raises(InputError, match=r"outside its class folders.*loose\.jpg"):
         class_indices(examples.sample(1), ["cat"], 1)
@@ -66,9 +66,9 @@ def test_loose_photos_are_read_but_cannot_be_scored(tmp_path):
 def test_empty_and_missing_folders(tmp_path):
     touch(tmp_path, "cat/notes.txt")
     with pytest.raises(InputError, match="holds no photos"):
-        read_photos(tmp_path)
+        read_images(tmp_path)
     with pytest.raises(InputError, match="does not exist"):
-        read_photos(tmp_path / "none")
+        read_images(tmp_path / "none")
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,6 @@ def test_imagenet_folders_agree_with_their_lists(shared, part):
     expected = {str(root / part / line.split()[0]): int(line.split()[1]) for line in lines}
     assert len(expected) == 1000
     for source in (root / part, root / f"{part}_labels.txt"):
-        examples = read_photos(source)
+        examples = read_images(source)
         indices = class_indices(examples, None, 1000)
         assert dict(zip(examples.inputs, indices, strict=True)) == expected
