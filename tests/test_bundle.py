@@ -39,11 +39,11 @@ def test_a_changed_or_missing_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"model_file": "../model.onnx"}, "model_file"),
         ({"files": {}}, "checksum"),
         ({"inputs": []}, "at least one input"),
-        ({"format": "caffe"}, "caffe"),
+        ({"files": {"a/../../b": "0"}}, "files"),
     ],
 )
 def test_a_bad_description_is_refused(folder, changes, message):
@@ -77,3 +77,42 @@ def test_format_version_1_opens(tmp_path):
     }
     (tmp_path / "bundle.json").write_text(json.dumps(document))
     assert toolkit.load(tmp_path).infer({"x": [[2, 5]]})["y"].tolist() == [[6, 15]]
+
+
+def test_a_format_that_no_backend_takes_is_named(folder):
+    edit(folder, format="caffe")
+    with pytest.raises(InputError, match="caffe"):
+        toolkit.load(folder)
+
+
+@pytest.fixture
+def two_graphs(colour_bundle, tmp_path):
+    tiny.save(tiny.dense(np.eye(3) * 2), tmp_path / "double.onnx")
+    double = toolkit.get(tmp_path / "double.onnx", variant="float").bundle
+    return colour_bundle.with_components(tmp_path / "two", {"double": double})
+
+
+def test_a_new_bundle_has_format_2_and_one_graph_is_model_onnx(folder):
+    saved = json.loads((folder / "bundle.json").read_text())
+    assert (saved["format_version"], saved["model_file"]) == (2, "model.onnx")
+    assert "model.onnx" in saved["files"]
+
+
+@pytest.mark.parametrize("name", ["copy", "copy.zip"])
+def test_components_are_kept_when_a_bundle_is_written(two_graphs, name, tmp_path):
+    toolkit.get(two_graphs.path, variant="float", output=tmp_path / name)
+    copy = toolkit.get(tmp_path / name, variant="float").bundle
+    assert copy.checksum == two_graphs.checksum
+    assert copy.component("double").model_path == copy.path / "double/model.onnx"
+
+
+def test_a_damaged_component_is_named(two_graphs):
+    (two_graphs.path / "double/model.onnx").write_bytes(b"")
+    with pytest.raises(InputError, match=r"double/model\.onnx does not match"):
+        open_bundle(two_graphs.path)
+
+
+def test_a_bare_file_cannot_hold_several_components(two_graphs, tmp_path):
+    with pytest.raises(InputError, match="several components"):
+        toolkit.get(two_graphs.path, variant="float", output=tmp_path / "bare.onnx")
+    assert not (tmp_path / "bare.onnx").exists()

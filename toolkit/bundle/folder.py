@@ -1,9 +1,11 @@
 """A Bundle's folder: sealing it with checksums, and opening it again."""
 
 import json
+import re
 import shutil
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,19 +14,27 @@ from toolkit.bundle.info import (
     FORMAT_VERSION,
     INFO_FILE,
     LABELS_FILE,
+    MAIN_COMPONENT,
     MAX_INFO_BYTES,
     MODEL_FILES,
+    PATH_PATTERN,
     REFERENCE_FILE,
     SAVED_MODEL_FILE,
     TOKENIZER_FILE,
     BundleInfo,
+    Component,
 )
-from toolkit.errors import InputError
+from toolkit.errors import InputError, suggest
 from toolkit.files import file_digest, value_digest, write_atomically
+
+# These say how a Bundle was stored, made or measured. They do not change what it computes.
+_NOT_IN_CHECKSUM = {"format_version", "recipe", "accuracy", "tuning"}
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A Bundle's folder, and the description that was read from it."""
+
     path: Path
     info: BundleInfo
 
@@ -35,10 +45,9 @@ class Bundle:
     @property
     def checksum(self) -> str:
         """Identifies what the Bundle computes; evidence added later leaves it unchanged."""
-        described = self.info.model_dump(
-            mode="json", exclude={"accuracy", "tuning"}, exclude_defaults=True
+        return value_digest(
+            self.info.model_dump(mode="json", exclude=_NOT_IN_CHECKSUM, exclude_defaults=True)
         )
-        return value_digest(described)
 
     @property
     def size_bytes(self) -> int:
@@ -47,17 +56,46 @@ class Bundle:
         return sum((self.path / name).stat().st_size for name in names)
 
     def at(self, path: Path) -> "Bundle":
-        """The same Bundle, as one who sees its folder at `path` knows it."""
+        """Return the same Bundle under another path, such as its path inside a container."""
         return Bundle(path, self.info)
+
+    def component(self, name: str) -> "Bundle":
+        """Return a component as a Bundle of its own, which a backend can load."""
+        info = self.info
+        if name == MAIN_COMPONENT:
+            return self
+        if name not in info.components:
+            raise InputError(
+                f"{info.name} has no component named {name!r}.",
+                suggest(name, [MAIN_COMPONENT, *info.components]),
+            )
+        files = {path.partition("/")[2]: digest for path, digest in info.files_of(name).items()}
+        fields = dict(info.components[name])
+        own = BundleInfo(name=f"{info.name} {name}", source=info.source, files=files, **fields)
+        return Bundle(self.path / name, own)
+
+    def with_components(self, folder: Path, components: Mapping[str, "Bundle"]) -> "Bundle":
+        """Write into `folder` a Bundle that has the main graphs of `components` beside its own."""
+        self.copy_files(folder)
+        described = {
+            name: Component.model_validate(part.info, from_attributes=True)
+            for name, part in components.items()
+        }
+        fields = dict(self.info, components=self.info.components | described)
+        info = BundleInfo.model_validate(fields)
+        for name, part in components.items():
+            kept = {*part.info.files_of(part.info.model_file), REFERENCE_FILE}
+            part.copy_files(folder / name, skip=part.info.files.keys() - kept)
+        return seal(folder, info)
 
     def changed_to(self, variant: str) -> BundleInfo:
         """The description of a variant that is made from this one. No evidence carries over."""
-        parent = self.info.parent or self.info.files[self.info.model_file]
+        parent = self.info.parent or self.info.model_digest
         changes = {"variant": variant, "parent": parent, "accuracy": None, "tuning": None}
         return self.info.model_copy(update=changes)
 
     def converted(self, folder: Path, model_format: str, **changes: Any) -> "Bundle":
-        """A draft of this model in another format: `folder` gets all but the model's own files."""
+        """Start this model in another format: `folder` gets all but the model's own files."""
         self.copy_files(folder, skip=(self.info.model_file, SAVED_MODEL_FILE))
         changes |= {"format": model_format, "model_file": MODEL_FILES[model_format]}
         changes |= {"accuracy": None, "tuning": None, "savings": ()}
@@ -68,9 +106,12 @@ class Bundle:
             return None
         return tuple(json.loads((self.path / LABELS_FILE).read_bytes()))
 
-    def copy_files(self, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
+    def copy_files(self, folder: Path, *, skip: Collection[str] = ()) -> None:
+        """Copy all but `bundle.json`. A graph that is skipped takes its weights with it."""
         folder.mkdir(parents=True, exist_ok=True)
-        for name in self.info.files.keys() - set(skip):
+        skipped = {path for name in skip for path in self.info.files_of(name)}
+        for name in self.info.files.keys() - skipped:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.path / name, folder / name)
 
 
@@ -84,8 +125,15 @@ def write_info(folder: Path, info: BundleInfo) -> None:
 
 def seal(folder: Path, info: BundleInfo) -> Bundle:
     """Make a Bundle of `folder` by recording the checksum of every file in it."""
-    names = sorted(path.name for path in folder.iterdir() if path.name != INFO_FILE)
-    info = info.model_copy(update={"files": {name: file_digest(folder / name) for name in names}})
+    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    if odd := [name for name in names if not re.fullmatch(PATH_PATTERN, name)]:
+        raise InputError(
+            f"A Bundle cannot hold a file named {min(odd)!r}.",
+            "Use letters, digits, dots, hyphens and underscores, no leading dot, and at most "
+            "seven levels of folders.",
+        )
+    files = {name: file_digest(folder / name) for name in sorted(names - {INFO_FILE})}
+    info = info.model_copy(update={"files": files, "format_version": FORMAT_VERSION})
     write_info(folder, info)
     return Bundle(folder, info)
 
@@ -94,8 +142,14 @@ def open_bundle(folder: Path, shown_as: Path | None = None) -> Bundle:
     """Read a Bundle and verify its files against their checksums."""
     shown_as = shown_as or folder
     info = _read_info(folder / INFO_FILE, shown_as)
-    needed = {info.model_file, REFERENCE_FILE, *([TOKENIZER_FILE] if info.text else [])}
-    for name in sorted(needed | info.files.keys()):
+    needed = [info.model_file, REFERENCE_FILE]
+    if info.text:
+        needed.append(TOKENIZER_FILE)
+    for name, component in info.components.items():
+        needed += [f"{name}/{component.model_file}", f"{name}/{REFERENCE_FILE}"]
+    # A model that is a folder has no checksum of its own; its files have.
+    folders = {str(parent) for name in info.files for parent in PurePosixPath(name).parents}
+    for name in sorted({*needed, *info.files} - folders):
         if not (folder / name).is_file():
             raise _damaged(shown_as, f"{name} is missing")
         if file_digest(folder / name) != info.files.get(name):

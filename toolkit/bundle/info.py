@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, JsonValue, StringConstraints, model_validator
 
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.output_kinds import OutputKind
@@ -11,8 +11,9 @@ from toolkit.bundle.processing import ImageRecipe, Pooling, TableRecipe, TextRec
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TensorSpec
 from toolkit.bundle.variants import Pruning, Quantization, Target
+from toolkit.files import value_digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INFO_FILE = "bundle.json"
 LABELS_FILE = "labels.json"
 REFERENCE_FILE = "reference.npz"
@@ -28,8 +29,16 @@ MODEL_FILES = {
 # The torch format can be asked for in its older form, under this name.
 TORCHSCRIPT, TORCHSCRIPT_FILE = "torchscript", "model.pt"
 SAVED_MODEL_FILE = "saved_model.pb"
+# A graph that is too large for one file has its weights beside it, under its name and this suffix.
+WEIGHTS_SUFFIX = ".data"
+# The name of the component that the top level of `bundle.json` describes.
+MAIN_COMPONENT = "model"
 
-FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+_NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]*"
+# No part of a path starts with a dot, so a path cannot lead out of the Bundle.
+PATH_PATTERN = f"^{_NAME}(/{_NAME}){{0,7}}$"
+FileName = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
+RelativePath = Annotated[str, StringConstraints(pattern=PATH_PATTERN)]
 
 
 class Source(Record):
@@ -38,17 +47,33 @@ class Source(Record):
     license: str | None = None
 
 
-class BundleInfo(Record):
-    """The content of `bundle.json`."""
+class Component(Record):
+    """A further graph, or an engine's own folder, in the sub-folder that has its name."""
 
-    format_version: Literal[1] = 1
+    format: str
+    model_file: FileName
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    variant: str = "float"
+    quantization: Quantization | None = None
+    target: Target | None = None
+
+
+class BundleInfo(Record):
+    """The content of `bundle.json`. Its top level describes the main component."""
+
+    format_version: Literal[1, 2] = 2
     name: str
     variant: str
     format: str
+    # A file, or a folder that an engine loads by itself.
     model_file: FileName
     source: Source
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    components: dict[FileName, Component] = Field(default={})
+    # The Steps that made this variant from the float model. Format 1 did not record them.
+    recipe: tuple[dict[str, JsonValue], ...] = ()
     task: str | None = None
     input_name: str | None = None
     output_name: str | None = None
@@ -63,7 +88,7 @@ class BundleInfo(Record):
     # Inputs that the source model takes with channels first, and this one with channels last.
     channels_last: tuple[str, ...] = ()
     convolutional: bool = False
-    # Exact rewrites of the source's graph, in words.
+    # The graph optimizations that were applied, in words. None of them changes an output.
     savings: tuple[str, ...] = ()
     quantization: Quantization | None = None
     pruning: Pruning | None = None
@@ -72,7 +97,7 @@ class BundleInfo(Record):
     parent: str | None = None
     accuracy: Accuracy | None = None
     tuning: Tuning | None = None
-    files: dict[FileName, str] = Field(default={})
+    files: dict[RelativePath, str] = Field(default={})
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -80,9 +105,23 @@ class BundleInfo(Record):
             raise ValueError("a model needs at least one input and one output")
         if self.model_file == "model.skops" and self.format != "sklearn":
             raise ValueError("only the sklearn format has a .skops file")
-        if self.format not in MODEL_FILES:
-            raise ValueError(f"this toolkit has no format {self.format!r}")
+        if MAIN_COMPONENT in self.components:
+            raise ValueError(f"only the main component may be named {MAIN_COMPONENT!r}")
         return self
+
+    def files_of(self, name: str) -> dict[str, str]:
+        """Return the checksums of a file with its external weights, or of a folder's files."""
+        return {
+            path: digest
+            for path, digest in self.files.items()
+            if path in (name, name + WEIGHTS_SUFFIX) or path.startswith(f"{name}/")
+        }
+
+    @property
+    def model_digest(self) -> str:
+        """The checksum of the main component's graph and weights."""
+        files = self.files_of(self.model_file)
+        return files[self.model_file] if files.keys() == {self.model_file} else value_digest(files)
 
     @property
     def main_input(self) -> TensorSpec:
@@ -102,11 +141,15 @@ class BundleInfo(Record):
     @property
     def is_pickled(self) -> bool:
         """Whether loading it can run any code."""
-        return self.format in ("torch", "sklearn") and self.model_file != "model.skops"
+        parts: list[BundleInfo | Component] = [self, *self.components.values()]
+        return any(
+            part.format in ("torch", "sklearn") and part.model_file != "model.skops"
+            for part in parts
+        )
 
     @property
     def is_exact(self) -> bool:
-        """Whether it computes in float32. In any other type, one flipped rounding sets off more."""
+        """Whether it computes in float32. In other types, rounding errors build on each other."""
         return self.quantization is None and self.variant != "bf16"
 
     @property

@@ -1,16 +1,18 @@
 """Bundles outside the store: writing one to `--output`, and reading one from a zip."""
 
 import os
+import re
 import shutil
 import stat
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, open_bundle, write_info
+from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, BundleInfo, open_bundle, write_info
+from toolkit.bundle.info import PATH_PATTERN
 from toolkit.errors import InputError
 from toolkit.files import check_parents, file_digest, home, staged, write_atomically
-from toolkit.models.sources.zips import opened_zip
+from toolkit.models.sources.zips import extract, opened_zip
 from toolkit.models.store import accuracy_of, stored
 from toolkit.rendering import bundle_extras
 
@@ -51,6 +53,8 @@ def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
 def write_output(bundle: Bundle, output: Path) -> None:
     """Write a folder, a .zip, or the bare model file, as the suffix says."""
     info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
+    if format_of_output(output):
+        _check_fits_one_file(info, output)
     with staged(output.resolve()) as spare:
         if format_of_output(output):
             shutil.copyfile(bundle.model_path, spare)
@@ -71,6 +75,15 @@ def write_output(bundle: Bundle, output: Path) -> None:
                 (spare / name).chmod(_mode(name))
 
 
+def _check_fits_one_file(info: BundleInfo, output: Path) -> None:
+    if info.components or info.files_of(info.model_file).keys() != {info.model_file}:
+        cause = "several components" if info.components else "its weights in files of their own"
+        raise InputError(
+            f"{info.name} has {cause}, so {output.name} alone could not hold it.",
+            "Give --output a folder or a .zip.",
+        )
+
+
 def _mode(name: str) -> int:
     return 0o755 if name.endswith(".sh") else 0o644
 
@@ -83,17 +96,14 @@ def holds_a_bundle(path: Path) -> bool:
 def from_zip(path: Path) -> Bundle:
     def unpack(folder: Path) -> Bundle:
         with opened_zip(path) as archive:
-            for member in _bundle_members(path, archive):
-                # Only the last part of a name is used, so nothing lands outside the folder.
-                target = folder / PurePosixPath(member.filename).name
-                with archive.open(member) as source, target.open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
+            extract(path, archive, _bundle_members(path, archive), folder)
         return open_bundle(folder, shown_as=path)
 
     return stored(path.stem, ["zip", file_digest(path)], unpack)
 
 
-def _bundle_members(path: Path, archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+def _bundle_members(path: Path, archive: zipfile.ZipFile) -> dict[PurePosixPath, zipfile.ZipInfo]:
+    """Return the members that lie under the one `bundle.json`, by their paths in the Bundle."""
     files = {PurePosixPath(m.filename): m for m in archive.infolist() if not m.is_dir()}
     roots = [name.parent for name in files if name.name == INFO_FILE]
     if len(roots) != 1:
@@ -101,4 +111,6 @@ def _bundle_members(path: Path, archive: zipfile.ZipFile) -> list[zipfile.ZipInf
             f"{path} holds {len(roots)} Bundles, not one.",
             "Unpack it, and give the path of the model inside.",
         )
-    return [m for name, m in files.items() if name.parent == roots[0] and name.name != ".."]
+    inside = {n.relative_to(roots[0]): m for n, m in files.items() if n.is_relative_to(roots[0])}
+    # No other name can be a Bundle's file, and none of these can lead out of its folder.
+    return {name: m for name, m in inside.items() if re.fullmatch(PATH_PATTERN, str(name))}

@@ -21,7 +21,7 @@ _DESCRIPTION = {
 
 def stored_variants(base: Bundle) -> Iterator[Bundle]:
     """The int8 and pruned Bundles that were made from `base`. Their files are not verified."""
-    parent, description = base.info.files[base.info.model_file], _description(base.info)
+    parent, description = base.info.model_digest, _description(base.info)
     for file in sorted((home() / "store").glob(f"[!.]*/{INFO_FILE}")):
         try:
             info = BundleInfo.model_validate_json(file.read_bytes())
@@ -65,6 +65,6 @@ def _record_file(variant: Bundle) -> Path:
 
 
 def _description(info: BundleInfo) -> dict[str, Any]:
-    own_files = (info.model_file, REFERENCE_FILE)
+    own_files = {*info.files_of(info.model_file), REFERENCE_FILE}
     files = {name: digest for name, digest in info.files.items() if name not in own_files}
     return {**info.model_dump(include=_DESCRIPTION), "files": files}

@@ -3,7 +3,7 @@
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -43,19 +43,27 @@ def unpacked(path: Path) -> Path:
             remove(leftover)
         with opened_zip(path) as archive:
             places = {_place(path, m.filename): m for m in archive.infolist() if not m.is_dir()}
-            if clash := next(
-                (own for own in places if not places.keys().isdisjoint(own.parents)), None
-            ):
-                raise InputError(
-                    f"{path} is damaged: a file is also a folder of {clash}.", "Pack it again."
-                )
             with progress.step(f"Unpacking {path.name}"), staged(folder) as spare:
                 spare.mkdir()
-                for place, member in places.items():
-                    (spare / place).parent.mkdir(parents=True, exist_ok=True)
-                    with archive.open(member) as source, (spare / place).open("wb") as copy:
-                        shutil.copyfileobj(source, copy)
+                extract(path, archive, places, spare)
     return folder
+
+
+def extract(
+    path: Path,
+    archive: zipfile.ZipFile,
+    places: Mapping[PurePosixPath, zipfile.ZipInfo],
+    folder: Path,
+) -> None:
+    """Write each member of the zip at `path` to its place in `folder`."""
+    for place, member in places.items():
+        if not places.keys().isdisjoint(place.parents):
+            raise InputError(
+                f"{path} is damaged: a file is also a folder of {place}.", "Pack it again."
+            )
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        with archive.open(member) as source, (folder / place).open("wb") as copy:
+            shutil.copyfileobj(source, copy)
 
 
 def _place(path: Path, name: str) -> PurePosixPath:
