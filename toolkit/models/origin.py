@@ -43,6 +43,11 @@ class Origin:
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
         info = bundle.info
+        if not any(backend.format == info.format for backend in BACKENDS.values()):
+            raise Unsupported(
+                f"{info.name} is in the format {info.format!r}, which no installed backend takes.",
+                "Install the package that adds a backend for it.",
+            )
         return cls(
             info.name, info.task, lambda f: converted(bundle, f), info.format, info.variant, info
         )
