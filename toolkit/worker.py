@@ -81,7 +81,9 @@ def main() -> None:
     os.dup2(2, 1)
 
     _import_own_package()
-    from toolkit import hardware, progress
+    from toolkit import hardware, plugins, progress
+
+    plugins.inherit_from_parent()
 
     # Before any framework starts a thread or touches a weight, so that both stay on these cores.
     if len(sys.argv) > 1:

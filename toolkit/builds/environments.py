@@ -19,7 +19,8 @@ from toolkit.builds.commands import run_command
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import home, locked, remove, value_digest, write_atomically
 
-_READY_FILE = "ready"
+# Written last, once an environment is complete. It names the interpreter that made it.
+READY_FILE = "ready"
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def running(build: Build) -> Environment | None:
 
 def find(build: Build, python: Interpreter | None = None) -> Environment | None:
     """An environment that is ready: the last one installed, else the running Python."""
-    ready = [f / _READY_FILE for f in _folders(build) if (f / _READY_FILE).is_file()]
+    ready = [f / READY_FILE for f in _folders(build) if (f / READY_FILE).is_file()]
     for marker in sorted(ready, key=lambda path: path.stat().st_mtime, reverse=True):
         environment = _open(build, marker.parent)
         if environment and (python is None or marker.read_text() == str(python)):
@@ -106,15 +107,20 @@ def install(
         if environment := find(build, python):
             return environment
         for leftover in _folders(build):
-            if not (leftover / _READY_FILE).is_file() or not _open(build, leftover):
+            if not (leftover / READY_FILE).is_file() or not _open(build, leftover):
                 remove(leftover)
-        # A new name each time: the pip of a killed run may still be writing to the last one.
-        folder = home() / "envs" / f"{_prefix(build)}-{secrets.token_hex(3)}"
+        folder = new_folder(build)
         try:
             return _create(build, base, folder, wheels)
         except BaseException:
             remove(folder)
             raise
+
+
+def new_folder(build: Build) -> Path:
+    """Return an unused path for an environment of this build."""
+    # A new name each time: the pip of a killed run may still be writing to the last one.
+    return home() / "envs" / f"{_prefix(build)}-{secrets.token_hex(3)}"
 
 
 def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None) -> Environment:
@@ -133,7 +139,7 @@ def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None
             f"pip installed the {build.name} build somewhere other than {folder}.",
             "Remove `target`, `prefix` or `root` from pip's configuration.",
         )
-    write_atomically(folder / _READY_FILE, str(python))
+    write_atomically(folder / READY_FILE, str(python))
     return environment
 
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from toolkit import plugins
 from toolkit.builds.commands import kill_group
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import variables
@@ -33,7 +34,7 @@ class ProcessWorker(Worker):
         env: Mapping[str, str] | None = None,
     ) -> None:
         settings = build_settings(environment) | worker_settings(environment.build, threads)
-        settings |= env or {}
+        settings |= {**plugins.worker_variables(), **(env or {})}
         isolation = "-I" if environment.folder else "-P"
         command = [str(environment.python), isolation, str(PACKAGE / "worker.py")]
         command += [",".join(map(str, cpus))] if cpus else []
