@@ -51,6 +51,19 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def parse_model(path: Path) -> onnx.ModelProto:
+    """Parse an ONNX file, without reading any weights that it keeps in other files."""
+    return _parse(path, with_weights=False)
+
+
+def damaged(path: Path, error: Exception) -> Exception:
+    """Return the error to raise for a file that could not be read as a model."""
+    return explain(error) or InputError(
+        f"{path} is damaged, or is not an ONNX model: {first_words(error).rstrip('.')}.",
+        "Export or download it again.",
+    )
+
+
 def _parse(path: Path, *, with_weights: bool) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=with_weights)
