@@ -5,22 +5,37 @@ PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# The markers of the tests that `make test` leaves out; see docs/contributing.md.
+HEAVY := real or services or slow
+
+# Without cached bytecode, each of the tests' many processes would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo dev test test-heavy test-all lint benchmarks
 
 demo: $(VENV)/has-base
 	$(BIN)/toolkit detect
 	$(BIN)/toolkit bench resnet50
 
-test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+dev: $(VENV)/has-test+lint
 
-lint: $(VENV)/has-lint
+test: dev
+	$(PYTEST) -m "not ($(HEAVY))" $(PYTEST_ARGS)
+
+test-heavy: dev
+	$(PYTEST) -m "$(HEAVY)" $(PYTEST_ARGS)
+
+test-all: dev
+	$(PYTEST) $(PYTEST_ARGS)
+
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/has-test $(VENV)/has-benchmarks
+benchmarks: dev $(VENV)/has-benchmarks
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
 	@missed=0; for name in speed startup accuracy memory loading container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
@@ -33,5 +48,5 @@ benchmarks: $(VENV)/has-test $(VENV)/has-benchmarks
 
 $(VENV)/has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=PATH."; exit 2; }
-	$(PYTHON) scripts/make_venv.py $(VENV) $(filter-out base,$*)
+	$(PYTHON) scripts/make_venv.py $(VENV) $(filter-out base,$(subst +, ,$*))
 	@touch $@

@@ -1,6 +1,6 @@
 """Install this checkout into a virtual environment, for the Makefile.
 
-python scripts/make_venv.py FOLDER [EXTRA]
+python scripts/make_venv.py FOLDER [EXTRA ...]
 """
 
 import subprocess
@@ -11,7 +11,10 @@ from pathlib import Path
 
 
 def pip_for(folder: Path) -> list[str]:
-    """Debian and Ubuntu ship a Python that cannot put pip in an environment; use theirs then."""
+    """Make the environment if need be, and return the pip command that installs into it.
+
+    Debian and Ubuntu ship a Python that cannot put pip in an environment. Theirs is used then.
+    """
     python = str(folder / "bin" / "python")
     has_own = any(folder.glob("lib/python*/site-packages/pip"))
     can_add = find_spec("ensurepip") is not None
@@ -26,16 +29,14 @@ def pip_for(folder: Path) -> list[str]:
     )
 
 
-def main(folder: str, extra: str = "") -> int:
+def main(folder: str, *extras: str) -> int:
     print(f"Installing toolkit into {folder} ...", flush=True)
-    project = f".[{extra}]" if extra else "."
-    command = [
-        *pip_for(Path(folder)),
-        "install",
-        "--disable-pip-version-check",
-        "--editable",
-        project,
-    ]
+    command = [*pip_for(Path(folder)), "install", "--disable-pip-version-check", "--editable"]
+    if extras:
+        # Compiling would take half of the time, and the tests import few of these modules.
+        command += [f".[{','.join(extras)}]", "--no-compile"]
+    else:
+        command += ["."]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as pip:

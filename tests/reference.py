@@ -1,19 +1,18 @@
 """Hugging Face's own pipelines, as the reference, and comparing results with theirs."""
 
-import contextlib
 import json
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from toolkit.models.sources.hub import download_pinned
 from toolkit.models.sources.manifests import entries
 
 # transformers 5 has no pipeline for questions. These stand in front of the torch build's packages.
-OLDER = (
+TRANSFORMERS_4 = (
     "transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 sentence-transformers==5.1.2 "
     "scikit-learn scipy joblib threadpoolctl narwhals requests urllib3 charset_normalizer certifi "
     "idna cloudpickle seqeval"
@@ -21,23 +20,23 @@ OLDER = (
 CALLS = """
 import json, sys
 spec = json.load(open(sys.argv[1]))
-sys.path[:0] = spec["path"]
 import transformers
-made = transformers.pipeline(spec["task"], spec["model"], **spec["options"])
-results = [made(*arguments, **named) for arguments, named in spec["calls"]]
+pipeline = transformers.pipeline(spec["task"], spec["model"], **spec["options"])
+results = [pipeline(*arguments, **named) for arguments, named in spec["calls"]]
 print(json.dumps(results, default=lambda value: value.tolist()))
 """
 
 
 def install_beside(folder, packages):
-    if not folder.exists():
-        spare = folder.with_name(f"{folder.name}.{os.getpid()}.partial")
-        options = ["-q", "--no-deps", "--no-compile", "--upgrade", "--target", spare]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", *options, *packages.split()], check=True
-        )
-        with contextlib.suppress(OSError):
-            spare.rename(folder)
+    """Install `packages` without their dependencies, unless `folder` is there already."""
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = folder.with_name(f"{folder.name}.partial")
+            options = ["-q", "--no-deps", "--no-compile", "--upgrade", "--target", partial]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", *options, *packages.split()], check=True
+            )
+            partial.rename(folder)
     return folder
 
 
@@ -50,11 +49,11 @@ def call(*arguments, **named):
     return arguments, named
 
 
-def their_results(in_torch, folder, task, model, calls, older=None, **options):
-    path = [str(older)] if older else []
-    spec = {"task": task, "model": str(model), "calls": calls, "path": path, "options": options}
+def pipeline_results(run_script, folder, task, model, calls, options):
+    """What transformers' pipeline returns for each of the calls."""
+    spec = {"task": task, "model": str(model), "calls": calls, "options": options}
     (folder / "calls.json").write_text(json.dumps(spec))
-    return json.loads(in_torch(CALLS, folder / "calls.json"))
+    return json.loads(run_script(CALLS, folder / "calls.json"))
 
 
 def assert_alike(ours, theirs, where="", tolerance=1e-4):

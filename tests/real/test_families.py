@@ -57,9 +57,9 @@ for name, model in {
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory, in_torch):
+def made(tmp_path_factory, in_transformers):
     folder = tmp_path_factory.mktemp("families")
-    in_torch(MAKE, folder, json.dumps(TEXTS))
+    in_transformers(MAKE, folder, json.dumps(TEXTS))
     return folder
 
 
@@ -89,9 +89,9 @@ def test_bart_entailment(as_transformers, made):
 
 
 def test_onnx_false_runs_torch(made):
-    with toolkit.pipeline("ner", made / "tags", onnx=False) as in_torch:
-        assert in_torch.model.backend == "torch"
-        assert_alike(in_torch(TEXTS), toolkit.pipeline("ner", made / "tags")(TEXTS))
+    with toolkit.pipeline("ner", made / "tags", onnx=False) as tag:
+        assert tag.model.backend == "torch"
+        assert_alike(tag(TEXTS), toolkit.pipeline("ner", made / "tags")(TEXTS))
 
 
 def test_a_model_for_another_task_is_refused(made):

@@ -25,20 +25,20 @@ print(json.dumps(transformers.pipeline(task, checkpoint)(inputs, top_k=2)))
 """
 
 
-def assert_answers_as_transformers(cli, in_torch, name, inputs):
+def assert_answers_as_transformers(cli, in_transformers, name, inputs):
     entry = entries()[name]
     checkpoint = download_pinned(entry.source, entry.revision, entry.files)
-    expected = json.loads(in_torch(PIPELINE, entry.task, checkpoint, *inputs))
+    expected = json.loads(in_transformers(PIPELINE, entry.task, checkpoint, *inputs))
     predictions = cli("run", name, *inputs, "--top-k", 2, "--json").json["predictions"]
     for ours, theirs in zip(predictions, expected, strict=True):
         assert [c["label"] for c in ours["top"]] == [c["label"] for c in theirs]
         assert ours["score"] == pytest.approx(theirs[0]["score"], abs=1e-4)
 
 
-def test_photos_are_answered_as_transformers_does(cli, in_torch, shared):
+def test_photos_are_answered_as_transformers_does(cli, in_transformers, shared):
     photos = sorted((shared / "data/imagenet/calib").glob("*/*"))[::250]
     photos.append(shared / "data/awkward_images/Landscape_6.jpg")
-    assert_answers_as_transformers(cli, in_torch, "resnet50", photos)
+    assert_answers_as_transformers(cli, in_transformers, "resnet50", photos)
 
 
 def test_every_awkward_image_runs(cli, shared):

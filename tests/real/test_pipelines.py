@@ -10,7 +10,6 @@ from PIL import Image
 from scipy.stats import spearmanr
 
 import toolkit
-from tests import reference
 from tests.reference import assert_alike, call, checkpoint_of
 from toolkit.data import read_texts
 from toolkit.data.columns import SCORE_NAMES, TAG_NAMES
@@ -98,17 +97,16 @@ def test_entities_are_found_to_the_end_of_any_text(long_text):
 
 EMBED = """
 import json, sys
-sys.path.insert(0, sys.argv[1])
 from sentence_transformers import SentenceTransformer
-print(json.dumps(SentenceTransformer(sys.argv[2]).encode(json.loads(sys.argv[3])).tolist()))
+print(json.dumps(SentenceTransformer(sys.argv[1]).encode(json.loads(sys.argv[2])).tolist()))
 """
 
 
-def test_features(as_transformers, in_torch, older, long_text):
+def test_features(as_transformers, in_transformers_4, long_text):
     calls = [call(ODD[0]), call(ODD), call(long_text, truncation=True)]
     as_transformers("feature-extraction", "minilm", calls)
     texts = [*ODD, long_text]
-    want = json.loads(in_torch(EMBED, older, checkpoint_of("minilm"), json.dumps(texts)))
+    want = json.loads(in_transformers_4(EMBED, checkpoint_of("minilm"), json.dumps(texts)))
     with pytest.warns(UserWarning, match="1 of 5 texts were cut to 256 tokens"):
         assert_alike(toolkit.pipeline("feature-extraction", pooling=True)(texts), want)
 
@@ -123,15 +121,15 @@ def test_zero_shot(as_transformers):
     as_transformers("zero-shot-classification", "bart-mnli", calls)
 
 
-def test_photos(as_transformers, shared):
+def test_images(as_transformers, shared):
     paths = list(map(str, sorted((shared / "data/imagenet/calib").glob("*/*"))[::400]))
     want = as_transformers(
         "image-classification", "resnet50", [call(paths[0]), call(paths, top_k=2)]
     )
     classify = toolkit.pipeline("image-classification")
-    with Image.open(paths[0]) as photo:
-        pixels = np.asarray(photo)
-        forms = [photo, pixels, pixels.transpose(2, 0, 1), pixels / 255]
+    with Image.open(paths[0]) as image:
+        pixels = np.asarray(image)
+        forms = [image, pixels, pixels.transpose(2, 0, 1), pixels / 255]
         assert_alike(
             [*map(classify, forms), *classify(forms), *classify(pixels[None])], want[:1] * 9
         )
@@ -155,10 +153,9 @@ def test_no_torch_is_in_the_process():
 
 SCORE = """
 import json, sys
-sys.path.insert(0, sys.argv[1])
 from seqeval.metrics import f1_score
 from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
-kind, found, right = json.load(open(sys.argv[2]))
+kind, found, right = json.load(open(sys.argv[1]))
 def mean(score):
     return sum(max(score(r, a) for r in own) for a, own in zip(found, right)) / len(found)
 scores = [f1_score(right, found)] if kind == "tags" else [mean(compute_f1), mean(compute_exact)]
@@ -166,23 +163,23 @@ print(json.dumps(scores))
 """
 
 
-def their_scores(in_torch, older, folder, *spec):
+def their_scores(in_transformers_4, folder, *spec):
     (folder / "spec.json").write_text(json.dumps(spec))
-    return [100 * value for value in json.loads(in_torch(SCORE, older, folder / "spec.json"))]
+    return [100 * value for value in json.loads(in_transformers_4(SCORE, folder / "spec.json"))]
 
 
-def test_eval_scores_answers_as_squad_does(shared, in_torch, older, tmp_path):
+def test_eval_scores_answers_as_squad_does(shared, in_transformers_4, tmp_path):
     result = toolkit.evaluate(
         "distilbert-squad", shared / "data/squad/dev.json", limit=80, variant="int8"
     )
     row, answers = result.baseline, [own[0] for own in result.baseline.predicted]
-    want = their_scores(in_torch, older, tmp_path, "answers", answers, result.expected)
+    want = their_scores(in_transformers_4, tmp_path, "answers", answers, result.expected)
     assert [row.metrics[name].value for name in ("f1", "exact_match")] == pytest.approx(want)
     assert 75 < row.low < row.value < row.high
     assert result.rows[0].agreement > 90
 
 
-def test_eval_scores_entities_as_seqeval_does(shared, in_torch, older, tmp_path):
+def test_eval_scores_entities_as_seqeval_does(shared, in_transformers_4, tmp_path):
     path = shared / "data/wikigold/wikigold.conll.txt"
     row = toolkit.evaluate("bert-ner", path, limit=150).rows[0]
     right = [tags.split() for tags in read_texts(path, label_names=TAG_NAMES).sample(150).labels]
@@ -191,7 +188,7 @@ def test_eval_scores_entities_as_seqeval_does(shared, in_torch, older, tmp_path)
         for first, end, kind in spans:
             tags[first:end] = [f"B-{kind}"] + [f"I-{kind}"] * (end - first - 1)
     assert [row.value] == pytest.approx(
-        their_scores(in_torch, older, tmp_path, "tags", found, right)
+        their_scores(in_transformers_4, tmp_path, "tags", found, right)
     )
     assert row.value > 65
 
@@ -214,9 +211,9 @@ def test_eval_of_zero_shot_and_of_entailment(shared, cli):
     assert min(named["rows"][0]["value"], pairs.rows[0].value) >= 75
 
 
-def test_a_hub_model_brings_its_own_pooling(in_torch, older, session_home):
+def test_a_hub_model_brings_its_own_pooling(in_transformers_4, session_home):
     name = "sentence-transformers/all-MiniLM-L12-v2"
     embed = toolkit.pipeline(model=name, pooling=True)
     assert embed.bundle.info.pooling.max_length == 128
     (folder,) = session_home.glob("downloads/*MiniLM-L12-v2/snapshots/*")
-    reference.assert_alike(embed(ODD), json.loads(in_torch(EMBED, older, folder, json.dumps(ODD))))
+    assert_alike(embed(ODD), json.loads(in_transformers_4(EMBED, folder, json.dumps(ODD))))
