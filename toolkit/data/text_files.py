@@ -1,4 +1,4 @@
-"""A text file's characters, whatever its encoding and line endings."""
+"""Opening users' files, and reading text whatever its encoding and line endings."""
 
 import codecs
 import os
@@ -8,29 +8,23 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from io import BufferedReader
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, cast
 
 from toolkit import progress
+from toolkit.charsets import text_encoding
 from toolkit.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_LINE = 2**24
 
 _BLOCK = 2**18
-# No valid bytes decode to half of a surrogate pair.
+# This stands for bytes that do not decode. No valid text holds half of a surrogate pair.
 _UNDECODED = "\udfff"
 codecs.register_error("toolkit.mark", lambda error: (_UNDECODED, cast(Any, error).end))
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _CONTAINERS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -41,6 +35,7 @@ _CONTAINERS = {
 
 
 def unreadable(path: str | Path, error: OSError) -> InputError:
+    """Explain why a file that the user named cannot be read."""
     if isinstance(error, FileNotFoundError):
         return InputError(f"{path} does not exist.", "Check the path.")
     if isinstance(error, IsADirectoryError):
@@ -50,8 +45,16 @@ def unreadable(path: str | Path, error: OSError) -> InputError:
     )
 
 
+def open_binary(path: Path) -> BufferedReader:
+    """Open a file that the user named, or raise an InputError that says why it cannot be read."""
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
 class TextFile:
-    """A file that is known to decode. It is read a block at a time, and any number of times."""
+    """A checked text file, which can be read any number of times in bounded memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,6 +62,7 @@ class TextFile:
             self._stream = _seekable(path)
             weakref.finalize(self, self._stream.close)
             start = os.pread(self._stream.fileno(), 16, 0)
+            self._encoding = text_encoding(self._stream)
         except OSError as error:
             raise unreadable(path, error) from error
         for magic, kind in _CONTAINERS.items():
@@ -66,9 +70,12 @@ class TextFile:
                 raise InputError(
                     f"{path} is {kind}, not text.", "Unpack it, or save it as CSV or TSV."
                 )
-        self._encoding = self._sound_encoding(_wide_or_marked_encoding(start))
+        self._check(self._encoding)
+        if self._encoding == "cp1252":
+            self._warn_of_windows_1252()
 
     def text(self) -> str:
+        """Return the whole text."""
         if os.fstat(self._stream.fileno()).st_size > MAX_FILE_BYTES:
             raise InputError(
                 f"{self.path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a file "
@@ -78,7 +85,7 @@ class TextFile:
         return "".join(self._blocks(self._encoding))
 
     def lines(self) -> Iterator[str]:
-        """Without their endings."""
+        """Yield the lines without their endings."""
         rest, seen = "", 0
         for block in self._blocks(self._encoding):
             *whole, rest = (rest + block).split("\n")
@@ -93,7 +100,7 @@ class TextFile:
         yield rest
 
     def _blocks(self, encoding: str) -> Iterator[str]:
-        """With every line ending as a line feed, and a mark for whatever does not decode."""
+        """Yield the text a block at a time, with every line ending as a line feed."""
         decoder, held = codecs.getincrementaldecoder(encoding)("toolkit.mark"), ""
         for offset in count(0, _BLOCK):
             content = os.pread(self._stream.fileno(), _BLOCK, offset)
@@ -106,21 +113,9 @@ class TextFile:
             if not content:
                 return
 
-    def _sound_encoding(self, declared: str | None) -> str:
-        encoding = declared or "utf-8"
-        line, is_ascii = self._survey(encoding)
-        if line is None:
-            return encoding
-        cause = f"{self.path}, line {line}, is not valid {encoding.upper()}"
-        # Any valid UTF-8 beyond ASCII means a damaged or mixed file, not a legacy encoding.
-        if not declared and is_ascii and self._survey("cp1252")[0] is None:
-            progress.warn(f"{cause}; reading the file as Windows-1252.")
-            return "cp1252"
-        raise InputError(f"{cause}.", "Save the file as UTF-8.")
-
-    def _survey(self, encoding: str) -> tuple[int | None, bool]:
-        """The first line that does not decode, and whether all that does is ASCII."""
-        line, faulty, is_ascii, is_blank = 1, None, True, True
+    def _check(self, encoding: str) -> None:
+        """Raise an InputError if the file is binary, is empty, or is not valid in `encoding`."""
+        line, is_blank = 1, True
         for index, block in enumerate(self._blocks(encoding)):
             early = None if index else re.search("[\x01-\x06]", block[:4096])
             if (place := early.start() if early else block.find("\0")) >= 0:
@@ -130,49 +125,55 @@ class TextFile:
                     f"{block[place]!r}.",
                     "Check that it is the right file, and save it as plain text.",
                 )
-            if faulty is None and _UNDECODED in block:
-                faulty = line + block.count("\n", 0, block.index(_UNDECODED))
-            is_ascii = is_ascii and block.replace(_UNDECODED, "").isascii()
+            if (place := block.find(_UNDECODED)) >= 0:
+                line += block.count("\n", 0, place)
+                raise InputError(
+                    f"{self.path}, line {line}, is not valid {encoding.upper().replace('_', '-')}.",
+                    "Save the file as UTF-8.",
+                )
             is_blank = is_blank and not block.strip()
             line += block.count("\n")
         if is_blank:
             raise InputError(f"{self.path} is empty.", "Check that it is the right file.")
-        return faulty, is_ascii
+
+    def _warn_of_windows_1252(self) -> None:
+        """Name the first line that is not UTF-8. Refuse a file that has valid UTF-8 as well."""
+        line, first = 1, 0
+        for block in self._blocks("cp1252"):
+            if not block.encode("cp1252").decode("utf_8", "ignore").isascii():
+                # The file is damaged or mixed, and Windows-1252 would garble its valid part.
+                self._check("utf_8")
+            if not first and (accent := re.search("[\x80-\uffff]", block)):
+                first = line + block.count("\n", 0, accent.start())
+            line += block.count("\n")
+        progress.warn(
+            f"{self.path}, line {first}, is not valid UTF-8; reading the file as Windows-1252."
+        )
 
 
 def _seekable(path: Path) -> IO[bytes]:
-    """A pipe can be read only once, so it is copied to a nameless file."""
+    """Open `path`. A pipe can be read only once, so it is copied to a temporary file."""
     stream = path.open("rb")
     if stream.seekable():
         return stream
     with stream, ExitStack() as on_failure:
         copy = on_failure.enter_context(tempfile.TemporaryFile())
         shutil.copyfileobj(stream, copy)
-        copy.flush()
+        copy.seek(0)
         on_failure.pop_all()
     return copy
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, with every line ending as a line feed."""
+    """Return the text of a file, with every line ending as a line feed."""
     return TextFile(path).text()
 
 
 def numbered_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, trimmed."""
+    """Yield the number and the trimmed text of each line that is not blank."""
     return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip()))
 
 
 def excerpt(text: str) -> str:
+    """Quote the start of `text` for a message."""
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
-
-
-def _wide_or_marked_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[\t-~]\0){4}", content):
-        return "utf-16-le"
-    if re.match(rb"(?:\0[\t-~]){4}", content):
-        return "utf-16-be"
-    return None

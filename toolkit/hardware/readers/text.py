@@ -1,9 +1,10 @@
 """`key: value` text as people save it: any common encoding, with prompts, colour and wrapping."""
 
-import codecs
 import re
+from io import BytesIO
 from itertools import pairwise
 
+from toolkit.charsets import text_encoding
 from toolkit.hardware.identity import known_flags
 
 _FLAG_KEYS = ("flags", "features")
@@ -13,17 +14,9 @@ _MORE_CPUS = re.compile(r"[0-9,\s-]+")
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:8:2] == bytes(4):
-        encoding = "utf-16-le"
-    elif data[0:8:2] == bytes(4):
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    text = _COLOUR.sub("", data.decode(encoding, errors="replace"))
+    """Return the text in `data`, without what terminals and editors add to it."""
+    text = data.decode(text_encoding(BytesIO(data)), errors="replace").removeprefix("\ufeff")
+    text = _COLOUR.sub("", text)
     return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ").replace("\0", "")
 
 
