@@ -42,7 +42,7 @@ class SystemFault(ToolkitError):
 
 
 def rebuilt(kind: str, message: str, hint: str) -> ToolkitError:
-    """An error that crossed a process boundary, from the name of its class."""
+    """Recreate an error that crossed a process boundary, from the name of its class."""
     kinds = {own.__name__: own for own in (GateError, InputError, Unsupported)}
     return kinds.get(kind, SystemFault)(message, hint)
 
@@ -60,7 +60,7 @@ def out_of_memory() -> SystemFault:
 
 
 def explain(error: BaseException) -> ToolkitError | None:
-    """The readable form of an error, or None if it is a bug rather than a circumstance."""
+    """Return the readable form of an error, or None if it looks like a bug in toolkit."""
     if isinstance(error, ToolkitError):
         return error
     if isinstance(error, MemoryError):
@@ -77,7 +77,7 @@ def explain(error: BaseException) -> ToolkitError | None:
 
 
 def unexpected(error: BaseException) -> ToolkitError:
-    """The readable form of any error at all."""
+    """Return the readable form of any error, including a bug."""
     return explain(error) or SystemFault(
         f"Unexpected {type(error).__name__}: {first_words(error)}",
         "Run the command again with --debug to see where.",
@@ -85,7 +85,7 @@ def unexpected(error: BaseException) -> ToolkitError:
 
 
 def first_words(error: BaseException) -> str:
-    """The start of a library's message, on one line."""
+    """Return the start of a library's error message, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:400]} ..."
 
@@ -95,7 +95,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint that names the nearest of `choices`, or else lists them."""
+    """Return a hint that names the nearest of `choices`, or else lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.55)
     if nearest:

@@ -1,4 +1,4 @@
-"""Where state lives, and how to write it so that a kill or a second process loses nothing."""
+"""Where state is kept, and how to write it safely despite crashes and other processes."""
 
 import fcntl
 import hashlib
@@ -18,12 +18,12 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 def shipped_folder(name: str) -> Path:
-    """A wheel holds `model_zoo` and `templates` in the package; a checkout holds them beside."""
+    """Locate `model_zoo` or `templates`: inside the package in a wheel, beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
 def home() -> Path:
-    """The folder that holds all of toolkit's state."""
+    """Return the folder that holds all of toolkit's state."""
     if chosen := os.environ.get("TOOLKIT_HOME"):
         return Path(chosen).expanduser().absolute()
     from platformdirs import user_cache_path
@@ -37,7 +37,7 @@ def file_digest(path: Path) -> str:
 
 
 def strict_json(value: object, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Write `value` as JSON. NaN and infinity, which JSON lacks, become null."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
@@ -46,7 +46,7 @@ def strict_json(value: object, indent: int | None = None) -> str:
 
 
 def value_digest(value: object) -> str:
-    """The SHA-256 of anything that JSON can hold."""
+    """Return the SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -66,6 +66,7 @@ def remove(path: Path) -> None:
 
 
 def check_parents(output: Path) -> None:
+    """Raise an InputError if a file stands where a parent folder of `output` should be."""
     nearest = next((folder for folder in output.absolute().parents if folder.exists()), None)
     if nearest and not nearest.is_dir():
         raise InputError(f"{output} cannot be made, as {nearest} is a file.", "Name another path.")
@@ -73,25 +74,25 @@ def check_parents(output: Path) -> None:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """Yield a spare path beside `destination`; what is made there replaces it on success."""
+    """Yield a temporary path beside `destination`, and move it into place on success."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    spare = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
-    old = spare.with_suffix(".old")
+    temporary = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+    old = temporary.with_suffix(".old")
     try:
-        yield spare
+        yield temporary
         # A rename cannot replace a folder, nor put a folder in place of a file.
-        if destination.exists() and (destination.is_dir() or spare.is_dir()):
+        if destination.exists() and (destination.is_dir() or temporary.is_dir()):
             destination.rename(old)
-        spare.replace(destination)
+        temporary.replace(destination)
     finally:
         if old.exists() and not destination.exists():
             old.rename(destination)
-        remove(spare)
+        remove(temporary)
         remove(old)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    with staged(path) as spare, spare.open("wb") as stream:
+    with staged(path) as temporary, temporary.open("wb") as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
         stream.flush()
         os.fsync(stream.fileno())
@@ -128,6 +129,7 @@ def using_home() -> Iterator[None]:
 
 @contextmanager
 def owning_home() -> Iterator[None]:
+    """Hold the home folder exclusively, or fail at once if another process is using it."""
     with _usage_lock() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -144,12 +146,12 @@ def _usage_lock() -> BinaryIO:
 
 
 def has_passed(check: object) -> bool:
-    """Whether the check that this JSON value describes was recorded as passed."""
+    """Return whether the check that this JSON value describes was recorded as passed."""
     return _check_file(check).exists()
 
 
 def finding(check: object) -> Any:
-    """What was recorded with a pass, or None."""
+    """Return the value that `record_pass` stored for `check`, or None."""
     try:
         return json.loads(_check_file(check).read_bytes())["found"]
     except (OSError, ValueError, LookupError, TypeError):
@@ -157,6 +159,7 @@ def finding(check: object) -> Any:
 
 
 def record_pass(check: object, found: object = None) -> None:
+    """Remember that `check` passed, and what it found, so that it need not run again."""
     # Where this cannot be written, the check just runs again next time.
     with suppress(OSError):
         write_atomically(_check_file(check), json.dumps({"check": check, "found": found}))

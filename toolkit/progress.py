@@ -1,4 +1,4 @@
-"""How long work tells whoever is watching. Silent unless a `Reporter` is installed."""
+"""Progress reports from long work. They go to the `toolkit` logger unless a Reporter is set."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -78,7 +78,7 @@ def step(title: str, total: float | None = None) -> Iterator[Advance]:
 
 @contextmanager
 def relayed() -> Iterator[Callable[..., None]]:
-    """Yield a function that replays another process's Reporter calls on this one's."""
+    """Yield a function that forwards another process's Reporter calls to this one's."""
     reporter = current()
     open_steps: dict[int, int] = {}
 

@@ -9,12 +9,12 @@ from toolkit.files import shipped_folder
 
 
 def comment(text: str) -> str:
-    """On one line, and not ending in the backslash that would join the next one to it."""
+    """Put `text` on one line, without a final backslash that would join the next line to it."""
     return "".join(c if c.isprintable() else " " for c in text).rstrip("\\ ")
 
 
 def quoted(text: str) -> str:
-    """One value of a Dockerfile's ENV or LABEL, with nothing in it expanded."""
+    """Quote `text` as one value of a Dockerfile's ENV or LABEL, so that nothing is expanded."""
     line = "".join(c if c.isprintable() else " " for c in text)
     return '"' + re.sub(r'([\\"$])', r"\\\1", line) + '"'
 
@@ -34,11 +34,11 @@ def render(template: str, **values: Any) -> str:
 
 
 def bundle_options(info: BundleInfo) -> list[str]:
-    """What makes a command take a Bundle as it is."""
+    """Return the options that make a command use a Bundle unchanged."""
     return [f"--variant={info.variant}", *(["--trust-pickle"] if info.is_pickled else [])]
 
 
 def bundle_extras(info: BundleInfo) -> dict[str, str]:
-    """The scripts and the readme that go with a Bundle that is handed on."""
+    """Render the scripts and the readme that are written beside an exported Bundle."""
     names = ("README.txt", "run_bench.sh", "run_eval.sh")
     return {name: render(name, info=info, options=bundle_options(info)) for name in names}

@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from toolkit.data import open_image, read_images, to_rgb
 from toolkit.data.images import decoding as images
@@ -19,7 +19,7 @@ def encoded(image, kind, **options):
 
 @pytest.fixture
 def decode(tmp_path):
-    def decode(content, name="photo"):
+    def decode(content, name="image"):
         (tmp_path / name).write_bytes(content)
         image = open_image(tmp_path / name)
         assert image.mode == "RGB"
@@ -49,9 +49,18 @@ def test_orientation_is_applied_once(decode, kind, orientation):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("exif", [b"Exif\0\0junkjunk", b"Exif\0\0II*\0\x08\0\0\0\x05\0\x12\x01"])
+@pytest.mark.parametrize(
+    "exif", [b"Exif\0\0junkjunk", b"Exif\0\0II*\0\x08", b"Exif\0\0II*\0\x08\0\0\0\x05\0\x12\x01"]
+)
 def test_damaged_metadata_is_ignored(decode, kind, exif):
     assert decode(encoded(NOISE, kind, exif=exif)).shape == (24, 32, 3)
+
+
+@pytest.mark.parametrize("key", ["Raw profile type exif", "exif"])
+def test_damaged_metadata_in_the_text_of_a_png_is_ignored(decode, key):
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt(key, "\nexif\n8\nnot hex")
+    assert decode(encoded(NOISE, "PNG", pnginfo=text)).shape == (24, 32, 3)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +106,7 @@ def test_deep_grey(decode, dtype, values, expected):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF"])
 @pytest.mark.parametrize("share", [0.01, 0.6])
-def test_truncated_photos(decode, kind, share):
+def test_truncated_images(decode, kind, share):
     content = encoded(NOISE, kind)
     with pytest.raises(InputError, match=r"cut\.jpg is damaged"):
         decode(content[: int(len(content) * share)], "cut.jpg")
@@ -107,7 +116,7 @@ def test_truncated_photos(decode, kind, share):
     ("name", "content", "message"),
     [
         ("a.jpg", b"", "is empty"),
-        ("a.jpg", b"<html>Not found</html>", "not a photo"),
+        ("a.jpg", b"<html>Not found</html>", "not an image"),
         ("a.heic", b"\0\0\0\x18ftypheic", r"\(HEIC\). Convert it"),
         ("a.pgm", b"P5 10000 10000 255\n", f"limit of {images.MAX_PIXELS:,} pixels"),
         ("a.pgm", b"P5 90000 90000 255\n", f"limit of {images.MAX_PIXELS:,} pixels"),
@@ -118,7 +127,7 @@ def test_unusable_files(decode, name, content, message):
         decode(content, name)
 
 
-def test_a_missing_photo(tmp_path):
+def test_a_missing_image(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         open_image(tmp_path / "none.jpg")
 

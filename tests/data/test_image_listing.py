@@ -21,14 +21,14 @@ def read_list(root, content, name="list.txt"):
     return read_images(root / name)
 
 
-def test_one_photo_gets_an_absolute_path(tmp_path, monkeypatch):
+def test_one_image_gets_an_absolute_path(tmp_path, monkeypatch):
     touch(tmp_path, "a.JPG")
     monkeypatch.chdir(tmp_path)
     examples = read_images(Path("a.JPG"))
     assert (examples.inputs, examples.labels) == ((str(tmp_path / "a.JPG"),), None)
 
 
-def test_a_flat_folder_keeps_all_that_looks_like_a_photo(tmp_path):
+def test_a_flat_folder_keeps_all_that_looks_like_an_image(tmp_path):
     touch(tmp_path, "b.png", "a.HEIC", "LICENSE", "._b.png", "__MACOSX/b.png", ".cache/c.jpg")
     (tmp_path / "download").write_bytes(b"\xff\xd8\xff\xe0")
     examples = read_images(tmp_path)
@@ -40,7 +40,7 @@ def test_class_folders(tmp_path, caplog):
     examples = read_images(tmp_path)
     assert listed(examples, tmp_path) == ["cat/1.jpg", "dog/1/deep.jpg", "dog/2.jpg"]
     assert class_indices(examples, ["ant", "dog", "cat"], 3) == [2, 1, 1]
-    assert "no photos: fish" in caplog.text
+    assert "no images: 'fish'" in caplog.text
 
 
 def test_links_are_followed_without_looping(tmp_path):
@@ -55,7 +55,7 @@ def test_links_are_followed_without_looping(tmp_path):
         read_images(data)
 
 
-def test_loose_photos_are_read_but_cannot_be_scored(tmp_path):
+def test_loose_images_are_read_but_cannot_be_scored(tmp_path):
     touch(tmp_path, "cat/1.jpg", "loose.jpg")
     examples = read_images(tmp_path)
     assert len(examples) == 2
@@ -65,7 +65,7 @@ def test_loose_photos_are_read_but_cannot_be_scored(tmp_path):
 
 def test_empty_and_missing_folders(tmp_path):
     touch(tmp_path, "cat/notes.txt")
-    with pytest.raises(InputError, match="holds no photos"):
+    with pytest.raises(InputError, match="holds no images"):
         read_images(tmp_path)
     with pytest.raises(InputError, match="does not exist"):
         read_images(tmp_path / "none")
@@ -113,8 +113,8 @@ def test_paths_start_from_the_one_folder_beside_the_list(tmp_path):
     ("content", "message"),
     [
         ("a.jpg 0\n\nb.jpg 1\n", r"line 3, .*b\.jpg \(1 of 2 missing\)"),
-        ("a.jpg 0\nTotal 1\n", "line 2, names no photo"),
-        ("Just some words.\n", "neither a photo nor a list"),
+        ("a.jpg 0\nTotal 1\n", "line 2, names no image"),
+        ("Just some words.\n", "neither an image nor a list"),
     ],
 )
 def test_faults_in_a_list(tmp_path, content, message):

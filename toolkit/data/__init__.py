@@ -1,4 +1,4 @@
-"""Data set files in, examples out: photos, texts, their labels, and ready-made arrays."""
+"""Readers of data sets: images, texts, tables, their labels, and ready-made arrays."""
 
 from toolkit.data.arrays import count_arrays, holds_arrays, read_arrays
 from toolkit.data.columns import Columns

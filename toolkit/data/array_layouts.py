@@ -1,4 +1,4 @@
-"""Where the samples lie in each array of an .npz file, and which input the array feeds."""
+"""Finding the input that each array of an .npz file feeds, and the axis that holds its samples."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Layout:
+    """How to take one sample for one model input out of an array."""
+
     array: str
     # The array's axis that counts the samples. With none, all the samples share the whole array.
     sample_axis: int | None
@@ -33,7 +35,7 @@ class Layout:
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
     def check_order(self, file: Path, array: NDArray[Any]) -> None:
-        """Refuse an array that could have its samples first or on the batch axis, if it matters."""
+        """Refuse an array whose samples could be on either of two axes, with different results."""
         axis = self.batch_axis
         if self.sample_axis != 0 or not axis:
             return
@@ -42,7 +44,7 @@ class Layout:
             sizes = (len(array), *self.sample(array, 0).shape)
             raise InputError(
                 f"The array {self.array!r} in {file} could have its samples on axis 0 or {axis}.",
-                f"Save it as {_written(sizes)}: a whole input for each sample.",
+                f"Save it as {'x'.join(map(str, sizes))}: a whole input for each sample.",
             )
 
 
@@ -78,40 +80,39 @@ def layouts(file: Path, shapes: Shapes, inputs: Sequence[TensorSpec]) -> dict[st
     found = {
         spec.name: layout
         for spec in inputs
-        if (layout := _layout(arrays[spec.name], shapes[arrays[spec.name]], spec, count))
+        if (layout := _find_layout(arrays[spec.name], shapes[arrays[spec.name]], spec, count))
     }
-    is_divided = count == 1 or any(own.sample_axis is not None for own in found.values())
-    if len(found) < len(inputs) or not is_divided:
+    has_sample_axis = count == 1 or any(own.sample_axis is not None for own in found.values())
+    if len(found) < len(inputs) or not has_sample_axis:
         listed = ", ".join(f"{name} has {shape[0]:,}" for name, shape in shapes.items() if shape)
         raise InputError(f"The arrays in {file} differ in number of samples: {listed}.", FORM)
     return found
 
 
-def _layout(array: str, shape: tuple[int, ...], spec: TensorSpec, count: int) -> Layout | None:
-    axis, is_first = spec.batch_axis, shape[:1] == (count,)
+def _find_layout(array: str, shape: tuple[int, ...], spec: TensorSpec, count: int) -> Layout | None:
+    """Return the first layout in which an array of `shape` gives `count` samples for `spec`."""
+    axis, has_samples_first = spec.batch_axis, shape[:1] == (count,)
 
-    def fits(sizes: Sequence[int], but: int | None = None) -> bool:
+    def fits(sizes: Sequence[int], ignoring: int | None = None) -> bool:
         return len(sizes) == len(spec.shape) and all(
-            at == but or spec.fixed(at) in (None, size) for at, size in enumerate(sizes)
+            at == ignoring or spec.fixed(at) in (None, size) for at, size in enumerate(sizes)
         )
 
     # An empty shape with a batch axis stands for an unknown number of axes.
     if not spec.shape and axis is not None:
-        return Layout(array, 0, 0) if is_first else None if shape else Layout(array, None, None)
-    if is_first and fits(shape[1:]):
+        if not shape:
+            return Layout(array, None, None)
+        return Layout(array, 0, 0) if has_samples_first else None
+    if has_samples_first and fits(shape[1:]):
         return Layout(array, 0, None)
     if axis is None:
         if fits(shape):
             return Layout(array, None, None)
-    elif is_first and fits((*shape[1 : axis + 1], 1, *shape[axis + 1 :]), axis):
+    elif has_samples_first and fits((*shape[1 : axis + 1], 1, *shape[axis + 1 :]), axis):
         return Layout(array, 0, axis)
     elif fits(shape, axis) and shape[axis] == count:
         return Layout(array, axis, axis)
     elif fits(shape, axis) and shape[axis] == 1 and (axis or spec.fixed(0)):
         return Layout(array, None, None)
-    # Whoever checks the sample against the input says what is wrong with its other axes.
-    return Layout(array, 0, 0) if is_first else None
-
-
-def _written(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
+    # A later check of the sample against the input reports what is wrong with its other axes.
+    return Layout(array, 0, 0) if has_samples_first else None

@@ -1,4 +1,4 @@
-"""Ready-made model inputs in .npz files."""
+"""Reading ready-made model inputs from .npz files."""
 
 import math
 import tokenize
@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from numpy.lib import format as npy
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from toolkit.bundle import TensorSpec
 from toolkit.data.array_layouts import FORM, Shapes, arrays_for, layouts, sample_count
 from toolkit.data.tables import ALL_COLUMNS
-from toolkit.data.text_files import unreadable
+from toolkit.data.text_files import open_binary, unreadable
 from toolkit.data.unused_names import listed
 from toolkit.errors import InputError
 
 MAX_UNPACKED_BYTES = 2 * 2**30
 
-# RuntimeError is zipfile's word for encryption or an unknown compression.
+# zipfile raises RuntimeError for encryption or an unknown compression.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -41,8 +42,8 @@ def holds_arrays(path: Path) -> bool:
 
 
 def list_arrays(path: Path) -> list[tuple[str, int]]:
-    """Each sample's file and its row there."""
-    counts = {file: sample_count(shapes) for file, shapes in _survey(path).items()}
+    """Return the file and the row of each sample in `path`."""
+    counts = {file: sample_count(shapes) for file, shapes in _shapes_by_file(path).items()}
     return [(str(file.absolute()), row) for file, count in counts.items() for row in range(count)]
 
 
@@ -54,24 +55,24 @@ def arrays_at(
     With a model's `inputs`, a sample has their names and axes, and other arrays are left out.
     """
     for file, own in groupby(places, key=itemgetter(0)):
-        yield from _samples(Path(file), (row for _, row in own), inputs)
+        yield from _read_samples(Path(file), (row for _, row in own), inputs)
 
 
 def count_arrays(path: Path) -> int:
-    """How many samples `read_arrays` yields. Reads only the arrays' headers."""
-    return sum(map(sample_count, _survey(path).values()))
+    """Count the samples that `read_arrays` yields, from the arrays' headers alone."""
+    return sum(map(sample_count, _shapes_by_file(path).values()))
 
 
 def read_arrays(path: Path, inputs: Sequence[TensorSpec] = ()) -> Iterator[dict[str, NDArray[Any]]]:
     """Return the samples of an .npz file or a folder of them, as `arrays_at` gives them."""
     # Not a generator itself, so that bad files are reported before the work starts.
-    for file, shapes in _survey(path).items():
+    for file, shapes in _shapes_by_file(path).items():
         layouts(file, shapes, inputs)
     return arrays_at(list_arrays(path), inputs)
 
 
 def array_names(path: Path) -> list[str]:
-    return list(next(iter(_survey(path).values())))
+    return list(next(iter(_shapes_by_file(path).values())))
 
 
 def unread_arrays(
@@ -110,16 +111,11 @@ def kept_arrays(places: Iterable[tuple[str, int]], keep: Sequence[str]) -> Itera
 
 
 def _read(file: Path, names: Iterable[str]) -> dict[str, NDArray[Any]]:
-    arrays = {}
-    with _opened(file) as archive:
-        members = _members(archive)
-        for name in names:
-            with archive.open(members[name]) as stream:
-                arrays[name] = npy.read_array(stream, allow_pickle=False)
-    return arrays
+    with _open_archive(file) as archive:
+        return {name: archive[name] for name in names}
 
 
-def _samples(
+def _read_samples(
     file: Path, rows: Iterable[int], inputs: Sequence[TensorSpec]
 ) -> Iterator[dict[str, NDArray[Any]]]:
     found = layouts(file, _shapes(file), inputs)
@@ -130,8 +126,8 @@ def _samples(
         yield {name: layout.sample(arrays[layout.array], index) for name, layout in found.items()}
 
 
-def _survey(path: Path) -> dict[Path, Shapes]:
-    """Each file, with the shapes of its arrays."""
+def _shapes_by_file(path: Path) -> dict[Path, Shapes]:
+    """Return each .npz file in `path`, with the shapes of its arrays."""
     try:
         files = [path]
         if path.is_dir():
@@ -153,14 +149,15 @@ def _survey(path: Path) -> dict[Path, Shapes]:
 
 
 def _shapes(file: Path) -> Shapes:
-    with _opened(file) as archive:
-        members = _members(archive)
-        if sum(member.file_size for member in members.values()) > MAX_UNPACKED_BYTES:
+    with _open_archive(file) as npz:
+        assert npz.zip
+        members = [member for member in npz.zip.infolist() if member.filename.endswith(".npy")]
+        if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
             raise InputError(
                 f"{file} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB.",
                 "Split it into a folder of smaller .npz files.",
             )
-        shapes = {name: _shape(file, name, archive, member) for name, member in members.items()}
+        shapes = dict(_read_header(file, npz.zip, member) for member in members)
     if shapes and not any(shapes.values()):
         name = next(iter(shapes))
         raise InputError(f"The array {name!r} in {file} has no axis for the samples.", FORM)
@@ -169,9 +166,11 @@ def _shapes(file: Path) -> Shapes:
     return shapes
 
 
-def _shape(
-    file: Path, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo
-) -> tuple[int, ...]:
+def _read_header(
+    file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> tuple[str, tuple[int, ...]]:
+    """Return an array's name and shape, without reading its values."""
+    name = member.filename.removesuffix(".npy")
     with archive.open(member) as stream:
         old = npy.read_magic(stream) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
@@ -183,22 +182,14 @@ def _shape(
         )
     if min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > member.file_size:
         raise ValueError(f"the array {name!r} does not fit its shape")
-    return shape
-
-
-def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    members = (member for member in archive.infolist() if member.filename.endswith(".npy"))
-    return {member.filename.removesuffix(".npy"): member for member in members}
+    return name, shape
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
+def _open_archive(file: Path) -> Iterator[NpzFile]:
+    stream = open_binary(file)
     try:
-        stream = file.open("rb")
-    except OSError as error:
-        raise unreadable(file, error) from error
-    try:
-        with stream, zipfile.ZipFile(stream) as archive:
+        with stream, NpzFile(stream, allow_pickle=False) as archive:
             yield archive
     except _DAMAGE as error:
         raise InputError(f"{file} is damaged or not an .npz file: {error}.", FORM) from error

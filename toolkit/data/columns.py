@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the texts and the labels."""
+"""Choosing the columns of a table that hold the texts and the labels."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ USUAL_NAMES = tuple(
     chain(*_TEXT_NAMES, *_PAIR_NAMES, *LABEL_NAMES, *ANSWER_NAMES, *TAG_NAMES, *SCORE_NAMES)
 )
 
-# In ranks. With none, labels are not looked for.
+# Groups of usual names, the preferred group first. If it is empty, labels are not looked for.
 LabelNames = Sequence[Sequence[str]]
 
 
@@ -60,7 +60,9 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenColumns:
+    """The positions of the columns that are read."""
+
     text: int
     pair: int | None
     label: int | None
@@ -68,7 +70,7 @@ class Choice:
 
     def examples_in(self, table: Table) -> Examples:
         label, pair = self.label, self.pair
-        lack = (
+        problem = (
             "no column with a usual name for labels" if label is None else "an empty label column"
         )
         examples = Examples(
@@ -77,7 +79,7 @@ class Choice:
             None if pair is None else table.texts(pair),
             kept=kept_cells(table, self.keep),
             why_unlabelled=(
-                f"{table.source} has {lack}. {table.listing()}",
+                f"{table.source} has {problem}. {table.listing()}",
                 "Name the column of labels with --label-column.",
             ),
         )
@@ -89,15 +91,15 @@ class Choice:
 def examples_in(
     tables: Iterable[Table], columns: Columns, label_names: LabelNames
 ) -> Iterator[Examples]:
-    """The first table decides the columns."""
+    """Yield the examples in each table, from the columns that were chosen for the first."""
     choice = None
     for table in tables:
         choice = choice or choose_columns(table, columns, label_names)
         yield choice.examples_in(table)
 
 
-def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> Choice:
-    """A column that looks meant for the model and is not read is named in a warning."""
+def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> ChosenColumns:
+    """Choose the columns to read, and warn of any other that looks meant for the model."""
     text, pair, label = (
         named_column(table, name, option) if name else None
         for name, option in (
@@ -109,7 +111,7 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
     text, pair = _usual_pair(table, text, pair, label)
     if text is None:
         text = usual_column(table, _TEXT_NAMES, "Choose with --text-column.", (pair, label))
-    # Only a file's lone column is in doubt, as its name may be the first text.
+    # A lone column holds the texts, except in a CSV file, where its name may be the first text.
     if text is None and len(table.names) == 1 and table.blank is None:
         text = 0
     if text is None:
@@ -120,7 +122,7 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
     if label is None:
         label = usual_column(table, label_names, "Choose with --label-column.", (text, pair))
     _warn_of_unread(table, {text, pair, label, *_named_to_keep(table, columns.keep)})
-    return Choice(text, pair, label, columns.keep)
+    return ChosenColumns(text, pair, label, columns.keep)
 
 
 def is_usual_text(name: str) -> bool:

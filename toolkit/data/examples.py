@@ -1,4 +1,4 @@
-"""The record that every reader returns."""
+"""Examples, the record that every reader returns."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,9 +14,9 @@ _CHUNK_CHARACTERS = 2**20
 
 @dataclass(frozen=True)
 class Examples:
-    """Texts, absolute photo paths or a table's rows, with their labels as written.
+    """Texts, absolute image paths or a table's rows, with their labels as written.
 
-    A pipeline's photos may also be images, arrays or a file's bytes.
+    A pipeline's images may also be images, arrays or a file's bytes.
     """
 
     source: Path
@@ -28,21 +28,21 @@ class Examples:
     lines: tuple[int, ...] | None = None
     # For each example, the cells of its row that `run` carries into the result.
     kept: tuple[dict[str, Any], ...] | None = field(default=None, kw_only=True)
-    # For queries: the photos among which each is looked for.
+    # For queries: the images among which each is looked for.
     gallery: tuple[str, ...] = ()
-    # What the task is asked about each: a pipeline's options.
+    # A pipeline's options, which apply to every example.
     options: Mapping[str, Any] = field(default_factory=dict)
     # Where each label first stands. A sample keeps them all, so that what a label means never
     # depends on which examples were drawn.
     label_places: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    # The cause and the next step, for whoever needs labels and finds none.
+    # The message and the hint to raise if labels are needed and there are none.
     why_unlabelled: tuple[str, str] | None = field(default=None, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def sample(self, limit: int | None) -> "Examples":
-        """At most `limit` examples, drawn with a fixed seed and kept in their order."""
+        """Draw at most `limit` examples with a fixed seed, and keep them in their order."""
         if limit is not None and limit < 1:
             raise InputError(f"A limit of {limit} leaves no examples.", "Use 1 or more.")
         if limit is None or limit >= len(self):
@@ -50,7 +50,7 @@ class Examples:
         return self.take(sorted(self.random_order()[:limit]))
 
     def shuffled(self) -> "Examples":
-        # Another seed than `sample`'s, whose draw would otherwise come out in a pattern.
+        # With the seed that `sample` uses, the order would be correlated with the draw.
         return self.take(self.random_order(seed=1))
 
     def random_order(self, seed: int = 0) -> list[int]:
@@ -60,7 +60,7 @@ class Examples:
         return sorted(range(len(self)), key=ranks.__getitem__)
 
     def pieces(self) -> Iterator["Examples"]:
-        """In order, each small enough to tokenize at once."""
+        """Split the examples, in order, into pieces that are small enough to tokenize at once."""
         sizes = sum(map(len, self.inputs)) + sum(map(len, self.pairs or ()))
         step = max(min(len(self) * _CHUNK_CHARACTERS // max(sizes, 1), CHUNK_ROWS), 1)
         for start in range(0, len(self), step):
@@ -85,7 +85,7 @@ class Feed:
     """Examples that come a chunk at a time, so that memory stays flat."""
 
     chunks: Iterable[Examples]
-    # Unknown for an iterator.
+    # The number of examples, which is unknown for an iterator.
     count: int | None
 
     @classmethod
@@ -94,8 +94,8 @@ class Feed:
         return cls((examples.take(rows[i : i + CHUNK_ROWS]) for i in rows[::CHUNK_ROWS]), len(rows))
 
 
-def gathered(chunks: Iterable[Examples]) -> Examples:
-    """One or more chunks of one source, as one."""
+def concatenate(chunks: Iterable[Examples]) -> Examples:
+    """Join one or more chunks of the same source."""
     first, *_ = parts = list(chunks)
     whole = replace(
         first,
@@ -114,7 +114,7 @@ def gathered(chunks: Iterable[Examples]) -> Examples:
 def with_labels(
     examples: Examples, labels: Sequence[str], lines: Sequence[int], unit: str
 ) -> Examples:
-    """`examples` with the labels found on these lines of its source, unless all are empty."""
+    """Attach the labels found on `lines` of the source, unless all of them are empty."""
     if not any(labels):
         return examples
     places: dict[str, str] = {}

@@ -1,13 +1,15 @@
-"""The values of --labels and --label-map."""
+"""Reading the values of --labels and --label-map."""
 
 import json
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from toolkit.data.formats.delimited import unquote
+from toolkit.data.formats.json_files import parse_json
 from toolkit.data.labels import WORDNET_ID
 from toolkit.data.text_files import excerpt, read_text
 from toolkit.errors import InputError
@@ -22,7 +24,7 @@ _NAME_FORMS = (
 
 
 def parse_label_map(text: str) -> dict[str, str]:
-    """Labels as written, each with a class name or index: `a=b,c=1`, or a JSON file's path."""
+    """Map each label to a class name or index, from `a=b,c=1` or from a JSON file's path."""
     # Path.is_file raises on a long list of pairs, which is too long to be a file's name.
     if text.strip() and ("=" not in text or os.path.isfile(text)):  # noqa: PTH113
         return _read_label_map(text)
@@ -38,7 +40,7 @@ def parse_label_map(text: str) -> dict[str, str]:
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """A model's class names in order. A leading WordNet id stays part of its name."""
+    """Read a model's class names in order. A leading WordNet id stays part of its name."""
     text = read_text(path)
     if path.suffix.lower() == ".json" or re.match(r'\s*(\{|\[\s*["\[\]\d])', text):
         return _names_from_json(path, _parse_json(path, text))
@@ -52,7 +54,7 @@ def _read_label_map(name: str) -> dict[str, str]:
     document = _parse_json(path, read_text(path))
     if not isinstance(document, dict) or not document:
         raise InputError(f"{path} is not a JSON object of label to class.", _MAP_FORMS)
-    return {label.strip(): _name(path, label, target) for label, target in document.items()}
+    return {label.strip(): _class_name(path, label, target) for label, target in document.items()}
 
 
 def _names_from_json(path: Path, document: object) -> tuple[str, ...]:
@@ -68,7 +70,7 @@ def _names_from_json(path: Path, document: object) -> tuple[str, ...]:
             raise InputError(f"{path} has the key {excerpt(key)}, not a class index.", _NAME_FORMS)
         # Keras writes each class as [id, name].
         parts = value if isinstance(value, list) and len(value) == 2 else [value]
-        names[int(key)] = " ".join(_name(path, key, part) for part in parts)
+        names[int(key)] = " ".join(_class_name(path, key, part) for part in parts)
     if missing := [index for index in range(len(document)) if index not in names]:
         raise InputError(
             f"{path} has no name for class {missing[0]}.",
@@ -97,7 +99,7 @@ def _names_from_lines(path: Path, text: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _name(path: Path, key: object, value: object) -> str:
+def _class_name(path: Path, key: object, value: object) -> str:
     if (
         isinstance(value, bool)
         or not isinstance(value, str | int | float)
@@ -111,16 +113,7 @@ def _name(path: Path, key: object, value: object) -> str:
 
 
 def _parse_json(path: Path, text: str) -> object:
-    try:
-        return json.loads(text, object_pairs_hook=lambda own: _without_conflicts(own, str(path)))
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.", "Correct the line."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(
-            f"{path} is not usable JSON.", "Check that it is the right file."
-        ) from error
+    return parse_json(path, text, make_object=partial(_without_conflicts, source=str(path)))
 
 
 def _without_conflicts(pairs: Iterable[tuple[str, _Value]], source: str) -> dict[str, _Value]:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from toolkit import progress
 from toolkit.data.examples import Examples
 from toolkit.data.text_files import excerpt
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, plural, suggest
 
 WORDNET_ID = re.compile(r"(n\d{8})(?:$|[\s,:;_-]+)", re.IGNORECASE)
 
@@ -24,20 +24,20 @@ def class_indices(
     class_count: int,
     label_map: Mapping[str, str] | None = None,
 ) -> list[int]:
-    """Each example's class index, for a model with these classes."""
+    """Return each example's class index, for a model with these classes."""
     labels = given_labels(examples)
     classes = _Classes(class_names or (), class_count)
     places = dict(examples.label_places)
     for label in labels:
         places.setdefault(label, str(examples.source))
-    indices = _mapped(places, label_map or {}, classes)
+    indices = _apply_label_map(places, label_map or {}, classes)
     rest = {label: place for label, place in places.items() if label not in indices}
-    indices |= _unmapped(rest, classes)
+    indices |= _match_labels(rest, classes)
     return [indices[label] for label in labels]
 
 
 def given_labels(examples: Examples) -> tuple[str, ...]:
-    """A label for every example, or an error that says why there is none."""
+    """Return a label for every example, or raise an error that says why there is none."""
     if examples.labels is None:
         raise InputError(
             *examples.why_unlabelled or (f"{examples.source} has no labels.", "Give labelled data.")
@@ -49,19 +49,19 @@ def given_labels(examples: Examples) -> tuple[str, ...]:
 
 
 def label_names(examples: Examples, label_map: Mapping[str, str] | None) -> list[str]:
-    """The different labels in the whole data set, in order; none if any is a number."""
-    renamed = {_folded(key): name for key, name in (label_map or {}).items()}
+    """Return the distinct labels of the whole data set, sorted, or none if any is a number."""
+    renamed = {_fold(key): name for key, name in (label_map or {}).items()}
     names: dict[str, str] = {}
     for label in filter(None, examples.label_places):
-        name = renamed.get(_folded(label), label)
-        names.setdefault(_folded(name), _spaced(name))
-    is_words = all(_number(name) is None for name in names)
+        name = renamed.get(_fold(label), label)
+        names.setdefault(_fold(name), _normalize(name))
+    is_words = all(_whole_number(name) is None for name in names)
     return [names[key] for key in sorted(names)] if is_words else []
 
 
 @cache
 def imagenet_ids() -> tuple[str, ...]:
-    """The WordNet ids of ImageNet-1k, in class order."""
+    """Return the WordNet ids of ImageNet-1k, in class order."""
     return tuple(files("toolkit.data").joinpath("imagenet_ids.txt").read_text("ascii").split())
 
 
@@ -89,10 +89,10 @@ class _Classes:
             bare = self.names[index]
             synonyms = [synonym for synonym in bare.split(",") if synonym.strip()] or [bare]
             readings = (
-                {_spaced(bare)},
-                {_spaced(synonyms[0])},
-                {_folded(bare), _folded(synonyms[0])},
-                set(map(_folded, synonyms)),
+                {_normalize(bare)},
+                {_normalize(synonyms[0])},
+                {_fold(bare), _fold(synonyms[0])},
+                set(map(_fold, synonyms)),
             )
             for lookup, keys in zip(self._by_name, readings, strict=True):
                 for key in keys:
@@ -101,17 +101,17 @@ class _Classes:
             self._by_id = {own: [at] for at, own in enumerate(imagenet_ids(), count - 1000)}
 
     def find(self, label: str, where: str) -> int | None:
-        """The class that `label` names, if any."""
+        """Return the index of the class that `label` names, if any."""
         if wordnet := WORDNET_ID.match(label):
             found = self._by_id.get(wordnet[1].lower(), [])
         else:
-            keys = (_spaced(label), _spaced(label), _folded(label), _folded(label))
+            keys = (_normalize(label), _normalize(label), _fold(label), _fold(label))
             matches = (lookup.get(key) for lookup, key in zip(self._by_name, keys, strict=True))
             found = next(filter(None, matches), [])
         if len(found) > 1:
-            rivals = " and ".join(f"{at} ({excerpt(self.names[at])})" for at in found[:4])
+            candidates = " and ".join(f"{at} ({excerpt(self.names[at])})" for at in found[:4])
             raise InputError(
-                f"The label {excerpt(label)} ({where}) fits more than one class: {rivals}.",
+                f"The label {excerpt(label)} ({where}) fits more than one class: {candidates}.",
                 f"Choose by index, as in --label-map '{label}={found[0]}'.",
             )
         return found[0] if found else None
@@ -123,7 +123,7 @@ class _Classes:
                 if self._by_id
                 else "The model's classes have no WordNet ids; --labels can give them."
             )
-        elif _number(label) is not None:
+        elif _whole_number(label) is not None:
             advice = f"The model's class indices run from 0 to {self.count - 1}."
         elif self.names:
             advice = suggest(label, (name.split(",")[0] for name in self.names))
@@ -132,34 +132,35 @@ class _Classes:
                 f"The model's classes are 0 to {self.count - 1} and have no names; --labels can "
                 "give them."
             )
-        also = f" Nor do {others:,} more." if others > 1 else " Nor does one more." * others
+        also = f" The same goes for {plural(others, 'other label')}." if others else ""
         return InputError(
             f"The label {excerpt(label)} ({where}) matches no class of the model.{also}",
             f"{advice} {_USE_MAP}",
         )
 
 
-def _mapped(
+def _apply_label_map(
     places: Mapping[str, str], label_map: Mapping[str, str], classes: _Classes
 ) -> dict[str, int]:
+    """Return the class index of each label that `label_map` covers."""
     targets = {}
     for key, target in label_map.items():
         where = f"given for {key!r} in --label-map"
         index = classes.find(target, where)
         if index is None:
-            index = _number(target)
+            index = _whole_number(target)
         if index is None or not 0 <= index < classes.count:
             raise classes.no_match(target, where)
         targets[key] = index
-    loosely = {_folded(key): key for key in targets}
-    keys = {label: label if label in targets else loosely.get(_folded(label)) for label in places}
+    loosely = {_fold(key): key for key in targets}
+    keys = {label: label if label in targets else loosely.get(_fold(label)) for label in places}
     indices = {label: targets[key] for label, key in keys.items() if key is not None}
     if targets and not indices:
         progress.warn("--label-map changes nothing: none of its labels is in the data.")
     return indices
 
 
-def _unmapped(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
+def _match_labels(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
     """Read all the labels as names and ids, or else all of them as indices."""
     found = {label: classes.find(label, place) for label, place in places.items()}
     named = {label: index for label, index in found.items() if index is not None}
@@ -168,7 +169,7 @@ def _unmapped(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
     numbers = {
         label: number
         for label in places
-        if (number := _number(label)) is not None and 0 <= number < classes.count
+        if (number := _whole_number(label)) is not None and 0 <= number < classes.count
     }
     if unknown := [label for label in places if label not in named and label not in numbers]:
         raise classes.no_match(unknown[0], places[unknown[0]], len(unknown) - 1)
@@ -184,7 +185,7 @@ def _unmapped(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
 
 
 def _background_shift(numbers: Mapping[str, int], places: Mapping[str, str]) -> int:
-    """1 if the labels count ImageNet's classes from 0, while the model's 0 is the background."""
+    """Return 1 if the labels count from 0 while the model's class 0 is the background, else 0."""
     if 1000 in numbers.values():
         return 0
     if 0 in numbers.values():
@@ -198,7 +199,7 @@ def _background_shift(numbers: Mapping[str, int], places: Mapping[str, str]) -> 
     )
 
 
-def _number(label: str) -> int | None:
+def _whole_number(label: str) -> int | None:
     if not _NUMBER.fullmatch(label.strip()):
         return None
     value = float(label.replace(",", "."))
@@ -210,11 +211,11 @@ def _without_id(name: str) -> str:
     return (wordnet and name[wordnet.end() :]) or name
 
 
-def _spaced(name: str) -> str:
+def _normalize(name: str) -> str:
     # macOS stores the accents of folder names decomposed.
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split())
 
 
-def _folded(name: str) -> str:
-    number = _number(name)
-    return _spaced(name).casefold() if number is None else str(number)
+def _fold(name: str) -> str:
+    number = _whole_number(name)
+    return _normalize(name).casefold() if number is None else str(number)

@@ -1,4 +1,4 @@
-"""A table's rows, for a model that takes columns of numbers and words."""
+"""Reading a table's rows, for a model that takes columns of numbers and words."""
 
 import math
 import os
@@ -29,12 +29,12 @@ from toolkit.errors import InputError
 
 _MEMORY = Path("The input")
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "?")
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _USUAL_LABELS = {name_key(name) for rank in LABEL_NAMES[:2] for name in (*rank, "y")}
 
 
 def read_rows(path: Path, columns: Columns) -> Examples:
-    """Only a column that was named is taken for the labels: any other may be a feature."""
+    """Read all the rows. Only a named column becomes the labels, as any other may be a feature."""
     first, *_ = chunks = list(_chunks(open_tables(path, columns)()))
     rows = replace(
         first,
@@ -45,7 +45,7 @@ def read_rows(path: Path, columns: Columns) -> Examples:
 
 
 def feed_rows(source: Any, keep: tuple[str, ...] | None = None) -> Feed:
-    """From a file, a DataFrame, an array, or lists or dicts in a list.
+    """Stream rows from a file, a DataFrame, an array, or a list of lists or dicts.
 
     The names of the columns to `keep` help to find a file's header.
     """
@@ -57,7 +57,7 @@ def feed_rows(source: Any, keep: tuple[str, ...] | None = None) -> Feed:
         source = source.tolist() if hasattr(source, "tolist") else list(source)
     if is_table or isinstance(source, Mapping) or all(isinstance(r, Mapping) for r in source):
         tables, count = tables_in(source, CHUNK_ROWS)
-        return Feed(map(_rows_of, tables), count)
+        return Feed(map(_to_rows, tables), count)
     rows = (
         tuple(row) if isinstance(row, Sequence) and not isinstance(row, str) else (row,)
         for row in source
@@ -68,7 +68,7 @@ def feed_rows(source: Any, keep: tuple[str, ...] | None = None) -> Feed:
 
 def _chunks(tables: Iterable[Table]) -> Iterator[Examples]:
     for index, table in enumerate(tables):
-        rows = _rows_of(table)
+        rows = _to_rows(table)
         counted = tuple(map(str, range(len(table.names))))
         # With no header, the first line is a row too, and the columns go by their positions.
         if table.names != counted and all(_number(name) is not None for name in table.names):
@@ -79,7 +79,7 @@ def _chunks(tables: Iterable[Table]) -> Iterator[Examples]:
         yield rows
 
 
-def _rows_of(table: Table) -> Examples:
+def _to_rows(table: Table) -> Examples:
     cells = zip(*map(table.column, range(len(table.names))), strict=True)
     return Examples(table.source, tuple(cells), names=table.names, lines=tuple(table.lines))
 
@@ -94,29 +94,30 @@ def position_of(rows: Examples, name: str, option: str = "--label-column") -> in
 
 
 def columns_called(rows: Examples, names: Sequence[str]) -> dict[str, int]:
-    """Where each stands that is there. Its case may differ, if that leaves no doubt."""
+    """Return the position of each of `names` that exists. Case is ignored if that is unambiguous."""
     exact = {own: at for at, own in reversed(list(enumerate(rows.names or ())))}
     found = {name: exact[name] for name in names if name in exact}
-    lacking = [name for name in names if name not in exact]
-    rivals = Counter(name.casefold() for name in lacking)
-    spare: dict[str, list[int]] = {}
-    for own, at in exact.items() if lacking else ():
+    missing = [name for name in names if name not in exact]
+    wanted = Counter(name.casefold() for name in missing)
+    unmatched: dict[str, list[int]] = {}
+    for own, at in exact.items() if missing else ():
         if own not in found:
-            spare.setdefault(own.strip().casefold(), []).append(at)
-    for name in lacking:
-        if len(places := spare.get(name.casefold(), [])) == rivals[name.casefold()] == 1:
+            unmatched.setdefault(own.strip().casefold(), []).append(at)
+    for name in missing:
+        if len(places := unmatched.get(name.casefold(), [])) == wanted[name.casefold()] == 1:
             found[name] = places[0]
     return found
 
 
 def usual_label(rows: Examples, features: Sequence[str]) -> int | None:
+    """Return the position of a column that has a usual name for labels and is not a feature."""
     names = enumerate(rows.names or ())
     taken = set(columns_called(rows, features).values())
     return next((at for at, n in names if name_key(n) in _USUAL_LABELS and at not in taken), None)
 
 
 def labelled_by(rows: Examples, at: int) -> Examples:
-    """That column becomes the labels."""
+    """Take the column `at` out of the rows, and make it their labels."""
     names, cells = rows.names or (), [row[at] for row in rows.inputs]
     rest = replace(
         rows,
@@ -129,7 +130,7 @@ def labelled_by(rows: Examples, at: int) -> Examples:
 
 
 def numbers_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.float64]:
-    """A missing one is NaN."""
+    """Return the columns at `positions` as numbers, with NaN for a missing value."""
     cells = [[row[at] for at in positions] for row in rows.inputs]
     try:
         return np.array(cells, np.float64).reshape(len(rows), len(positions))
@@ -146,17 +147,19 @@ def numbers_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.float64]:
 
 
 def texts_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.str_]:
-    """A missing one is empty."""
+    """Return the columns at `positions` as texts, with an empty text for a missing value."""
     cells = ([row[at] for at in positions] for row in rows.inputs)
     return np.array([["" if c is None or c != c else str(c) for c in row] for row in cells], str)
 
 
 def place_of(rows: Examples, index: int) -> str:
+    """Name the source and the line of a row, for a message."""
     unit = "row" if rows.source == _MEMORY else "line"
     return f"{rows.source}, {unit} {rows.lines[index] if rows.lines else index}"
 
 
 def cell_of(rows: Examples, index: int, at: int) -> str:
+    """Name the place and the content of a cell, for a message."""
     cell, column = str(rows.inputs[index][at]), rows.names[at] if rows.names else at
     return f"{place_of(rows, index)}, has {excerpt(cell)} in the column {column!r}"
 
@@ -164,6 +167,6 @@ def cell_of(rows: Examples, index: int, at: int) -> str:
 def _number(cell: Any) -> float | None:
     word = "" if cell is None else str(cell).strip().casefold()
     try:
-        return math.nan if word in _MISSING else float(_TRUTHS.get(word, word))
+        return math.nan if word in _MISSING else float(_BOOLEANS.get(word, word))
     except ValueError:
         return None

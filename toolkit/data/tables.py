@@ -1,4 +1,4 @@
-"""Named columns, whatever file they came from, and finding one among them."""
+"""The Table that every format is read into, and finding a column by its name."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from toolkit import progress
 from toolkit.data.text_files import excerpt
 from toolkit.errors import InputError
 
-# Usual names come in ranks: the first rank that the table has decides.
+# Usual names come in groups. The first group that a table has a column for decides.
 LABEL_NAMES = (
     ("label", "labels", "gold_label"),
     ("target", "class", "category", "sentiment", "polarity", "is_duplicate"),
@@ -23,7 +23,7 @@ LABEL_NAMES = (
 # What `--keep-columns` takes for every column.
 ALL_COLUMNS = "all"
 
-# So many rows are in memory at once, and are grouped by length.
+# This many rows are held in memory at once, and are sorted by length together.
 CHUNK_ROWS = 2048
 
 _Item = TypeVar("_Item")
@@ -31,12 +31,12 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Table:
-    """Some of a source's rows. A column is fetched only when it is asked for."""
+    """A chunk of a source's rows. A column is fetched only when it is asked for."""
 
     source: Path
     names: tuple[str, ...]
     column: Callable[[int], Sequence[Any]]
-    # Where each row stands in the source, and what that counts.
+    # Each row's number in the source, and what is numbered: lines, rows or records.
     lines: Sequence[int]
     unit: str = "line"
     # A format that has no null writes this for a missing value.
@@ -47,7 +47,7 @@ class Table:
         return f"Its columns are {shown}{', ...' if len(self.names) > 20 else '.'}"
 
     def texts(self, index: int) -> tuple[str, ...]:
-        """A column that must have a text in every row. A list of words is joined by spaces."""
+        """Return a column that needs a text in every row. A list of words is joined by spaces."""
         cells = tuple(self.column(index))
         if set(map(type, cells)) == {str} and self.blank not in cells:
             return cells
@@ -56,11 +56,11 @@ class Table:
         )
 
     def labels(self, index: int) -> tuple[str, ...]:
-        """A missing one is empty, and one with parts is JSON."""
-        return tuple(map(_label, self.column(index)))
+        """Return a column as labels. A missing label is empty, and a list or a dict is JSON."""
+        return tuple(map(_as_label, self.column(index)))
 
     def _text(self, cell: Any, line: int, index: int) -> str:
-        cell = _plain(cell)
+        cell = _to_python(cell)
         if isinstance(cell, list) and cell and all(isinstance(word, str) for word in cell):
             return " ".join(cell)
         if isinstance(cell, str | int | float) and cell != self.blank:
@@ -72,14 +72,14 @@ class Table:
         )
 
 
-def _plain(cell: Any) -> Any:
-    """NumPy's values as Python's, and NaN as None."""
+def _to_python(cell: Any) -> Any:
+    """Convert a NumPy value to Python's, and NaN to None."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 
-def _label(cell: Any) -> str:
-    cell = _plain(cell)
+def _as_label(cell: Any) -> str:
+    cell = _to_python(cell)
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, default=lambda part: getattr(part, "tolist", part.__str__)())
     return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell).strip()
@@ -98,7 +98,7 @@ def table_of(
     lines: Sequence[int],
     unit: str,
 ) -> Table:
-    """Records, which may lack some of `names`, seen as columns."""
+    """Make a Table from records. A key that a record lacks gives None."""
 
     def column(index: int) -> list[Any]:
         return [record.get(names[index]) for record in records]
@@ -107,12 +107,12 @@ def table_of(
 
 
 def name_key(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
+    """Return a column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
 def named_column(table: Table, name: str, option: str) -> int:
-    """The position of the column that the user named with `option`."""
+    """Return the position of the column that the user named with `option`."""
     found = [index for index, own in enumerate(table.names) if own == name]
     found = found or positions(table, [name])
     if not found:
@@ -120,7 +120,7 @@ def named_column(table: Table, name: str, option: str) -> int:
             f"{table.source} has no column {name!r}. {table.listing()}",
             f"Name one of them with {option}.",
         )
-    return _only(table, found, f"Rename one, or give {option} the exact name.")
+    return _single_column(table, found, f"Rename one, or give {option} the exact name.")
 
 
 def kept_positions(table: Table, keep: Sequence[str]) -> list[int]:
@@ -148,12 +148,12 @@ def kept_cells(table: Table, keep: Sequence[str] | None) -> tuple[dict[str, Any]
 def usual_column(
     table: Table, ranks: Sequence[Sequence[str]], hint: str, taken: Sequence[int | None] = ()
 ) -> int | None:
-    """The position of the column with a usual name. `hint` tells how to choose another."""
+    """Return the position of the column with a usual name. `hint` says how to choose another."""
     by_rank = [[at for at in positions(table, rank) if at not in taken] for rank in ranks]
     best, *others = [found for found in by_rank if found] or [[]]
     if not best:
         return None
-    chosen = _only(table, best, hint)
+    chosen = _single_column(table, best, hint)
     if others:
         progress.warn(
             f"Reading the column {table.names[chosen]!r} of {table.source}, not "
@@ -167,8 +167,8 @@ def positions(table: Table, names: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(table.names) if name_key(name) in keys]
 
 
-def _only(table: Table, found: Sequence[int], hint: str) -> int:
+def _single_column(table: Table, found: Sequence[int], hint: str) -> int:
     if len(found) > 1:
-        rivals = " and ".join(f"{table.names[at]!r} (column {at + 1})" for at in found)
-        raise InputError(f"{table.source} has more than one column that fits: {rivals}.", hint)
+        candidates = " and ".join(f"{table.names[at]!r} (column {at + 1})" for at in found)
+        raise InputError(f"{table.source} has more than one column that fits: {candidates}.", hint)
     return found[0]

@@ -1,4 +1,4 @@
-"""Texts and their labels, from a file of any format or from memory."""
+"""Reading texts and their labels, from a file of any format or from memory."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit import progress
 from toolkit.data.columns import USUAL_NAMES, Columns, LabelNames, choose_columns, examples_in
-from toolkit.data.examples import Examples, Feed, gathered
+from toolkit.data.examples import Examples, Feed, concatenate
 from toolkit.data.formats import conll, json_files, parquet
 from toolkit.data.formats.delimited import Delimited, Header, find_header
 from toolkit.data.formats.in_memory import tables_in
@@ -27,13 +27,14 @@ _FORMS = (
 def read_texts(
     path: Path, columns: Columns = _USUAL, label_names: LabelNames = LABEL_NAMES
 ) -> Examples:
-    return gathered(examples_in(open_tables(path, columns)(), columns, label_names))
+    """Read all the texts in a file into memory."""
+    return concatenate(examples_in(open_tables(path, columns)(), columns, label_names))
 
 
 def feed_texts(
     source: object, columns: Columns, label_names: LabelNames = (), first_chunk: int = CHUNK_ROWS
 ) -> Feed:
-    """A file is checked to its end first, so that no fault in it comes after a long wait."""
+    """Stream texts in chunks. A file is first checked to its end, so that faults show early."""
     if not isinstance(source, str | os.PathLike):
         tables, count = tables_in(source, first_chunk)
         return Feed(examples_in(tables, columns, label_names), count)
@@ -46,7 +47,7 @@ def feed_texts(
 
 
 def open_tables(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
-    """What reads the file anew each time. It gives at least one row."""
+    """Return a function that reads `path` from its start, and yields at least one row."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a file of texts or rows.", _FORMS)
     if parquet.is_parquet(path):
@@ -57,7 +58,7 @@ def open_tables(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
     named = [name for name in (columns.text, columns.text_pair, columns.label) if name]
     kept = [name for name in columns.keep or () if name != ALL_COLUMNS]
     header = find_header(path, file.lines(), [*named, *kept, *USUAL_NAMES])
-    is_table = bool(named) or _heads_a_table(header)
+    is_table = bool(named) or _is_table_header(header)
     if conll.is_conll(file, is_table):
         return conll.reader(file)
     if suffix != ".txt" or is_table:
@@ -70,8 +71,11 @@ def open_tables(path: Path, columns: Columns) -> Callable[[], Iterable[Table]]:
     return partial(_one_text_a_line, file)
 
 
-def _heads_a_table(header: Header) -> bool:
-    """Spreadsheets save tab-separated tables as .txt, but a sentence may also say "text, ..."."""
+def _is_table_header(header: Header) -> bool:
+    """Tell a table's header from a sentence that happens to start with "text, ...".
+
+    Spreadsheets save tab-separated tables as .txt, so the suffix does not decide.
+    """
     if header.separator == "\t":
         return header.recognised > 0 and len(header.names) > 1
     return header.recognised > 1

@@ -1,4 +1,4 @@
-"""What is known about CPUs beyond archspec's database."""
+"""Facts about CPUs that archspec's database lacks."""
 
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ OPTIONAL_FLAGS = frozenset(
 # Flags that tell one microarchitecture from its parent by themselves, so they stay required.
 DEFINING_FLAGS = {"skylake": ("clflushopt",), "westmere": ("aes",), "zen2": ("clwb",)}
 
-# Spellings of archspec, py-cpuinfo and Arm's manuals, with the kernel's.
+# The kernel's spelling of flags that archspec, py-cpuinfo or Arm's manuals spell differently.
 KERNEL_SPELLINGS = {
     "sse3": "pni",
     "sse4.1": "sse4_1",

@@ -1,4 +1,4 @@
-"""How much of the timed CPUs went to other processes, to the hypervisor or to a CPU quota."""
+"""Measuring the CPU time that a timing lost to other processes, the hypervisor or a quota."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -28,9 +28,9 @@ class Contention:
         return self.other_processes_percent + self.stolen_percent + self.throttled_percent
 
     def possible_slowdown(self, threads: int = 1) -> float:
-        """The factor by which this load may have slowed a model; 1 on a quiet machine.
+        """Return the factor by which this load may have slowed a model, or 1 on a quiet machine.
 
-        Threads wait for the slowest among them, so a model with several is taken to lose double.
+        Threads wait for the slowest among them, so a model with several is assumed to lose double.
         """
         lost = self.lost_percent / 100 * min(threads, 2) if self.is_busy else 0.0
         return 1 / (1 - min(max(lost, 0.0), _MAX_LOST_SHARE))
@@ -56,7 +56,7 @@ class ContentionMeter:
 
     @classmethod
     def total(cls, meters: Iterable["ContentionMeter"]) -> "ContentionMeter":
-        """One meter that holds the turns of all these."""
+        """Return one meter that holds the turns of all `meters`."""
         return cls(*map(sum, zip(*map(astuple, meters), strict=True)))
 
     def add(
@@ -68,8 +68,8 @@ class ContentionMeter:
     ) -> None:
         """Add one turn, from each instance's readings of the same CPUs.
 
-        `parent_seconds` is the CPU time of the process that runs the race. Threads that are not
-        pinned move to free CPUs, so others count against them only beyond the CPUs to spare.
+        `parent_seconds` is the CPU time of the process that runs the benchmark. Unpinned threads
+        move to free CPUs, so other processes count against them only beyond the spare CPUs.
         """
         pairs = list(zip(before, after, strict=True))
         start = {own.cpu: own for own in before[0].cpus}
@@ -90,7 +90,7 @@ class ContentionMeter:
         self.readings += len(cpus)
 
     def result(self) -> Contention | None:
-        """None where the system has no counters to read."""
+        """Return the contention so far, or None where the system has no counters to read."""
         if self.available <= 0:
             return None
         lost = [max(own, 0.0) for own in (self.others, self.stolen, self.throttled)]

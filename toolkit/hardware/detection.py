@@ -1,4 +1,4 @@
-"""The way in: this machine, or a capture of another."""
+"""Detecting this machine, or reading a capture of another."""
 
 import os
 from pathlib import Path

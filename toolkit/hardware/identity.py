@@ -1,4 +1,4 @@
-"""From what a CPU says of itself, or from a name, to vendor, microarchitecture and features."""
+"""Finding a CPU's vendor, microarchitecture and features, from its own report or from a name."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def identify(
     model: int | None = None,
     part: str | None = None,
 ) -> Machine:
-    """A Machine without topology. On Arm, `vendor` may be the implementer's code."""
+    """Return a Machine without topology. On Arm, `vendor` may be the implementer's code."""
     arch = catalogue.ARCHES.get(arch.lower(), arch.lower())
     model_name = " ".join((model_name or "").split())
     machine = Machine(
@@ -30,7 +30,7 @@ def identify(
     )
     if arch == "x86_64":
         return _identify_x86(machine, family, model)
-    target = _by_part(machine, part) or _by_model_name(machine)
+    target = _target_by_part(machine, part) or _target_by_model_name(machine)
     if target is None:
         return machine
     return replace(
@@ -39,7 +39,7 @@ def identify(
 
 
 def named_machine(name: str) -> Machine | None:
-    """What every CPU of a microarchitecture or an EPYC generation has; None for other names."""
+    """Describe any CPU of a microarchitecture or an EPYC generation. Other names give None."""
     microarch = {_fold(known): target for known, target in known_names().items()}.get(_fold(name))
     if microarch is None:
         return None
@@ -50,19 +50,19 @@ def named_machine(name: str) -> Machine | None:
         vendor=_vendor_name(target.vendor),
         microarch=microarch,
         generation=next(epyc, None),
-        features=tuple(sorted(_flags_of(target))),
+        features=tuple(sorted(_target_flags(target))),
     )
 
 
 def known_names() -> dict[str, str]:
-    """Every name that `named_machine` takes, with its microarchitecture."""
+    """Return every name that `named_machine` takes, with its microarchitecture."""
     names = {row.name.lower(): row.microarch for row in catalogue.EPYC_GENERATIONS}
     names |= {name: name for name in _targets()} | catalogue.ALIASES
     return {name: target for name, target in names.items() if target in _targets()}
 
 
 def known_flags() -> frozenset[str]:
-    return frozenset(flag for target in _targets().values() for flag in _flags_of(target))
+    return frozenset(flag for target in _targets().values() for flag in _target_flags(target))
 
 
 def kernel_spelling(flag: str) -> str:
@@ -80,7 +80,7 @@ def _fold(name: str) -> str:
     return re.sub(r"^(amd)?epyc", "", re.sub(r"[-_ ]", "", name.lower()))
 
 
-def _flags_of(target: Any) -> set[str]:
+def _target_flags(target: Any) -> set[str]:
     flags = set(map(kernel_spelling, target.features))
     for relative in (target, *target.ancestors):
         flags.update(catalogue.MISSING_FLAGS.get(relative.name, ()))
@@ -113,13 +113,13 @@ def _identify_x86(machine: Machine, family: int | None, model: int | None) -> Ma
     )
     return replace(
         machine,
-        microarch=next(by_number, None) or _by_flags(machine),
+        microarch=next(by_number, None) or _microarch_by_flags(machine),
         generation=next(generations, None),
     )
 
 
-def _by_flags(machine: Machine) -> str | None:
-    """The newest microarchitecture of the vendor whose instructions the CPU has."""
+def _microarch_by_flags(machine: Machine) -> str | None:
+    """Return the vendor's newest microarchitecture whose instructions the CPU has."""
     if not machine.features:
         return None
     flags = set(machine.features)
@@ -134,14 +134,14 @@ def _by_flags(machine: Machine) -> str | None:
     return str(max(fitting, key=lambda t: (len(t.ancestors), len(t.features))).name)
 
 
-def _by_part(machine: Machine, part: str | None) -> Any:
+def _target_by_part(machine: Machine, part: str | None) -> Any:
     for target in _targets().values():
         if part and target.cpu_part == part and target.vendor == machine.vendor:
             return target
     return None
 
 
-def _by_model_name(machine: Machine) -> Any:
+def _target_by_model_name(machine: Machine) -> Any:
     """Match names such as "Neoverse-V2", "Apple M2 Pro" and "POWER9, altivec supported"."""
     suffix = "le" if machine.arch == "ppc64le" else ""
     words = {_fold(word) + suffix for word in re.split(r"[ ,()]+", machine.model_name or "")}

@@ -1,4 +1,4 @@
-"""How many instances of how many threads to run, and on which cores."""
+"""Planning how many instances of how many threads to run, and on which cores."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -19,7 +19,7 @@ class Layout:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The instances, and the threads of each."""
+        """Return the number of instances, and the threads of each."""
         return self.instances, self.threads
 
 
@@ -30,6 +30,7 @@ class _Core(NamedTuple):
     efficiency: bool
 
 
+# The cores of one instance.
 _Slot = list[_Core]
 
 # What the cores of one instance have in common, from best to worst.
@@ -42,7 +43,7 @@ _BOUNDARIES: tuple[Callable[[_Core], Hashable], ...] = (
 
 
 def default_threads(machine: Machine) -> int:
-    """Threads for one instance: the usable performance cores of the largest NUMA node."""
+    """Count the usable performance cores of the largest NUMA node, which one instance may use."""
     per_node = Counter(core.node for core in _cores(machine) if not core.efficiency)
     widest = max(per_node.values())
     return min(widest, machine.usable_cpus or widest)
@@ -68,7 +69,7 @@ def plan_layout(
 
 
 def propose_layouts(machine: Machine) -> list[Layout]:
-    """The layouts worth timing, from one wide instance to one for each core."""
+    """Return the layouts worth timing, from one wide instance to one for each core."""
     widest = default_threads(machine)
     group = plan_layout(machine, instances="auto").threads
     widths = {widest, min(2, widest)}
@@ -94,7 +95,7 @@ def _check_request(machine: Machine, threads: int | None, instances: int | str) 
 
 
 def _cores(machine: Machine) -> list[_Core]:
-    """One entry for each usable core; never empty, and never efficiency cores alone."""
+    """List the usable cores. There is always at least one that is not an efficiency core."""
     groups = sorted(machine.core_groups, key=lambda group: (group.efficiency, -len(group.cores)))
     cores = [
         _Core(cpus[0], group.numa_node, group.l3_group, group.efficiency)
@@ -107,7 +108,7 @@ def _cores(machine: Machine) -> list[_Core]:
 
 
 def _evenly_spread_cores(machine: Machine) -> list[_Core]:
-    """Stand-ins that give a layout its shape where only counts are known."""
+    """Make up evenly spread cores for a Machine of which only the counts are known."""
     total = machine.physical_cores or machine.logical_cpus or machine.usable_cpus or 1
     nodes = sum(bool(cpus) for _, cpus in machine.numa_cpus)
     nodes = nodes or machine.numa_nodes or machine.sockets or 1
@@ -117,8 +118,9 @@ def _evenly_spread_cores(machine: Machine) -> list[_Core]:
 
 
 def _one_for_each_l3(cores: list[_Core], budget: int) -> tuple[int, int]:
+    """Return the instances and threads that use the most cores, with one instance to an L3 group."""
     sizes = Counter((core.node, core.l3) for core in cores if not core.efficiency).values()
-    # A cpuset can leave a sliver of one group, which must not narrow all the other instances.
+    # A cpuset can leave a few cores of one group, which must not narrow all the other instances.
     options = [
         (min(sum(size >= threads for size in sizes), budget // threads), threads)
         for threads in {min(size, budget) for size in sizes}
@@ -127,7 +129,7 @@ def _one_for_each_l3(cores: list[_Core], budget: int) -> tuple[int, int]:
 
 
 def _slot_choices(cores: list[_Core], threads: int) -> list[list[_Slot]]:
-    """For each boundary that an instance fits within, all such instances, best first."""
+    """For each boundary that an instance fits within, list the places for one, best first."""
     choices = []
     for boundary in _BOUNDARIES:
         parts: dict[Hashable, list[_Core]] = {}
@@ -176,7 +178,7 @@ def _cross_l3(slots: list[_Slot]) -> bool:
 
 
 def thread_settings(threads: int) -> dict[str, str]:
-    """The variables that size the usual thread pools, which otherwise follow the host's cores."""
+    """Return the variables that size the usual thread pools, which otherwise follow the host."""
     pools = ("TOOLKIT_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     return dict.fromkeys(
         (*pools, "RAYON_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads)

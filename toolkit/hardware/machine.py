@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from toolkit.errors import InputError
+from toolkit.errors import InputError, plural
 from toolkit.hardware.cpulist import MAX_CPUS, format_list, parse_list
 
 
@@ -67,7 +67,7 @@ class Machine:
         if details:
             text += f" ({', '.join(details)})"
         if self.usable_cpus:
-            text += f", {self.usable_cpus} usable CPU{'s' if self.usable_cpus > 1 else ''}"
+            text += f", {plural(self.usable_cpus, 'usable CPU')}"
         return text
 
     def to_json(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Machine:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Machine":
-        """The inverse of `to_json`. Unknown keys are ignored, and only `arch` is required."""
+        """Read what `to_json` wrote. Unknown keys are ignored, and only `arch` is required."""
         hint = "Write it again with `toolkit detect --save FILE`."
         if not document.get("arch"):
             raise InputError("The machine's description has no 'arch'.", hint)
@@ -106,46 +106,48 @@ class Machine:
         return cls(**values)
 
 
-def _typed(value: Any, *kinds: type) -> Any:
+def _require_type(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError
     return value
 
 
-def _number(low: float, high: float, *kinds: type) -> Callable[[Any], Any]:
+def _number_reader(low: float, high: float, *kinds: type) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
-        if not low <= _typed(value, *kinds) <= high:
+        if not low <= _require_type(value, *kinds) <= high:
             raise ValueError
         return value
 
     return read
 
 
-def _text(value: Any) -> str:
-    return str(_typed(value, str))
+def _read_text(value: Any) -> str:
+    return str(_require_type(value, str))
 
 
-def _cpus(value: Any) -> tuple[int, ...]:
-    return tuple(sorted(parse_list(_text(value))))
+def _read_cpus(value: Any) -> tuple[int, ...]:
+    return tuple(sorted(parse_list(_read_text(value))))
 
 
-def _features(value: Any) -> tuple[str, ...]:
-    return tuple(sorted(set(map(_text, _typed(value, list, tuple)))))
+def _read_features(value: Any) -> tuple[str, ...]:
+    return tuple(sorted(set(map(_read_text, _require_type(value, list, tuple)))))
 
 
-def _numa_cpus(value: Any) -> tuple[tuple[int, tuple[int, ...]], ...]:
-    return tuple(sorted((int(node), _cpus(cpus)) for node, cpus in _typed(value, dict).items()))
+def _read_numa_cpus(value: Any) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    return tuple(
+        sorted((int(node), _read_cpus(cpus)) for node, cpus in _require_type(value, dict).items())
+    )
 
 
-def _core_groups(value: Any) -> tuple[CoreGroup, ...]:
+def _read_core_groups(value: Any) -> tuple[CoreGroup, ...]:
     groups = tuple(
         CoreGroup(
-            cores=tuple(map(_cpus, _text(group["cores"]).split())),
-            numa_node=_typed(group["numa_node"], int, type(None)),
-            l3_group=_typed(group["l3_group"], int, type(None)),
-            efficiency=_typed(group["efficiency"], bool),
+            cores=tuple(map(_read_cpus, _read_text(group["cores"]).split())),
+            numa_node=_require_type(group["numa_node"], int, type(None)),
+            l3_group=_require_type(group["l3_group"], int, type(None)),
+            efficiency=_require_type(group["efficiency"], bool),
         )
-        for group in _typed(value, list)
+        for group in _require_type(value, list)
     )
     cpus = [cpu for group in groups for core in group.cores for cpu in core]
     if len(cpus) != len(set(cpus)) or not all(g.cores and all(g.cores) for g in groups):
@@ -153,28 +155,21 @@ def _core_groups(value: Any) -> tuple[CoreGroup, ...]:
     return groups
 
 
-_TEXT = (_text, "text")
-_COUNT = (_number(1, MAX_CPUS, int), f"a whole number from 1 to {MAX_CPUS}")
-_BYTES = (_number(0, 2**63, int), "a whole number of bytes")
+_COUNTS = ("sockets", "numa_nodes", "l3_groups", "physical_cores", "logical_cpus")
+_COUNT = (_number_reader(1, MAX_CPUS, int), f"a whole number from 1 to {MAX_CPUS}")
+_BYTES = (_number_reader(0, 2**63, int), "a whole number of bytes")
+# For each key: the function that reads it, and what it must be. pydantic would do this, but
+# `toolkit detect` stays quick by not importing it.
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "arch": _TEXT,
-    "vendor": _TEXT,
-    "microarch": _TEXT,
-    "model_name": _TEXT,
-    "generation": _TEXT,
-    "features": (_features, "a list of flag names"),
-    "sockets": _COUNT,
-    "numa_nodes": _COUNT,
-    "l3_groups": _COUNT,
-    "physical_cores": _COUNT,
-    "logical_cpus": _COUNT,
-    "threads_per_core": _COUNT,
-    "efficiency_cores": (_number(0, MAX_CPUS, int), f"a whole number up to {MAX_CPUS}"),
-    "usable_cpus": _COUNT,
-    "allowed_cpus": (_cpus, "a CPU list such as '0-3,8'"),
-    "cpu_quota": (_number(0, 2**63, int, float), "a number of CPUs"),
-    "memory_bytes": _BYTES,
-    "memory_limit_bytes": _BYTES,
-    "numa_cpus": (_numa_cpus, "a map from node numbers to CPU lists"),
-    "core_groups": (_core_groups, "a list of groups of distinct cores"),
+    **dict.fromkeys(
+        ("arch", "vendor", "microarch", "model_name", "generation"), (_read_text, "text")
+    ),
+    **dict.fromkeys((*_COUNTS, "threads_per_core", "usable_cpus"), _COUNT),
+    **dict.fromkeys(("memory_bytes", "memory_limit_bytes"), _BYTES),
+    "features": (_read_features, "a list of flag names"),
+    "efficiency_cores": (_number_reader(0, MAX_CPUS, int), f"a whole number up to {MAX_CPUS}"),
+    "allowed_cpus": (_read_cpus, "a CPU list such as '0-3,8'"),
+    "cpu_quota": (_number_reader(0, 2**63, int, float), "a number of CPUs"),
+    "numa_cpus": (_read_numa_cpus, "a map from node numbers to CPU lists"),
+    "core_groups": (_read_core_groups, "a list of groups of distinct cores"),
 }

@@ -1,4 +1,4 @@
-"""CoNLL: a word and its tag on each line, and an empty line after each sentence."""
+"""Reading CoNLL: a word and its tag on each line, and an empty line after each sentence."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,13 +17,13 @@ _SNIFFED_LINES = 50
 
 
 def is_conll(file: TextFile, has_header: bool) -> bool:
-    """By its name, or else by its tags."""
+    """Recognise a CoNLL file by its name, or else by its tags."""
     is_named = any(suffix.lower() in SUFFIXES for suffix in file.path.suffixes)
     return is_named or (not has_header and _first_tagged_line(file) is not None)
 
 
 def _first_tagged_line(file: TextFile) -> int | None:
-    """If, below any title, nearly every early line ends in a tag of the usual form."""
+    """Return the number of the first tagged line, if nearly all the early lines below are too."""
     early = list(islice(numbered_lines(file.lines()), _SNIFFED_LINES))
     tagged = [(number, line) for number, line in early if _TAGGED.fullmatch(line)]
     if len(tagged) < 2 or len({len(line.split()) for _, line in tagged}) > 2:
@@ -49,7 +49,7 @@ def _tables(file: TextFile, skipped: int) -> Iterator[Table]:
 
 
 def _sentences(file: TextFile, skipped: int) -> Iterator[tuple[int, str, str]]:
-    """Each one's first line, words and tags."""
+    """Yield the first line's number, the words and the tags of each sentence."""
     rows: list[list[str]] = []
     first = width = 0
     for number, line in islice(enumerate(chain(file.lines(), [""]), 1), skipped, None):
@@ -62,7 +62,7 @@ def _sentences(file: TextFile, skipped: int) -> Iterator[tuple[int, str, str]]:
             rows = []
             continue
         if len(fields) < 2 or (width and len(fields) != width):
-            above = f", and the lines above have {width}" * bool(width)
+            above = f", and the lines above have {width}" if width else ""
             raise InputError(
                 f"{file.path}, line {number}, has {len(fields)} of a word's fields{above}: "
                 f"{excerpt(line)}.",

@@ -1,4 +1,4 @@
-"""TSV and CSV text to Tables: finding the header, the separator and the quoting."""
+"""Reading CSV and TSV, which includes finding the header, the separator and the quoting."""
 
 import csv
 import re
@@ -25,6 +25,7 @@ class Header:
     line: int
     separator: str
     names: tuple[str, ...]
+    # How many of the names were expected.
     recognised: int
 
 
@@ -35,18 +36,18 @@ class _Row(NamedTuple):
 
 
 @dataclass
-class _Reading:
-    """What one way to read the quotes comes to, up to its first fault."""
+class _Scan:
+    """The outcome of reading a file with or without quoting, up to the first fault."""
 
     rows: int = 0
     fault: InputError | None = None
     # The first row that spans lines, and the first of those that looks like several rows.
-    joined: _Row | None = None
-    swallowing: _Row | None = None
+    multiline: _Row | None = None
+    merged: _Row | None = None
 
 
 def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> Header:
-    """The early line with the most `expected` names; among equals, the first of the usual width."""
+    """Find the early line with the most `expected` names, or else the first of the usual width."""
     keys = {name_key(name) for name in expected}
     candidates, early = [], list(islice(lines, HEADER_WITHIN_LINES))
     for number, line in enumerate(early, 1):
@@ -79,24 +80,24 @@ def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> 
 
 
 class Delimited:
-    """The rows below a header, checked as a whole. Only rows with nothing in them are left out."""
+    """The rows below a header. All are checked at once, and only empty rows are skipped."""
 
     def __init__(self, source: Path, lines: Callable[[], Iterable[str]], header: Header) -> None:
         self._source, self._lines, self._header = source, lines, header
-        reading, self._quoting = self._survey(quoting=True), True
+        scan, self._quoting = self._scan(quoting=True), True
         if header.separator == "\t" and any('"' in line for line in lines()):
-            literal = self._survey(quoting=False)
-            self._quoting = self._quotes_wrap(reading, literal)
-            reading = reading if self._quoting else literal
-        if reading.fault:
-            raise reading.fault
-        if not reading.rows:
+            literal = self._scan(quoting=False)
+            self._quoting = self._quotes_wrap(scan, literal)
+            scan = scan if self._quoting else literal
+        if scan.fault:
+            raise scan.fault
+        if not scan.rows:
             raise InputError(
                 f"{source} has no rows below its header (line {header.line}).",
                 "It needs a line of column names and then one example a line.",
             )
         # Two stray quotes make valid CSV that hides the rows between them in one field.
-        if row := reading.swallowing:
+        if row := scan.merged:
             progress.warn(
                 f"Reading lines {row.line} to {row.last_line} of {source} as one row, as "
                 "quotes join them. If they are separate rows, remove the stray quotes."
@@ -146,39 +147,40 @@ class Delimited:
             f"Complete or delete the row. A text that holds {mark} or a line break needs quotes.",
         )
 
-    def _survey(self, quoting: bool) -> _Reading:
-        reading, mark, marks = _Reading(), self._header.separator, len(self._header.names) - 1
+    def _scan(self, quoting: bool) -> _Scan:
+        scan, mark, marks = _Scan(), self._header.separator, len(self._header.names) - 1
         try:
             for row in self._rows(quoting):
-                reading.rows += 1
-                if row.last_line > row.line and not reading.swallowing:
-                    reading.joined = reading.joined or row
+                scan.rows += 1
+                if row.last_line > row.line and not scan.merged:
+                    scan.multiline = scan.multiline or row
                     spanned = filter(None, mark.join(row.cells).split("\n"))
                     if marks and all(line.count(mark) >= marks for line in spanned):
-                        reading.swallowing = row
+                        scan.merged = row
         except InputError as error:
-            reading.fault = error
-        return reading
+            scan.fault = error
+        return scan
 
-    def _quotes_wrap(self, quoted: _Reading, literal: _Reading) -> bool:
-        """Whether a TSV's quotes wrap fields, as spreadsheets write them, or are part of texts."""
+    def _quotes_wrap(self, quoted: _Scan, literal: _Scan) -> bool:
+        """Decide whether a TSV's quotes wrap fields, as in a spreadsheet, or belong to the text."""
         if quoted.fault and literal.fault:
             return quoted.rows > literal.rows
         if quoted.fault or literal.fault:
             return not quoted.fault
-        joined, is_one_column = quoted.joined, len(self._header.names) == 1
+        multiline, is_one_column = quoted.multiline, len(self._header.names) == 1
         if is_one_column and self._source.suffix.lower() == ".csv":
             return True
-        if is_one_column and joined:
+        if is_one_column and multiline:
             raise InputError(
-                f"{self._source}, lines {joined.line} to {joined.last_line}, may be one quoted "
+                f"{self._source}, lines {multiline.line} to {multiline.last_line}, may be one quoted "
                 "text or several with stray quotes.",
                 "Name the file .csv if it is one text. If not, remove the quotes.",
             )
-        return not joined and _quoted_by_a_writer(self._source, self._rows(quoting=False))
+        return not multiline and _quoted_by_a_writer(self._source, self._rows(quoting=False))
 
 
 def warn_of_titles(source: Path, lines: Sequence[str]) -> None:
+    """Warn that `lines`, which stand above the data, are skipped."""
     titles = [title for line in lines if (title := line.strip(f'{SEPARATORS} "'))]
     if titles:
         more = f" and {len(titles) - 1} more" if len(titles) > 1 else ""
@@ -206,6 +208,7 @@ def _header_cells(line: str, separator: str) -> tuple[str, ...]:
 
 
 def _quoted_by_a_writer(source: Path, literal_rows: Iterable[_Row]) -> bool:
+    """Decide whether the quotes in these rows are as regular as those of a CSV writer."""
     first, has_doubled = None, False
     # For each column, which of the four kinds of cell it has: quoted or not, with a comma or not.
     kinds: dict[int, set[tuple[bool, bool]]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""JSON Lines, SQuAD's JSON, and tables that were saved as one JSON document."""
+"""Reading JSON Lines, SQuAD's JSON, and tables that were saved as one JSON document."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +16,8 @@ SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 _RECORDS = 'Give each example as an object, such as {"text": "Lovely.", "label": 1}.'
 
+_MakeObject = Callable[[list[tuple[str, Any]]], Any]
+
 
 def is_json(file: TextFile) -> bool:
     if (suffix := file.path.suffix.lower()) in (".csv", ".tsv", *SUFFIXES):
@@ -24,17 +26,17 @@ def is_json(file: TextFile) -> bool:
 
 
 def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
-    if _is_in_lines(file):
+    if _is_json_lines(file):
         names = _keys_in(_line_records(file))
         return lambda: _tables(file.path, _line_records(file), names, "line")
-    records = list(enumerate(_document_records(file.path, _parsed(file.path, file.text())), 1))
+    records = list(enumerate(_document_records(file.path, parse_json(file.path, file.text())), 1))
     if not records:
         raise InputError(f"{file.path} has no examples.", _RECORDS)
     return partial(_tables, file.path, records, _keys_in(records), "record")
 
 
-def _is_in_lines(file: TextFile) -> bool:
-    """A .json file is, if its first line is a whole object and more follows."""
+def _is_json_lines(file: TextFile) -> bool:
+    """Tell JSON Lines from one document. In the first, more follows a whole object on line 1."""
     if file.path.suffix.lower() in SUFFIXES[1:]:
         return not next(numbered_lines(file.lines()))[1].startswith("[")
     with suppress(InputError, ValueError, RecursionError):
@@ -43,20 +45,23 @@ def _is_in_lines(file: TextFile) -> bool:
     return False
 
 
-def _parsed(path: Path, text: str, line: int | None = None) -> Any:
+def parse_json(
+    path: Path, text: str, line: int | None = None, make_object: _MakeObject | None = None
+) -> Any:
+    """Parse the whole of `path`, or the one `line` of it, and name the place of any fault."""
     try:
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, object_pairs_hook=make_object)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise InputError(
             f"{path}, line {line or getattr(error, 'lineno', 1)}, is not valid JSON "
             f"({getattr(error, 'msg', cause)})" + (f": {excerpt(text)}." if line else "."),
-            "Put one whole example on each line." if line else "Mend it, or save it again.",
+            "Put one whole example on each line." if line else "Correct it, or save it again.",
         ) from None
 
 
 def _line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
-    return ((n, _parsed(file.path, line, n)) for n, line in numbered_lines(file.lines()))
+    return ((n, parse_json(file.path, line, n)) for n, line in numbered_lines(file.lines()))
 
 
 def _as_row(record: Any) -> Any:
@@ -64,7 +69,7 @@ def _as_row(record: Any) -> Any:
 
 
 def _keys_in(records: Iterable[tuple[int, Any]]) -> list[str]:
-    """Every key is a column from the first row on, however late in the file it first comes."""
+    """Return the keys of all the records, so that a late key is a column from the first row on."""
     rows = (_as_row(record) for _, record in records)
     return list({key: None for row in rows if isinstance(row, dict) for key in row})
 
@@ -82,7 +87,7 @@ def _tables(
 
 def _document_records(path: Path, document: Any) -> list[Any]:
     if isinstance(document, list):
-        return list(_questions(path, document)) if _is_squad(document) else document
+        return list(_squad_questions(path, document)) if _is_squad(document) else document
     if not isinstance(document, dict):
         raise InputError(f"{path} holds no examples.", _RECORDS)
     if isinstance(data := document.get("data"), list):
@@ -104,7 +109,7 @@ def _is_squad(articles: list[Any]) -> bool:
     return any(isinstance(article, dict) and "paragraphs" in article for article in articles)
 
 
-def _questions(path: Path, articles: list[Any]) -> Iterator[dict[str, Any]]:
+def _squad_questions(path: Path, articles: list[Any]) -> Iterator[dict[str, Any]]:
     for number, article in enumerate(articles, 1):
         try:
             for paragraph in article["paragraphs"]:

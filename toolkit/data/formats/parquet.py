@@ -1,4 +1,4 @@
-"""Parquet files, a few rows at a time."""
+"""Reading Parquet files, a few rows at a time."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.data.tables import CHUNK_ROWS, Table
-from toolkit.data.text_files import unreadable
+from toolkit.data.text_files import open_binary
 from toolkit.errors import InputError, SystemFault, first_words
 
 SUFFIXES = (".parquet", ".pq")
@@ -35,16 +35,13 @@ def import_arrow() -> Any:
 
 
 def tables(path: Path) -> Iterator[Table]:
-    arrow, seen = import_arrow(), 0
+    arrow, stream, seen = import_arrow(), open_binary(path), 0
     try:
-        stream = path.open("rb")
-    except OSError as error:
-        raise unreadable(path, error) from error
-    try:
-        # Without these, it would hold a whole row group, and read ahead into the next.
+        # Without these options, pyarrow would hold a whole row group and read ahead.
         with stream, arrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False) as file:
             for batch in file.iter_batches(CHUNK_ROWS, use_threads=False):
-                rows = range(seen + 1, (seen := seen + len(batch)) + 1)
+                rows = range(seen + 1, seen + len(batch) + 1)
+                seen += len(batch)
                 if rows:
                     column = partial(_column, path, batch)
                     yield Table(path, tuple(batch.schema.names), column, rows, "row")

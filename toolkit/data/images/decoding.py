@@ -1,8 +1,9 @@
-"""Decoding a photo to upright 8-bit RGB."""
+"""Decoding an image to upright 8-bit RGB."""
 
 import io
 import os
 import re
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -14,25 +15,25 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from toolkit.data.text_files import unreadable
+from toolkit.data.text_files import open_binary
 from toolkit.errors import InputError
 
 # Pillow's own threshold, above which it warns of a decompression bomb.
 MAX_PIXELS = 89_478_485
 
-# Named, because among Pillow's other formats is PostScript, which it hands to Ghostscript.
+# Only these are tried, as Pillow's other formats include PostScript, which runs Ghostscript.
 _FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "ICO", "PSD", "TGA"]
 if find_spec("PIL.AvifImagePlugin"):
     _FORMATS.insert(-1, "AVIF")
 _DECODED = "jpg jpeg jpe jfif mpo png apng webp tif tiff bmp gif ppm pgm pbm pnm pfm jp2 j2k avif"
 _NOT_DECODED = "heic heif hif jxl exr hdr dcm dng cr2 cr3 nef arw orf raf rw2"
-PHOTO_SUFFIXES = frozenset(f".{name}" for name in f"{_DECODED} ico psd tga {_NOT_DECODED}".split())
+IMAGE_SUFFIXES = frozenset(f".{name}" for name in f"{_DECODED} ico psd tga {_NOT_DECODED}".split())
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0"
     rb"|....ftyp(?:hei[cx]|mif1|avif)",
     re.DOTALL,
 )
-_UPRIGHTING = {
+_TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,13 +42,16 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# How Pillow reports a bad EXIF header, a block that is cut short, bad hex in a PNG's text, and a
+# value of the wrong type.
+_DAMAGED_EXIF = (SyntaxError, struct.error, ValueError, TypeError)
 _CHANNELS = (1, 3, 4)
 _warnings_lock = threading.RLock()
 
 
-def looks_like_photo(path: Path) -> bool:
-    """Whether a file has a photo's suffix or first bytes, even if it cannot be decoded."""
-    if path.suffix.lower() in PHOTO_SUFFIXES:
+def looks_like_image(path: Path) -> bool:
+    """Check for an image's suffix or signature, whether or not the file can be decoded."""
+    if path.suffix.lower() in IMAGE_SUFFIXES:
         return True
     if not path.is_file():
         return False
@@ -56,32 +60,28 @@ def looks_like_photo(path: Path) -> bool:
 
 
 def open_image(path: str | Path) -> Image.Image:
-    """Decode a photo in full, to upright 8-bit RGB."""
-    try:
-        stream = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise unreadable(path, error) from error
-    with stream:
+    """Decode an image in full, to upright 8-bit RGB."""
+    with open_binary(Path(path)) as stream:
         if not stream.peek(1):
-            raise InputError(f"{path} is empty, not a photo.", "Replace or remove it.")
-        return _decoded(stream, Path(path))
+            raise InputError(f"{path} is empty, not an image.", "Replace or remove it.")
+        return _decode(stream, Path(path))
 
 
-def as_image(photo: object) -> Image.Image:
-    """A path, a file's bytes, a PIL image or an array of pixels, as upright 8-bit RGB."""
-    if isinstance(photo, str | os.PathLike):
-        return open_image(os.fspath(photo))
-    if isinstance(photo, bytes):
-        return _decoded(io.BytesIO(photo), Path("The content"))
-    image = photo if isinstance(photo, Image.Image) else _from_pixels(photo)
+def as_image(source: object) -> Image.Image:
+    """Convert a path, a file's bytes, a PIL image or an array of pixels to upright 8-bit RGB."""
+    if isinstance(source, str | os.PathLike):
+        return open_image(os.fspath(source))
+    if isinstance(source, bytes):
+        return _decode(io.BytesIO(source), Path("The content"))
+    image = source if isinstance(source, Image.Image) else _from_pixels(source)
     if not image.width * image.height:
         raise InputError("An image has no pixels.", "Leave it out.")
     return to_rgb(image)
 
 
-def _decoded(stream: IO[bytes], name: Path) -> Image.Image:
+def _decode(stream: IO[bytes], name: Path) -> Image.Image:
     try:
-        with _quietly():
+        with _without_pillow_warnings():
             image = Image.open(stream, formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
@@ -93,19 +93,20 @@ def _decoded(stream: IO[bytes], name: Path) -> Image.Image:
         raise _undecodable(name, error) from error
 
 
-def _from_pixels(photo: object) -> Image.Image:
-    pixels = np.asarray(photo) if hasattr(photo, "__array__") else np.empty(0)
+def _from_pixels(source: object) -> Image.Image:
+    pixels = np.asarray(source) if hasattr(source, "__array__") else np.empty(0)
     if pixels.ndim == 3 and len(pixels) in _CHANNELS and pixels.shape[2] not in _CHANNELS:
         pixels = pixels.transpose(1, 2, 0)
     is_shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
     if not (is_shaped and pixels.size and pixels.dtype.kind in "iuf"):
         raise InputError(
-            f"A {type(photo).__name__} {getattr(photo, 'shape', '')}".strip() + " is not a photo.",
+            f"A {type(source).__name__} {getattr(source, 'shape', '')}".strip()
+            + " is not an image.",
             "Give a path, a PIL image, or an array of height x width x 1, 3 or 4 channels.",
         )
     if not 0 <= pixels.min() <= pixels.max() <= 255:
         raise InputError(
-            f"A photo's values run from {pixels.min():g} to {pixels.max():g}.",
+            f"An image's values run from {pixels.min():g} to {pixels.max():g}.",
             "Give pixels from 0 to 255, or floats from 0 to 1, before any normalization.",
         )
     if pixels.dtype.kind == "f":
@@ -115,16 +116,16 @@ def _from_pixels(photo: object) -> Image.Image:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """The image upright and in 8-bit RGB. One that is so already is returned, not copied."""
+    """Return `image` upright and in 8-bit RGB. An image that already is both is not copied."""
     if image.format == "TIFF":
-        with _quietly():
+        with _without_pillow_warnings():
             image.load()
     else:
         image.load()
-    turn = _uprighting(image)
-    result = _flatten(image)
-    if turn is not None:
-        result = result.transpose(turn)
+    transposition = _exif_transposition(image)
+    result = _convert_to_rgb(image)
+    if transposition is not None:
+        result = result.transpose(transposition)
     if result is not image:
         # The orientation must not be applied twice, and the profile describes other pixels.
         result.info = {}
@@ -132,38 +133,38 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence Pillow's remarks on metadata. The lock is there because filters are global."""
+def _without_pillow_warnings() -> Iterator[None]:
+    """Silence Pillow's warnings about metadata. Warning filters are global, hence the lock."""
     with _warnings_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
 
-def _uprighting(image: Image.Image) -> Image.Transpose | None:
-    # ImageOps.exif_transpose copies every photo, and fails on metadata that it cannot write back.
+def _exif_transposition(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose copies every image, and fails on metadata that it cannot write back.
     # Damaged metadata does not make the pixels unreadable.
-    with _quietly(), suppress(Exception):
-        return _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    with _without_pillow_warnings(), suppress(*_DAMAGED_EXIF):
+        return _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _convert_to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         return _deep_grey_to_8_bits(image).convert("RGB")
     if image.has_transparency_data:
         layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        page = Image.new("RGB", image.size, "white")
-        page.paste(layer, mask=layer)
-        return page
+        background = Image.new("RGB", image.size, "white")
+        background.paste(layer, mask=layer)
+        return background
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
         with suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
-            if shown := ImageCms.profileToProfile(
+            if converted := ImageCms.profileToProfile(
                 image, io.BytesIO(profile), srgb, outputMode="RGB"
             ):
-                return shown
+                return converted
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -173,7 +174,7 @@ def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
         values = np.asarray(image).astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    black, white = _black_and_white(low, high, image.mode == "F")
+    black, white = _black_and_white_levels(low, high, image.mode == "F")
     levels = np.nan_to_num(((values - black) * (255 / (white - black))).clip(0, 255)).round()
     # Pillow inverts a TIFF whose zero is white only at depths up to 8 bits.
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
@@ -183,7 +184,7 @@ def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(levels.astype(np.uint8))
 
 
-def _black_and_white(low: float, high: float, floating: bool) -> tuple[float, float]:
+def _black_and_white_levels(low: float, high: float, floating: bool) -> tuple[float, float]:
     if floating and low >= 0 and high <= 1:
         return 0, 1
     if low < 0 or high > 65535 or (floating and high < 16):
@@ -205,7 +206,7 @@ def _undecodable(path: Path, error: Exception) -> InputError:
         )
     if isinstance(error, UnidentifiedImageError):
         return InputError(
-            f"{path} is damaged, or not a photo in a known format.",
+            f"{path} is damaged, or not an image in a known format.",
             "Remove it, or replace it with a JPEG, PNG, WebP or TIFF file.",
         )
     return InputError(f"{path} is damaged: {str(error).rstrip('.')}.", "Replace or remove it.")

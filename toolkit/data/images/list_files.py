@@ -1,4 +1,4 @@
-"""`path label` lists, and the folder that their paths start from."""
+"""Reading `path label` lists of images, and finding the folder that their paths start from."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from toolkit.data.formats.delimited import (
     unquote,
     warn_of_titles,
 )
-from toolkit.data.images.decoding import PHOTO_SUFFIXES
+from toolkit.data.images.decoding import IMAGE_SUFFIXES
 from toolkit.data.tables import LABEL_NAMES, Table, kept_cells, name_key, usual_column
 from toolkit.data.text_files import excerpt, numbered_lines, read_text
 from toolkit.errors import InputError
@@ -25,21 +25,21 @@ _PATH_NAMES = (
     ("file", "file_name", "image", "image_name", "image_file", "img", "photo"),
 )
 _HEADER_NAMES = tuple(chain(*_PATH_NAMES, *LABEL_NAMES))
-# Paths and labels may both hold spaces, so the photo's suffix is what divides a line.
+# Paths and labels may both hold spaces, so the image's suffix is what divides a line.
 _ENTRY = re.compile(
-    rf"""(?P<quote>["']?)(?P<path>.+(?:{"|".join(map(re.escape, sorted(PHOTO_SUFFIXES)))}))"""
+    rf"""(?P<quote>["']?)(?P<path>.+(?:{"|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))}))"""
     rf"(?P=quote)(?:[\s{SEPARATORS}]+(?P<label>.*))?",
     re.IGNORECASE,
 )
-_FORM = "Each line of a list is a photo's path and then its label, such as `cats/1.jpg cat`."
+_FORM = "Each line of a list is an image's path and then its label, such as `cats/1.jpg cat`."
 
 _Entries = tuple[Sequence[int], Sequence[str], Sequence[str]]
 
 
-def read_photo_list(path: Path, keep: Sequence[str] | None = None) -> Examples:
+def read_image_list(path: Path, keep: Sequence[str] | None = None) -> Examples:
     text = read_text(path).split("\n")
     header = find_header(path, text, _HEADER_NAMES)
-    if _names_paths(header):
+    if _has_path_column(header):
         (table,) = Delimited(path, lambda: text, header).tables(len(text))
         lines, written, labels = _from_table(table)
     else:
@@ -47,21 +47,21 @@ def read_photo_list(path: Path, keep: Sequence[str] | None = None) -> Examples:
         table = Table(path, ("path", "label"), (written, labels).__getitem__, lines)
     names = [name.replace("\\", "/") for name in written]
     base = _base_folder(path, names)
-    photos = tuple(str(base / name) for name in names)
-    if missing := [index for index, photo in enumerate(photos) if not _is_file(photo)]:
+    images = tuple(str(base / name) for name in names)
+    if missing := [index for index, image in enumerate(images) if not _is_file(image)]:
         raise InputError(
-            f"{path}, line {lines[missing[0]]}, names a photo that does not exist: "
-            f"{photos[missing[0]]} ({len(missing):,} of {len(photos):,} missing).",
+            f"{path}, line {lines[missing[0]]}, names an image that does not exist: "
+            f"{images[missing[0]]} ({len(missing):,} of {len(images):,} missing).",
             "Correct or delete the line. Paths start from the list's folder, or from one "
             "folder beside the list.",
         )
-    why = (f"{path} lists photos but no labels.", f"{_FORM} In a header, call its column `label`.")
-    examples = Examples(path, photos, kept=kept_cells(table, keep), why_unlabelled=why)
+    why = (f"{path} lists images but no labels.", f"{_FORM} In a header, call its column `label`.")
+    examples = Examples(path, images, kept=kept_cells(table, keep), why_unlabelled=why)
     return with_labels(examples, labels, lines, "line")
 
 
-def _names_paths(header: Header) -> bool:
-    """Whether this is a header with a column of paths, and not a row labelled "photo"."""
+def _has_path_column(header: Header) -> bool:
+    """Tell a header with a column of paths from a row whose label is "photo"."""
     keys = {name_key(name) for name in chain(*_PATH_NAMES)}
     return (
         len(header.names) > 1
@@ -72,12 +72,12 @@ def _names_paths(header: Header) -> bool:
 
 def _from_table(table: Table) -> _Entries:
     hint = "Keep one such column, or rename the others."
-    photo = usual_column(table, _PATH_NAMES, hint)
-    assert photo is not None
+    image = usual_column(table, _PATH_NAMES, hint)
+    assert image is not None
     label = usual_column(table, LABEL_NAMES, hint)
-    if label is None and len(table.names) == 2 and table.names[1 - photo]:
-        label = 1 - photo
-    return table.lines, table.texts(photo), () if label is None else table.labels(label)
+    if label is None and len(table.names) == 2 and table.names[1 - image]:
+        label = 1 - image
+    return table.lines, table.texts(image), () if label is None else table.labels(label)
 
 
 def _from_lines(path: Path, text: list[str]) -> _Entries:
@@ -90,17 +90,17 @@ def _from_lines(path: Path, text: list[str]) -> _Entries:
             names.append(entry["path"])
             labels.append(unquote(entry["label"] or ""))
         elif line and lines:
-            raise InputError(f"{path}, line {number}, names no photo: {excerpt(line)}.", _FORM)
+            raise InputError(f"{path}, line {number}, names no image: {excerpt(line)}.", _FORM)
         elif not keys.issuperset(map(name_key, line.split())):
             titles.append(line)
     if not lines:
-        raise InputError(f"{path} is neither a photo nor a list of photos.", _FORM)
+        raise InputError(f"{path} is neither an image nor a list of images.", _FORM)
     warn_of_titles(path, titles)
     return lines, names, labels
 
 
 def _base_folder(path: Path, names: Sequence[str]) -> Path:
-    """The one folder that all the paths start from, or else the likeliest, to report against."""
+    """Return the folder that the paths start from. If none fits them all, return the likeliest."""
     own = path.absolute().parent
     relative = [name for name in names if not name.startswith("/")]
 

@@ -1,33 +1,32 @@
-"""Photos of people, in Market-1501's layout: queries, and a gallery to find them in."""
+"""Reading re-identification data in Market-1501's layout: queries, and a gallery to search."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from toolkit.data.examples import Examples
 from toolkit.data.images.listing import read_images
 from toolkit.errors import InputError
 
-# A detection that is too poor to count either way. Person 0 is nobody: it counts as wrong.
+# The id of a detection that is too poor to score. Id 0 is a distractor, and counts as wrong.
 JUNK = -1
 
 _QUERIES, _GALLERY = "query", "bounding_box_test"
 _NAME = re.compile(r"(-1|\d{1,9})_c(\d{1,9})")
 _LAYOUT = (
-    f"Give a folder that holds {_QUERIES}/ and {_GALLERY}/, with photos named as in "
+    f"Give a folder that holds {_QUERIES}/ and {_GALLERY}/, with images named as in "
     "0002_c1s1_000451_03.jpg: the person, and then the camera."
 )
 
 
-def person_and_camera(photo: str) -> tuple[int, int]:
-    found = _NAME.match(Path(photo).name)
+def person_and_camera(image: str) -> tuple[int, int]:
+    found = _NAME.match(Path(image).name)
     if found is None:
-        raise InputError(f"The name of {photo} has no person and camera.", _LAYOUT)
+        raise InputError(f"The name of {image} has no person and camera.", _LAYOUT)
     return int(found[1]), int(found[2])
 
 
 def read_market1501(path: Path) -> Examples:
-    """Any other photos come without labels, which will do for calibration."""
+    """Read the queries and the gallery. Other images are read unlabelled, for calibration."""
     root = next(
         (p for p in (path, path / "Market-1501-v15.09.15") if (p / _QUERIES).is_dir()), None
     )
@@ -40,12 +39,12 @@ def read_market1501(path: Path) -> Examples:
         cameras.setdefault(person, set()).add(camera)
     # The protocol leaves out a query whose person no other camera has seen.
     queries = {
-        photo: person
-        for photo in read_images(root / _QUERIES).inputs
-        for person, camera in [person_and_camera(photo)]
+        image: person
+        for image in read_images(root / _QUERIES).inputs
+        for person, camera in [person_and_camera(image)]
         if person > 0 and cameras.get(person, set()) - {camera}
     }
     if not queries:
         raise InputError(f"No query of {path} is in its gallery from another camera.", _LAYOUT)
-    found = Examples(path, tuple(queries), labels=tuple(map(str, queries.values())))
-    return replace(found, gallery=tuple(gallery))
+    labels = tuple(map(str, queries.values()))
+    return Examples(path, tuple(queries), labels=labels, gallery=tuple(gallery))

@@ -58,12 +58,12 @@ def read_limits(tree: Tree) -> Limits:
 
 
 def quota_folders(tree: Tree) -> list[str]:
-    """The folders of this process's groups that have a CPU quota."""
+    """Return the folders of this process's groups that have a CPU quota."""
     return [folder for folder in _folders(tree, "cpu") if _quota(tree, folder)]
 
 
 def throttled_seconds(tree: Tree, folders: Sequence[str]) -> float:
-    """The time for which the quotas in `folders` have paused their groups, summed over CPUs."""
+    """Return how long the quotas in `folders` have paused their groups, summed over CPUs."""
     seconds = 0.0
     for folder in dict.fromkeys(folders):
         text = tree.read(f"{folder}/cpu.stat") or ""
@@ -79,7 +79,7 @@ def _folders(tree: Tree, controller: str) -> Iterator[str]:
         group = groups.get(hierarchy) or groups.get(controller, "/")
         for mount in mounts:
             if hierarchy in mount.controllers:
-                yield from _lineage(mount, group)
+                yield from _group_and_ancestors(mount, group)
 
 
 def _memberships(tree: Tree) -> dict[str, str]:
@@ -108,8 +108,8 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
-def _lineage(mount: _Mount, group: str) -> list[str]:
-    """The folders of a group and of its visible ancestors, nearest first."""
+def _group_and_ancestors(mount: _Mount, group: str) -> list[str]:
+    """Return the folders of a group and of its visible ancestors, nearest first."""
     path = PurePosixPath(group)
     # A container may see its own group as the mount while /proc gives the host's path to it.
     if not path.is_relative_to(mount.root) or ".." in path.relative_to(mount.root).parts:

@@ -22,7 +22,7 @@ def json_fields(entries: object) -> Iterator[tuple[str, str]]:
 
 
 def read_lscpu(fields: _Fields) -> Machine | None:
-    """The Machine that the fields describe, or None if they show no architecture."""
+    """Return the Machine that the fields describe, or None if they show no architecture."""
     # An Arm chip has a block for each kind of core, and the big ones usually come last.
     last = dict(fields)
     if not re.fullmatch(r"\w+", last.get("architecture", "")):

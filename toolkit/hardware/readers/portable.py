@@ -28,7 +28,7 @@ def read_portable() -> Machine:
 
 
 def describe(arch: str, info: Mapping[str, Any], sysctl: Mapping[str, str]) -> Machine:
-    """A Machine from py-cpuinfo's answer and macOS's `sysctl hw`."""
+    """Build a Machine from py-cpuinfo's answer and macOS's `sysctl hw`."""
     brand = info.get("brand_raw") or ""
     # py-cpuinfo finds no flags on Apple's chips.
     optional = known_flags() & {

@@ -13,7 +13,7 @@ _Stanza = Mapping[str, str]
 
 
 def read_cpuinfo(fields: Iterable[tuple[str, str]], arch: str | None = None) -> Machine | None:
-    """The Machine that the fields describe, or None if they show no architecture."""
+    """Return the Machine that the fields describe, or None if they show no architecture."""
     first: dict[str, str] = {}
     stanzas: dict[int, dict[str, str]] = {}
     stanza: dict[str, str] = {}
@@ -83,5 +83,5 @@ def _with_counts(machine: Machine, stanzas: list[_Stanza]) -> Machine:
 
 
 def may_be_intel_hybrid(machine: Machine) -> bool:
-    """Intel's hybrid CPUs have AVX-VNNI and no AVX-512. Their small cores have no SMT."""
+    """Recognise Intel's hybrid CPUs, whose small cores lack SMT, by AVX-VNNI without AVX-512."""
     return machine.vendor == "Intel" and "avx_vnni" in machine and "avx512f" not in machine

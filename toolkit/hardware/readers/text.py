@@ -1,4 +1,4 @@
-"""`key: value` text as people save it: any common encoding, with prompts, colour and wrapping."""
+"""Reading `key: value` text that was copied from a terminal, with prompts, colour and wrapping."""
 
 import re
 from io import BytesIO
@@ -21,7 +21,7 @@ def decode(data: bytes) -> str:
 
 
 def read_fields(text: str) -> list[tuple[str, str]]:
-    """The pairs in order, with keys in lower case. Lines that are no field are skipped."""
+    """Return the pairs in order, with keys in lower case. Other lines are skipped."""
     entries: list[tuple[str, list[str]]] = []
     continues: re.Pattern[str] | None = None
     for line in map(str.rstrip, text.split("\n")):

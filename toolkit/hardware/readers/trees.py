@@ -1,4 +1,4 @@
-"""A root that holds `proc/` and `sys/`: the running system, a folder or an archive."""
+"""Reading files under a root with `proc/` and `sys/`: this system, a folder or an archive."""
 
 import os
 from collections import defaultdict
@@ -13,15 +13,15 @@ _MAX_LINKS = 40
 
 class Tree(Protocol):
     def read(self, path: str) -> str | None:
-        """A regular file's stripped text, or None if there is none to read."""
+        """Return a regular file's stripped text, or None if there is none to read."""
 
     def names(self, path: str) -> list[str]:
-        """What a folder holds; nothing if it is missing."""
+        """Return the names in a folder, or none if it is missing."""
 
 
 class LinkedTree(Tree, Protocol):
     def link(self, path: str) -> str | None:
-        """Where a symbolic link points, or None for anything else."""
+        """Return where a symbolic link points, or None for anything else."""
 
 
 class Folder:
@@ -66,7 +66,7 @@ class Archive:
                 for count, member in enumerate(archive, 1):
                     if count > MAX_ENTRIES:
                         raise ValueError(f"it holds more than {MAX_ENTRIES:,} entries")
-                    path = self._enter(member.name)
+                    path = self._add_to_folders(member.name)
                     if member.issym():
                         self._links[path] = member.linkname
                     elif member.islnk():
@@ -77,7 +77,7 @@ class Archive:
         except tarfile.TarError as error:
             raise ValueError(f"the archive is damaged ({error})") from None
 
-    def _enter(self, name: str) -> str:
+    def _add_to_folders(self, name: str) -> str:
         if len(name) > 4096:
             raise ValueError("an entry's name is longer than 4096 characters")
         parts = _parts(name)
@@ -135,7 +135,7 @@ class Confined:
 
 
 def capture_root(tree: LinkedTree) -> Tree | None:
-    """The capture in a tree: at its top, or in the one folder that wraps it."""
+    """Find the capture in a tree, at its top or in the one folder that wraps it."""
     top = Confined(tree)
     if top.read("proc/cpuinfo"):
         return top
