@@ -94,7 +94,7 @@ def position_of(rows: Examples, name: str, option: str = "--label-column") -> in
 
 
 def columns_called(rows: Examples, names: Sequence[str]) -> dict[str, int]:
-    """Return the position of each of `names` that exists. Case is ignored if that is unambiguous."""
+    """Return the position of each of `names` that exists, ignoring case if that is unambiguous."""
     exact = {own: at for at, own in reversed(list(enumerate(rows.names or ())))}
     found = {name: exact[name] for name in names if name in exact}
     missing = [name for name in names if name not in exact]

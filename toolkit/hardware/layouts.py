@@ -118,7 +118,7 @@ def _evenly_spread_cores(machine: Machine) -> list[_Core]:
 
 
 def _one_for_each_l3(cores: list[_Core], budget: int) -> tuple[int, int]:
-    """Return the instances and threads that use the most cores, with one instance to an L3 group."""
+    """Return the instances and threads that use the most cores, one instance to an L3 group."""
     sizes = Counter((core.node, core.l3) for core in cores if not core.efficiency).values()
     # A cpuset can leave a few cores of one group, which must not narrow all the other instances.
     options = [

@@ -162,7 +162,7 @@ class Delimited:
         return scan
 
     def _quotes_wrap(self, quoted: _Scan, literal: _Scan) -> bool:
-        """Decide whether a TSV's quotes wrap fields, as in a spreadsheet, or belong to the text."""
+        """Decide whether a TSV's quotes wrap fields or belong to the text."""
         if quoted.fault and literal.fault:
             return quoted.rows > literal.rows
         if quoted.fault or literal.fault:
@@ -172,8 +172,8 @@ class Delimited:
             return True
         if is_one_column and multiline:
             raise InputError(
-                f"{self._source}, lines {multiline.line} to {multiline.last_line}, may be one quoted "
-                "text or several with stray quotes.",
+                f"{self._source}, lines {multiline.line} to {multiline.last_line}, may be one "
+                "quoted text or several with stray quotes.",
                 "Name the file .csv if it is one text. If not, remove the quotes.",
             )
         return not multiline and _quoted_by_a_writer(self._source, self._rows(quoting=False))
