@@ -110,7 +110,7 @@ def test_photos_as_bytes_addresses_and_bad_arrays(colour_bundle, colours, closed
     for given, message in [
         (f"http://127.0.0.1:{closed_port}/a.png", "could not be fetched"),
         (np.full((9, 9, 3), -2.0), "before any normalization"),
-        (np.zeros((9, 9, 9)), "is not a photo"),
+        (np.zeros((9, 9, 9)), "is not an image"),
     ]:
         with pytest.raises(InputError, match=message):
             name_colour(given)
