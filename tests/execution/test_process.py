@@ -8,7 +8,7 @@ import pytest
 
 from tests.waiting import is_alive, wait_until
 from toolkit import progress
-from toolkit.builds.catalog import BUILDS
+from toolkit.backends import BACKENDS
 from toolkit.builds.environments import running
 from toolkit.errors import InputError, SystemFault
 from toolkit.execution.process import ProcessWorker
@@ -48,7 +48,7 @@ class Recorder:
 @pytest.fixture
 def worker(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with ProcessWorker(running(BUILDS["onnxruntime"]), 1) as started:
+    with ProcessWorker(running(BACKENDS["onnxruntime"].build), 1) as started:
         yield started
 
 
@@ -78,7 +78,7 @@ def test_a_busy_worker_and_its_children_end_with_a_killed_parent():
     script = (
         "import logging; logging.basicConfig(level='INFO')\n"
         "from tests.execution.test_process import *\n"
-        "ProcessWorker(running(BUILDS['onnxruntime']), 1).send(sleeping).result()"
+        "ProcessWorker(running(BACKENDS['onnxruntime'].build), 1).send(sleeping).result()"
     )
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(

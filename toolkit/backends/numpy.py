@@ -1,29 +1,36 @@
 """An ONNX graph as a list of NumPy calls. For a tiny model, that beats a runtime's overhead."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from operator import itemgetter
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
-from toolkit.backends import Settings, Tensors
-from toolkit.backends.numpy_operators import QUICK
+from toolkit.backends import Backend, Settings, Tensors
+from toolkit.builds.catalog import Build
 
 
 class _Session:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        graph = model.graph
-        self._constants = {own.name: numpy_helper.to_array(own) for own in graph.initializer}
+    def __init__(self, path: Path, settings: Settings) -> None:
+        import onnx
+
+        from toolkit.backends.numpy_operators import step_for
+
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        graph, folder = model.graph, str(path.parent)
+        # External weights go straight into arrays, because a protobuf message holds only 2 GB.
+        self._constants = {
+            tensor.name: onnx.numpy_helper.to_array(tensor, folder) for tensor in graph.initializer
+        }
+        del graph.initializer[:]
+        # What is left are the tensors in attributes and subgraphs.
+        onnx.load_external_data_for_model(model, folder)
         self._outputs = [output.name for output in graph.output]
         opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._kinds = [node.op_type for node in graph.node]
-        self._steps = [_step(node, opsets) for node in graph.node]
+        self._steps = [step_for(node, opsets) for node in graph.node]
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
         values = {**self._constants, **inputs}
@@ -31,7 +38,7 @@ class _Session:
             step(values)
         return {name: values[name] for name in self._outputs}
 
-    def seconds(self, inputs: Tensors, calls: int) -> dict[str, float]:
+    def operator_seconds(self, inputs: Tensors, calls: int) -> dict[str, float]:
         seconds = defaultdict[str, float](float)
         for _ in range(calls):
             values = {**self._constants, **inputs}
@@ -42,48 +49,27 @@ class _Session:
         return seconds
 
 
-def _step(node: onnx.NodeProto, opsets: dict[str, int]) -> Callable[[dict[str, Any]], None]:
-    """What adds a node's outputs to the values so far."""
-    reads, writes = list(node.input), list(node.output)
-    given = {own.name: helper.get_attribute_value(own) for own in node.attribute}
-    make = QUICK.get(node.op_type) if opsets.get("", 0) >= 13 and all(reads) else None
-    call = make(given) if make else None
-    if call is None:
-        return _reference_step(node, opsets)
-
-    fetch = itemgetter(*reads)
-
-    def usual(values: dict[str, Any]) -> None:
-        values[writes[0]] = call(*fetch(values))
-
-    def general(values: dict[str, Any]) -> None:
-        found = call(*[values[name] for name in reads])
-        values.update(zip(writes, found if len(writes) > 1 else [found], strict=True))
-
-    return usual if len(reads) > 1 == len(writes) else general
-
-
-def _reference_step(node: onnx.NodeProto, opsets: dict[str, int]) -> Callable[..., None]:
-    """Any other operator runs on ONNX's own implementation, which is right but may be slow."""
-    from onnx.reference import ReferenceEvaluator
-
-    try:
-        evaluator = ReferenceEvaluator(node, opsets=opsets)
-    except (NotImplementedError, RuntimeError):
-        raise ValueError(f"the operator {node.op_type} has no NumPy form") from None
-
-    def step(values: dict[str, Any]) -> None:
-        with np.errstate(all="ignore"):
-            values.update(zip(node.output, evaluator.run(None, values), strict=False))
-
-    return step
-
-
-def open_session(model: Path, settings: Settings) -> _Session:
-    return _Session(onnx.load(model, format="protobuf", load_external_data=False))
-
-
-def operator_seconds(
+def _operator_seconds(
     model: Path, settings: Settings, inputs: Tensors, calls: int
 ) -> dict[str, float]:
-    return open_session(model, settings).seconds(inputs, calls)
+    return _Session(model, settings).operator_seconds(inputs, calls)
+
+
+BACKEND = Backend(
+    name="numpy",
+    build=Build(
+        name="numpy",
+        packages=("onnx==1.24.0",),
+        purpose=lambda _: "Runs an ONNX graph on NumPy, which can win on very small models.",
+        accepts=(("onnx>=1.18",),),
+        computes_in_numpy=True,
+    ),
+    format="onnx",
+    variants=("float", "pruned"),
+    open=_Session,
+    import_runtime=lambda: import_module("toolkit.backends.numpy_operators"),
+    operator_seconds=_operator_seconds,
+    is_usual_for_tables=True,
+    is_reentrant=True,
+    tokenizes_texts=False,
+)

@@ -1,80 +1,85 @@
-"""The ONNX operators that estimators convert to, on whole arrays at once."""
+"""ONNX nodes as NumPy calls. The operators that estimators convert to have fast forms here."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 _Array = NDArray[Any]
-_Given = dict[str, Any]
+_Attributes = dict[str, Any]
 _Call = Callable[..., Any]
+_Step = Callable[[dict[str, Any]], None]
 
-# So many pairs of a row and a tree walk down together, which keeps them in the cache.
-_WALKERS = 1 << 15
-
-
-def _listed(given: _Given, name: str) -> _Array:
-    """An attribute that is a list, or a tensor where it has to be double."""
-    tensor = given.get(f"{name}_as_tensor")
-    return np.asarray(given.get(name, ())) if tensor is None else numpy_helper.to_array(tensor)
+# How many pairs of a row and a tree are traversed together. This many fit in the CPU's cache.
+_PAIRS_AT_ONCE = 1 << 15
 
 
-def _trees(given: _Given) -> _Call | None:
-    modes = np.array(given["nodes_modes"])
-    is_plain = given.get("aggregate_function", b"SUM") == b"SUM"
-    is_plain &= given.get("post_transform", b"NONE") == b"NONE"
-    trees, nodes = _listed(given, "nodes_treeids"), _listed(given, "nodes_nodeids")
+def _tree_ensemble(attributes: _Attributes) -> _Call | None:
+    def array(name: str) -> _Array:
+        """Read an attribute that is stored as a list, or as a tensor if it holds doubles."""
+        if tensor := attributes.get(f"{name}_as_tensor"):
+            return numpy_helper.to_array(tensor)
+        return np.asarray(attributes.get(name, ()))
+
+    modes = np.array(attributes["nodes_modes"])
+    is_plain = attributes.get("aggregate_function", b"SUM") == b"SUM"
+    is_plain &= attributes.get("post_transform", b"NONE") == b"NONE"
+    trees, nodes = (
+        array("nodes_treeids"),
+        array("nodes_nodeids"),
+    )
     roots = np.flatnonzero(nodes == 0)
     is_in_order = trees.max() < len(roots) and (roots[trees] + nodes == np.arange(len(nodes))).all()
     if not (is_plain and is_in_order and np.isin(modes, [b"LEAF", b"BRANCH_LEQ"]).all()):
         return None
-    is_leaf, features = modes == b"LEAF", _listed(given, "nodes_featureids")
-    limits = _listed(given, "nodes_values")
-    missing_left = np.resize(_listed(given, "nodes_missing_value_tracks_true"), len(nodes)) > 0
+    is_leaf, features = modes == b"LEAF", array("nodes_featureids")
+    thresholds = array("nodes_values")
+    missing_left = np.resize(array("nodes_missing_value_tracks_true"), len(nodes)) > 0
     # A node's right child is at twice its index, and its left one next. A leaf leads to itself.
-    sides = [roots[trees] + _listed(given, f"nodes_{side}nodeids") for side in ("false", "true")]
+    sides = [roots[trees] + array(f"nodes_{side}nodeids") for side in ("false", "true")]
     children = np.where(is_leaf, np.arange(len(nodes)), sides).T.ravel()
-    weights = np.zeros((len(nodes), given["n_targets"]))
-    leaves = roots[_listed(given, "target_treeids")] + _listed(given, "target_nodeids")
-    np.add.at(weights, (leaves, _listed(given, "target_ids")), _listed(given, "target_weights"))
-    base = _listed(given, "base_values")
+    weights = np.zeros((len(nodes), attributes["n_targets"]))
+    leaves = roots[array("target_treeids")] + array("target_nodeids")
+    np.add.at(weights, (leaves, array("target_ids")), array("target_weights"))
+    base = array("base_values")
 
     def walk(rows: _Array) -> _Array:
-        flat, has_gaps = rows.ravel(), np.isnan(rows).any()
+        flat, has_missing = rows.ravel(), np.isnan(rows).any()
         starts = np.arange(len(rows))[None] * rows.shape[1]
         at = np.repeat(roots[:, None], len(rows), 1)
         while not is_leaf.take(at).all():
             values = flat.take(starts + features.take(at))
-            left = values <= limits.take(at)
-            if has_gaps:
+            left = values <= thresholds.take(at)
+            if has_missing:
                 left |= np.isnan(values) & missing_left.take(at)
             at = children.take(2 * at + left)
         total: _Array = weights.take(at, axis=0).sum(axis=0)
         return total + base if base.size else total
 
     def call(rows: _Array) -> _Array:
-        step = max(_WALKERS // len(roots), 1)
+        step = max(_PAIRS_AT_ONCE // len(roots), 1)
         parts = [walk(rows[start : start + step]) for start in range(0, len(rows), step)]
         return np.concatenate(parts).astype(np.float32)
 
     return call
 
 
-def _distances(given: _Given) -> _Call:
+def _distances(attributes: _Attributes) -> _Call:
     def call(rows: _Array, others: _Array) -> _Array:
         squares: _Array = rows @ (-2 * others).T
         squares += np.einsum("ij,ij->i", rows, rows)[:, None]
         squares += np.einsum("ij,ij->i", others, others)
         np.maximum(squares, 0, out=squares)
-        return np.sqrt(squares, out=squares) if given["metric"] == b"euclidean" else squares
+        return np.sqrt(squares, out=squares) if attributes["metric"] == b"euclidean" else squares
 
     return call
 
 
-def _top_k(given: _Given) -> _Call | None:
-    axis, sign = given.get("axis", -1), -1 if given.get("largest", 1) else 1
+def _top_k(attributes: _Attributes) -> _Call | None:
+    axis, sign = attributes.get("axis", -1), -1 if attributes.get("largest", 1) else 1
 
     def call(values: _Array, k: _Array) -> tuple[_Array, _Array]:
         count, keys = int(k[0]), np.moveaxis(sign * values, axis, -1)
@@ -82,7 +87,7 @@ def _top_k(given: _Given) -> _Call | None:
         best = np.sort(np.argpartition(rows, count - 1)[:, :count])
         own = np.take_along_axis(rows, best, 1)
         best = np.take_along_axis(best, np.argsort(own, kind="stable"), 1)
-        # Of equal values the first counts, which partitioning does not promise.
+        # ONNX wants the first of equal values, which partitioning does not guarantee.
         tied = (rows <= own.max(axis=1, keepdims=True)).sum(axis=1) > count
         best[tied] = np.argsort(rows[tied], kind="stable")[:, :count]
         best = np.moveaxis(best.reshape(*keys.shape[:-1], count), -1, axis)
@@ -91,34 +96,34 @@ def _top_k(given: _Given) -> _Call | None:
     return call
 
 
-def _picked(values: _Array, places: _Array) -> _Array:
-    found = values.take(places.ravel(), axis=-1)
+def _extract_features(values: _Array, indices: _Array) -> _Array:
+    found = values.take(indices.ravel(), axis=-1)
     return found[None] if values.ndim == 1 else found
 
 
-def _divided(a: _Array, b: _Array) -> Any:
+def _divide(a: _Array, b: _Array) -> Any:
     with np.errstate(all="ignore"):
         return a / b if a.dtype.kind == "f" else np.trunc(a / b).astype(a.dtype)
 
 
-def _reshaped(values: _Array, shape: _Array) -> _Array:
+def _reshape(values: _Array, shape: _Array) -> _Array:
     return values.reshape([size or values.shape[i] for i, size in enumerate(shape.tolist())])
 
 
-def _cast(given: _Given) -> _Call | None:
-    dtype = helper.tensor_dtype_to_np_dtype(given["to"])
+def _cast(attributes: _Attributes) -> _Call | None:
+    dtype = helper.tensor_dtype_to_np_dtype(attributes["to"])
     return (lambda values: values.astype(dtype, copy=False)) if dtype.kind in "biuf" else None
 
 
-def _arg_max(given: _Given) -> _Call | None:
-    axis, keep = given.get("axis", 0), bool(given.get("keepdims", 1))
-    return None if given.get("select_last_index") else lambda v: v.argmax(axis, keepdims=keep)
+def _arg_max(attributes: _Attributes) -> _Call | None:
+    axis, keep = attributes.get("axis", 0), bool(attributes.get("keepdims", 1))
+    return None if attributes.get("select_last_index") else lambda v: v.argmax(axis, keepdims=keep)
 
 
-def _softmax(given: _Given) -> _Call:
+def _softmax(attributes: _Attributes) -> _Call:
     def call(values: _Array) -> Any:
-        powers = np.exp(values - values.max(given.get("axis", -1), keepdims=True))
-        return powers / powers.sum(given.get("axis", -1), keepdims=True)
+        powers = np.exp(values - values.max(attributes.get("axis", -1), keepdims=True))
+        return powers / powers.sum(attributes.get("axis", -1), keepdims=True)
 
     return call
 
@@ -129,28 +134,65 @@ def _affine(rows: _Array, weights: _Array, bias: _Array | int = 0) -> _Array:
     return found
 
 
-def _always(call: _Call) -> Callable[[_Given], _Call]:
+def _without_attributes(call: _Call) -> Callable[[_Attributes], _Call]:
     return lambda _: call
 
 
-# From a node's attributes to its function, or to None for a form that is not covered.
-QUICK: dict[str, Callable[[_Given], _Call | None]] = {
-    "Add": _always(np.add),
+# Each takes a node's attributes, and returns its function, or None if they are not supported.
+_FAST_OPERATORS: dict[str, Callable[[_Attributes], _Call | None]] = {
+    "Add": _without_attributes(np.add),
     "ArgMax": _arg_max,
-    "ArrayFeatureExtractor": _always(_picked),
+    "ArrayFeatureExtractor": _without_attributes(_extract_features),
     "CDist": _distances,
     "Cast": _cast,
-    "Concat": lambda given: lambda *parts: np.concatenate(parts, given["axis"]),
-    "Div": _always(_divided),
-    "Equal": _always(lambda a, b: a == b),
-    "Gather": lambda given: lambda values, places: values.take(places, given.get("axis", 0)),
-    "Gemm": lambda given: None if given else _affine,
-    "Identity": _always(lambda values: values),
-    "MatMul": _always(np.matmul),
-    "Mul": _always(np.multiply),
-    "Reshape": lambda given: None if given.get("allowzero") else _reshaped,
+    "Concat": lambda attributes: lambda *parts: np.concatenate(parts, attributes["axis"]),
+    "Div": _without_attributes(_divide),
+    "Equal": _without_attributes(lambda a, b: a == b),
+    "Gather": lambda attributes: lambda values, at: values.take(at, attributes.get("axis", 0)),
+    "Gemm": lambda attributes: None if attributes else _affine,
+    "Identity": _without_attributes(lambda values: values),
+    "MatMul": _without_attributes(np.matmul),
+    "Mul": _without_attributes(np.multiply),
+    "Reshape": lambda attributes: None if attributes.get("allowzero") else _reshape,
     "Softmax": _softmax,
-    "Sub": _always(np.subtract),
+    "Sub": _without_attributes(np.subtract),
     "TopK": _top_k,
-    "TreeEnsembleRegressor": _trees,
+    "TreeEnsembleRegressor": _tree_ensemble,
 }
+
+
+def step_for(node: NodeProto, opsets: dict[str, int]) -> _Step:
+    """Return a function that adds a node's outputs to the values computed so far."""
+    reads, writes = list(node.input), list(node.output)
+    attributes = {own.name: helper.get_attribute_value(own) for own in node.attribute}
+    make = _FAST_OPERATORS.get(node.op_type) if opsets.get("", 0) >= 13 and all(reads) else None
+    call = make(attributes) if make else None
+    if call is None:
+        return _reference_step(node, opsets)
+
+    fetch = itemgetter(*reads)
+
+    def with_one_output(values: dict[str, Any]) -> None:
+        values[writes[0]] = call(*fetch(values))
+
+    def general(values: dict[str, Any]) -> None:
+        found = call(*[values[name] for name in reads])
+        values.update(zip(writes, found if len(writes) > 1 else [found], strict=True))
+
+    return with_one_output if len(reads) > 1 and len(writes) == 1 else general
+
+
+def _reference_step(node: NodeProto, opsets: dict[str, int]) -> _Step:
+    """Run a node on ONNX's reference implementation, which is correct but may be slow."""
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        evaluator = ReferenceEvaluator(node, opsets=opsets)
+    except (NotImplementedError, RuntimeError):
+        raise ValueError(f"the operator {node.op_type} has no NumPy form") from None
+
+    def step(values: dict[str, Any]) -> None:
+        with np.errstate(all="ignore"):
+            values.update(zip(node.output, evaluator.run(None, values), strict=False))
+
+    return step

@@ -43,8 +43,7 @@ def profile_of(
         if bundle.info.task:
             stages, data = _stages(task_of(bundle), session, batch, length, sample, calls * batch)
         settings = settings_for(bundle, backend, Settings(threads))
-        runtime = backend.import_runtime()
-        operators = runtime.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))
+        operators = backend.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))
     top = Counter(operators).most_common()
     rest = [("the others", sum(own for _, own in top[_TOP_OPERATORS:]))] * (
         len(top) > _TOP_OPERATORS

@@ -1,1 +1,5 @@
-"""Choosing and installing framework builds."""
+"""Describing and installing framework builds."""
+
+from toolkit.builds.catalog import Build
+
+__all__ = ["Build"]

@@ -1,4 +1,4 @@
-"""The one helper that runs a program to its end."""
+"""Running a program to its end, and stopping it together with its children."""
 
 import os
 import signal

@@ -39,7 +39,7 @@ class Environment:
 
 
 def interpreter(path: str | Path | None = None) -> Interpreter:
-    """The Python that environments are made from; by default the running one."""
+    """Return the Python that environments are made from, by default the running one."""
     if path is None:
         return Interpreter(Path(sys.executable), ".".join(map(str, sys.version_info[:3])))
     found = shutil.which(path)
@@ -57,6 +57,7 @@ def interpreter(path: str | Path | None = None) -> Interpreter:
 
 
 def wrong_python(build: Build, python: Interpreter) -> str | None:
+    """Explain why the build cannot be installed for `python`, or return None if it can."""
     if build.linux_only and sys.platform != "linux":
         return "It has wheels for Linux only."
     if python.version in SpecifierSet(build.pythons):
@@ -65,19 +66,19 @@ def wrong_python(build: Build, python: Interpreter) -> str | None:
 
 
 def in_image() -> bool:
-    """An image holds one build, without the tools that make models."""
+    """Say whether this runs in an image, which holds one build and no tools to make models."""
     return "TOOLKIT_IN_IMAGE" in os.environ
 
 
 def running(build: Build) -> Environment | None:
-    """The running Python, if it already holds this build."""
+    """Return the running Python, if it already holds this build."""
     sets = [build.pins()] if in_image() else build.accepts or [(*build.pins(), *build.tools)]
     versions = next(filter(None, (_versions(wanted, sys.path) for wanted in sets)), None)
     return Environment(build, Path(sys.executable), versions) if versions else None
 
 
 def find(build: Build, python: Interpreter | None = None) -> Environment | None:
-    """An environment that is ready: the last one installed, else the running Python."""
+    """Find an environment that is ready: the last one installed, or else the running Python."""
     ready = [f / READY_FILE for f in _folders(build) if (f / READY_FILE).is_file()]
     for marker in sorted(ready, key=lambda path: path.stat().st_mtime, reverse=True):
         environment = _open(build, marker.parent)
@@ -130,7 +131,7 @@ def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None
         if not made.ok:
             raise SystemFault(
                 f"{python.path} could not make a virtual environment: {' '.join(made.lines[-1:])}",
-                "Mend that, or choose another interpreter with `toolkit setup --python`.",
+                "Fix that, or choose another interpreter with `toolkit setup --python`.",
             )
         pip.install(build, folder, wheels, advance)
     environment = _open(build, folder)
@@ -160,7 +161,7 @@ def _open(build: Build, folder: Path) -> Environment | None:
 
 
 def _versions(requirements: Iterable[str], search: Iterable[str]) -> dict[str, str] | None:
-    """The installed version of each requirement, or None if any is not met."""
+    """Return the installed version of each requirement, or None if any is not met."""
     path, versions = list(search), {}
     for requirement in map(Requirement, requirements):
         found = next(iter(metadata.distributions(name=requirement.name, path=path)), None)

@@ -49,8 +49,8 @@ def _fetch(
         return run_command([sys.executable, "-m", "pip", *arguments, *platform, *always], env, show)
 
     result, wheel = pip(*command), build.cpu_wheel
-    if wheel and "--no-index" not in command and _missing(result) == f"{wheel.requirement}+cpu":
-        advance(0, "Asking PyTorch's CPU index")
+    if wheel and "--no-index" not in command and _not_found(result) == f"{wheel.requirement}+cpu":
+        advance(0, "Asking the index of CPU wheels")
         # Only this one wheel comes from there; its dependencies come from the user's sources.
         source = [f"--index-url={wheel.index}", f"--dest={scratch}", f"{wheel.requirement}+cpu"]
         result = pip("download", "--no-deps", *source)
@@ -61,7 +61,7 @@ def _fetch(
         raise _failure(build, result, folder)
 
 
-def _missing(result: Finished) -> str | None:
+def _not_found(result: Finished) -> str | None:
     found = None if result.ok else _NOT_FOUND.search("\n".join(result.lines))
     return found[1] if found else None
 
@@ -77,11 +77,11 @@ def _failure(build: Build, result: Finished, folder: Path) -> SystemFault:
             "Check the network and pip's proxy and index settings, or install from a folder of "
             "wheels with `toolkit setup --wheels DIR`.",
         )
-    if missing := _missing(result):
+    if missing := _not_found(result):
         return SystemFault(
             f"{start}: pip's sources have no wheel of {missing} for this Python and platform.",
             "Add that wheel to them, or choose another Python (`setup --python`, `--base-image`).",
         )
     errors = [line for line in result.lines if line.startswith("ERROR")] or result.lines
     cause = _CREDENTIALS.sub("", "\n".join(errors[-3:]))
-    return SystemFault(f"{start}. pip said:\n{cause}", "Mend that, and try again.")
+    return SystemFault(f"{start}. pip said:\n{cause}", "Fix that, and try again.")

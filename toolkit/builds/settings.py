@@ -1,4 +1,4 @@
-"""The variables that a build runs with on a Machine."""
+"""The environment variables that a build runs with on a Machine."""
 
 import os
 
@@ -8,12 +8,12 @@ from toolkit.hardware import Machine
 
 
 def cpu_kind(machine: Machine) -> list[str]:
-    """What decides which kernels a runtime picks."""
+    """Return the facts about a CPU that decide which kernels a runtime picks."""
     return [machine.arch, machine.name, *machine.features]
 
 
 def switch_value(build: Build, machine: Machine) -> str | None:
-    """The user's own, else what was timed on this kind of CPU; None if there is neither."""
+    """Return the value that the user set, or else the fastest on this kind of CPU, if known."""
     if build.switch is None:
         return None
     value: str | None = os.environ.get(build.switch.variable) or finding(_key(build, machine))

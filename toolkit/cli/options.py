@@ -8,15 +8,14 @@ from typing import Any
 import click
 
 from toolkit import progress
+from toolkit.backends import BACKENDS
 from toolkit.cli.help import Headed
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 VARIANT_NAMES = "float, bf16, int8, pruned or pruned-int8"
-_BACKEND_NAMES = (
-    "onnxruntime, onnxruntime-bind, openvino, torch, torch-compile, zentorch, tensorflow, zentf, "
-    "sklearn, numpy"
-)
+# Help does not look for plug-ins, which would slow every command's start.
+_BACKEND_NAMES = f"{', '.join(BACKENDS.built_in)} or a plug-in"
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -88,12 +87,12 @@ def _prices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> d
         raise click.BadParameter("write it as in m7a.large=0.116.") from None
 
 
-def _completing(names: str) -> Callable[..., list[str]]:
+def _completing(names: Callable[[], list[str]]) -> Callable[..., list[str]]:
     """For the last item of a list."""
 
     def complete(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
         start, comma, last = typed.rpartition(",")
-        return [start + comma + own for own in re.split(", | or ", names) if own.startswith(last)]
+        return [start + comma + own for own in names() if own.startswith(last)]
 
     return complete
 
@@ -117,7 +116,7 @@ _data = partial(click.option, cls=Headed, heading="Reading a table")
 _task = partial(click.option, cls=Headed, heading="For some tasks")
 _where = partial(click.option, cls=Headed, heading="Where to run")
 
-complete_variant = _completing(VARIANT_NAMES)
+complete_variant = _completing(lambda: re.split(", | or ", VARIANT_NAMES))
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
 )
@@ -131,13 +130,13 @@ backends_option = click.option(
     "--backend",
     type=CommaList(),
     metavar="NAME,...",
-    shell_complete=_completing(_BACKEND_NAMES),
+    shell_complete=_completing(BACKENDS.names),
     help=f"Any of {_BACKEND_NAMES}.",
 )
 backend_option = click.option(
     "--backend",
     metavar="NAME",
-    shell_complete=_completing(_BACKEND_NAMES),
+    shell_complete=_completing(BACKENDS.names),
     help=f"One of {_BACKEND_NAMES}.",
 )
 variant_option = click.option(

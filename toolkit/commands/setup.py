@@ -1,4 +1,4 @@
-"""`toolkit setup`: choose the builds for a CPU, install them and prove them."""
+"""`toolkit setup`: choose the builds for a CPU, install them and test them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from toolkit.backends import BACKENDS, Backend, backend_named
+from toolkit.backends import BACKENDS, Backend
 from toolkit.builds import environments
-from toolkit.builds.catalog import BUILDS, Build
+from toolkit.builds.catalog import Build
 from toolkit.builds.environments import Environment, Interpreter
 from toolkit.builds.settings import variables
 from toolkit.errors import InputError, ToolkitError
-from toolkit.execution.ready import prove
+from toolkit.execution.ready import can_prove, prove
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
 
@@ -21,6 +21,8 @@ Status = Literal["out", "planned", "present", "installed", "failed"]
 
 @dataclass(frozen=True)
 class BuildChoice:
+    """What `setup` decided about one build, and what came of it."""
+
     name: str
     packages: tuple[str, ...]
     env: Mapping[str, str]
@@ -29,8 +31,9 @@ class BuildChoice:
     status: Status
     python: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    # The backends that ran a small model correctly.
     proven: tuple[str, ...] = ()
-    # For a build with a plugin: whether a small model ran on its operators, and how that showed.
+    # For a build with oneDNN or ZenDNN: whether that model used its operators, and how many.
     active: bool | None = None
     evidence: str | None = None
     error: str | None = None
@@ -57,7 +60,7 @@ def setup(
 ) -> SetupResult:
     """Install the builds that suit this CPU or `target`. One that fails does not stop the rest."""
     names = backends.split(",") if isinstance(backends, str) else backends
-    asked = [backend_named(name) for name in names]
+    asked = [BACKENDS[name] for name in names]
     here = detect()
     machine = here if target is None else detect(target)
     chosen_python = None if python is None else environments.interpreter(python)
@@ -65,18 +68,18 @@ def setup(
     if folder and not folder.is_dir():
         raise InputError(f"{wheels} is not a folder.", "Give --wheels a folder of .whl files.")
 
-    choices = []
-    for build in BUILDS.values():
-        wanted = [b for b in asked or BACKENDS.values() if b.build is build]
+    choices, known = [], list(BACKENDS.values())
+    for build in dict.fromkeys(backend.build for backend in known):
+        wanted = [b for b in asked or known if b.build is build]
         choice = _choose(build, bool(wanted), bool(asked), machine, chosen_python)
         if choice.selected and (machine.arch != here.arch or build.unsuited(here)):
             note = "It is not installed, as this machine cannot run the target's wheels."
             choice = replace(choice, reason=f"{choice.reason} {note}")
         elif choice.selected:
             if present := environments.find(build, chosen_python):
-                choice = _located(choice, present, "present")
+                choice = _with_environment(choice, present, "present")
             if not dry_run:
-                choice = _carry_out(choice, wanted, bool(asked), chosen_python, folder)
+                choice = _install_and_test(choice, wanted, bool(asked), chosen_python, folder)
         choices.append(choice)
     return SetupResult(machine, tuple(choices))
 
@@ -101,12 +104,12 @@ def _choose(
     )
 
 
-def _located(choice: BuildChoice, environment: Environment, status: Status) -> BuildChoice:
+def _with_environment(choice: BuildChoice, environment: Environment, status: Status) -> BuildChoice:
     python, versions = str(environment.python), dict(environment.versions)
     return replace(choice, status=status, python=python, versions=versions)
 
 
-def _carry_out(
+def _install_and_test(
     choice: BuildChoice,
     backends: Sequence[Backend],
     by_name: bool,
@@ -114,10 +117,10 @@ def _carry_out(
     wheels: Path | None,
 ) -> BuildChoice:
     try:
-        environment = environments.install(BUILDS[choice.name], python, wheels)
+        environment = environments.install(backends[0].build, python, wheels)
         if choice.status == "planned":
-            choice = _located(choice, environment, "installed")
-        for backend in backends:
+            choice = _with_environment(choice, environment, "installed")
+        for backend in filter(can_prove, backends):
             if (reason := backend.missing_tool()) and not by_name:
                 choice = replace(choice, reason=f"{choice.reason} {reason}")
                 continue

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import progress
-from toolkit.backends import TABLE_BACKENDS, Backend
+from toolkit.backends import Backend, table_backends
 from toolkit.benchmark.choices import Names, backends_named
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, Examples
@@ -97,7 +97,7 @@ def tune(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
     examples = _examples(origin, data, options.columns, task_options)
-    raced = [own.name for own in named] or TABLE_BACKENDS
+    raced = [own.name for own in named or table_backends()]
     origin.check_calibration(options, raced)
     if data is not None:
         origin.check_conversion(examples, raced)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from toolkit import __version__
-from toolkit.backends import Backend
+from toolkit.backends import BACKENDS, Backend
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.deploy.references import checked_reference, slug
@@ -31,6 +31,7 @@ class ImageSpec:
     bundle: Bundle | None = None
 
     def __post_init__(self) -> None:
+        BACKENDS.check_works_in_image(self.backend.name)
         if reason := self.backend.build.unsuited(self.target):
             raise InputError(
                 f"{self.backend.name} cannot run on {self.target.name}. {reason}",

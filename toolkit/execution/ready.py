@@ -1,4 +1,4 @@
-"""From a backend's name to a worker that runs it: install its build if need be, and prove it."""
+"""Getting a backend ready: installing its build if necessary, and testing it on a small model."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +12,7 @@ from toolkit.backends import Activity, Backend
 from toolkit.builds import environments
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import cpu_kind, record_switch, switch_value, variables
+from toolkit.bundle import MODEL_FILES
 from toolkit.errors import SystemFault, ToolkitError
 from toolkit.execution.channel import Worker
 from toolkit.execution.probe import onnx_probe, run_probe, time_blocks
@@ -26,43 +27,48 @@ _PROBE_SECONDS = 600
 _SWITCH_ROUNDS = 7
 
 
+def can_prove(backend: Backend) -> bool:
+    """Say whether a small test model can be written in the backend's format."""
+    # That takes the onnx package, which only the base install is sure to have.
+    return backend.format in MODEL_FILES and find_spec("onnx") is not None
+
+
 def prove(backend: Backend, environment: Environment) -> Activity | None:
     """Run a small model in a child process, once for each environment and kind of CPU.
 
-    Returns what that showed of the backend's plugin.
+    Returns whether the backend's optional kernel library was used, if it has one.
     """
-    # Writing the small model takes the onnx package, which only the base install is sure to have.
-    if not find_spec("onnx"):
+    if not can_prove(backend):
         return None
     machine, threads = detect(), default_threads(detect())
     try:
         settle_switch(backend, threads, lambda env: ProcessWorker(environment, threads, env=env))
         where = [str(environment.python), dict(environment.versions), cpu_kind(machine)]
-        proof = ["probe", backend.name, *where, variables(backend.build, machine)]
-        if not has_passed(proof):
+        test_key = ["probe", backend.name, *where, variables(backend.build, machine)]
+        if not has_passed(test_key):
             with (
-                progress.step(f"Proving {backend.name} on a small model"),
+                progress.step(f"Testing {backend.name} on a small model"),
                 ProcessWorker(environment, 1) as worker,
             ):
                 found = worker.send(run_probe, backend.name, onnx_probe()).result(_PROBE_SECONDS)
-            record_pass(proof, found and asdict(found))
+            record_pass(test_key, found and asdict(found))
             return found
     except ToolkitError as error:
-        mend = (
+        remedy = (
             "Run `toolkit clean --builds`, then `toolkit setup`."
             if environment.folder
             else f"Reinstall {environment.build.name} in this Python environment."
         )
         raise SystemFault(
-            f"{backend.name} cannot run a small model. {error.message}", mend
+            f"{backend.name} cannot run a small model. {error.message}", remedy
         ) from error
-    return Activity(**known) if (known := finding(proof)) else None
+    return Activity(**known) if (known := finding(test_key)) else None
 
 
 def settle_switch(
     backend: Backend, threads: int, start: Callable[[dict[str, str]], Worker]
 ) -> None:
-    """Time each value of the build's switch in turns, once for each kind of CPU."""
+    """Find the fastest value of the build's switch, once for each kind of CPU."""
     switch, machine = backend.build.switch, detect()
     if switch is None or switch_value(backend.build, machine):
         return
@@ -77,6 +83,7 @@ def settle_switch(
 
 
 def ready_environment(backend: Backend) -> Environment:
+    """Return a tested environment for the backend, installing its build if there is none."""
     environment = environments.find(backend.build)
     if environment is None and (reason := backend.build.unsuited(detect())):
         raise SystemFault(f"{backend.name} cannot run here. {reason}", "Use another --backend.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, TABLE_BACKENDS, Backend, backend_named, default_backend
+from toolkit.backends import BACKENDS, Backend, backend_named, default_backend, table_backends
 from toolkit.bundle import TEXT, Bundle, BundleInfo
 from toolkit.convert.sklearn.comparison import USE_SKLEARN
 from toolkit.data import Examples
@@ -117,7 +117,7 @@ class Origin:
             return [usual]
         if self.native == "sklearn":
             is_converted = usual.format == "onnx"
-            return [BACKENDS[name] for name in TABLE_BACKENDS] if is_converted else [usual]
+            return table_backends() if is_converted else [usual]
         return list(dict.fromkeys([default_backend(str(self.native)), usual]))
 
     def task_type(self) -> type[Task]:
@@ -160,9 +160,10 @@ class Origin:
 
 
 def text_refusal(info: BundleInfo, backend: Backend) -> Unsupported | None:
-    if backend.name == "numpy" and info.table and info.table.has_vectorizer:
+    if not backend.tokenizes_texts and info.table and info.table.has_vectorizer:
         return Unsupported(
-            f"numpy cannot split texts into tokens, as {info.name} does.", "Use onnxruntime."
+            f"{backend.name} cannot split texts into tokens, as {info.name} does.",
+            "Use onnxruntime.",
         )
     if backend.carries_texts or all(spec.dtype != TEXT for spec in (*info.inputs, *info.outputs)):
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, TABLE_BACKENDS, Backend, default_backend
+from toolkit.backends import BACKENDS, Backend, default_backend, table_backends
 from toolkit.builds import environments
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, Unsupported
@@ -25,11 +25,7 @@ def backends_to_race(
     is_table = bool(origin.info.table) if origin.info else origin.native == "sklearn"
     own = default_backend(origin.native or "onnx", [origin.variant])
     if is_table:
-        usual = [
-            BACKENDS[name]
-            for name in TABLE_BACKENDS
-            if origin.native != "onnx" or name != "sklearn"
-        ]
+        usual = [b for b in table_backends() if origin.native != "onnx" or b.format == "onnx"]
     else:
         is_left_alone = origin.variant != "float" and own.format != "onnx"
         usual = [] if is_left_alone else [b for b in BACKENDS.values() if b.is_usual]

@@ -1,4 +1,4 @@
-"""Opening a Bundle on a backend, only where it is shown to give the right answers."""
+"""Opening a Bundle on a backend, and checking that it gives its reference outputs there."""
 
 import re
 from collections.abc import Iterator
@@ -23,14 +23,14 @@ from toolkit.errors import (
 from toolkit.files import has_passed, record_pass
 from toolkit.hardware import default_threads, detect
 
-# One flipped rounding sets off others, so sound int8 runtimes differ by up to about 0.1. A model
+# One different rounding causes others, so correct int8 runtimes differ by up to about 0.1. A model
 # whose sums overflow into nonsense is near 1.
 FLOAT_TOLERANCE = 0.01
 ROUNDED_TOLERANCE = 0.2
 
 
 def blame_the_model(action: str, error: Exception) -> NoReturn:
-    """Runtimes raise all sorts of errors about a model or its inputs; give them one form."""
+    """Raise any error that a runtime gave about a model or its inputs as a ToolkitError."""
     if isinstance(error, ToolkitError):
         raise error
     cause = first_words(error)
@@ -62,7 +62,7 @@ def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Sess
 
 
 def settings_for(bundle: Bundle, backend: Backend, settings: Settings) -> Settings:
-    """With what the Bundle's variant needs on this CPU."""
+    """Add to `settings` what the Bundle's variant needs on this CPU."""
     info = bundle.info
     settings = replace(settings, bf16=info.variant == "bf16")
     if info.target and not info.target.suits(detect().features):
@@ -82,14 +82,14 @@ def settings_for(bundle: Bundle, backend: Backend, settings: Settings) -> Settin
 
 
 def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
-    """Open a Bundle, replaying its reference outputs if this kind of CPU has not run it yet."""
+    """Open a Bundle, with a parity check if this kind of CPU has not run it yet."""
     session = open_unchecked(bundle, backend, settings)
     _check(bundle, backend, None if backend.compiles else session)
     return session
 
 
 def is_checked(bundle: Bundle, backend: Backend, environment: Environment | None) -> bool:
-    return has_passed(_identity(bundle, backend, environment))
+    return has_passed(_check_key(bundle, backend, environment))
 
 
 def check(bundle: Bundle, backend_name: str) -> None:
@@ -108,10 +108,10 @@ def _deviation(bundle: Bundle, backend: Backend, session: Session | None) -> flo
 
 
 def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
-    identity = _identity(bundle, backend, running(backend.build))
+    identity = _check_key(bundle, backend, running(backend.build))
     if has_passed(identity):
         return
-    # Compiling for each reference shape would take minutes, so the uncompiled program answers.
+    # Compiling for each reference shape would take minutes, so the uncompiled model is checked.
     backend = BACKENDS[backend.compiles or backend.name]
     found = _deviation(bundle, backend, session)
     quantization = bundle.info.quantization
@@ -129,10 +129,13 @@ def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:
     record_pass(identity)
 
 
-def _identity(bundle: Bundle, backend: Backend, environment: Environment | None) -> list[object]:
+def _check_key(bundle: Bundle, backend: Backend, environment: Environment | None) -> list[object]:
+    """Return everything that a passed parity check depends on."""
     versions = dict(environment.versions) if environment else None
     name = backend.compiles or backend.name
-    return ["replay", bundle.checksum, name, versions, cpu_kind(detect())]
+    if plugin := BACKENDS.plugin(name):
+        name = f"{name} {plugin.package} {plugin.version}"
+    return ["parity", bundle.checksum, name, versions, cpu_kind(detect())]
 
 
 def _made_for(bundle: Bundle) -> str:

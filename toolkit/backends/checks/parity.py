@@ -1,4 +1,4 @@
-"""A Bundle's reference cases: inputs, and the outputs that a sound run gives for them."""
+"""A Bundle's reference cases: inputs, and the outputs that a correct run gives for them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def read_cases(folder: Path) -> list[Case]:
 
 
 def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
-    """The RMS error of the worst output, as a share of that output's standard deviation."""
+    """Return the RMS error of the worst output, as a share of its standard deviation."""
     worst = 0.0
     for name in expected[0].outputs:
         pairs = [(a.outputs[name], b.outputs[name]) for a, b in zip(expected, actual, strict=True)]
@@ -68,4 +68,5 @@ def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
 
 
 def replay(session: Session, cases: Sequence[Case]) -> float:
+    """Run the cases, and return how far the outputs deviate from the recorded ones."""
     return deviation(cases, record_cases(session, (case.inputs for case in cases)))

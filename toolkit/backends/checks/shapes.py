@@ -11,13 +11,13 @@ from toolkit.backends import Tensors
 from toolkit.bundle import TEXT, BundleInfo, TensorSpec
 from toolkit.errors import InputError
 
-# A small model runs in less time than checking takes, so what has fitted is remembered.
+# A small model runs in less time than checking takes, so valid types and shapes are remembered.
 _REMEMBERED = 256
 _SAMPLE_RATE = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 
 
 class Conformer:
-    """`conform` for one model, quick where the same types and shapes come again."""
+    """Applies `conform` for one model, and skips it for types and shapes it has seen before."""
 
     def __init__(self, info: BundleInfo) -> None:
         self._info, self._count = info, len(info.inputs)
@@ -41,18 +41,20 @@ class Conformer:
 
 
 def conform(info: BundleInfo, given: Mapping[str, ArrayLike]) -> Tensors:
-    """The inputs as arrays of the model's own types, or an error that says what does not fit."""
+    """Convert the inputs to arrays of the model's own types, or say what does not fit."""
     if not isinstance(given, Mapping):
-        raise _misfit(info, f"The inputs are a {type(given).__name__}, not a dict of arrays.")
+        raise _mismatch(info, f"The inputs are a {type(given).__name__}, not a dict of arrays.")
     if len(given) != len(info.inputs) or any(spec.name not in given for spec in info.inputs):
-        raise _misfit(info, f"The inputs are named {', '.join(map(str, given)) or 'nothing'}.")
+        raise _mismatch(info, f"The inputs are named {', '.join(map(str, given)) or 'nothing'}.")
     tensors = {}
     for spec in info.inputs:
-        value = _typed(info, spec, np.asarray(given[spec.name]))
+        value = _cast(info, spec, np.asarray(given[spec.name]))
         if not _fits(spec, value):
             may_move = spec.name in info.channels_last and value.ndim == 4
             if not (may_move and _fits(spec, moved := value.transpose(0, 2, 3, 1))):
-                raise _misfit(info, f"The input {spec.name} is {'x'.join(map(str, value.shape))}.")
+                raise _mismatch(
+                    info, f"The input {spec.name} is {'x'.join(map(str, value.shape))}."
+                )
             value = np.ascontiguousarray(moved)
         tensors[spec.name] = value
     return tensors
@@ -63,16 +65,16 @@ def usual_setting(name: str) -> int | None:
     return 16_000 if _SAMPLE_RATE.fullmatch(name) else None
 
 
-def _typed(info: BundleInfo, spec: TensorSpec, value: NDArray[Any]) -> NDArray[Any]:
+def _cast(info: BundleInfo, spec: TensorSpec, value: NDArray[Any]) -> NDArray[Any]:
     if spec.dtype == TEXT:
         return value.astype(str, copy=False)
     if value.dtype == spec.dtype:
         return value
     if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
-        raise _misfit(info, f"The input {spec.name} is {value.dtype}.")
+        raise _mismatch(info, f"The input {spec.name} is {value.dtype}.")
     cast = value.astype(spec.dtype)
     if cast.dtype.kind in "iu" and not np.array_equal(value, cast):
-        raise _misfit(info, f"The input {spec.name} has values too large for its type.")
+        raise _mismatch(info, f"The input {spec.name} has values too large for its type.")
     return cast
 
 
@@ -87,5 +89,5 @@ def _fits(spec: TensorSpec, value: NDArray[Any]) -> bool:
     )
 
 
-def _misfit(info: BundleInfo, cause: str) -> InputError:
+def _mismatch(info: BundleInfo, cause: str) -> InputError:
     return InputError(cause, f"{info.name} takes {', '.join(map(str, info.inputs))}.")

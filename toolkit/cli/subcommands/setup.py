@@ -1,3 +1,5 @@
+"""`toolkit setup`."""
+
 from typing import TYPE_CHECKING
 
 import click
@@ -25,7 +27,7 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Install and prove the framework builds that suit this CPU."""
+    """Install and test the framework builds that suit this CPU."""
     from toolkit.commands.setup import setup
 
     result = setup(backend or (), target=target, python=python, wheels=wheels, dry_run=dry_run)
@@ -33,7 +35,7 @@ def command(
         print_json(result.to_json())
     else:
         print_text(f"Builds for {result.machine.summary()}\n")
-        rows = [(b.name, _version(b), _state(b), _why(b)) for b in result.builds]
+        rows = [(b.name, _version(b), _state(b), _reason(b)) for b in result.builds]
         print_table(("build", "version", "state", "why"), rows)
     if errors := [build.error for build in result.builds if build.error]:
         raise SystemFault("\n".join(errors))
@@ -41,12 +43,12 @@ def command(
 
 def _version(build: "BuildChoice") -> str:
     package, _, pinned = build.packages[0].partition("==")
-    version = next(iter(build.versions.values()), pinned)
-    # The numpy build pins onnx alone, whose number would be read as NumPy's.
-    return f"onnx {version}" if package == "onnx" else version
+    package, version = next(iter(build.versions.items()), (package, pinned))
+    # Name the package where the number could be mistaken for another's, as onnx's for NumPy's.
+    return version if package.startswith(build.name) else f"{package} {version}".strip()
 
 
-def _why(build: "BuildChoice") -> str:
+def _reason(build: "BuildChoice") -> str:
     if build.active is None:
         return build.reason
     return f"{build.reason} {'Active' if build.active else 'Inactive'}: {build.evidence}."

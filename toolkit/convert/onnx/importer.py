@@ -8,7 +8,8 @@ import onnx
 from toolkit.backends import Session, Settings, Tensors
 from toolkit.backends.checks.loading import ROUNDED_TOLERANCE, blaming_the_model
 from toolkit.backends.checks.parity import Case, read_cases, record_cases, replay, write_cases
-from toolkit.backends.onnxruntime import RUNTIME_ERRORS, open_session
+from toolkit.backends.onnxruntime import open_session
+from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.bundle import (
     MODEL_FILES,
     Bundle,

@@ -8,7 +8,8 @@ from onnx import inliner
 from toolkit import progress
 from toolkit.backends import Session, Settings
 from toolkit.backends.checks.parity import Case, replay
-from toolkit.backends.onnxruntime import RUNTIME_ERRORS, open_session
+from toolkit.backends.onnxruntime import open_session
+from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.convert.importing import CONVERSION_TOLERANCE
 from toolkit.errors import first_words
 from toolkit.graph.editing import standard_opset
