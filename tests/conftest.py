@@ -1,11 +1,9 @@
-import json
 import os
 import signal
 import socket
 import sys
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -13,6 +11,7 @@ import pytest
 import toolkit
 from tests import redundant, reference, tiny
 from tests.fork_server import ForkServer, run_process
+from tests.outcomes import Ran
 from toolkit.backends import BACKENDS
 from toolkit.execution.ready import ready_environment
 
@@ -82,29 +81,6 @@ def home(tmp_path, monkeypatch):
     """An empty TOOLKIT_HOME."""
     monkeypatch.setenv("TOOLKIT_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
-
-
-@dataclass
-class Ran:
-    """The exit code and the output of a command."""
-
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.code == 0, self.err
-        document = json.loads(self.out)
-        assert document["schema"] == 1
-        return document
-
-    def refused(self, code, *phrases):
-        assert self.code == code, self.out + self.err
-        assert "Traceback" not in self.err
-        assert "Unexpected" not in self.err
-        for phrase in phrases:
-            assert phrase in self.err
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ def normal(*shape, seed=0):
 
 
 def parsed(text, opset=17, **weights):
-    """Models from before IR version 4 list their weights as inputs too."""
+    """Parse a graph. Models from before IR version 4 list their weights as inputs too."""
     version = 3 if opset < 9 else 8
     header = f'<ir_version: {version}, opset_import: ["": {opset}, "ai.onnx.ml": 1]>'
     model = onnx.parser.parse_model(header + text)
@@ -43,7 +43,7 @@ def predictions(model, *inputs, **options):
 
 
 def voice_detector(folder, batch="?"):
-    """It has a state with the batch second, a scalar sample rate and a branch for each rate."""
+    """A model that has a state with the batch second, and a branch for each sample rate."""
     text = f"""g (float[{batch}, ?] input, float[2, {batch}, 8] state, int64 sr)
         => (float[{batch}, 1] speech, float[2, {batch}, 8] next_state) {{
         is_wide = Equal(sr, rate)
@@ -61,7 +61,7 @@ def voice_detector(folder, batch="?"):
 
 
 def denoiser(folder):
-    """It takes one frame, and a cache of a fixed size with no batch axis."""
+    """A model that takes one frame, and a cache of a fixed size with no batch axis."""
     text = """g (float[1, 6] frame, float[3, 6] cache) => (float[1, 6] clean, float[3, 6] kept) {
         kept = Add(cache, frame)
         clean = ReduceMean<axes = [0]>(kept)

@@ -1,6 +1,6 @@
-"""Generated models in which every head, neuron and inner channel has a twin.
+"""Generated models in which every head, neuron and inner channel has an identical copy.
 
-So half of them can go at no cost, but only if the right ones go and the rest are refitted.
+So half of them can be pruned at no cost, but only if the right ones go and the rest are refitted.
 """
 
 import random
@@ -15,12 +15,12 @@ WIDTH, HEADS, NEURONS = 64, 4, 128
 WORDS = tiny.VOCABULARY[4:]
 
 
-def twins(values, axis):
+def repeated(values, axis):
     return np.concatenate([values, values], axis)
 
 
 def encoder(layers=2, one_projection=False):
-    """`one_projection` makes query, key and value in one product, and masks with Where."""
+    """A transformer. `one_projection` makes query, key and value in one MatMul, masked by Where."""
     normal = np.random.default_rng(3).normal
     weights = {
         "table": normal(0, 1, (len(tiny.VOCABULARY), WIDTH)),
@@ -48,7 +48,7 @@ def encoder(layers=2, one_projection=False):
 
     def doubled(outputs):
         half = outputs // 2
-        return twins(normal(0, WIDTH**-0.5, (WIDTH, half)), 1), twins(normal(0, 0.2, half), 0)
+        return repeated(normal(0, WIDTH**-0.5, (WIDTH, half)), 1), repeated(normal(0, 0.2, half), 0)
 
     for i in range(layers):
         x, names = f"x{i}", [f"{part}{i}" for part in "qkv"]
@@ -106,16 +106,16 @@ def encode(texts):
 
 
 def residual_net():
-    """Two blocks on one stream; the second has a depthwise convolution and a gate inside."""
+    """Two residual blocks, the second of which has a depthwise convolution and a gate."""
     normal = np.random.default_rng(4).normal
     weights = {
         "stem": normal(0, 0.3, (16, 3, 3, 3)),
-        "w1": twins(normal(0, 0.1, (32, 16, 3, 3)), 0),
-        "b1": twins(normal(0, 0.1, 32), 0),
+        "w1": repeated(normal(0, 0.1, (32, 16, 3, 3)), 0),
+        "b1": repeated(normal(0, 0.1, 32), 0),
         "w2": normal(0, 0.05, (16, 64, 3, 3)),
-        "w3": twins(normal(0, 0.3, (32, 16, 1, 1)), 0),
-        "deep": twins(normal(0, 0.3, (32, 1, 3, 3)), 0),
-        "gains": twins(normal(1, 0.2, (32, 1, 1)), 0),
+        "w3": repeated(normal(0, 0.3, (32, 16, 1, 1)), 0),
+        "deep": repeated(normal(0, 0.3, (32, 1, 3, 3)), 0),
+        "gains": repeated(normal(1, 0.2, (32, 1, 1)), 0),
         "w4": normal(0, 0.2, (16, 64, 1, 1)),
         "head": normal(0, 1, (10, 16)),
     }
@@ -147,7 +147,7 @@ def photos(count, seed):
 
 
 def scrambled(model):
-    """Only the inputs and outputs keep their names, and the weights lose their order."""
+    """Rename all but the inputs and outputs, and reorder the weights, so that neither can help."""
     draw, graph = random.Random(0), model.graph
     names = {"": "", **{value.name: value.name for value in (*graph.input, *graph.output)}}
 
@@ -169,7 +169,7 @@ def scrambled(model):
 
 
 def encoder_project(folder):
-    """`data.tsv` is labelled by the model itself, with every tenth label turned over."""
+    """`data.tsv` is labelled by the model itself, with every tenth label flipped."""
     project = tiny.text_project(folder)
     project.model = tiny.save(scrambled(encoder()), folder / "twins.onnx")
     texts = sentences(600, 1)

@@ -1,4 +1,4 @@
-"""Tiny ONNX models of the kinds that int8 ruins, each with a maker of typical inputs."""
+"""Tiny ONNX models of the kinds that int8 ruins, and typical inputs for them."""
 
 import numpy as np
 
@@ -68,7 +68,7 @@ COLUMN_SIZES = np.logspace(-3, 5, 24).astype(np.float32)
 
 
 def perceptron(folder, hidden=True):
-    """It reads raw columns. Without `hidden`, its only large layer is the one that reads them."""
+    """A network on unscaled columns. Without `hidden`, its only large layer is the first."""
     middle = "[middle] c = MatMul(b, second)" if hidden else "c = Identity(b)"
     text = f"""g (float[n, 24] x) => (float[n, 2] logits) {{
         [columns] a = MatMul(x, first)

@@ -16,25 +16,45 @@ import yaml
 from tests import tiny
 from tests.deploy.conftest import engine  # noqa: F401
 
-pytestmark = pytest.mark.real
-
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
 
 
 def shown(page, language):
+    """All the code in that language on a page of the manual."""
     return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def with_short_budget(script):
+    """Nothing that is checked here depends on how far tune's search gets."""
+    return re.sub(r"^toolkit tune .*", r"\g<0> --budget 40s", script, flags=re.MULTILINE)
+
+
+@pytest.fixture
+def one_cpu():
+    """Keep the commands on one CPU, so that the tutorial's speed gate can stay in force.
+
+    Other tests load the machine. That stalls models whose threads wait for each other, and some
+    more than others. Models of one thread each, which take turns on one CPU, are slowed alike.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        pytest.skip("needs Linux")
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(allowed)])
+    yield
+    os.sched_setaffinity(0, allowed)
 
 
 @pytest.fixture
 def run(tmp_path, colours, twins):
+    """Run a command in a folder that holds the models and the data that the manual names."""
     net = tiny.colour_net()
     for axis in net.graph.input[0].type.tensor_type.shape.dim[2:]:
         axis.dim_value = 224
     tiny.save(net, tmp_path / "net.onnx")
     shutil.copy(colours.description["labels"], tmp_path / "classes.txt")
-    for at in range(60):
-        part, colour = ("train", "val")[at % 2], tiny.COLOURS[at % 3]
-        tiny.write_photo(tmp_path / part / colour / f"{at}.png", colour, at)
+    for index in range(60):
+        part, colour = ("train", "val")[index % 2], tiny.COLOURS[index % 3]
+        tiny.write_photo(tmp_path / part / colour / f"{index}.png", colour, index)
     tiny.write_photo(tmp_path / "cat.jpg", "green", 60)
     for name in ("dev.tsv", "reviews.csv"):
         shutil.copy(twins.data, tmp_path / name)
@@ -43,7 +63,7 @@ def run(tmp_path, colours, twins):
     )
     # With no convolution it needs no activation ranges, which the real entry brings with it.
     nodes = [
-        tiny.node("GlobalAveragePool", ["photo"], ["pooled"]),
+        tiny.node("GlobalAveragePool", ["image"], ["pooled"]),
         tiny.node("Flatten", ["pooled"], ["flat"]),
         tiny.node("MatMul", ["flat", "spread"], ["wide"]),
         tiny.node("Relu", ["wide"], ["positive"]),
@@ -52,7 +72,7 @@ def run(tmp_path, colours, twins):
         tiny.node("MatMul", ["kept", "head"], ["scores"]),
     ]
     weights = {"spread": np.eye(3, 128), "mix": np.eye(128), "head": 4 * np.eye(128, 3)}
-    ends = {"photo": ["batch", 3, 224, 224]}, {"scores": ["batch", 3]}
+    ends = {"image": ["batch", 3, 224, 224]}, {"scores": ["batch", 3]}
     tiny.save(tiny.build(nodes, *ends, weights), tmp_path / "plain.onnx")
     (tmp_path / "resnet50.toml").write_text(
         'path = "plain.onnx"\npreprocess = "imagenet"\nlabels = "classes.txt"\n'
@@ -77,8 +97,9 @@ def run(tmp_path, colours, twins):
     return run
 
 
+@pytest.mark.real
 def test_the_demo(cli):
-    """In this environment, which stands for the one that make would set up."""
+    """`make demo` runs in the tests' environment, in place of one that it would set up."""
     ran = cli(
         "demo", f"BIN={BIN}", "-o", ".venv/has-base", "VENV=.venv", program=["make"], cwd=ROOT
     )
@@ -86,13 +107,16 @@ def test_the_demo(cli):
     assert "float" in ran.out and "int8" in ran.out
 
 
+@pytest.mark.real
 def test_the_readme(run, engine, tmp_path):  # noqa: F811
-    assert "green" in run("bash", "-exc", shown("README.md", "sh"))
+    assert "green" in run("bash", "-exc", with_short_budget(shown("README.md", "sh")))
     assert (tmp_path / "scores.parquet").exists()
     engine.client.images.remove("sentiment:1")
     assert run("python", "-c", shown("README.md", "python")).count("'label'") == 2
 
 
+@pytest.mark.real
+@pytest.mark.usefixtures("one_cpu")
 def test_the_tutorial(run, engine, tmp_path):  # noqa: F811
     # The tests' engine has no bridge to publish a port through.
     script = shown("docs/tutorial.md", "sh").replace(
@@ -100,13 +124,11 @@ def test_the_tutorial(run, engine, tmp_path):  # noqa: F811
         "--network host net:1 toolkit serve /opt/toolkit/model --host 127.0.0.1",
     )
     assert "--publish" not in script
-    script = re.sub(r"--budget \w+", "--budget 40s", script)
-    # Other tests share the cores, so no verdict on speed would mean anything here.
-    script = script.replace("compare net tuned", "compare net tuned --max-slowdown 10000")
+    assert "toolkit compare net tuned\n" in script
     # A container that has this name already is someone else's, and must not be removed.
     assert not engine.client.containers.list(all=True, filters={"name": "^/?net$"})
     try:
-        out = run("bash", "-exc", script)
+        out = run("bash", "-exc", with_short_budget(script))
     finally:
         for left in engine.client.containers.list(all=True, filters={"name": "^/?net$"}):
             left.remove(force=True)

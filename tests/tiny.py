@@ -20,6 +20,8 @@ node = helper.make_node
 
 @dataclass
 class Project:
+    """A model's file, the options that describe it to toolkit, and data for it."""
+
     model: Path
     description: dict
     data: Path | None = None
@@ -55,7 +57,7 @@ def save(model, path):
 
 
 def bare_run(model, inputs):
-    """ONNX Runtime alone, as the reference that toolkit is compared with."""
+    """The first output from ONNX Runtime alone, which toolkit's answers are compared with."""
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source).run(None, dict(inputs))[0]
 
@@ -110,7 +112,7 @@ def write_photo(path, colour, seed=0):
 
 
 def colour_project(folder):
-    """The model is right on 18 of the 20 photos: two blue ones lie in the folder `red`."""
+    """The model is right on 18 of the 20 images: two blue ones lie in the folder `red`."""
     for index in range(20):
         colour = COLOURS[index % 3] if index < 18 else "blue"
         label = colour if index < 18 else "red"
@@ -174,11 +176,11 @@ def text_net(width=32):
 
 def tokenizer():
     vocabulary = {word: index for index, word in enumerate(VOCABULARY)}
-    made = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
-    made.normalizer = normalizers.Lowercase()
-    made.pre_tokenizer = pre_tokenizers.Whitespace()
-    made.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    return made
+    result = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    result.normalizer = normalizers.Lowercase()
+    result.pre_tokenizer = pre_tokenizers.Whitespace()
+    result.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return result
 
 
 def text_project(folder):

@@ -3,11 +3,15 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 import toolkit
+from toolkit.cli.subcommands.bench import print_result
 from toolkit.files import using_home
+from toolkit.results.records import BenchResult, BenchRow, Percentiles
+from toolkit.results.statistics import Estimate
 
 COMMANDS = [
     "detect",
@@ -120,6 +124,7 @@ def test_bench_json_has_the_public_keys(cli, words):
     assert document["runner"] == "process"
     assert document["machine"]["arch"] == toolkit.detect().arch
     assert document["winner"] in (0, 1, None)
+    assert [row["variant"] for row in document["rows"]] == ["float", "int8"]
     keys = "model backend variant batch threads instances throughput peak_rss_bytes error"
     for row in document["rows"]:
         assert row.keys() >= set(keys.split())
@@ -128,12 +133,6 @@ def test_bench_json_has_the_public_keys(cli, words):
 
 
 def test_the_widest_bench_table_fits_100_columns_with_every_figure_whole(capsys):
-    from itertools import product
-
-    from toolkit.cli.subcommands.bench import print_result
-    from toolkit.results.records import BenchResult, BenchRow, Percentiles
-    from toolkit.results.statistics import Estimate
-
     settings = {
         "model": ("distilbert-sst2", "a-model-with-a-very-long-name-indeed"),
         "backend": ("onnxruntime", "torch-compile"),

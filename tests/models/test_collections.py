@@ -8,6 +8,7 @@ import pytest
 
 import toolkit
 from tests import tiny
+from tests.tuning.timings import AMPLE_BUDGET, brief_timings, without_search
 from toolkit.errors import InputError
 from toolkit.models.sources import zips
 
@@ -33,14 +34,18 @@ def test_several_models_become_variants_and_int8_is_left_alone(folder, colours, 
     assert given.model_file.read_bytes() == (folder / "deep/small.onnx").read_bytes()
 
 
-def test_tune_tries_a_variant_that_came_along(folder, colours):
-    result = toolkit.tune(
-        folder, colours.data, budget=40, backend="onnxruntime", **colours.description
-    )
-    assert "int8 as given" in {row.name for row in result.candidates}
+def test_tune_scores_and_times_a_variant_that_came_with_the_model(folder, colours):
+    options = {"budget": AMPLE_BUDGET, "backend": "onnxruntime", **colours.description}
+    with without_search(), brief_timings():
+        result = toolkit.tune(folder, colours.data, **options)
+    rows = [row for row in result.candidates if row.variant == "int8"]
+    assert {row.name for row in rows} == {"int8 as given"}
+    assert rows[0].search.agreement == 100
+    assert rows[0].throughput > 0
+    assert rows[0].control is not None
 
 
-def test_models_that_are_no_variants_race_or_are_listed(folder):
+def test_models_that_are_not_variants_are_all_benchmarked_and_get_lists_them(folder):
     shutil.copy(folder / "net.onnx", folder / "other.onnx")
     rows = toolkit.bench(folder, duration=0.1).rows
     assert sorted(row.model for row in rows) == ["deep/small.onnx", "net.onnx", "other.onnx"]

@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 import toolkit
 from tests.reference import assert_alike, call
+from tests.tuning.timings import AMPLE_BUDGET, brief_timings, run_in_this_process
 from toolkit.bundle import seal
 from toolkit.compression.quantization.quantize import derive
 from toolkit.errors import InputError
@@ -57,51 +58,51 @@ for name, model in {
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory, in_transformers):
+def checkpoints(tmp_path_factory, in_transformers):
     folder = tmp_path_factory.mktemp("families")
     in_transformers(MAKE, folder, json.dumps(TEXTS))
     return folder
 
 
-def test_roberta_tags(as_transformers, made):
+def test_roberta_tags(as_transformers, checkpoints):
     calls = [call(TEXTS, aggregation_strategy=way) for way in ("none", "simple", "first")]
     as_transformers(
-        "ner", made / "tags", [*calls, call(LONG, aggregation_strategy="simple", stride=9)]
+        "ner", checkpoints / "tags", [*calls, call(LONG, aggregation_strategy="simple", stride=9)]
     )
 
 
-def test_roberta_with_several_labels_and_its_features(as_transformers, made):
+def test_roberta_with_several_labels_and_its_features(as_transformers, checkpoints):
     calls = [call(TEXTS, top_k=None), call({"text": LONG, "text_pair": TEXTS[0]}, truncation=True)]
-    scores = as_transformers("text-classification", made / "topics", calls)[0][0]
+    scores = as_transformers("text-classification", checkpoints / "topics", calls)[0][0]
     assert sum(entry["score"] for entry in scores) != pytest.approx(1, abs=0.01)
-    as_transformers("feature-extraction", made / "topics", [call(TEXTS)])
+    as_transformers("feature-extraction", checkpoints / "topics", [call(TEXTS)])
 
 
 @pytest.mark.parametrize("name", ["spans", "bart-spans"])
-def test_questions(as_transformers, made, name):
+def test_questions(as_transformers, checkpoints, name):
     calls = [call(question="Who ate?", context=text, top_k=2) for text in (TEXTS[0], LONG)]
-    as_transformers("question-answering", made / name, calls)
+    as_transformers("question-answering", checkpoints / name, calls)
 
 
-def test_bart_entailment(as_transformers, made):
+def test_bart_entailment(as_transformers, checkpoints):
     calls = [call([*TEXTS, LONG], ["sea", "mill"], multi_label=each) for each in (True, False)]
-    as_transformers("zero-shot-classification", made / "entails", calls)
+    as_transformers("zero-shot-classification", checkpoints / "entails", calls)
 
 
-def test_onnx_false_runs_torch(made):
-    with toolkit.pipeline("ner", made / "tags", onnx=False) as tag:
+def test_onnx_false_runs_torch(checkpoints):
+    with toolkit.pipeline("ner", checkpoints / "tags", onnx=False) as tag:
         assert tag.model.backend == "torch"
-        assert_alike(tag(TEXTS), toolkit.pipeline("ner", made / "tags")(TEXTS))
+        assert_alike(tag(TEXTS), toolkit.pipeline("ner", checkpoints / "tags")(TEXTS))
 
 
-def test_a_model_for_another_task_is_refused(made):
+def test_a_model_for_another_task_is_refused(checkpoints):
     with pytest.raises(InputError, match="trained for token-classification, not for question"):
-        toolkit.pipeline("question-answering", made / "tags")
+        toolkit.pipeline("question-answering", checkpoints / "tags")
 
 
-def test_a_long_question_is_cut_with_a_warning(made):
+def test_a_long_question_is_cut_with_a_warning(checkpoints):
     with pytest.warns(UserWarning, match="1 of 1 questions were cut to 24 tokens"):
-        found = toolkit.pipeline(model=made / "spans")(LONG, LONG)
+        found = toolkit.pipeline(model=checkpoints / "spans")(LONG, LONG)
     assert LONG[found["start"] : found["end"]] == found["answer"] != ""
 
 
@@ -132,11 +133,11 @@ def labelled(task, index):
         ("zero-shot-classification", "entails", "accuracy", "label_2"),
     ],
 )
-def test_every_command(made, cli, tmp_path, task, name, metric, column):
+def test_every_command(checkpoints, cli, tmp_path, task, name, metric, column):
     data = tmp_path / "data.jsonl"
     data.write_text("".join(json.dumps(labelled(task, index)) + "\n" for index in range(48)))
-    model = [made / name, "--task", task]
-    asked = ["--candidate-labels", "sea,mill"] * task.startswith("zero")
+    model = [checkpoints / name, "--task", task]
+    labels = ["--candidate-labels", "sea,mill"] if task.startswith("zero") else []
 
     scored = cli("eval", *model, "--data", data, "--variant", "float,int8", "--json").json["rows"]
     assert [row["metric"] for row in scored] == [metric] * 2
@@ -144,15 +145,16 @@ def test_every_command(made, cli, tmp_path, task, name, metric, column):
     assert scored[1]["agreement"] > 60
 
     timed = cli("bench", *model, "--seq-len", 32, "--duration", "0.2s", "--profile", "--json").json
-    for row in timed["rows"]:
-        assert all(stage["ms"] > 0 for stage in row["profile"]["stages"])
+    assert min(stage["ms"] for row in timed["rows"] for stage in row["profile"]["stages"]) > 0
 
-    options = ["--budget", "25s", "--max-drop", 20, "--backend", "onnxruntime", "--json"]
-    tuned = cli("tune", *model, "--data", data, *options).json
+    options = ["--budget", f"{AMPLE_BUDGET}s", "--max-drop", 20, "--backend", "onnxruntime"]
+    with brief_timings():
+        tuned = run_in_this_process("tune", *model, "--data", data, *options, "--json").json
     assert tuned["metric"] == metric
-    assert any(row["variant"] == "int8" and row["search"] for row in tuned["candidates"])
+    int8 = [row for row in tuned["candidates"] if row["variant"] == "int8"]
+    assert any(row["search"] and row["throughput"] for row in int8)
 
-    assert cli("run", tuned["path"], data, *asked, "--output", tmp_path / "out.parquet").code == 0
+    assert cli("run", tuned["path"], data, *labels, "--output", tmp_path / "out.parquet").code == 0
     table = pyarrow.parquet.read_table(tmp_path / "out.parquet")
     assert (len(table), table[column].null_count) == (48, 0)
 
@@ -165,8 +167,8 @@ def with_noise(bundle, size, folder):
             noise = random.normal(0, size * weights.std(), weights.shape).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(weights + noise, tensor.name))
     folder.mkdir()
-    made = derive(bundle, folder, model)
-    return seal(folder, made.info.model_copy(update={"variant": "float"})).path
+    noisy = derive(bundle, folder, model)
+    return seal(folder, noisy.info.model_copy(update={"variant": "float"})).path
 
 
 @pytest.mark.parametrize(
@@ -179,27 +181,20 @@ def with_noise(bundle, size, folder):
         ("zero-shot-classification", "entails"),
     ],
 )
-def test_unlabelled_data_tells_a_ruined_model_from_a_sound_one(made, cli, tmp_path, task, name):
+def test_unlabelled_data_tells_a_ruined_model_from_a_sound_one(
+    checkpoints, cli, tmp_path, task, name
+):
     texts = [f"{TEXTS[index % 4]} {'the sea ' * (index // 4)}" for index in range(48)]
     rows = [
         {"question": "Who?", "context": own} if task.startswith("question") else {"text": own}
         for own in texts
     ]
     (data := tmp_path / "data.jsonl").write_text("".join(json.dumps(own) + "\n" for own in rows))
-    source = toolkit.get(made / name, task=task, variant="float").bundle
-    gate = [
-        "--variant",
-        "float",
-        "--baseline",
-        source.path,
-        "--data",
-        data,
-        "--max-drop",
-        5,
-        "--json",
-    ]
-    gate += ["--candidate-labels", "sea,mill,talk"] * task.startswith("zero")
+    source = toolkit.get(checkpoints / name, task=task, variant="float").bundle
+    gate = ["--variant", "float", "--baseline", source.path, "--data", data, "--max-drop", 5]
+    if task.startswith("zero"):
+        gate += ["--candidate-labels", "sea,mill,talk"]
     for size, code in ((1e-5, 0), (1, 1)):
-        ran = cli("eval", with_noise(source, size, tmp_path / f"noise-{code}"), *gate)
+        ran = cli("eval", with_noise(source, size, tmp_path / f"noise-{code}"), *gate, "--json")
         assert ran.code == code, ran.err
         assert json.loads(ran.out)["rows"][0]["metric"] == "agreement"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from tests.tuning.timings import AMPLE_BUDGET, brief_timings, without_search
 from toolkit.backends.checks.parity import read_cases
 
 pytestmark = pytest.mark.real
@@ -50,7 +51,7 @@ def test_each_frameworks_own_loader_gives_the_same_answers(in_torch, in_tensorfl
 
 
 @pytest.mark.skipif(toolkit.detect().arch != "x86_64", reason="the plugins are for x86")
-def test_the_plugins_really_run_and_answer_rightly(shared):
+def test_the_plugins_really_run_and_answer_correctly(shared):
     plugins = "zentorch,zentf"
     rows = toolkit.bench("resnet18", backend=plugins, variant="float,int8", duration=0.2).rows
     assert [row.unsupported for row in rows] == [False, True] * 2
@@ -61,14 +62,10 @@ def test_the_plugins_really_run_and_answer_rightly(shared):
     assert [row.agreement for row in scored] == [100] * 3
 
 
-def test_tune_races_other_frameworks(colours):
-    result = toolkit.tune(
-        colours.model,
-        colours.data,
-        backend="tensorflow,onnxruntime",
-        budget=90,
-        **colours.description,
-    )
+def test_tune_times_other_frameworks(colours):
+    options = {"backend": "tensorflow,onnxruntime", "budget": AMPLE_BUDGET}
+    with without_search(), brief_timings():
+        result = toolkit.tune(colours.model, colours.data, **options, **colours.description)
     (row, *_) = (row for row in result.candidates if row.backend == "tensorflow")
     assert (row.name, row.search.agreement) == ("float as tensorflow", 100)
     assert row.throughput > 0

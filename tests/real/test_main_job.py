@@ -35,10 +35,10 @@ def assert_answers_as_transformers(cli, in_transformers, name, inputs):
         assert ours["score"] == pytest.approx(theirs[0]["score"], abs=1e-4)
 
 
-def test_photos_are_answered_as_transformers_does(cli, in_transformers, shared):
-    photos = sorted((shared / "data/imagenet/calib").glob("*/*"))[::250]
-    photos.append(shared / "data/awkward_images/Landscape_6.jpg")
-    assert_answers_as_transformers(cli, in_transformers, "resnet50", photos)
+def test_images_are_answered_as_transformers_does(cli, in_transformers, shared):
+    images = sorted((shared / "data/imagenet/calib").glob("*/*"))[::250]
+    images.append(shared / "data/awkward_images/Landscape_6.jpg")
+    assert_answers_as_transformers(cli, in_transformers, "resnet50", images)
 
 
 def test_every_awkward_image_runs(cli, shared):
@@ -80,7 +80,7 @@ def test_an_int8_answer_depends_on_neither_neighbours_nor_padding(shared):
 
 @without_vnni
 @pytest.mark.parametrize("seven_bits", [True, False])
-def test_the_replay_tells_a_sound_distilbert_from_one_that_overflows(tmp_path, seven_bits):
+def test_the_parity_check_tells_a_sound_distilbert_from_one_that_overflows(tmp_path, seven_bits):
     """ONNX Runtime's own quantizer: per channel it scores 47%, and with 7 bits over 90%."""
     plain, ours = (toolkit.get("distilbert-sst2", variant=v).bundle for v in ("float", "int8"))
     theirs = tmp_path / "bundle" / "model.onnx"

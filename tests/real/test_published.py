@@ -11,7 +11,7 @@ from tests.ruined import arrays, snr_db
 pytestmark = pytest.mark.real
 
 
-def photos(folder, size, count):
+def images_in(folder, size, count):
     files = sorted(folder.rglob("*.jpg"))[:count]
     pixels = [Image.open(own).convert("RGB").resize(size, Image.BILINEAR) for own in files]
     return np.stack(pixels).transpose(0, 3, 1, 2).astype(np.float32)
@@ -20,15 +20,15 @@ def photos(folder, size, count):
 def test_a_face_detector_keeps_its_faces(shared, tmp_path):
     source = shared / "models/ultraface.onnx"
     seen, unseen = (
-        (photos(shared / "data/coco" / part, (320, 240), 60) - 127) / 128
+        (images_in(shared / "data/coco" / part, (320, 240), 60) - 127) / 128
         for part in ("calib", "val")
     )
     options = {"variant": "int8", "calibration": arrays(tmp_path / "seen.npz", input=seen)}
-    made = toolkit.get(source, **options)
-    assert not made.bundle.info.quantization.check.repairs
+    int8 = toolkit.get(source, **options)
+    assert not int8.bundle.info.quantization.check.repairs
     right, found = (
         np.array([bare_outputs(model, input=own[None])["scores"][0, :, 1] for own in unseen])
-        for model in (source, made.model_file)
+        for model in (source, int8.model_file)
     )
     assert (right > 0.8).sum() > 20
     assert (found[right > 0.8] > 0.6).mean() > 0.9
@@ -44,7 +44,7 @@ def test_a_face_detector_keeps_its_faces(shared, tmp_path):
 def test_a_segmenters_masks_raise_no_false_alarm(shared, tmp_path):
     source = shared / "models/twinlitenet.onnx"
     seen, unseen = (
-        photos(shared / "data/camvid" / part, (640, 360), 6) / 255 for part in ("calib", "val")
+        images_in(shared / "data/camvid" / part, (640, 360), 6) / 255 for part in ("calib", "val")
     )
     options = {"variant": "int8", "calibration": arrays(tmp_path / "seen.npz", images=seen)}
     options["recipe"] = "plain"

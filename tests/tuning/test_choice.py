@@ -1,4 +1,4 @@
-"""The rules of the last steps, on made-up timings and scores."""
+"""How tune chooses among its candidates, on made-up timings and scores."""
 
 from dataclasses import replace
 
@@ -24,13 +24,13 @@ def timing(trial, speed, p99=1.0, batch=1):
     return Timing(setting, Percentiles(p99, p99, p99), speed, Estimate(speed, speed, speed))
 
 
-class Course:
-    """Both track and judge. Pruning more is faster, and only some trials can be confirmed."""
+class FakeMeasurements:
+    """Stands in for timing and scoring. More pruning is faster; only some ratios are confirmed."""
 
     backends = (RUNTIME,)
 
-    def __init__(self, sound):
-        self.sound, self.looks = sound, []
+    def __init__(self, confirmable):
+        self.confirmable, self.checked = confirmable, []
 
     def time_trials(self, *_):
         pass
@@ -41,26 +41,27 @@ class Course:
         return [timing(trial, 1 + (trial.prune or 0))]
 
     def confirm(self, trial, _):
-        self.looks.append(trial.prune)
-        return trial.prune in self.sound
+        self.checked.append(trial.prune)
+        return trial.prune in self.confirmable
 
 
-def chosen(sound):
+def chosen(confirmable):
     trials = [Trial("float")] + [
         Trial("pruned", prune=n / 10, search=Score(100, 100 - n, 100, Estimate(n, 0, 9), 100 - n))
         for n in range(1, 8)
     ]
     trials[-1].refusal = "The search refused it."
-    course = Course(sound)
-    return choose(trials, course, course, Goal("latency", None)).setting.trial.prune, course.looks
+    measurements = FakeMeasurements(confirmable)
+    best = choose(trials, measurements, measurements, Goal("latency", None))
+    return best.setting.trial.prune, measurements.checked
 
 
 def test_the_fastest_that_is_confirmed_wins():
-    assert chosen(sound={0.7, 0.5, 0.4}) == (0.5, [0.6, 0.5])
+    assert chosen(confirmable={0.7, 0.5, 0.4}) == (0.5, [0.6, 0.5])
 
 
-def test_the_last_look_goes_to_the_safest_and_then_float_wins():
-    assert chosen(sound=set()) == (None, [0.6, 0.5, 0.4, 0.1])
+def test_the_safest_candidate_is_checked_last_and_then_float_wins():
+    assert chosen(confirmable=set()) == (None, [0.6, 0.5, 0.4, 0.1])
 
 
 def test_the_most_work_within_the_limit_or_else_the_nearest_to_it():
@@ -92,10 +93,10 @@ def test_another_setting_must_lead_by_more_than_the_noise(noise, changes, speed,
 @pytest.mark.parametrize(("low", "variant"), [(0.9, "float"), (1.1, "int8")])
 def test_float_is_chosen_unless_int8_is_surely_faster(low, variant):
     base, int8 = Trial("float"), Trial("int8", search=Score(100, 100, 100, Estimate(0, 0, 1), 100))
-    course = Course(sound={None})
+    measurements = FakeMeasurements(confirmable={None})
     timings = {base: timing(base, 1), int8: replace(timing(int8, 1), speedup=Estimate(1.3, low, 2))}
-    course.of = lambda trial: [timings[trial]]
-    best = choose([base, int8], course, course, Goal("latency", None))
+    measurements.of = lambda trial: [timings[trial]]
+    best = choose([base, int8], measurements, measurements, Goal("latency", None))
     assert best.setting.trial.variant == variant
 
 

@@ -62,30 +62,30 @@ def test_strict_needs_enough_data_to_pass_anything():
     assert Gate(1, True, 400).can_pass
 
 
-def climb(limit, slope):
+def search_ratios(limit, slope):
     """The ratios tried on a model that passes up to `limit`."""
-    ladder = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    search = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
     tried = {}
-    while (ratio := ladder.next_ratio(tried)) is not None:
+    while (ratio := search.next_ratio(tried)) is not None:
         assert ratio not in tried
         tried[ratio] = Rung(math.hypot(0.5, slope * (0.3 * ratio**3) ** 0.5), ratio <= limit)
     return tried
 
 
 @pytest.mark.parametrize(("limit", "slope"), [(0.6, 13), (0.25, 45), (0.85, 4)])
-def test_a_few_tries_find_the_mark_and_leave_places_to_fall_back_to(limit, slope):
-    tried = climb(limit, slope)
+def test_a_few_trials_find_the_highest_ratio_and_lower_ones_to_fall_back_to(limit, slope):
+    tried = search_ratios(limit, slope)
     assert limit in list(tried)[:3]
     assert len([ratio for ratio in tried if ratio < limit]) >= 2
     assert len(tried) <= 6
 
 
-def test_a_last_try_aims_lower():
-    ladder = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
-    assert 0 < ladder.last_ratio({}) < ladder.next_ratio({})
+def test_the_last_trial_that_there_is_time_for_takes_a_lower_ratio():
+    search = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    assert 0 < search.last_ratio({}) < search.next_ratio({})
     passed = {0.1: Rung(0.5, True)}
-    assert ladder.last_ratio(passed) == ladder.next_ratio(passed)
+    assert search.last_ratio(passed) == search.next_ratio(passed)
 
 
 def test_when_nothing_passes_the_unpruned_model_is_tried_last():
-    assert list(climb(-1, 300))[-1] == 0
+    assert list(search_ratios(-1, 300))[-1] == 0

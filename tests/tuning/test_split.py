@@ -39,10 +39,10 @@ def test_overlap_is_reported_and_does_not_calibrate(text_bundle, tmp_path, caplo
     assert "7 of 57" in caplog.text
 
 
-def test_renamed_photos_are_still_overlap(colours, colour_bundle, tmp_path, caplog):
+def test_renamed_images_are_still_overlap(colours, colour_bundle, tmp_path, caplog):
     data = read_images(colours.data)
-    for index, photo in enumerate(data.inputs):
-        shutil.copy(photo, tmp_path / f"copy-{index}.png")
+    for index, image in enumerate(data.inputs):
+        shutil.copy(image, tmp_path / f"copy-{index}.png")
     parts = split(colour_bundle, data, tmp_path, Columns(), 0)
     assert parts.overlap == 20
     assert "A third of --data" in caplog.text

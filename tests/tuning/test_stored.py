@@ -7,6 +7,7 @@ import pytest
 
 import toolkit
 from tests.published import normal, saved
+from tests.tuning.timings import scripted_timings
 from toolkit.bundle import Bundle
 from toolkit.data import Columns
 from toolkit.execution.deadline import OutOfTime
@@ -15,7 +16,7 @@ from toolkit.models.stored_variants import calibration_samples, record_calibrati
 from toolkit.tasks import task_of
 from toolkit.tuning.search import Search
 from toolkit.tuning.split import split
-from toolkit.tuning.stored import stored_trials
+from toolkit.tuning.stored import SHORT_BUDGET, stored_trials
 
 
 def test_a_stored_variant_is_gated_even_if_the_search_gets_nowhere(twins, home, monkeypatch):
@@ -24,14 +25,14 @@ def test_a_stored_variant_is_gated_even_if_the_search_gets_nowhere(twins, home, 
 
     int8 = toolkit.get(twins.model, variant="int8", **twins.description).bundle
     monkeypatch.setattr(Search, "run", out_of_time)
-    result = toolkit.tune(
-        twins.model, twins.data, backend="onnxruntime", budget=280, **twins.description
-    )
+    options = {"backend": "onnxruntime", "budget": SHORT_BUDGET - 1, "max_drop": 3}
+    with scripted_timings():
+        result = toolkit.tune(twins.model, twins.data, **options, **twins.description)
     rows = [row for row in result.candidates if row.variant == "int8"]
     assert {(row.name, row.bundle_checksum) for row in rows} == {("int8 stored", int8.checksum)}
     assert rows[0].search.samples == len(result.split.search)
-    assert rows[0].control is not None
-    assert result.chosen.variant == "float" or result.chosen.confirmed
+    assert result.chosen.name == "int8 stored"
+    assert result.chosen.confirmed.samples == len(result.split.confirm)
 
 
 def test_only_variants_that_the_data_can_confirm_are_offered(colours, home, caplog):

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 import toolkit
 from tests import redundant, tiny
 from tests.marks import two_cores
+from tests.tuning.timings import AMPLE_BUDGET, run_in_this_process, scripted_timings
 from tests.waiting import is_alive, wait_until
 from toolkit.bundle import open_bundle
 from toolkit.data import read_texts
@@ -19,29 +19,31 @@ from toolkit.data import read_texts
 def command(twins, *options):
     calibration = ["--calibration", twins.model.with_name("unlabelled.txt")]
     data = ["--data", twins.data, *calibration]
-    return ["tune", twins.model, *twins.flags, *data, "--backend", "onnxruntime", *options]
+    usual = ["--backend", "onnxruntime", "--budget", f"{AMPLE_BUDGET}s"]
+    return ["tune", twins.model, *twins.flags, *data, *usual, *options]
+
+
+def interrupt_after_plain_int8(arguments):
+    program = [sys.executable, "-m", "toolkit", *map(str, arguments)]
+    with psutil.Popen(program, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("int8 plain ") for line in process.stderr)
+        wait_until(process.children)
+        workers = process.children()
+        process.send_signal(signal.SIGINT)
+        assert "Interrupted" in process.stderr.read()
+    assert not any(map(is_alive, workers))
 
 
 @pytest.fixture(scope="module")
-def tuned(twins, cli, tmp_path_factory):
-    """A run that was interrupted after its first trials, and started again."""
+def tuned(twins, tmp_path_factory):
+    """The JSON of a run that was interrupted after its first trials, and started again."""
     folder = tmp_path_factory.mktemp("tuned")
-    env = {"TOOLKIT_HOME": str(folder / "home")}
-    options = command(
-        twins, "--max-drop", 3, "--budget", "4m", "--output", folder / "out", "--json"
-    )
-    program = [sys.executable, "-m", "toolkit", *map(str, options)]
-    with psutil.Popen(
-        program, env={**os.environ, **env}, stderr=subprocess.PIPE, text=True
-    ) as first:
-        next(line for line in first.stderr if line.startswith("Finding what"))
-        wait_until(first.children)
-        workers = first.children()
-        first.send_signal(signal.SIGINT)
-        assert "Interrupted" in first.stderr.read()
-    assert not any(map(is_alive, workers))
-    assert not (folder / "out").exists()
-    return cli(*options, env=env).json
+    arguments = command(twins, "--max-drop", 3, "--output", folder / "out", "--json")
+    with pytest.MonkeyPatch.context() as patch, scripted_timings():
+        patch.setenv("TOOLKIT_HOME", str(folder / "home"))
+        interrupt_after_plain_int8(arguments)
+        assert not (folder / "out").exists()
+        return run_in_this_process(*arguments).json
 
 
 def test_it_resumes_from_finished_trials(tuned):
@@ -49,14 +51,17 @@ def test_it_resumes_from_finished_trials(tuned):
     assert resumed == {"float", "int8 plain"}
 
 
-def test_pruning_is_tried_up_to_where_it_hurts(tuned):
-    pruned = [row for row in tuned["candidates"] if row["prune"]]
-    assert any(row["prune"] >= 0.4 and row["expected_drop"] <= 3 for row in pruned)
+def test_the_model_is_pruned_as_far_as_the_allowed_drop_permits(tuned):
     chosen = tuned["chosen"]
-    for row in tuned["candidates"]:
-        if row["speedup"] and row["speedup"]["value"] > chosen["speedup"]["value"]:
-            assert row["status"] == "refused"
-            assert row["reason"]
+    assert chosen["variant"] == "pruned-int8"
+    assert chosen["prune"] >= 0.4
+    assert chosen["expected_drop"] <= 3
+    faster = [row for row in tuned["candidates"] if (row["prune"] or 0) > chosen["prune"]]
+    assert faster
+    for row in faster:
+        assert row["speedup"]["value"] > chosen["speedup"]["value"]
+        assert row["status"] == "refused"
+        assert "over 3" in row["reason"]
 
 
 def test_the_confirmed_drop_is_that_of_the_bundle_on_rows_that_the_search_never_saw(tuned, twins):
@@ -121,7 +126,7 @@ def test_another_machine_refits_the_layout_and_says_so(tuned, tmp_path, caplog):
 
 
 def test_an_impossible_latency_exits_1_with_the_best_reached(twins, cli, tmp_path):
-    limits = ["--goal", "throughput", "--max-p99-ms", 0.0001, "--budget", "2m", "--strict"]
+    limits = ["--goal", "throughput", "--max-p99-ms", 0.0001, "--strict"]
     ran = cli(*command(twins, *limits, "--output", tmp_path / "out.zip"))
     ran.refused(1, "--max-p99-ms 0.0001", "the best reached is")
     assert "too small to tell" in ran.out
@@ -129,15 +134,16 @@ def test_an_impossible_latency_exits_1_with_the_best_reached(twins, cli, tmp_pat
     assert toolkit.load(tmp_path / "out.zip").variant == "float"
 
 
-def test_throughput_grows_the_batch_of_a_bundle_that_is_int8_already(twins):
+def test_the_batch_of_a_bundle_that_is_int8_already_grows_up_to_the_latency_limit(twins):
     int8 = toolkit.get(twins.model, variant="int8", **twins.description)
-    result = toolkit.tune(
-        int8, twins.data, goal="throughput", max_p99_ms=1000, budget=90, backend="onnxruntime"
-    )
+    options = {"budget": AMPLE_BUDGET, "backend": "onnxruntime"}
+    # By the script, a batch of 4 takes 10 ms, and a batch of 8 takes 14.
+    with scripted_timings(also_run=True):
+        result = toolkit.tune(int8, twins.data, goal="throughput", max_p99_ms=12, **options)
     assert result.passed
     assert {row.variant for row in result.candidates} == {"int8"}
-    assert {1, 2, 4} <= {row.batch for row in result.candidates}
-    assert toolkit.load(result).batch == result.chosen.batch
+    assert {row.batch for row in result.candidates} == {1, 2, 4, 8}
+    assert toolkit.load(result).batch == result.chosen.batch == 4
 
 
 def test_no_time_still_gives_a_usable_bundle(twins):
@@ -151,20 +157,21 @@ def test_unlabelled_data_another_target_and_nothing_to_prune(colours, tmp_path, 
     weights = {"w": np.random.default_rng(0).normal(0, 0.001, (768, 16))}
     weights["w"][:, :3] += np.repeat(np.eye(3), 256, 0) / 50
     nodes = [
-        tiny.node("Flatten", ["photo"], ["flat"]),
+        tiny.node("Flatten", ["image"], ["flat"]),
         tiny.node("MatMul", ["flat", "w"], ["y"]),
     ]
-    net = tiny.build(nodes, {"photo": ["batch", 3, 16, 16]}, {"y": ["batch", 16]}, weights)
+    net = tiny.build(nodes, {"image": ["batch", 3, 16, 16]}, {"y": ["batch", 16]}, weights)
     for index in range(36):
-        tiny.write_photo(tmp_path / "photos" / f"{index}.png", tiny.COLOURS[index % 3], index)
-    result = toolkit.tune(
-        tiny.save(net, tmp_path / "flat.onnx"),
-        tmp_path / "photos",
-        preprocess=colours.description["preprocess"],
-        target="zen2",
-        backend="onnxruntime",
-        budget=120,
-    )
+        tiny.write_photo(tmp_path / "images" / f"{index}.png", tiny.COLOURS[index % 3], index)
+    with scripted_timings():
+        result = toolkit.tune(
+            tiny.save(net, tmp_path / "flat.onnx"),
+            tmp_path / "images",
+            preprocess=colours.description["preprocess"],
+            target="zen2",
+            backend="onnxruntime",
+            budget=AMPLE_BUDGET,
+        )
     assert "flat (made of" in caplog.text
     assert "Tuning goes on without pruning" in caplog.text
     assert (result.metric, result.target, result.timings_from_elsewhere) == (
@@ -174,8 +181,8 @@ def test_unlabelled_data_another_target_and_nothing_to_prune(colours, tmp_path, 
     )
     assert len(result.split.calibration) == 12
     assert {row.search.agreement for row in result.candidates if row.variant == "int8"} == {100}
-    made = toolkit.load(result).bundle.info.quantization
-    assert made is None or made.weight_bits == 7
+    assert result.chosen.variant == "int8"
+    assert toolkit.load(result).bundle.info.quantization.weight_bits == 7
 
 
 @pytest.mark.parametrize(

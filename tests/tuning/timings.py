@@ -1,0 +1,74 @@
+"""Ways to run tune whose outcome does not depend on the machine's speed, and which are quick.
+
+A short budget would make tune quick too, but a slow machine would then get less far. So the tests
+give it AMPLE_BUDGET, and shorten or replace the timing, which is what takes most of the time.
+"""
+
+import math
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from click.testing import CliRunner
+
+from tests.outcomes import Ran
+from toolkit.cli.main import cli
+from toolkit.results.records import Percentiles
+from toolkit.results.statistics import Estimate
+from toolkit.tuning.search import Search
+from toolkit.tuning.settings import Timing, Track
+
+AMPLE_BUDGET = 3600
+
+_really_time = Track._heat
+
+
+def run_in_this_process(*arguments):
+    """Run the command here, where the patches below have effect."""
+    done = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    return Ran(done.exit_code, done.stdout, done.stderr)
+
+
+def without_search():
+    """Tune makes no variants of its own."""
+    return patch.object(Search, "run", lambda _: None)
+
+
+def _time_briefly(track, settings, _seconds):
+    return _really_time(track, settings, 0.02)
+
+
+def brief_timings():
+    """Every setting is really timed, but too briefly to tell which is the fastest."""
+    return patch.object(Track, "_heat", _time_briefly)
+
+
+def scripted_latency_ms(setting, reference):
+    """Float takes 10 ms. int8 and pruning save time, and other layouts than the first lose it."""
+    latency = 10 * (1 - (setting.trial.prune or 0)) * math.sqrt(setting.batch)
+    if "int8" in setting.trial.variant:
+        latency /= 2
+    if setting.layout.shape != reference.layout.shape:
+        latency *= 2
+    return latency
+
+
+@contextmanager
+def scripted_timings(*, also_run=False):
+    """Timings come from `scripted_latency_ms`. With `also_run`, each setting must really run."""
+
+    def time_by_script(track, settings, seconds):
+        if also_run:
+            assert not any(timing.error for timing in _time_briefly(track, settings, seconds))
+        reference = settings[0]
+        for setting in settings:
+            latency = scripted_latency_ms(setting, reference)
+            speedup = setting.batch * scripted_latency_ms(reference, reference) / latency
+            yield Timing(
+                setting,
+                Percentiles(latency, latency, latency),
+                1000 * setting.batch / latency,
+                Estimate(speedup, speedup, speedup),
+            )
+
+    with patch.object(Track, "_heat", time_by_script):
+        yield
