@@ -33,8 +33,9 @@ from toolkit.compression.costs import count_flops
 from toolkit.data import Columns
 from toolkit.graph.index import Graph
 from toolkit.graph.subgraphs import shapes_in
+from toolkit.results.records import Score
 from toolkit.tasks import task_of
-from toolkit.tuning.gate import Score, score
+from toolkit.tuning.gate import score
 
 HERE = Path(__file__).parent
 SEED = 2026

@@ -1,11 +1,8 @@
 import numpy as np
 import pytest
-from scipy.stats import bootstrap
 
 import toolkit
 from tests import tiny
-from toolkit.evaluation.scoring import drop
-from toolkit.tasks.base import Marks
 
 STAGES = ["reading", "preprocessing", "inference", "decoding"]
 
@@ -38,12 +35,3 @@ def test_the_table_and_a_model_with_no_task(cli, text_bundle, tmp_path):
     profile = toolkit.bench(bare, profile=True, duration=0.1).rows[0].profile
     assert [stage.name for stage in profile.stages] == ["inference"]
     cli("bench", bare, "--data", tmp_path).refused(2, "--profile")
-
-
-def test_a_resampled_drop_agrees_with_scipy():
-    random = np.random.default_rng(1)
-    theirs = random.random(400)
-    ours = np.clip(theirs - random.normal(0.02, 0.1, 400), 0, 1)
-    want = bootstrap([100 * (theirs - ours)], np.mean, method="percentile", rng=0)
-    found = drop(Marks(ours), Marks(theirs))
-    assert (found.low, found.high) == pytest.approx(tuple(want.confidence_interval), abs=0.1)

@@ -16,7 +16,7 @@ from toolkit.errors import InputError
 QUICK = {"duration": 0.08}
 
 
-def test_float_races_int8_and_figures_follow_from_the_samples(words):
+def test_float_and_int8_are_timed_and_figures_follow_from_the_samples(words):
     result = toolkit.bench(words.model, **QUICK)
     first, second = result.rows
     assert [(row.variant, row.seq_len) for row in result.rows] == [("float", 128), ("int8", 128)]

@@ -8,10 +8,9 @@ from toolkit.backends import BACKENDS
 from toolkit.hardware import Layout, detect
 from toolkit.hardware.contention import Contention
 from toolkit.results.noise import Control, Noise
-from toolkit.results.records import Percentiles
+from toolkit.results.records import Percentiles, Score
 from toolkit.results.statistics import Estimate
 from toolkit.tuning.choice import choose
-from toolkit.tuning.gate import Score
 from toolkit.tuning.search import int8_target
 from toolkit.tuning.settings import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial

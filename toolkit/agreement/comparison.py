@@ -35,14 +35,14 @@ class Compared:
 
     @property
     def strictest(self) -> Marks | None:
-        readings = [*filter(None, [self.marks]), *self.alternatives.values()]
-        return min(readings, key=lambda marks: marks.points, default=None)
+        by_kind = [*filter(None, [self.marks]), *self.alternatives.values()]
+        return min(by_kind, key=lambda marks: marks.points, default=None)
 
     def is_within(self, max_drop: float) -> bool | None:
         return self.summary().is_within(max_drop)
 
     def undecided(self) -> str:
-        """Why there is no verdict, and the option that would give one."""
+        """Say why there is no verdict, and name the option that would give one."""
         name = self.kind.output
         if self.doubt:
             if self.kind.kind == "scores":
@@ -55,9 +55,9 @@ class Compared:
                 f"by row with --output-kind {name}={self.kind.kind}."
             )
         assert self.marks
-        readings = {self.kind.kind: self.marks, **self.alternatives}
-        figures = " and ".join(f"{own.points:.1f} as {kind}" for kind, own in readings.items())
-        options = " or ".join(f"--output-kind {name}={kind}" for kind in readings)
+        by_kind = {self.kind.kind: self.marks, **self.alternatives}
+        figures = " and ".join(f"{own.points:.1f} as {kind}" for kind, own in by_kind.items())
+        options = " or ".join(f"--output-kind {name}={kind}" for kind in by_kind)
         return f"The output {self.kind.name} agrees {figures}. Say which it is with {options}."
 
     def summary(self) -> OutputAgreement:
@@ -75,7 +75,7 @@ class Compared:
 
 
 def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> list[Compared]:
-    """With a `task` that compares answers, the outputs that it decodes are judged by those."""
+    """Compare every output. A `task` that compares answers judges the outputs that it decodes."""
     decoded = task.decoded_outputs() if task and task.compares_answers else {}
     by_answers = task.agreement(ours.answers, theirs.answers) if task and decoded else None
     found = []
@@ -89,40 +89,29 @@ def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> lis
         elif len(mine) != len(reference):
             found.append(Compared(kind, Marks(np.zeros(len(reference)))))
         else:
-            found.append(_compared(kind, mine, reference))
+            found.append(_compare_output(kind, mine, reference))
     return found
 
 
 def worst(outputs: Sequence[Compared], *, strictly: bool = False) -> Marks | None:
-    """A model is as good as its worst output. `strictly` counts every kind that one could be."""
+    """Return the worst output's marks. `strictly` counts every kind that an output could be."""
     marks = filter(None, (own.strictest if strictly else own.marks for own in outputs))
     return min(marks, key=lambda own: own.points, default=None)
 
 
-def unlabelled(outputs: Sequence[Compared], task: Task) -> list[Compared]:
-    """The outputs that a labelled metric says nothing about."""
-    judged = task.decoded_outputs() if task.labels_judge_outputs else {}
-    return [own for own in outputs if own.kind.output not in judged]
-
-
-def nothing_to_compare() -> InputError:
-    return InputError(
-        "Every output is ignored and the data has no labels, so there is nothing to compare.",
-        "Give one output another kind with --output-kind NAME=KIND.",
-    )
-
-
 def with_kinds_given_for(baseline: Bundle, model: BundleInfo) -> Bundle:
-    """The baseline, with the kinds that the user gave for the model's outputs."""
-    names, info = matching_outputs(model, baseline.info), baseline.info
-    given = renamed(tuple(k for k in model.output_kinds if k.is_given and k.output in names), names)
+    """Return the baseline, with the kinds that the user gave for the model's outputs."""
+    names, info = _match_outputs(model, baseline.info), baseline.info
+    given = _rename_outputs(
+        tuple(k for k in model.output_kinds if k.is_given and k.output in names), names
+    )
     kept = (own for own in info.output_kinds if all(own.output != k.output for k in given))
     return replace(baseline, info=info.model_copy(update={"output_kinds": (*kept, *given)}))
 
 
 def kinds_for(model: BundleInfo, baseline: BundleInfo, kinds: Kinds) -> Kinds:
-    """The baseline's `kinds` under the model's names. An output that only one has is named."""
-    names = matching_outputs(baseline, model)
+    """Rename the baseline's `kinds` for the model, and warn of outputs that only one has."""
+    names = _match_outputs(baseline, model)
     if not names:
         raise InputError(
             f"{model.name} and the baseline {baseline.name} have no output in common.",
@@ -131,11 +120,11 @@ def kinds_for(model: BundleInfo, baseline: BundleInfo, kinds: Kinds) -> Kinds:
     for owner, matched in ((baseline, names.keys()), (model, set(names.values()))):
         if lone := [spec.name for spec in owner.outputs if spec.name not in matched]:
             progress.warn(f"Only {owner.name} has {', '.join(lone)}, so that is not compared.")
-    return renamed(kinds, names)
+    return _rename_outputs(kinds, names)
 
 
-def matching_outputs(first: BundleInfo, second: BundleInfo) -> dict[str, str]:
-    """For each output of `first`, the same one of `second`: by name, or else by its place."""
+def _match_outputs(first: BundleInfo, second: BundleInfo) -> dict[str, str]:
+    """Match each output of `first` with one of `second`: by name, or else by position."""
     ours, theirs = ([spec.name for spec in info.outputs] for info in (first, second))
     names = {name: name for name in ours if name in theirs}
     main = first.main_output.name, second.main_output.name
@@ -145,19 +134,19 @@ def matching_outputs(first: BundleInfo, second: BundleInfo) -> dict[str, str]:
     return names | dict(zip(*rest, strict=True)) if len(rest[0]) == len(rest[1]) else names
 
 
-def renamed(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
+def _rename_outputs(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
     return tuple(k.model_copy(update={"output": names.get(k.output, k.output)}) for k in kinds)
 
 
-def _compared(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
+def _compare_output(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
     errors, doubt = _errors(kind, ours, theirs), None
 
-    def marks_as(reading: Kind) -> Marks | None:
-        if reading == "classes":
+    def marks_as(candidate: Kind) -> Marks | None:
+        if candidate == "classes":
             return metrics.class_marks(ours, theirs)
-        if reading == "embedding":
+        if candidate == "embedding":
             return metrics.vector_marks(ours, theirs)
-        return metrics.score_marks(ours, theirs) if reading == "scores" else errors.marks()
+        return metrics.score_marks(ours, theirs) if candidate == "scores" else errors.marks()
 
     marks = marks_as(kind.kind)
     if marks is None:
@@ -169,7 +158,7 @@ def _compared(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
         marks = min(marks, errors.marks(), key=lambda own: own.points)
     if kind.is_selected and kind.kind != "scores" and not kind.is_given:
         doubt = f"The model picks and sorts the rows of {kind.name}, so they may have only moved."
-    others = {reading: own for reading in kind.alternatives if (own := marks_as(reading))}
+    others = {candidate: own for candidate in kind.alternatives if (own := marks_as(candidate))}
     return Compared(kind, marks, errors.snr_db, others, doubt)
 
 

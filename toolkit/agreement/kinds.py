@@ -41,20 +41,20 @@ class Observed:
     def axes(self) -> list[int]:
         return [axis for axis in range(self.samples[0].ndim) if axis != self.batch_axis]
 
-    def is_steady(self, axis: int) -> bool:
+    def has_constant_size(self, axis: int) -> bool:
         return len({sample.shape[axis] for sample in self.samples}) == 1
 
     def matrix(self, kind: OutputKind) -> NDArray[np.float32]:
-        """A row for each channel, and a column for each position of each sample."""
+        """Join the samples, with a row for each channel and a column for each position."""
         matrices = [as_matrix(sample, kind) for sample in self.samples]
         joined = np.concatenate(matrices, axis=1).astype(np.float32)
         return np.nan_to_num(joined, nan=0, posinf=1e15, neginf=-1e15)
 
 
 def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[OutputKind]:
-    """The kinds of an output's parts. `known` has what the user or the graph said of it."""
+    """Infer the kinds of an output's parts. `known` has what the user or the graph said of it."""
     if given := next((kind for kind in known if kind.is_given), None):
-        return [completed(seen, given)]
+        return [with_axis_and_scale(seen, given)]
     first = known[0] if known else OutputKind(output=seen.spec.name, kind="values")
     whole = OutputKind(output=first.output, kind="values", is_selected=first.is_selected)
     if len({sample.ndim for sample in seen.samples}) > 1:
@@ -65,13 +65,13 @@ def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[Output
         parts = _graph_parts(whole, known)
     else:
         axis = _normalized_axis(seen, whole)
-        axis = channel_axis(seen) if axis is None else axis
+        axis = _channel_axis(seen) if axis is None else axis
         parts = [whole.model_copy(update={"axis": axis, "activation": first.activation})]
     return [kind for part in parts for kind in _kinds_of_part(seen, part)]
 
 
 def _graph_parts(whole: OutputKind, known: Sequence[OutputKind]) -> list[OutputKind]:
-    """The known parts, with neighbours joined where a sigmoid makes both."""
+    """Return the known parts, with neighbours joined where a sigmoid makes both."""
     parts: list[OutputKind] = []
     for own in {kind.joined_channels: kind for kind in known}.values():
         channels, last = own.joined_channels, parts[-1] if parts else whole
@@ -83,8 +83,8 @@ def _graph_parts(whole: OutputKind, known: Sequence[OutputKind]) -> list[OutputK
     return parts
 
 
-def completed(seen: Observed, kind: OutputKind) -> OutputKind:
-    """A kind that the user or the task named, with its axis and scale read from the answers."""
+def with_axis_and_scale(seen: Observed, kind: OutputKind) -> OutputKind:
+    """Complete a kind that the user or the task named, from what the answers show."""
     sample = seen.samples[0]
     if kind.kind == "ignore" or sample.dtype.kind in "OSU":
         return kind
@@ -97,15 +97,15 @@ def completed(seen: Observed, kind: OutputKind) -> OutputKind:
         axis = next((own for own in reversed(seen.axes) if sample.shape[own] > 1), None)
     else:
         axis = _normalized_axis(seen, kind)
-        axis = channel_axis(seen) if axis is None else axis
+        axis = _channel_axis(seen) if axis is None else axis
     is_logit = any(own.size and own.min() < -1e-3 for own in seen.samples)
     if kind.kind == "classes":
         is_logit = is_logit or any((own > 1).any() and (own % 1).any() for own in seen.samples)
     return kind.model_copy(update={"axis": axis, "is_logit": bool(is_logit)})
 
 
-def channel_axis(seen: Observed) -> int | None:
-    """The axis that most likely holds channels, by the shapes that models usually have."""
+def _channel_axis(seen: Observed) -> int | None:
+    """Guess the axis that holds channels, by the shapes that models usually have."""
     shape, axes = seen.samples[0].shape, seen.axes
     sizes = [max(shape[axis], 1) for axis in axes]
     if len(axes) == 2:
@@ -121,16 +121,16 @@ def channel_axis(seen: Observed) -> int | None:
         ordered = [axes[-1], axes[0]] if before < after and sizes[-2] > 1 else [axes[0], axes[-1]]
     else:
         ordered = axes
-    return next((axis for axis in ordered if seen.is_steady(axis)), None)
+    return next((axis for axis in ordered if seen.has_constant_size(axis)), None)
 
 
 def _normalized_axis(seen: Observed, kind: OutputKind) -> int | None:
-    """The axis along which the values are probabilities, or their logarithms."""
+    """Find the axis along which the values are probabilities, or their logarithms."""
     sample = next((own for own in seen.samples if own.size), None)
     for axis in reversed(seen.axes if sample is not None else []):
         assert sample is not None
         along = kind.model_copy(update={"axis": axis})
-        if seen.is_steady(axis) and _is_distribution(as_matrix(sample, along)):
+        if seen.has_constant_size(axis) and _is_distribution(as_matrix(sample, along)):
             return axis
     return None
 
@@ -165,7 +165,7 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
     if not matrix.size:
         yield read_as("scores" if part.activation else "values")
     elif _is_distribution(matrix):
-        background = None if is_vector or len(seen.axes) > 2 else _background(matrix)
+        background = None if is_vector or len(seen.axes) > 2 else _background_class(matrix)
         if background is None:
             yield read_as("classes")
         else:
@@ -175,7 +175,7 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
     elif len(matrix) >= 8 and np.allclose(np.linalg.norm(matrix, axis=0), 1, atol=0.01):
         yield read_as("embedding")
     elif named == "embedding" and len(matrix) > 1:
-        yield completed(seen, read_as("embedding", axis=None))
+        yield with_axis_and_scale(seen, read_as("embedding", axis=None))
     elif part.activation == "sigmoid":
         yield from _sigmoid_kinds(part, matrix, is_vector)
     elif is_vector and len(matrix) > 1 and not part.channels:
@@ -189,8 +189,8 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
         yield from [read_as("values")] if seen.is_made_up and parts[1:] else parts
 
 
-def _background(probabilities: NDArray[Any]) -> int | None:
-    """The first or the last class, if nearly every anchor of a detector has it."""
+def _background_class(probabilities: NDArray[Any]) -> int | None:
+    """Return the first or the last class, if nearly every anchor of a detector has it."""
     best = probabilities.argmax(axis=0)
     ends = (0, len(probabilities) - 1)
     is_linear = probabilities.max() > 0
@@ -214,28 +214,29 @@ def _sigmoid_kinds(part: OutputKind, matrix: NDArray[Any], is_vector: bool) -> I
 def _vector_kind(
     seen: Observed, part: OutputKind, matrix: NDArray[Any], named: Kind | None
 ) -> OutputKind:
-    """One vector a sample could be logits, an embedding or a regression's values."""
+    """Tell whether one vector a sample holds logits, an embedding or a regression's values."""
     width, samples = matrix.shape
     spreads = matrix.std(axis=1)
     is_mixed = samples >= 8 and width < 64 and spreads.max() > 10 * spreads.min()
     never_changes = samples >= 8 and len(np.unique(matrix.argmax(axis=0))) == 1
-    readings: tuple[Kind, ...]
+    possible: tuple[Kind, ...]
     if named:
-        readings = (named,)
+        possible = (named,)
     elif width >= 64 and width % 32 == 0 and width <= 4096:
         # A frame of sound comes out as long as it went in.
-        readings = ("values",) if width in seen.lengths else ("embedding", "values")
+        possible = ("values",) if width in seen.lengths else ("embedding", "values")
     elif is_mixed or never_changes:
-        readings = ("values",)
+        possible = ("values",)
     else:
-        readings = ("classes", "values")
-    return part.model_copy(update={"kind": readings[0], "alternatives": readings[1:]})
+        possible = ("classes", "values")
+    return part.model_copy(update={"kind": possible[0], "alternatives": possible[1:]})
 
 
 def _as_mask(seen: Observed, part: OutputKind, matrix: NDArray[Any]) -> OutputKind | None:
-    """A mask's logits compete, and the winner is the same over whole regions.
+    """Recognise a segmentation mask, or return None.
 
-    An image's colours rise and fall together instead.
+    A mask's logits compete, and the winner is the same over whole regions. An image's colours
+    rise and fall together instead.
     """
     sample = seen.samples[0]
     if len(seen.axes) < 3 or part.axis is None or not 2 <= len(matrix) <= 256:
@@ -258,7 +259,7 @@ def _as_mask(seen: Observed, part: OutputKind, matrix: NDArray[Any]) -> OutputKi
 def _split_by_channel(
     part: OutputKind, matrix: NDArray[Any], named: Kind | None
 ) -> Iterator[OutputKind]:
-    """Channels that are nearly always low, as scores or as logits, beside others."""
+    """Split off the channels that are nearly always low, which are scores or their logits."""
     some = matrix[:, :: -(-matrix.shape[1] // _MAX_POSITIONS)]
     medians, most = np.quantile(some, [0.5, 0.9], axis=1)
     highs, lows = matrix.max(axis=1), matrix.min(axis=1)

@@ -33,7 +33,7 @@ MAX_SNR_DB = 150.0
 
 
 def class_marks(ours: Summaries, theirs: Summaries) -> Marks:
-    """The share of positions with the same class, or less if one class is being lost."""
+    """Score the share of positions with the same class, or less if one class is being lost."""
     shares: list[tuple[int, int]] = []
     kept: list[Counter[int]] = []
     totals: list[Counter[int]] = []
@@ -46,17 +46,17 @@ def class_marks(ours: Summaries, theirs: Summaries) -> Marks:
         kept.append(_tally(wanted[sure & same]))
         totals.append(_tally(wanted[sure]))
     rows = np.array(shares)
-    all_kept, all_totals = _summed(kept), _summed(totals)
+    all_kept, all_totals = _total(kept), _total(totals)
     # Among many classes, one will look bad by chance.
     z = NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / max(len(all_totals), 1))
-    worst = min(all_totals, key=lambda c: _class_figure(all_kept[c], all_totals[c], z), default=0)
-    if _class_figure(all_kept[worst], all_totals[worst], z) >= _share(rows):
+    worst = min(all_totals, key=lambda c: _recall_bound(all_kept[c], all_totals[c], z), default=0)
+    if _recall_bound(all_kept[worst], all_totals[worst], z) >= _share(rows):
         return Marks(rows[:, 0] == 1) if (rows[:, 1] == 1).all() else Marks(rows, _share)
     own = [(hits[worst], total[worst]) for hits, total in zip(kept, totals, strict=True)]
 
     def overall(drawn: NDArray[Any]) -> float:
         hits, total = drawn[:, 2:].sum(axis=0)
-        return min(_share(drawn), _class_figure(hits, total, z))
+        return min(_share(drawn), _recall_bound(hits, total, z))
 
     return Marks(np.hstack([rows, own]), overall)
 
@@ -66,15 +66,15 @@ def _tally(classes: NDArray[Any]) -> Counter[int]:
     return Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
 
-def _summed(tallies: Sequence[Counter[int]]) -> Counter[int]:
+def _total(tallies: Sequence[Counter[int]]) -> Counter[int]:
     total: Counter[int] = Counter()
     for tally in tallies:
         total.update(tally)
     return total
 
 
-def _class_figure(kept: int, total: int, z: float) -> float:
-    """The top of Wilson's interval for one class's recall, as a share of what is enough."""
+def _recall_bound(kept: int, total: int, z: float) -> float:
+    """Return the top of Wilson's interval for one class's recall, as a share of what is enough."""
     if not total:
         return 1.0
     spread = z * math.sqrt(kept * (1 - kept / total) + z**2 / 4)
@@ -91,9 +91,9 @@ def highest_score(summaries: Summaries) -> float:
 
 
 def score_marks(ours: Summaries, theirs: Summaries) -> Marks | None:
-    """Of the entries that are high in either model, the share that are about as high in both.
+    """Score the share of the high entries of either model that are about as high in both.
 
-    It is None if neither model finds anything.
+    The result is None if neither model finds anything.
     """
     top = highest_score(theirs)
     threshold = _HIGH_SHARE * (top if top >= _NOTHING_FOUND else 1)
@@ -107,7 +107,7 @@ def score_marks(ours: Summaries, theirs: Summaries) -> Marks | None:
 
 
 def error_share(kind: OutputKind, ours: Summaries, theirs: Summaries) -> float:
-    """The squared error as a share of the signal. Unlike a count, it shows small changes."""
+    """Return the squared error as a share of the signal, which shows even small changes."""
     errors = value_errors(kind, ours, theirs)
     if kind.kind != "scores":
         return float(errors.shares.mean())
@@ -124,7 +124,7 @@ def _score_error(ours: Summaries, theirs: Summaries) -> float:
 
 
 def _lower_and_higher(mine: Summary, reference: Summary) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A model that lists fewer detections gives the missing ones a score of 0."""
+    """Return the lower and the higher of each pair of scores. A missing detection scores 0."""
     pair = mine.scores(), reference.scores()
     length = max(map(len, pair))
     first, second = (np.pad(own, (0, length - len(own))) for own in pair)
@@ -140,7 +140,7 @@ class ValueErrors:
     snr_db: float
 
     def marks(self) -> Marks:
-        """The share of the variance that is explained (R squared), so 20 dB is 99."""
+        """Score the share of the variance that is explained (R squared), so 20 dB is 99."""
         return Marks(self.shares, lambda drawn: max(1 - drawn.mean(), 0.0))
 
 
@@ -168,7 +168,7 @@ def value_errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> ValueE
 
 
 def _has_one_scale(kind: OutputKind) -> bool:
-    """Probabilities have. A class that is never seen is all noise, which does no harm."""
+    """Whether the channels are probabilities, among which noise in an unseen class is harmless."""
     is_probability = kind.kind in ("classes", "scores") and not kind.is_logit
     return is_probability and "values" not in kind.alternatives
 
@@ -184,7 +184,7 @@ def _squared_errors(mine: Summary, reference: Summary, wanted: NDArray[Any]) -> 
 
 
 def _signal(samples: Sequence[Any], joined: Any) -> NDArray[np.float64]:
-    """For each channel, the variance that depends on the input.
+    """Return each channel's variance that depends on the input.
 
     A detector's boxes mostly follow a fixed grid, which a ruined model would still get right.
     """
@@ -198,7 +198,7 @@ def _signal(samples: Sequence[Any], joined: Any) -> NDArray[np.float64]:
 
 
 def _scale_groups(signal: NDArray[Any]) -> list[list[int]]:
-    """The channels by scale. Among many, a few that are nearly silent join the group above."""
+    """Group the channels by scale. Among many, a few nearly silent ones join the group above."""
     groups: list[list[int]] = []
     for channel in np.argsort(-signal, kind="stable").tolist():
         is_smaller = groups and 0 < signal[channel] * _SAME_SCALE**2 < signal[groups[-1][0]]
@@ -215,7 +215,7 @@ def _scale_groups(signal: NDArray[Any]) -> list[list[int]]:
 
 
 def vector_marks(ours: Summaries, theirs: Summaries) -> Marks:
-    """Embeddings. A sample with several vectors finds its neighbours by their mean."""
+    """Score embeddings. A sample with several vectors finds its neighbours by their mean."""
     pairs = [(a.values().T, b.values().T) for a, b in zip(ours, theirs, strict=True)]
     if len({own.shape[1] for pair in pairs for own in pair}) > 1:
         return Marks(np.zeros(len(pairs)))

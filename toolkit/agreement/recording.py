@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.agreement.kinds import Observed, completed, infer_kinds
+from toolkit.agreement.kinds import Observed, infer_kinds, with_axis_and_scale
 from toolkit.agreement.summaries import Summary, summarize
 from toolkit.backends import BACKENDS, Session, Settings, Tensors
 from toolkit.backends.checks.loading import blaming_the_model, open_checked
@@ -28,6 +28,8 @@ Kinds = tuple[OutputKind, ...]
 
 @dataclass(frozen=True)
 class Recording:
+    """What a model gave on some examples: its answers, and a summary of every output."""
+
     answers: list[Answer]
     kinds: Kinds
     # For each of `kinds`, a summary of each sample.
@@ -41,7 +43,7 @@ class Recording:
 def record(
     bundle: Bundle, backend_name: str, threads: int, examples: Examples, kinds: Kinds | None
 ) -> Recording:
-    """The job that `eval` and `tune` run. With no `kinds`, this model's answers decide them."""
+    """Run a model on examples, in a worker. With no `kinds`, its answers decide them."""
     info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     task, title = task_of(bundle), f"Running {info.name} ({info.variant}) on {backend_name}"
     recorder = Recorder(task, kinds, skips_decoded=task.compares_answers)
@@ -57,7 +59,7 @@ def record(
 def kinds_of(
     task: Task, samples: Sequence[Tensors], lengths: Iterable[int], *, is_made_up: bool = False
 ) -> Kinds:
-    """Every output's kind: the user's, or else the task's, or else what the samples suggest."""
+    """Return each output's kind: the user's, or else the task's, or else an inferred one."""
     info, decoded = task.info, task.decoded_outputs()
     kinds: list[OutputKind] = []
     for spec in info.outputs:
@@ -67,7 +69,7 @@ def kinds_of(
         if spec.name in decoded and not any(kind.is_given for kind in known):
             axis = -1 if own[0].dtype.kind == "f" and own[0].ndim > 2 and info.text else None
             kind = OutputKind(output=spec.name, kind=decoded[spec.name], axis=axis)
-            kinds.append(completed(seen, kind))
+            kinds.append(with_axis_and_scale(seen, kind))
         else:
             kinds += infer_kinds(seen, known)
     return tuple(kinds)
@@ -78,12 +80,12 @@ def sequence_lengths(inputs: Tensors) -> set[int]:
 
 
 def samples_in(info: BundleInfo, inputs: Tensors, outputs: Tensors, count: int) -> list[Tensors]:
-    """The first `count` samples of a batch's outputs, without their padding."""
+    """Split a batch's outputs into its first `count` samples, without their padding."""
     masks = (v for n, v in inputs.items() if info.text and "mask" in n.lower() and v.ndim == 2)
     mask, specs = next(masks, None), {spec.name: spec for spec in info.outputs}
     is_whole = count == 1 and (info.fixed_batch or 1) == 1
 
-    def own(name: str, value: NDArray[Any], row: int) -> NDArray[Any]:
+    def cut_out(name: str, value: NDArray[Any], row: int) -> NDArray[Any]:
         axis = info.batch_axis(name)
         cuts = [slice(None)] * value.ndim
         if mask is not None and name in specs:
@@ -97,7 +99,7 @@ def samples_in(info: BundleInfo, inputs: Tensors, outputs: Tensors, count: int) 
         # A runtime may write the next answer into the same memory.
         return np.array(value[tuple(cuts)])
 
-    return [{n: own(n, np.asarray(v), row) for n, v in outputs.items()} for row in range(count)]
+    return [{n: cut_out(n, np.asarray(v), row) for n, v in outputs.items()} for row in range(count)]
 
 
 class Recorder:
@@ -112,9 +114,9 @@ class Recorder:
         self._values = 0
         self._summaries: dict[OutputKind, dict[int, Summary]] = {}
 
-    def add(self, places: Sequence[int], inputs: Tensors, outputs: Tensors) -> None:
-        samples = samples_in(self._task.info, inputs, outputs, len(places))
-        self._waiting.update(zip(places, samples, strict=True))
+    def add(self, indices: Sequence[int], inputs: Tensors, outputs: Tensors) -> None:
+        samples = samples_in(self._task.info, inputs, outputs, len(indices))
+        self._waiting.update(zip(indices, samples, strict=True))
         if self._kinds is None:
             self._lengths = self._lengths or sequence_lengths(inputs)
             self._values += sum(np.size(value) for value in outputs.values())
@@ -124,8 +126,8 @@ class Recorder:
 
     def recording(self, answers: Sequence[Answer] = ()) -> Recording:
         kinds = self._summarize_waiting()
-        by_place: list[Mapping[int, Summary]] = [self._summaries.get(kind, {}) for kind in kinds]
-        return Recording(list(answers), kinds, [[own[p] for p in sorted(own)] for own in by_place])
+        by_index: list[Mapping[int, Summary]] = [self._summaries.get(kind, {}) for kind in kinds]
+        return Recording(list(answers), kinds, [[own[p] for p in sorted(own)] for own in by_index])
 
     def _summarize_waiting(self) -> Kinds:
         if self._kinds is None:
@@ -133,16 +135,18 @@ class Recorder:
         for name in dict.fromkeys(kind.output for kind in self._kinds if kind.kind != "ignore"):
             parts = [kind for kind in self._kinds if kind.output == name]
             is_skipped = name in self._skipped and not parts[0].is_given
-            for place, sample in self._waiting.items():
-                if name in sample and (place < _SNR_SAMPLES or not is_skipped):
-                    found = summarize(sample[name], parts, place < _SNR_SAMPLES)
+            for index, sample in self._waiting.items():
+                if name in sample and (index < _SNR_SAMPLES or not is_skipped):
+                    found = summarize(sample[name], parts, index < _SNR_SAMPLES)
                     for part, summary in zip(parts, found, strict=True):
-                        self._summaries.setdefault(part, {})[place] = summary
+                        self._summaries.setdefault(part, {})[index] = summary
         self._waiting.clear()
         return self._kinds
 
 
 class _RecordingEngine(Engine):
+    """An Engine that also hands every batch's outputs to a Recorder."""
+
     def __init__(
         self, info: BundleInfo, session: Session, advance: progress.Advance, recorder: Recorder
     ) -> None:
@@ -153,11 +157,11 @@ class _RecordingEngine(Engine):
         first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows
         latest: dict[str, NDArray[Any]] = {}
 
-        def noted() -> Iterator[Batch]:
-            for places, inputs in batches:
+        def remembering_inputs() -> Iterator[Batch]:
+            for indices, inputs in batches:
                 latest.update(inputs)
-                yield places, inputs
+                yield indices, inputs
 
-        for places, outputs in super().outputs(noted(), rows, examples):
-            self._recorder.add([first + place for place in places], latest, outputs)
-            yield places, outputs
+        for indices, outputs in super().outputs(remembering_inputs(), rows, examples):
+            self._recorder.add([first + index for index in indices], latest, outputs)
+            yield indices, outputs

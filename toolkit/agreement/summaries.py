@@ -1,4 +1,4 @@
-"""Summaries: as much of one sample's output as a comparison needs.
+"""Reducing one sample's output to a summary, which is as much as a comparison needs.
 
 An output can be megabytes a sample, and the two models may run in different containers, so each
 model's outputs are reduced to a few kilobytes where they are computed.
@@ -30,7 +30,7 @@ NOT_COUNTED, CLOSE_CALL, SURE = 0, 1, 2
 
 @dataclass(frozen=True)
 class Summary:
-    """The arrays are compressed text, as a job's result is JSON."""
+    """One part of one sample's output. Its arrays are compressed text, to travel as JSON."""
 
     channels: int
     positions: int
@@ -39,25 +39,25 @@ class Summary:
     packed_classes: str = ""
 
     def values(self) -> NDArray[np.float64]:
-        """Some positions' values, with a row for each channel."""
-        flat = _unpacked(self.packed_values, np.float32).astype(np.float64)
+        """Return the values at the sampled positions, with a row for each channel."""
+        flat = _unpack(self.packed_values, np.float32).astype(np.float64)
         return flat.reshape(min(self.channels, _MAX_CHANNELS), -1) if flat.size else flat[:, None]
 
     def scores(self) -> NDArray[np.float32]:
-        """Every score, position by position."""
-        steps = _unpacked(self.packed_scores, np.int16)
+        """Return every score, position by position."""
+        steps = _unpack(self.packed_scores, np.int16)
         found = np.zeros(len(steps), np.float32)
         kept = np.flatnonzero(steps)
         found[kept] = _SCORE_FLOOR * np.exp2(steps[kept] / _STEPS_AN_OCTAVE)
         return found
 
     def classes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The class at each position, and how much it counts."""
-        return np.divmod(_unpacked(self.packed_classes, np.int64), 4)
+        """Return the class at each position, and how much it counts."""
+        return np.divmod(_unpack(self.packed_classes, np.int64), 4)
 
 
 def as_matrix(value: NDArray[Any], kind: OutputKind) -> NDArray[Any]:
-    """The part of an output that `kind` describes, with a row for each channel."""
+    """Return the part of an output that `kind` describes, with a row for each channel."""
     if kind.axis is None or not -value.ndim <= kind.axis < value.ndim:
         return value.reshape(1, -1)
     moved = np.moveaxis(value, kind.axis, 0)[slice(*kind.channels or (None,))]
@@ -65,7 +65,7 @@ def as_matrix(value: NDArray[Any], kind: OutputKind) -> NDArray[Any]:
 
 
 def summarize(value: NDArray[Any], kinds: Sequence[OutputKind], with_values: bool) -> list[Summary]:
-    """Summary each part of one output. Classes and scores need values only for their SNR."""
+    """Summarize each part of one output. Classes and scores need values only for their SNR."""
     if value.dtype.kind in "OSU":
         codes = [zlib.crc32(str(text).encode(errors="replace")) for text in value.ravel()]
         value = np.array(codes, np.int64).reshape(value.shape)
@@ -81,14 +81,14 @@ def summarize(value: NDArray[Any], kinds: Sequence[OutputKind], with_values: boo
         readings = {kind.kind, *kind.alternatives}
         packed = {}
         if with_values or readings != {"classes"}:
-            packed["packed_values"] = _packed(_sampled(matrix), np.float32)
+            packed["packed_values"] = _pack(_subsample(matrix), np.float32)
         if index in scores:
-            packed["packed_scores"] = _packed(_score_steps(scores[index].T), np.int16)
+            packed["packed_scores"] = _pack(_score_steps(scores[index].T), np.int16)
         if "classes" in readings:
             classes, weights = _as_classes(matrix, kind)
             if objects and index not in scores:
                 weights = np.where(np.any(objects, axis=0), weights, NOT_COUNTED)
-            packed["packed_classes"] = _packed(4 * classes + weights, np.int64)
+            packed["packed_classes"] = _pack(4 * classes + weights, np.int64)
         found.append(Summary(matrix.shape[0], matrix.shape[1], **packed))
     return found
 
@@ -123,31 +123,33 @@ def _as_classes(matrix: NDArray[Any], kind: OutputKind) -> tuple[NDArray[Any], N
     is_nan = np.isnan(values).any(axis=0)
     values = values.clip(-1e15, 1e15)
     best, top = values.argmax(axis=0), values.max(axis=0)
-    margin = _SURE_MARGIN * np.nan_to_num(_sampled(values)).std()
+    margin = _SURE_MARGIN * np.nan_to_num(_subsample(values)).std()
     is_sure = (values >= top - margin).sum(axis=0) == 1
     return np.where(is_nan, -1, best), np.where(is_sure, SURE, CLOSE_CALL)
 
 
-def _sampled(matrix: NDArray[Any]) -> NDArray[Any]:
+def _subsample(matrix: NDArray[Any]) -> NDArray[Any]:
     channels, positions = matrix.shape
     wanted = max(_SAMPLED_VALUES // max(channels, 1), _MIN_POSITIONS)
-    return matrix[np.ix_(_spread(channels, _MAX_CHANNELS), _spread(positions, wanted))]
+    return matrix[
+        np.ix_(_spread_indices(channels, _MAX_CHANNELS), _spread_indices(positions, wanted))
+    ]
 
 
 @lru_cache(256)
-def _spread(total: int, wanted: int) -> NDArray[np.int64]:
-    """Some of `total` places. Even steps could fall on one column of an image."""
+def _spread_indices(total: int, wanted: int) -> NDArray[np.int64]:
+    """Pick `wanted` of `total` indices. Even steps could all fall on one column of an image."""
     if total <= wanted:
         return np.arange(total)
     golden_steps = np.arange(wanted) * 0.6180339887498949 % 1
     return ((np.arange(wanted) + golden_steps) * (total / wanted)).astype(np.int64)
 
 
-def _packed(array: NDArray[Any], dtype: DTypeLike) -> str:
+def _pack(array: NDArray[Any], dtype: DTypeLike) -> str:
     with np.errstate(over="ignore"):
         content = array.astype(dtype, copy=False).tobytes()
     return base64.b64encode(zlib.compress(content, 1)).decode()
 
 
-def _unpacked(text: str, dtype: DTypeLike) -> NDArray[Any]:
+def _unpack(text: str, dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)) if text else b"", dtype)

@@ -1,6 +1,6 @@
-"""The lists that bench and eval take, and the backends and variants that they expand to."""
+"""Reading the options of bench and eval that take one value or a list of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,20 @@ import numpy as np
 from toolkit.backends import Backend, backend_named
 from toolkit.bundle import variant_named
 from toolkit.deploy.executors import Executor
+from toolkit.errors import InputError
 
 Names = str | Sequence[str] | None
 
 
 def as_list(values: object) -> list[Any]:
-    """One value, or several, as a list."""
+    """Return one value, or several, as a list."""
     if isinstance(values, np.ndarray):
         values = values.tolist()
     return list(values) if isinstance(values, list | tuple | range) else [values]
+
+
+def split_names(names: Names) -> list[str]:
+    return names.split(",") if isinstance(names, str) else list(names or ())
 
 
 def variants_named(names: Names) -> list[str]:
@@ -27,10 +32,13 @@ def backends_named(names: Names) -> list[Backend]:
     return [backend_named(name) for name in split_names(names)]
 
 
-def backends_asked(names: Names, runner: Executor) -> list[Backend]:
-    """An image has only its own."""
-    return backends_named(names or runner.image_backend)
+def backends_asked(names: Names, executor: Executor) -> list[Backend]:
+    """Return the backends that were named, or else the one in the executor's image, if any."""
+    return backends_named(names or executor.image_backend)
 
 
-def split_names(names: Names) -> list[str]:
-    return names.split(",") if isinstance(names, str) else list(names or ())
+def refuse_given(options: Mapping[str, Any], cause: str, hint: str) -> None:
+    """Refuse the first of these options that has a value. `cause` follows its flag."""
+    for name, value in options.items():
+        if value is not False and as_list(value) not in ([], [None], [""], [{}]):
+            raise InputError(f"--{name.replace('_', '-')} {cause}", hint)

@@ -1,4 +1,4 @@
-"""The far end of `bench --profile`: the time by stage and by operator."""
+"""The worker's side of `bench --profile`: a model's time by stage and by operator."""
 
 import tempfile
 from collections import Counter
@@ -9,8 +9,7 @@ from typing import Any
 
 from toolkit.backends import BACKENDS, Session, Settings
 from toolkit.backends.checks.loading import blaming_the_model, open_unchecked, settings_for
-from toolkit.benchmark.timing import repeat, timing_inputs
-from toolkit.bundle import Bundle
+from toolkit.benchmark.timing import TimingJob, repeat, timing_inputs
 from toolkit.data import Columns
 from toolkit.results.records import Profile, Share
 from toolkit.tasks import Task, task_of
@@ -23,56 +22,63 @@ _TOP_OPERATORS = 8
 
 
 @dataclass(frozen=True)
-class Sample:
-    """What the stages are timed on. With no `data`, that is made up to the row's size."""
+class ProfileData:
+    """The inputs that the stages are timed on. With no `path`, they are made up."""
 
-    data: Path | None
+    path: Path | None
     columns: Columns
-    options: dict[str, Any]
+    task_options: dict[str, Any]
+
+    def check(self, task: type[Task]) -> None:
+        """Refuse data or options that do not suit a task, so that no time is spent first."""
+        task.options.of(self.task_options)
+        if self.path:
+            task.read(self.path, self.columns)
 
 
-def profile_of(
-    bundle: Bundle, backend_name: str, threads: int, batch: int, length: int | None, sample: Sample
-) -> Profile:
-    backend, inputs = BACKENDS[backend_name], timing_inputs(bundle, batch, length)
-    with blaming_the_model(f"profile {bundle.info.name} on {backend_name}"):
-        session = open_unchecked(bundle, backend, Settings(threads))
-        call = min(repeat(lambda: session.infer(inputs), 0.1, 2)[0])
-        calls = min(max(round(_SECONDS / call), 2), 200)
-        stages, data = {"inference": call / batch}, "made-up tensors"
+def profile_model(job: TimingJob, data: ProfileData) -> Profile:
+    """Measure where the time for one item goes."""
+    bundle, backend, batch = job.bundle, BACKENDS[job.backend], job.batch
+    inputs = timing_inputs(bundle, batch, job.length)
+    with blaming_the_model(f"profile {bundle.info.name} on {job.backend}"):
+        session = open_unchecked(bundle, backend, Settings(job.threads))
+        call_seconds = min(repeat(lambda: session.infer(inputs), 0.1, 2)[0])
+        calls = min(max(round(_SECONDS / call_seconds), 2), 200)
+        stages, source = {"inference": call_seconds / batch}, "made-up tensors"
         if bundle.info.task:
-            stages, data = _stages(task_of(bundle), session, batch, length, sample, calls * batch)
-        settings = settings_for(bundle, backend, Settings(threads))
+            stages, source = _time_stages(job, session, data, calls * batch)
+        settings = settings_for(bundle, backend, Settings(job.threads))
         operators = backend.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))
-    top = Counter(operators).most_common()
-    rest = [("the others", sum(own for _, own in top[_TOP_OPERATORS:]))] * (
-        len(top) > _TOP_OPERATORS
-    )
-    per_item = {name: seconds / batch for name, seconds in [*top[:_TOP_OPERATORS], *rest]}
-    return Profile(data, _shares(stages), _shares(per_item))
+    ranked = Counter(operators).most_common()
+    shown = dict(ranked[:_TOP_OPERATORS])
+    if rest := ranked[_TOP_OPERATORS:]:
+        shown["the others"] = sum(seconds for _, seconds in rest)
+    per_item = {name: seconds / batch for name, seconds in shown.items()}
+    return Profile(source, _as_shares(stages), _as_shares(per_item))
 
 
-def _stages(
-    task: Task, session: Session, batch: int, length: int | None, sample: Sample, count: int
+def _time_stages(
+    job: TimingJob, session: Session, data: ProfileData, count: int
 ) -> tuple[dict[str, float], str]:
-    """Seconds an example."""
+    """Return each stage's seconds an example, and in words what it was timed on."""
+    task = task_of(job.bundle)
     with tempfile.TemporaryDirectory() as folder:
-        path, options = sample.data, {**task.run_options, **sample.options}
+        path, options = data.path, {**task.run_options, **data.task_options}
         if path is None:
-            path, made_up = task.write_sample(Path(folder), count, length)
+            path, made_up = task.write_sample(Path(folder), count, job.length)
             options = {**made_up, **options}
         began = perf_counter()
-        examples = task.read(path, sample.columns if sample.data else Columns())
+        examples = task.read(path, data.columns if data.path else Columns())
         listing = (perf_counter() - began) / len(examples)
         examples = task.posed(replace(examples, options=options), None).sample(count)
         task.predict(Engine(task.info, session), examples.take([0]))
-        with Engine(task.info, session, most_rows=batch) as engine:
+        with Engine(task.info, session, most_rows=job.batch) as engine:
             task.predict(engine, examples)
     seconds = {name: engine.seconds[name] / len(examples) for name in STAGES}
     seconds["reading"] += listing
-    return seconds, f"{len(examples):,} " + (f"of {path.name}" if sample.data else "made-up inputs")
+    return seconds, f"{len(examples):,} " + (f"of {path.name}" if data.path else "made-up inputs")
 
 
-def _shares(seconds: dict[str, float]) -> tuple[Share, ...]:
+def _as_shares(seconds: dict[str, float]) -> tuple[Share, ...]:
     total = sum(seconds.values()) or 1
     return tuple(Share(name, 1000 * own, 100 * own / total) for name, own in seconds.items())

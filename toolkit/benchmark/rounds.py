@@ -3,8 +3,8 @@
 import random
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -30,15 +30,23 @@ _COMPILE_ALLOWANCE = 10
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model at one setting, ready to be timed."""
+
     label: str
     bundle: Bundle
     backend: Backend
-    place: Launcher
+    launcher: Launcher
     layout: Layout
     batch: int
     length: int | None
     # A folder of cases to cycle through, in place of made-up inputs of that length.
     inputs: Path | None = None
+
+    def job_for(self, worker: Worker) -> timing.TimingJob:
+        bundle = self.bundle.at(worker.inside(self.bundle.path))
+        return timing.TimingJob(
+            bundle, self.backend.name, self.layout.threads, self.batch, self.length, self.inputs
+        )
 
     def is_identical_to(self, other: "Candidate") -> bool:
         """Whether both run the same model file in the same way, under whatever name."""
@@ -47,13 +55,13 @@ class Candidate:
     def _work(self) -> tuple[object, ...]:
         info = self.bundle.info
         model = info.files[info.model_file], info.variant
-        runtime = self.backend.name, self.place.image_id, self.layout.shape
+        runtime = self.backend.name, self.launcher.image_id, self.layout.shape
         return model, runtime, self.batch, self.length, self.inputs
 
 
 @dataclass
 class Measurement:
-    """A candidate in the race, and what has been measured of it so far."""
+    """A candidate's workers, and what has been measured of it so far."""
 
     candidate: Candidate
     error: ToolkitError | None = None
@@ -71,7 +79,8 @@ class Measurement:
             self.workers.pop().close()
 
     @contextmanager
-    def failing_alone(self) -> Iterator[None]:
+    def catching_errors(self) -> Iterator[None]:
+        """Record an error and stop the workers, so that the other candidates can go on."""
         try:
             yield
         except ToolkitError as error:
@@ -81,90 +90,83 @@ class Measurement:
 
 def measure(candidates: Sequence[Candidate], seconds: float, timeout: float) -> list[Measurement]:
     """Give each candidate `seconds` of timing, a turn at a time, while the others are idle."""
-    measurements = [Measurement(candidate) for candidate in candidates]
-    _run(measurements, seconds, timeout, with_control=False)
+    with ExitStack() as cleanup:
+        measurements = _start_all(candidates, timeout, cleanup)
+        _time_in_rounds(measurements, seconds, timeout)
     return measurements
 
 
 def measure_with_control(
     candidates: Sequence[Candidate], seconds: float, timeout: float
 ) -> tuple[list[Measurement], Noise]:
-    """Race the candidates, and an identical copy of the first that loads if it has a rival."""
-    measurements = [Measurement(candidate) for candidate in candidates]
+    """Measure the candidates and the noise. If several load, a copy of the first is timed too."""
+    if not candidates:
+        return [], Noise()
+    with ExitStack() as cleanup:
+        measurements = _start_all(candidates, timeout, cleanup)
+        loaded = [measurement for measurement in measurements if not measurement.error]
+        copy = None
+        if len(loaded) > 1:
+            copy = Measurement(loaded[0].candidate)
+            cleanup.callback(copy.stop)
+            with progress.step("Loading the control"), copy.catching_errors():
+                _start(copy, timeout, is_checked=True)
+        _time_in_rounds([*loaded, copy] if copy else loaded, seconds, timeout)
     control = None
-    if pair := _run(measurements, seconds, timeout, with_control=True):
-        reference, copy = pair
-        if not (reference.error or copy.error):
-            control = control_of(copy.rates, reference.rates)
-    return measurements, Noise(
-        worst_contention(own.meter.result() for own in measurements), control
-    )
+    if copy and not (copy.error or loaded[0].error):
+        control = control_of(copy.rates, loaded[0].rates)
+    contention = worst_contention(measurement.meter.result() for measurement in measurements)
+    return measurements, Noise(contention, control)
 
 
 def control_of(copy_rates: Sequence[float], reference_rates: Sequence[float]) -> Control:
     return Control(**vars(paired_ratio(copy_rates, reference_rates)))
 
 
-def _run(
-    measurements: Sequence[Measurement], seconds: float, timeout: float, *, with_control: bool
-) -> tuple[Measurement, Measurement] | None:
-    """Returns the reference and its copy, if there was one."""
-    pair = None
-    rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
-    try:
-        with progress.step("Loading and warming up", len(measurements)) as advance:
-            for measurement in measurements:
-                advance(0, measurement.candidate.label)
-                with measurement.failing_alone():
-                    _start(measurement, timeout)
-                advance()
-            order = [measurement for measurement in measurements if not measurement.error]
-            if with_control and len(order) > 1:
-                copy = Measurement(replace(order[0].candidate, label="the control"))
-                pair, measurements, order = (order[0], copy), [*measurements, copy], [*order, copy]
-                advance(0, copy.candidate.label)
-                with copy.failing_alone():
-                    _start(copy, timeout, is_replayed=True)
-        # A new order in each round, so that no candidate always follows the same one.
-        shuffle = random.Random(0).shuffle
-        with progress.step(f"Timing in {rounds} rounds", rounds * len(order)) as advance:
-            for _ in range(rounds):
-                shuffle(order)
-                for measurement in order:
-                    if not measurement.error:
-                        with measurement.failing_alone():
-                            _take_turn(measurement, seconds / rounds, timeout)
-                    advance()
-    finally:
+def _start_all(
+    candidates: Sequence[Candidate], timeout: float, cleanup: ExitStack
+) -> list[Measurement]:
+    measurements = [Measurement(candidate) for candidate in candidates]
+    with progress.step("Loading and warming up", len(measurements)) as advance:
         for measurement in measurements:
-            measurement.stop()
-    return pair
+            cleanup.callback(measurement.stop)
+            advance(0, measurement.candidate.label)
+            with measurement.catching_errors():
+                _start(measurement, timeout)
+            advance()
+    return measurements
 
 
-def _start(measurement: Measurement, timeout: float, *, is_replayed: bool = False) -> None:
+def _time_in_rounds(measurements: Sequence[Measurement], seconds: float, timeout: float) -> None:
+    rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
+    order = [measurement for measurement in measurements if not measurement.error]
+    # Each round has a new order, so that no candidate always follows the same one.
+    shuffle = random.Random(0).shuffle
+    with progress.step(f"Timing in {rounds} rounds", rounds * len(order)) as advance:
+        for _ in range(rounds):
+            shuffle(order)
+            for measurement in order:
+                if not measurement.error:
+                    with measurement.catching_errors():
+                        _take_turn(measurement, seconds / rounds, timeout)
+                advance()
+
+
+def _start(measurement: Measurement, timeout: float, *, is_checked: bool = False) -> None:
     candidate = measurement.candidate
     bundle, backend, layout = candidate.bundle, candidate.backend, candidate.layout
     if psutil.virtual_memory().available < 2 * bundle.size_bytes * layout.instances:
         raise SystemFault(
             "There is not enough free memory to load it beside the other candidates.",
-            "Race fewer at a time.",
+            "Time fewer at once.",
         )
-    # In a process of its own, so that the replay adds nothing to the candidate's peak memory.
-    if not is_replayed:
-        check_parity(candidate.place, bundle, backend, timeout)
+    # The parity check has a process of its own, so that it adds nothing to the peak memory.
+    if not is_checked:
+        check_parity(candidate.launcher, bundle, backend, timeout)
     for cpus in layout.cpus or [None] * layout.instances:
-        worker = candidate.place.start(layout.threads, [bundle.path], cpus, layout.instances)
+        worker = candidate.launcher.start(layout.threads, [bundle.path], cpus, layout.instances)
         measurement.workers.append(worker)
-    seen = bundle.at(worker.inside(bundle.path))
-    settings = (
-        seen,
-        backend.name,
-        layout.threads,
-        candidate.batch,
-        candidate.length,
-        candidate.inputs,
-    )
-    replies = [worker.send(timing.start, *settings) for worker in measurement.workers]
+    replies = [own.send(timing.start, candidate.job_for(own)) for own in measurement.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)
     loads = [reply.result(patience) for reply in replies]
     measurement.load_seconds, measurement.plugin = max(seconds for seconds, _ in loads), loads[0][1]
@@ -191,8 +193,8 @@ def _counters(measurement: Measurement, timeout: float) -> list[Counters]:
 
 
 def _watched_cpus(candidate: Candidate) -> tuple[int, ...] | None:
-    """The pinned CPUs and their SMT siblings, as work on a sibling slows the whole core."""
+    """Return the pinned CPUs and their SMT siblings, as work on a sibling slows the whole core."""
     pinned = {cpu for cpus in candidate.layout.cpus or () for cpu in cpus}
-    cores = (core for group in candidate.place.machine.core_groups for core in group.cores)
+    cores = (core for group in candidate.launcher.machine.core_groups for core in group.cores)
     siblings = {cpu for core in cores if pinned.intersection(core) for cpu in core}
     return tuple(sorted(pinned | siblings)) or None

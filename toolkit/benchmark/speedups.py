@@ -5,21 +5,29 @@ from statistics import median
 
 from toolkit.benchmark.rounds import Candidate, Measurement
 from toolkit.results.noise import Noise
-from toolkit.results.statistics import WINNING_MARGIN, Estimate, fastest, paired_ratio
-
-NO_CHANGE = Estimate(1.0, 1.0, 1.0)
+from toolkit.results.statistics import NO_CHANGE, WINNING_MARGIN, Estimate, fastest, paired_ratio
 
 
 def speedup_over(measurement: Measurement, reference: Measurement, noise: Noise) -> Estimate:
-    """How many times faster `measurement` is than another in the same race."""
+    """Estimate how many times faster a candidate is than another from the same rounds."""
     if measurement is reference:
         return NO_CHANGE
     ratio = paired_ratio(measurement.rates, reference.rates)
-    ratio = allowing_for_stalls(noise, ratio, [measurement], [reference])
-    return allowing_for(noise, ratio, measurement.candidate, reference.candidate)
+    ratio = widen_for_stalls(noise, ratio, [measurement], [reference])
+    return widen_for_noise(noise, ratio, measurement.candidate, reference.candidate)
 
 
-def allowing_for_stalls(
+def winner_among(measurements: Mapping[int, Measurement], noise: Noise) -> int | None:
+    """Return the key of the candidate that is surely faster than all the others, if one is."""
+    if not measurements:
+        return None
+    best = fastest({key: own.rates for key, own in measurements.items()})
+    others = (own for key, own in measurements.items() if key != best)
+    leads = (speedup_over(measurements[best], other, noise) for other in others)
+    return best if all(lead.low > WINNING_MARGIN for lead in leads) else None
+
+
+def widen_for_stalls(
     noise: Noise, ratio: Estimate, above: Sequence[Measurement], below: Sequence[Measurement]
 ) -> Estimate:
     """On a busy machine, widen a ratio of two speeds to include that of their median calls.
@@ -34,15 +42,15 @@ def allowing_for_stalls(
     return Estimate(ratio.value, min(ratio.low, low), max(ratio.high, high))
 
 
-def _median_speed(heats: Sequence[Measurement]) -> float:
-    """Items a second, if each call of one candidate took its median time."""
-    candidate = heats[0].candidate
-    seconds = median(latency for own in heats for latency in own.latencies)
+def _median_speed(repeats: Sequence[Measurement]) -> float:
+    """Return one candidate's items a second, if each of its calls took the median time."""
+    candidate = repeats[0].candidate
+    seconds = median(latency for own in repeats for latency in own.latencies)
     return candidate.batch * candidate.layout.instances / seconds
 
 
-def allowing_for(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate) -> Estimate:
-    """Widen the interval of a ratio between two candidates that took turns."""
+def widen_for_noise(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate) -> Estimate:
+    """Widen the ratio of two interleaved candidates by what the control and the load explain."""
     low, high = ratio.low, ratio.high
     if control := noise.control:
         low = min(low / control.deviation, ratio.value / control.largest_deviation)
@@ -55,26 +63,3 @@ def allowing_for(noise: Noise, ratio: Estimate, one: Candidate, other: Candidate
     if is_distorted or one.is_identical_to(other):
         low, high = min(low, 1.0), max(high, 1.0)
     return Estimate(ratio.value, low, high)
-
-
-def winner_among(measurements: Mapping[int, Measurement], noise: Noise) -> int | None:
-    """The key of the measurement that is surely faster than all the others."""
-    if not measurements:
-        return None
-    best = fastest({key: own.rates for key, own in measurements.items()})
-    others = (own for key, own in measurements.items() if key != best)
-    is_clear = all(
-        speedup_over(measurements[best], own, noise).low > WINNING_MARGIN for own in others
-    )
-    return best if is_clear else None
-
-
-def across_races(ratio: Estimate, above: tuple[Noise, int], below: tuple[Noise, int]) -> Estimate:
-    """Widen a ratio of two speeds that took no turns. Each comes with its noise and its threads."""
-    (top, top_threads), (bottom, bottom_threads) = above, below
-    deviation = max(top.deviation, bottom.deviation)
-    return Estimate(
-        ratio.value,
-        ratio.low / deviation / bottom.possible_slowdown(bottom_threads),
-        ratio.high * deviation * top.possible_slowdown(top_threads),
-    )

@@ -1,4 +1,4 @@
-"""The far end of a bench: one instance of one candidate, in its own process."""
+"""The worker's side of timing: one instance of one candidate, in its own process."""
 
 import resource
 import sys
@@ -28,6 +28,19 @@ _SETTLE_STEP, _SETTLE_LIMIT = 0.01, 2.0
 
 
 @dataclass(frozen=True)
+class TimingJob:
+    """A candidate as its worker sees it."""
+
+    bundle: Bundle
+    backend: str
+    threads: int
+    batch: int
+    length: int | None
+    # A folder of cases to cycle through, in place of made-up inputs.
+    cases: Path | None
+
+
+@dataclass(frozen=True)
 class Turn:
     """One instance's share of one round."""
 
@@ -43,7 +56,7 @@ def is_token_input(spec: TensorSpec) -> bool:
 
 
 def timing_inputs(bundle: Bundle, batch: int, length: int | None) -> Tensors:
-    """The first reference input, repeated to size. Dense kernels take as long on any values."""
+    """Repeat the first reference input to size. Dense kernels take as long on any values."""
     info = bundle.info
     tensors = dict(at_measured_size(info, read_cases(bundle.path)[0].inputs))
     tokens = next(filter(is_token_input, info.inputs), None)
@@ -65,7 +78,10 @@ def _warn_of_guessed_sizes(info: BundleInfo, inputs: Tensors) -> None:
 
 
 def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tensors]:
-    """A tree's time depends on its rows: the CPU would learn a repeated one's branches."""
+    """Return the batches to time a model on, which for an estimator all differ.
+
+    A tree's time depends on its rows, and the CPU would learn the branches of a repeated one.
+    """
     if bundle.info.table is None:
         return [timing_inputs(bundle, batch, length)]
     task, random = task_of(bundle), np.random.default_rng(0)
@@ -73,33 +89,29 @@ def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tens
     return [task.made_up(batch, random) for _ in range(max(_DIFFERENT_ROWS // batch, 2))]
 
 
+# What `start` leaves for `take_turn`: the call to time, and how many calls make one pass over
+# the cases.
 _call: Callable[[], object]
 _cycle: int
 
 
-def start(
-    bundle: Bundle,
-    backend_name: str,
-    threads: int,
-    batch: int,
-    length: int | None,
-    cases: Path | None,
-) -> tuple[float, Activity | None]:
-    """Load and warm up. Returns the seconds to the first answer, and what its plugin did."""
+def start(job: TimingJob) -> tuple[float, Activity | None]:
+    """Load and warm up a model. Return the seconds to its first answer, and what its plugin did."""
     global _call, _cycle
+    bundle, cases = job.bundle, job.cases
     inputs = (
         [conform(bundle.info, case.inputs) for case in read_cases(cases)]
         if cases
-        else changing_inputs(bundle, batch, length)
+        else changing_inputs(bundle, job.batch, job.length)
     )
     if not cases:
         _warn_of_guessed_sizes(bundle.info, inputs[0])
     _cycle, turns = len(inputs) if cases else 1, cycle(inputs)
-    backend = BACKENDS[backend_name]
-    with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
+    backend = BACKENDS[job.backend]
+    with blaming_the_model(f"run {bundle.info.name} on {job.backend}"):
         backend.import_runtime()
         began = time.perf_counter()
-        session = open_unchecked(bundle, backend, Settings(threads, fixed_shapes=_cycle == 1))
+        session = open_unchecked(bundle, backend, Settings(job.threads, fixed_shapes=_cycle == 1))
         _call = lambda: session.infer(next(turns))  # noqa: E731
         _call()
         load_seconds = time.perf_counter() - began
@@ -110,6 +122,7 @@ def start(
 
 
 def take_turn(seconds: float) -> Turn:
+    """Time the model that `start` loaded, for about `seconds`."""
     latencies, elapsed = timed_turn(_call, seconds, _cycle)
     return Turn(latencies, elapsed, peak_rss_bytes())
 
@@ -117,10 +130,13 @@ def take_turn(seconds: float) -> Turn:
 def timed_turn(
     call: Callable[[], object], seconds: float, whole: int = 1
 ) -> tuple[list[float], float]:
-    """The calls come in multiples of `whole`, so that every turn sees the same mix of inputs."""
+    """Time calls after one that is not counted, and return their latencies and their total.
+
+    The calls come in multiples of `whole`, so that every turn sees the same mix of inputs.
+    """
     # The last candidate's weights fill the caches, and this one's threads are asleep.
     first, _ = repeat(call, 0, 1)
-    # A call that outlasts the turn hides that cost, and is too dear to throw away.
+    # A call that outlasts the turn hides that cost, and is too slow to throw away.
     result = (
         (first, first[0]) if first[0] > seconds and whole == 1 else repeat(call, seconds, 1, whole)
     )

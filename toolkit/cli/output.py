@@ -1,4 +1,4 @@
-"""What commands print on stdout: one JSON document, or text for people."""
+"""What commands print on stdout: one JSON document, or text and tables to read."""
 
 import os
 import re
@@ -18,13 +18,13 @@ _PIPE_WIDTH = 100
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    # A pod's log has stderr in it too, among which one line is the easier to find whole.
+    # A pod's log mixes stdout with stderr, so a Job keeps its Result whole by printing one line.
     indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
     click.echo(strict_json({"schema": 1, **document}, indent))
 
 
 def print_result_json(result: Any) -> None:
-    """With the command that made it, less any secret."""
+    """Print a Result, and the command that made it without its API key or a URL's password."""
     words = sys.argv[1:]
     pairs = zip(["", *words], words, strict=False)
     kept = [
@@ -35,7 +35,7 @@ def print_result_json(result: Any) -> None:
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    """Spell out the control characters in users' text, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -86,7 +86,7 @@ def print_table(
 
 
 def table_width(rows: Sequence[Sequence[str]]) -> int:
-    """How wide `print_table` would make these rows, if nothing had to wrap."""
+    """Return how wide `print_table` would make these rows, if nothing had to wrap."""
     return sum(max(map(len, column)) + 2 for column in zip_longest(*rows, fillvalue="")) - 2
 
 
@@ -98,8 +98,9 @@ def human_size(size: float) -> str:
 
 
 def short_number(value: float) -> str:
-    """Three figures, without an exponent."""
-    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.1, 0.01))}f}"
+    """Format a number with about three significant digits, and no exponent."""
+    decimals = sum(value < limit for limit in (99.95, 9.995, 0.1, 0.01))
+    return f"{value:.{decimals}f}"
 
 
 def speedup_text(ratio: "Estimate") -> str:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def print_outputs(rows: Sequence[tuple[str, Sequence["OutputAgreement"]]]) -> None:
-    """`rows` has the name of each changed model, and its outputs."""
+    """Print each output's agreement. `rows` has each changed model's name, and its outputs."""
     lines = [
         [
             name,
@@ -23,7 +23,8 @@ def print_outputs(rows: Sequence[tuple[str, Sequence["OutputAgreement"]]]) -> No
     ]
     if not lines:
         return
-    first = int(len(rows) == 1)
+    # One variant needs no column for its name.
+    first = 1 if len(rows) == 1 else 0
     print_text("")
     headings = ["variant", "output", "kind", "agreement", "SNR dB"]
     print_table(headings[first:], [line[first:] for line in lines], text_columns=3 - first)

@@ -38,14 +38,14 @@ def _note_line(text: str, warning: bool) -> str:
 
 
 class LineReporter:
-    """One line for each step, and another every few seconds so that a log never looks stuck."""
+    """Prints a line for each step, and another every few seconds so that a log is not silent."""
 
     def __init__(self) -> None:
         self._steps: dict[int, _Step] = {}
         self._closed = threading.Event()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._repeat_status, daemon=True).start()
 
-    def _beat(self) -> None:
+    def _repeat_status(self) -> None:
         while not self._closed.wait(_HEARTBEAT_SECONDS):
             for step in list(self._steps.values())[-1:]:
                 if time.monotonic() - step.started > _HEARTBEAT_SECONDS / 2:
@@ -70,7 +70,7 @@ class LineReporter:
 
 
 class BarReporter:
-    """Live bars. A step that took a while leaves one line behind."""
+    """Draws live bars. A step that took a second or more leaves one line behind."""
 
     def __init__(self) -> None:
         self._bars: Progress | None = None

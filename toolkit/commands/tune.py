@@ -26,7 +26,7 @@ from toolkit.models.origin import Origin
 from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.tuned import machine_kind
 from toolkit.models.variants import VariantOptions
-from toolkit.results.records import noise_fields
+from toolkit.results.records import SplitRecord, TuneResult, noise_fields
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
 from toolkit.tasks.tabular import Tabular
@@ -34,7 +34,7 @@ from toolkit.tuning.backends import backends_to_race, given_forms
 from toolkit.tuning.choice import choose
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.outcome import save
-from toolkit.tuning.results import SplitRecord, TuneResult, rows_of
+from toolkit.tuning.results import rows_of
 from toolkit.tuning.search import Search
 from toolkit.tuning.settings import Goal, Setting, Timing, Track
 from toolkit.tuning.split import Parts, split

@@ -1,4 +1,4 @@
-"""The figures, with their intervals, that come of how each example fared."""
+"""Turning each example's score into metrics and drops, with their 95% intervals."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.agreement.comparison import Compared, compare, nothing_to_compare, unlabelled, worst
+from toolkit.agreement.comparison import Compared, compare, worst
 from toolkit.agreement.recording import Recording
 from toolkit.data import Examples
+from toolkit.errors import InputError
 from toolkit.results.statistics import Estimate, paired_drop, proportion
 from toolkit.tasks.base import Answer, LabelMap, Marks, Task
 
@@ -31,7 +32,7 @@ class Loss:
     drop: Estimate
 
     def is_within(self, max_drop: float) -> bool | None:
-        """None where the verdict depends on what an output is."""
+        """Whether the drop is small enough, or None if that depends on an output's kind."""
         verdicts = [own.is_within(max_drop) for own in self.gated]
         verdicts += [self.labelled_drop.value <= max_drop] if self.labelled_drop else []
         return False if False in verdicts else None if None in verdicts else True
@@ -45,9 +46,13 @@ def loss(
     *,
     strictly: bool = False,
 ) -> Loss:
-    """`strictly` counts an output of uncertain kind as the kind that agrees least."""
+    """Measure what a model lost against a baseline, by the labels and by every output.
+
+    `strictly` counts an output of uncertain kind as the kind that agrees least.
+    """
     outputs = compare(ours, theirs, task)
-    gated = outputs if expected is None else unlabelled(outputs, task)
+    judged = task.decoded_outputs() if expected is not None and task.labels_judge_outputs else {}
+    gated = [output for output in outputs if output.kind.output not in judged]
     marks = worst(gated, strictly=strictly)
     drops, agreements = ([shortfall(marks)], [marks.points]) if marks else ([], [])
     labelled = None
@@ -58,12 +63,29 @@ def loss(
         drops = [labelled, *(own for own in drops if own.value > 0)]
         agreements.append(task.agreement(ours.answers, theirs.answers).points)
     if not drops:
-        raise nothing_to_compare()
+        raise InputError(
+            "Every output is ignored and the data has no labels, so there is nothing to compare.",
+            "Give one output another kind with --output-kind NAME=KIND.",
+        )
     return Loss(outputs, gated, marks, min(agreements), labelled, max(drops, key=lambda d: d.value))
 
 
+def all_within(losses: Sequence[Loss], max_drop: float) -> bool:
+    """Whether no model lost more than `max_drop`. It is an error if that cannot be told."""
+    verdicts = [lost.is_within(max_drop) for lost in losses]
+    if None in verdicts and False not in verdicts:
+        outputs = (output for lost in losses for output in lost.gated)
+        unsure = next(output for output in outputs if output.is_within(max_drop) is None)
+        raise no_verdict(max_drop, unsure.undecided())
+    return all(verdicts)
+
+
+def no_verdict(max_drop: float, hint: str) -> InputError:
+    return InputError(f"It cannot be told whether the drop is within {max_drop:g}.", hint)
+
+
 def labels_in(task: Task, examples: Examples, label_map: LabelMap) -> list[Answer] | None:
-    """The right answers, if the data has labels and the model can be scored by them."""
+    """Return the right answers, if the data has labels and the model can be scored by them."""
     if task.takes_labels:
         return task.expected(examples, label_map)
     progress.warn(
@@ -80,7 +102,7 @@ def estimate(marks: Marks) -> Estimate:
 
 
 def drop(ours: Marks, theirs: Marks) -> Estimate:
-    """The points lost against a baseline, on the same examples."""
+    """Estimate the points lost against a baseline, on the same examples."""
     a, b = ours.rows, theirs.rows
     if a.dtype == bool:
         return paired_drop(int((b & ~a).sum()), int((a & ~b).sum()), len(a))
@@ -92,7 +114,7 @@ def drop(ours: Marks, theirs: Marks) -> Estimate:
 
 
 def shortfall(marks: Marks) -> Estimate:
-    """The points by which a figure is under 100."""
+    """Estimate 100 minus a metric."""
     if marks.rows.dtype == bool:
         return proportion(int((~marks.rows).sum()), len(marks.rows))
     found = estimate(marks)

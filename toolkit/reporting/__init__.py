@@ -1,1 +1,1 @@
-"""Saved Results -> a page, a summary, a table or a picture."""
+"""Turning saved Results into a web page, a Markdown summary, a CSV table or a picture."""

@@ -1,1 +1,1 @@
-"""The Results that commands return, and reading those that were saved."""
+"""The Results that commands return and save, their statistics, and comparing two of them."""

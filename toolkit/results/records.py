@@ -1,12 +1,18 @@
-"""What bench and eval return. `to_json` is what `--json` prints."""
+"""The one schema of Results: what commands return, what `--json` prints, and what is read back.
+
+The bounds in the annotations are checked only when a saved Result is read. They keep a damaged
+file from reaching the statistics and the charts.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, WrapValidator, with_config
 from pydantic_core import to_jsonable_python
 
 from toolkit import progress
@@ -19,19 +25,43 @@ from toolkit.results.statistics import Estimate, paired_ratio
 
 # A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
 MAX_KEPT_SAMPLES = 5000
+# In `Score.expected_drop`, the prior weighs as much as this many observed changes of answer.
+_PRIOR_CHANGES = 20
+
+_FINITE = ConfigDict(allow_inf_nan=False)
+_Amount = Annotated[float, Field(ge=0, le=1e15)]
+_Count = Annotated[int, Field(ge=1, le=10**9)]
+_Machine = Annotated[Machine, PlainValidator(lambda saved: Machine.from_json(dict(saved)))]
+# JSON has no NaN, so a figure that could not be computed is saved as null.
+_Figure = Annotated[
+    float, WrapValidator(lambda saved, check: math.nan if saved is None else check(saved))
+]
+_Metrics = Annotated[
+    Mapping[str, Estimate],
+    BeforeValidator(lambda saved: {k: v for k, v in dict(saved).items() if v["value"] is not None}),
+]
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Machine):
+        return value.to_json()
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    return to_jsonable_python(value, inf_nan_mode="null")
 
 
 @dataclass(frozen=True)
 class Percentiles:
-    p50: float
-    p90: float
-    p99: float
+    p50: _Amount
+    p90: _Amount
+    p99: _Amount
 
 
 @dataclass(frozen=True)
 class Share:
+    """The time that one item spends in a stage or an operator."""
+
     name: str
-    # For one item.
     ms: float
     percent: float
 
@@ -46,14 +76,14 @@ class Profile:
 
 @dataclass(frozen=True)
 class Load:
-    """What a server was sent: by so many clients at once, or at so many requests a second."""
+    """The traffic that a server was sent, by concurrent clients or at a rate a second."""
 
-    concurrency: int | None
-    rate: float | None
+    concurrency: _Count | None
+    rate: _Amount | None
     requests: int
     failures: int
     first_failure: str | None
-    # The load generator's own, in cores.
+    # The CPU that the load generator itself used, in cores.
     generator_cpu: float
     # Whether all were answered, and within `max_p99_ms`; None if there was no limit.
     within_limit: bool | None
@@ -61,16 +91,18 @@ class Load:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchRow:
+    """One model at one setting, with its timings or the error that prevented them."""
+
     model: str
     backend: str
     variant: str
-    batch: int
-    seq_len: int | None
-    features: int | None = None
-    threads: int | None
-    instances: int | None
+    batch: _Count
+    seq_len: _Count | None = None
+    features: _Count | None = None
+    threads: _Count | None = None
+    instances: _Count | None = None
     latency_ms: Percentiles | None = None
-    throughput: float | None = None
+    throughput: _Amount | None = None
     speedup: Estimate | None = None
     peak_rss_bytes: int | None = None
     load_seconds: float | None = None
@@ -85,13 +117,13 @@ class BenchRow:
     accuracy: Accuracy | None = None
     profile: Profile | None = None
     load: Load | None = None
-    # On a cluster: the kind of node, its CPU, and dollars at its --price.
+    # On a cluster: the kind of node, its CPU, and the dollars that a million items cost there.
     node: str | None = None
     cpu: str | None = None
-    cost_per_million: float | None = None
-    samples_ms: tuple[float, ...] = field(default=(), repr=False)
-    round_throughputs: tuple[float, ...] = field(default=(), repr=False)
-    # Of the race that the row was in.
+    cost_per_million: _Amount | None = None
+    samples_ms: tuple[_Amount, ...] = field(default=(), repr=False)
+    round_throughputs: tuple[_Amount, ...] = field(default=(), repr=False)
+    # The noise in the rounds that timed this row.
     contention: Contention | None = None
     control: Control | None = None
 
@@ -115,7 +147,8 @@ class BatchWinner:
 
 @dataclass(frozen=True)
 class Disagreement:
-    # In the table's file.
+    """A line of a table's file on which a model's answer differs from the baseline's."""
+
     line: int
     baseline: Any
     found: Any
@@ -130,20 +163,22 @@ class Skipped:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalRow:
+    """The scores of one variant on one backend, in points."""
+
     model: str
     backend: str
     variant: str
     metric: str = ""
     # These are NaN in the row of a Job that failed, which has an `error`.
-    value: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
+    value: _Figure = math.nan
+    low: _Figure = math.nan
+    high: _Figure = math.nan
     samples: int = 0
     drop: Estimate | None = None
     agreement: float | None = None
     outputs: tuple[OutputAgreement, ...] = ()
     # Every metric of the task, `metric` among them.
-    metrics: Mapping[str, Estimate] = field(default_factory=dict)
+    metrics: _Metrics = field(default_factory=dict)
     build: Mapping[str, str] = field(default_factory=dict)
     image: str | None = None
     bundle_checksum: str | None = None
@@ -156,22 +191,18 @@ class EvalRow:
     step_at_fault: str | None = None
 
 
+@with_config(_FINITE)
 @dataclass(frozen=True, kw_only=True)
 class _Result:
-    machine: Machine
+    machine: _Machine
     runner: str = "process"
     # The id of the first row's image.
     image: str | None = None
     # On a cluster, by kind of node. `machine` is the first.
-    machines: Mapping[str, Machine] = field(default_factory=dict)
+    machines: Mapping[str, _Machine] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        fields = {
-            name: to_jsonable_python(value, inf_nan_mode="null")
-            for name, value in vars(self).items()
-        }
-        machines = {name: own.to_json() for name, own in self.machines.items()}
-        return {**fields, "machine": self.machine.to_json(), "machines": machines}
+        return dict(_as_json(vars(self)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +216,7 @@ class BenchResult(_Result):
     contention: Contention | None = None
     control: Control | None = None
     warnings: tuple[str, ...] = ()
-    rows: tuple[BenchRow, ...]
+    rows: Annotated[tuple[BenchRow, ...], Field(min_length=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,14 +226,163 @@ class EvalResult(_Result):
     # None where no gate was set.
     passed: bool | None
     baseline: EvalRow | None
-    rows: tuple[EvalRow, ...]
+    rows: Annotated[tuple[EvalRow, ...], Field(min_length=1)]
     unsupported: tuple[Skipped, ...] = ()
     expected: tuple[Any, ...] = field(repr=False)
 
 
-def noise_fields(races: Iterable[Noise]) -> dict[str, Any]:
-    """Warn of the worst noise in these races, and give the fields that record it in a Result."""
-    noise = worst_noise(races)
+@dataclass(frozen=True)
+class Score:
+    """A candidate's accuracy in `tune`, in points. Without labels, float counts as right."""
+
+    samples: int
+    value: float
+    baseline: float
+    drop: Estimate
+    agreement: float
+    outputs: tuple[OutputAgreement, ...] = ()
+    # The largest drop in agreement among the outputs that the labels say nothing about.
+    unlabelled_drop: float = 0.0
+
+    @property
+    def changed(self) -> float:
+        return 100 - self.agreement
+
+    @property
+    def expected_drop(self) -> float:
+        """A steadier estimate than `drop`, which on a few hundred samples is mostly chance."""
+        seen = self.changed * self.samples / 100
+        usual = usual_drop(self.changed, 100 - self.baseline)
+        steady = (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
+        return max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady
+
+
+def usual_drop(changed: float, wrong: float) -> float:
+    """Estimate the points lost when `changed` percent of the answers change.
+
+    Small noise changes only the close calls, and half of those were wrong anyway. Once it
+    changes more answers than float gets `wrong`, most of them are losses.
+    """
+    return changed**2 / (changed + wrong) if changed else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneRow:
+    """One of `tune`'s candidates at one setting. One that was never timed has no setting."""
+
+    name: str
+    variant: str
+    recipe: str | None
+    prune: float | None
+    positions: str | None
+    status: Literal["chosen", "slower", "refused", "untimed"]
+    reason: str | None = None
+    backend: str | None = None
+    threads: _Count | None = None
+    instances: _Count | None = None
+    batch: _Count | None = None
+    latency_ms: Percentiles | None = None
+    throughput: _Amount | None = None
+    speedup: Estimate | None = None
+    peak_rss_bytes: int | None = None
+    search: Score | None
+    expected_drop: float | None
+    confirmed: Score | None
+    # How each output agrees with float's: on the part that confirms, or else in the search.
+    outputs: tuple[OutputAgreement, ...] = ()
+    # Whether no other row is both faster and expected to lose no more.
+    frontier: bool = False
+    resumed: bool
+    bundle_checksum: str | None
+    # The noise in the rounds that timed this row.
+    contention: Contention | None = None
+    control: Control | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitRecord:
+    """How `tune` divided the data."""
+
+    data: str
+    seed: int
+    # Rows of the data, counting from 0.
+    search: tuple[int, ...] = field(repr=False)
+    confirm: tuple[int, ...] = field(repr=False)
+    calibration: tuple[int, ...] = field(repr=False)
+    calibrated_on: str
+    overlap: int
+
+
+@with_config(_FINITE)
+@dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    """What `tune` returns. The tuned Bundle keeps its JSON as evidence."""
+
+    path: Path
+    model: str
+    machine: _Machine
+    target: str | None
+    timings_from_elsewhere: bool
+    goal: str
+    max_drop: float
+    strict: bool
+    max_p99_ms: float | None
+    # "agreement" where the data has no labels.
+    metric: str
+    # Whether `max_p99_ms` was met. The Bundle is within `max_drop` either way.
+    passed: bool
+    # Whether the data was too small to tell if the true drop is within `max_drop`.
+    inconclusive: bool
+    notes: tuple[str, ...]
+    budget_seconds: float
+    seconds: float
+    split: SplitRecord
+    chosen: TuneRow
+    candidates: Annotated[tuple[TuneRow, ...], Field(min_length=1)]
+    # The worst of each among the candidates.
+    contention: Contention | None = None
+    control: Control | None = None
+    warnings: tuple[str, ...] = ()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_as_json(vars(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareRow:
+    name: str
+    # "throughput", "latency", or the accuracy's metric.
+    metric: str
+    old: float | None = None
+    new: float | None = None
+    # Above zero is worse: more time in percent, or points lost.
+    slowdown: Estimate | None = None
+    drop: Estimate | None = None
+    regressed: bool = False
+    note: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareResult:
+    rows: tuple[CompareRow, ...]
+    regressed: bool
+    max_slowdown: float
+    max_drop: float
+    warnings: tuple[str, ...]
+    # The noise while two Bundles were timed, or the worst of each kind in two Results.
+    contention: Contention | None = None
+    control: Control | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_as_json(vars(self)))
+
+
+def noise_fields(runs: Iterable[Noise]) -> dict[str, Any]:
+    """Warn of the worst noise in these runs, and return the fields that record it in a Result."""
+    noise = worst_noise(runs)
     warnings = tuple(filter(None, [noise.warning()]))
     for warning in warnings:
         progress.warn(warning)
@@ -210,7 +390,7 @@ def noise_fields(races: Iterable[Noise]) -> dict[str, Any]:
 
 
 def timed_row(row: BenchRow, latencies: Sequence[float], rates: Sequence[float]) -> BenchRow:
-    """From each call's seconds, and each round's items a second."""
+    """Fill in a row's timings from each call's seconds and each round's items a second."""
     milliseconds = 1000 * np.array(latencies)
     kept = milliseconds[:: math.ceil(len(milliseconds) / MAX_KEPT_SAMPLES)]
     return replace(
@@ -223,7 +403,7 @@ def timed_row(row: BenchRow, latencies: Sequence[float], rates: Sequence[float])
 
 
 def with_speedups(rows: Sequence[BenchRow]) -> Iterator[BenchRow]:
-    """Each against the first of its batch size that worked in every round."""
+    """Add each row's speed-up over the first row of its batch size that worked in every round."""
     first: dict[int, BenchRow] = {}
     for row in rows:
         if row.error or not all(row.round_throughputs):

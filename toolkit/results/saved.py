@@ -1,160 +1,70 @@
-"""Reading a Result that `--json` printed: of bench, eval or tune, and of any release."""
+"""Reading back a Result that `--json` printed for bench, eval or tune, in any release."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from toolkit.bundle import Accuracy
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError
 from toolkit.hardware import Machine
-from toolkit.hardware.contention import Contention
-from toolkit.results.noise import Control, Noise, worst_noise
+from toolkit.results.noise import Noise, worst_noise
+from toolkit.results.records import BenchResult, BenchRow, EvalResult, EvalRow, TuneResult, TuneRow
 
 SCHEMA = 1
 MAX_RESULT_BYTES = 256 << 20
 
-_Amount = Annotated[float, Field(ge=0, le=1e15)]
-_Count = Annotated[int, Field(ge=1, le=10**9)]
-_Percent = Annotated[float, Field(ge=0, le=100)]
-_Ratio = Annotated[float, Field(ge=1e-15, le=1e15)]
-_Machine = Annotated[Any, BeforeValidator(lambda own: Machine.from_json(dict(own)))]
+Row = BenchRow | EvalRow
+
+_RESULT_TYPES = {"bench": BenchResult, "eval": EvalResult, "tune": TuneResult}
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+@dataclass(frozen=True)
+class Saved:
+    """A Result that was read back, with what its three kinds have in common."""
 
+    result: BenchResult | EvalResult | TuneResult
+    # The subcommand that made it: bench, eval or tune.
+    kind: str
+    # How messages refer to it, which is usually by its path.
+    name: str
+    # The words that ran it. A Result that was made in Python has none.
+    command: tuple[str, ...]
 
-class Interval(_Part):
-    value: FiniteFloat
-    low: FiniteFloat
-    high: FiniteFloat
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        """Every row, with eval's baseline among them, and tune's candidates as rows of bench."""
+        result = self.result
+        if isinstance(result, TuneResult):
+            return tuple(_as_bench_row(result.model, row) for row in result.candidates)
+        baseline = result.baseline if isinstance(result, EvalResult) else None
+        return (baseline, *result.rows) if baseline and baseline not in result.rows else result.rows
 
-
-class _Latency(_Part):
-    p50: _Amount
-    p90: _Amount
-    p99: _Amount
-
-
-class _Load(_Part):
-    concurrency: _Count | None = None
-    rate: _Amount | None = None
-
-
-class _Score(_Part):
-    drop: Interval
-
-
-class _Contention(_Part):
-    other_processes_percent: _Percent
-    stolen_percent: _Percent
-    throttled_percent: _Percent
-    is_busy: bool
-
-
-class _Control(_Part):
-    value: _Ratio
-    low: _Ratio
-    high: _Ratio
-
-
-class SavedRow(_Part):
-    """What any kind of row may have."""
-
-    model: str = ""
-    backend: str | None = None
-    variant: str
-    node: str | None = None
-    bundle_checksum: str | None = None
-    error: str | None = None
-    # Of bench and tune.
-    batch: _Count | None = None
-    seq_len: _Count | None = None
-    features: _Count | None = None
-    threads: _Count | None = None
-    instances: _Count | None = None
-    load: _Load | None = None
-    latency_ms: _Latency | None = None
-    throughput: _Amount | None = None
-    speedup: Interval | None = None
-    cost_per_million: _Amount | None = None
-    accuracy: Accuracy | None = None
-    samples_ms: tuple[_Amount, ...] = ()
-    round_throughputs: tuple[_Amount, ...] = ()
-    contention: _Contention | None = None
-    control: _Control | None = None
-    # Of eval and tune. It is absent where only the largest entry of one output was compared.
-    outputs: tuple[Any, ...] | None = None
-    # Of eval.
-    metric: str | None = None
-    value: FiniteFloat | None = None
-    low: FiniteFloat | None = None
-    high: FiniteFloat | None = None
-    samples: int | None = None
-    drop: Interval | None = None
-    predicted: tuple[Any, ...] = ()
-    # Of tune.
-    name: str | None = None
-    status: str | None = None
-    reason: str | None = None
-    search: _Score | None = None
-    confirmed: _Score | None = None
+    @property
+    def machines(self) -> Mapping[str, Machine]:
+        """The Machines by kind of node. Outside a cluster there is one, under the empty name."""
+        by_node = {} if isinstance(self.result, TuneResult) else self.result.machines
+        return by_node or {"": self.result.machine}
 
     @property
     def noise(self) -> Noise:
-        return Noise(
-            Contention(**self.contention.model_dump()) if self.contention else None,
-            Control(**self.control.model_dump()) if self.control else None,
-        )
-
-    def settings(self) -> dict[str, str]:
-        """In words, what may tell it from the other rows. Those that it lacks are empty."""
-        load = self.load
-        return {
-            "model": self.model,
-            "node": self.node or "",
-            "variant": self.name or self.variant,
-            "backend": self.backend or "",
-            "layout": f"{self.instances}x{self.threads}" if self.threads else "",
-            "size": f"{self.seq_len} tokens"
-            if self.seq_len
-            else f"{self.features} features" * bool(self.features),
-            "batch": f"batch {self.batch:,}" if self.batch else "",
-            "load": (f"{load.rate:g} requests/s" if load.rate else f"{load.concurrency} at once")
-            if load
-            else "",
-        }
-
-
-class Saved(_Part):
-    kind: Literal["bench", "eval", "tune"]
-    name: str
-    machine: _Machine
-    machines: dict[str, _Machine] = Field(default_factory=dict)
-    runner: str = "process"
-    command: tuple[str, ...] = ()
-    rows: tuple[SavedRow, ...] = Field(min_length=1)
-    data: str | None = None
-    # Of tune.
-    metric: str | None = None
-    expected: tuple[Any, ...] = ()
-    max_drop: FiniteFloat | None = None
-    max_p99_ms: FiniteFloat | None = None
-    max_rate: FiniteFloat | None = None
-
-    def noise_warning(self) -> str | None:
-        """Why its timings should not be trusted, if they should not."""
-        return worst_noise(row.noise for row in self.rows).warning()
+        return worst_noise(row.noise for row in self.rows if isinstance(row, BenchRow))
 
     def evidence_warning(self) -> str | None:
-        """Why its agreement may prove nothing, if it compared one entry of one output."""
-        metrics = {own.metric or self.metric for own in self.rows if own.outputs is None}
-        known = (own.accuracy for own in self.rows if own.accuracy)
-        metrics |= {own.metric for own in known if "outputs" not in own.model_fields_set}
+        """Warn of an agreement from a release that compared only one entry of one output."""
+        result = self.result
+        if isinstance(result, TuneResult):
+            scored = [row for row in result.candidates if row.search]
+            metrics = [result.metric] if scored and not any(row.outputs for row in scored) else []
+        elif isinstance(result, EvalResult):
+            metrics = [row.metric for row in result.rows if not row.outputs]
+        else:
+            stored = [row.accuracy for row in result.rows if row.accuracy]
+            metrics = [own.metric for own in stored if "outputs" not in own.model_fields_set]
         if "agreement" not in metrics:
             return None
         return (
@@ -164,9 +74,9 @@ class Saved(_Part):
 
 
 def read_result(source: Any) -> Saved:
-    """From a file, or from what one of toolkit's functions returned."""
+    """Read a Result from a file, or from what one of toolkit's functions returned."""
     if hasattr(source, "to_json"):
-        return _validated(source.to_json(), "the Result")
+        return _validate(source.to_json(), "the Result")
     path = Path(source)
     if path.is_file() and path.stat().st_size > MAX_RESULT_BYTES:
         raise _unusable(path, f"it is over the limit of {MAX_RESULT_BYTES >> 20} MiB")
@@ -181,23 +91,57 @@ def read_result(source: Any) -> Saved:
         raise InputError(
             f"{path} has schema {version}; this toolkit reads up to {SCHEMA}.", "Upgrade toolkit."
         )
-    return _validated(document, path)
+    return _validate(document, str(path))
 
 
-def _validated(document: Mapping[str, Any], name: object) -> Saved:
+def describe_settings(row: Row) -> dict[str, str]:
+    """Put into words each setting that may tell a row from others. Those it lacks are empty."""
+    words = {
+        "model": row.model,
+        "node": row.node or "",
+        "variant": row.variant,
+        "backend": row.backend,
+        **dict.fromkeys(("layout", "size", "batch", "load"), ""),
+    }
+    if isinstance(row, EvalRow):
+        return words
+    if row.threads:
+        words["layout"] = f"{row.instances}x{row.threads}"
+    if row.seq_len or row.features:
+        words["size"] = f"{row.seq_len} tokens" if row.seq_len else f"{row.features} features"
+    words["batch"] = f"batch {row.batch:,}"
+    if load := row.load:
+        words["load"] = f"{load.rate:g} requests/s" if load.rate else f"{load.concurrency} at once"
+    return words
+
+
+def _as_bench_row(model: str, row: TuneRow) -> BenchRow:
+    return BenchRow(
+        model=model,
+        backend=row.backend or "",
+        variant=row.name,
+        batch=row.batch or 1,
+        threads=row.threads,
+        instances=row.instances,
+        latency_ms=row.latency_ms,
+        throughput=row.throughput,
+        speedup=row.speedup,
+        bundle_checksum=row.bundle_checksum,
+        contention=row.contention,
+        control=row.control,
+    )
+
+
+def _validate(document: Mapping[str, Any], name: str) -> Saved:
     kind = "tune" if "candidates" in document else "eval" if "data" in document else "bench"
-    fields = {**document, "kind": kind, "name": str(name)}
     try:
-        if kind == "tune":
-            fields["rows"] = [{"model": document["model"], **row} for row in document["candidates"]]
-        elif (baseline := document.get("baseline")) and baseline not in document["rows"]:
-            fields["rows"] = [baseline, *document["rows"]]
-        return Saved.model_validate(fields)
+        result: Any = TypeAdapter(_RESULT_TYPES[kind]).validate_python(document)
+        return Saved(result, kind, name, tuple(map(str, document.get("command", ()))))
     except ValidationError as error:
         problem = error.errors()[0]
         raise _unusable(name, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     except (TypeError, LookupError):
-        raise _unusable(name, "its rows or its machine are missing") from None
+        raise _unusable(name, "its machine, its metrics or its command is malformed") from None
 
 
 def _unusable(name: object, cause: str) -> InputError:

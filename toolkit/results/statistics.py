@@ -7,8 +7,8 @@ from statistics import NormalDist, fmean, stdev
 
 Z = NormalDist().inv_cdf(0.975)
 
-# Two processes that run the same model differ by up to this much for as long as they live, from
-# where their memory happens to lie. No number of rounds averages that away.
+# Memory layout makes one process up to this much faster than another with the same model, for as
+# long as it runs. No number of rounds averages that away.
 WINNING_MARGIN = 1.03
 
 
@@ -17,6 +17,10 @@ class Estimate:
     value: float
     low: float
     high: float
+
+
+NO_CHANGE = Estimate(1.0, 1.0, 1.0)
+NO_DROP = Estimate(0.0, 0.0, 0.0)
 
 
 def proportion(hits: int, total: int) -> Estimate:
@@ -40,8 +44,8 @@ def paired_drop(lost: int, gained: int, total: int) -> Estimate:
         return (lost - gained - total * drop) / math.sqrt(max(variance, 1e-18))
 
     drop = (lost - gained) / total
-    low = _crossing(lambda value: score(value) > Z, -1, drop)
-    high = _crossing(lambda value: score(value) > -Z, drop, 1)
+    low = _bisect(lambda value: score(value) > Z, -1, drop)
+    high = _bisect(lambda value: score(value) > -Z, drop, 1)
     return Estimate(100 * (lost - gained) / total, 100 * low, 100 * high)
 
 
@@ -57,9 +61,9 @@ def paired_ratio(values: Sequence[float], references: Sequence[float]) -> Estima
 
 
 def unpaired_ratio(values: Sequence[float], references: Sequence[float]) -> Estimate:
-    """The ratio of geometric means, with Welch's interval, for rounds that took no turns."""
+    """The ratio of geometric means, with Welch's interval, for rounds that are not paired."""
     if values is references:
-        return Estimate(1.0, 1.0, 1.0)
+        return NO_CHANGE
     logs = [list(map(math.log, own)) for own in (values, references)]
     centre = fmean(logs[0]) - fmean(logs[1])
     spread = math.sqrt(sum(stdev(own) ** 2 / len(own) for own in logs))
@@ -93,7 +97,7 @@ def _student_quantile(degrees: int) -> float:
     return float(sum(term / degrees**power for power, term in enumerate(terms)))
 
 
-def _crossing(is_below: Callable[[float], bool], low: float, high: float) -> float:
+def _bisect(is_below: Callable[[float], bool], low: float, high: float) -> float:
     for _ in range(60):
         middle = (low + high) / 2
         low, high = (middle, high) if is_below(middle) else (low, middle)

@@ -5,47 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolkit.agreement.recording import Recording
-from toolkit.bundle import OutputAgreement
 from toolkit.evaluation.scoring import loss
-from toolkit.results.statistics import Estimate, Z, paired_drop, proportion
+from toolkit.results.records import Score, usual_drop
+from toolkit.results.statistics import Z, paired_drop, proportion
 from toolkit.tasks.base import Answer, Task
-
-# The drop that the changed answers suggest counts as much as this many of them observed.
-_PRIOR_CHANGES = 20
-
-
-@dataclass(frozen=True)
-class Score:
-    """In points. With no labels, float's answers count as right."""
-
-    samples: int
-    value: float
-    baseline: float
-    drop: Estimate
-    agreement: float
-    outputs: tuple[OutputAgreement, ...] = ()
-    # The largest drop in agreement among the outputs that the labels say nothing about.
-    unlabelled_drop: float = 0.0
-
-    @property
-    def changed(self) -> float:
-        return 100 - self.agreement
-
-    @property
-    def expected_drop(self) -> float:
-        """A steadier guess than `drop`, which on a few hundred samples is mostly luck."""
-        seen = self.changed * self.samples / 100
-        usual = usual_drop(self.changed, 100 - self.baseline)
-        steady = (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
-        return max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady
-
-
-def usual_drop(changed: float, wrong: float) -> float:
-    """Small noise changes only the close calls, and half of those were wrong anyway.
-
-    Once it changes more answers than float gets `wrong`, most of them are losses.
-    """
-    return changed**2 / (changed + wrong) if changed else 0.0
 
 
 def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:

@@ -8,7 +8,7 @@ from toolkit.hardware import default_threads
 from toolkit.models.archives import write_output
 from toolkit.models.store import record_accuracy, stored
 from toolkit.models.tuned import machine_kind
-from toolkit.tuning.results import TuneResult
+from toolkit.results.records import TuneResult
 from toolkit.tuning.settings import Setting
 
 

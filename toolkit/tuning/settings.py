@@ -9,14 +9,14 @@ import numpy as np
 
 from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure_with_control
-from toolkit.benchmark.speedups import NO_CHANGE, speedup_over
+from toolkit.benchmark.speedups import speedup_over
 from toolkit.data import Examples
 from toolkit.deploy.executors import Executor
 from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
 from toolkit.results.noise import Noise
 from toolkit.results.records import Percentiles
-from toolkit.results.statistics import WINNING_MARGIN, Estimate
+from toolkit.results.statistics import NO_CHANGE, WINNING_MARGIN, Estimate
 from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload

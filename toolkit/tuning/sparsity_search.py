@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from toolkit.tuning.gate import Gate, usual_drop
+from toolkit.results.records import usual_drop
+from toolkit.tuning.gate import Gate
 
 STEP = 0.05
 # Before any is measured: the points of answers that change, for each unit of the root of the harm.

@@ -18,9 +18,10 @@ from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
+from toolkit.results.records import Score
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Answer
-from toolkit.tuning.gate import Gate, Score, score
+from toolkit.tuning.gate import Gate, score
 from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Part, Parts
 

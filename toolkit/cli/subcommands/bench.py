@@ -1,11 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from toolkit.cli import options
-from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
+from toolkit.cli.fleet_table import fail_if_every_job_failed, print_fleet
 from toolkit.cli.help import Command
 from toolkit.cli.load_table import print_load
 from toolkit.cli.options import CommaList, Duration
@@ -35,7 +35,8 @@ _SETTINGS = {
     "batch": ("batch", "batch {}"),
     "layout": ("layout", "layout {} (instances x threads)"),
 }
-_RIVALRY = ("backend", "variant", "layout")
+# The settings that change how the work is done, and not what the work is.
+_ALTERNATIVES = ("backend", "variant", "layout")
 _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load s")
 
 
@@ -89,7 +90,7 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @options.task_options(shaping=False)
 @options.json_option
 def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Race models, variants, backends and thread layouts.
+    """Time models, variants, backends and thread layouts against each other.
 
     Every combination of the comma-separated lists is one row. With --image and no MODEL, it is
     the image's own model. With --url, MODEL is a name on that server.
@@ -104,15 +105,15 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_result_json(result)
     elif result.runner == "kube":
-        headings = ["p50 ms", "items/s", "speed-up (95%)", "$ a million"][
-            : 3 + bool(arguments["price"])
-        ]
+        headings = ["p50 ms", "items/s", "speed-up (95%)"]
+        if arguments["price"]:
+            headings.append("$ a million")
         print_fleet(result, headings, lambda row: _fleet_figures(row)[: len(headings)])
     elif result.runner == "url":
         print_load(result)
     else:
         print_result(result)
-    fail_if_all_did(result)
+    fail_if_every_job_failed(result)
     if result.max_p99_ms is not None and result.winner is None:
         raise GateError(
             f"No load that was tried keeps within --max-p99-ms {result.max_p99_ms:g}.",
@@ -121,92 +122,105 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
 
 
 def print_result(result: "BenchResult") -> None:
+    """Print the table of timings, the verdict, any notes, and each row's profile."""
     rows = result.rows
-    cells = [{name: _setting(row, name) for name in _SETTINGS} for row in rows]
-    varied = [name for name in _SETTINGS if len({cell[name] for cell in cells}) > 1] or ["variant"]
-    names = [_phrase(cell, varied) for cell in cells]
-    marks = [f"{index}{'*' * (index == result.winner)}" for index in range(len(rows))]
+    varied = [name for name in _SETTINGS if len({_setting(row, name) for row in rows}) > 1]
+    varied = varied or ["variant"]
+    where = ", in a container" if result.runner == "container" else ""
+    print_text(result.machine.summary() + where)
+    _print_tables(result, varied)
+    _print_verdict(result, varied)
+    for note in dict.fromkeys(_notes(result)):
+        print_text(note)
+    for index, row in enumerate(rows):
+        if profile := row.profile:
+            name = _phrase(row, varied)
+            print_text(f"\nRow {index}, {name}: the time for one item, on {profile.data}\n")
+            _print_shares("stage", profile.stages)
+            print_text()
+            _print_shares("operator", profile.operators)
 
+
+def _print_tables(result: "BenchResult", varied: list[str]) -> None:
     def table(columns: list[str]) -> list[list[str]]:
-        headings = ["#", *(_SETTINGS[name][0] for name in columns), *_FIGURES]
-        body = zip(marks, cells, rows, strict=True)
-        return [headings, *([m, *(c[n] for n in columns), *_figures(r)] for m, c, r in body)]
+        lines = [["#", *(_SETTINGS[name][0] for name in columns), *_FIGURES]]
+        for index, row in enumerate(result.rows):
+            number = f"{index}*" if index == result.winner else str(index)
+            lines.append([number, *(_setting(row, name) for name in columns), *_figures(row)])
+        return lines
 
-    # Settings that do not fit beside the figures head a table each.
+    # A setting that does not fit beside the figures gets a table for each of its values.
     columns = list(varied)
     for name in ("model", "seq_len", "features", "batch", "layout", "backend"):
         if name in columns and table_width(table(columns)) > line_width():
             columns.remove(name)
     headings, *body = table(columns)
     sections: dict[str, list[list[str]]] = {}
-    for cell, line in zip(cells, body, strict=True):
-        title = _phrase(cell, [name for name in _SETTINGS if name not in columns])
+    for row, line in zip(result.rows, body, strict=True):
+        title = _phrase(row, [name for name in _SETTINGS if name not in columns])
         sections.setdefault(title, []).append(line)
-
-    print_text(result.machine.summary() + ", in a container" * (result.runner == "container"))
     for title, lines in sections.items():
         print_text(f"{title}\n")
         print_table(headings, lines, text_columns=1 + len(columns))
         print_text()
-    is_busy = result.contention is not None and result.contention.is_busy
-    if "batch" in varied and 0 < len(result.winners) < sum(not row.error for row in rows):
-        _print_winners(
-            result, [_phrase(cell, [n for n in varied if n in _RIVALRY]) for cell in cells]
-        )
-    elif result.winner is None and is_busy:
+
+
+def _print_verdict(result: "BenchResult", varied: list[str]) -> None:
+    timed = sum(not row.error for row in result.rows)
+    if "batch" in varied and 0 < len(result.winners) < timed:
+        _print_winners(result, [name for name in varied if name in _ALTERNATIVES])
+    elif result.winner is None and result.contention and result.contention.is_busy:
         print_text("No winner: on a machine this busy, the fastest rows cannot be told apart.")
     elif result.winner is None:
         print_text("No winner: the fastest rows are too close to tell apart.")
-    elif sum(not row.error for row in rows) > 1:
-        among = " at the first length" * ("seq_len" in varied)
-        print_text(f"* Most items a second{among}: row {result.winner}, {names[result.winner]}.")
+    elif timed > 1:
+        among = " at the first length" if "seq_len" in varied else ""
+        name = _phrase(result.rows[result.winner], varied)
+        print_text(f"* Most items a second{among}: row {result.winner}, {name}.")
+
+
+def _print_winners(result: "BenchResult", settings: list[str]) -> None:
+    """Print a line for each model and size, which says at which batch the winner changes."""
+
+    def workload(winner: "BatchWinner") -> tuple[str, int, int]:
+        return winner.model, winner.seq_len or 0, winner.features or 0
+
+    def label(winner: "BatchWinner") -> str:
+        return _phrase(result.rows[winner.row], settings) + ("" if winner.is_clear else "~")
+
+    print_text("Fastest at each batch size (~ is too close to tell from the next):")
+    for _, group in groupby(sorted(result.winners, key=workload), key=workload):
+        winners, spans = list(group), []
+        for name, run in groupby(winners, key=label):
+            first, *others = (f"{winner.batch:,}" for winner in run)
+            spans.append(f"{name} at {' to '.join([first, *others[-1:]])}")
+        title = _phrase(result.rows[winners[0].row], ["model", "seq_len", "features"])
+        print_text(f"  {title}: {'; '.join(spans)}")
+
+
+def _notes(result: "BenchResult") -> Iterator[str]:
+    """Yield what the table cannot show: noise, accuracy, plugins and failures."""
     if result.control:
-        print_text(
+        yield (
             f"Control: an identical copy of the reference ran at {result.control} its speed. "
             "The intervals allow for that."
         )
-    if is_busy:
-        print_text(f"These timings are unreliable, as the machine was busy: {result.contention}.")
-    changed = (row for row in rows if row.variant != "float" and not row.error)
-    for sentence in dict.fromkeys(map(_accuracy, changed)):
-        print_text(sentence)
-    for sentence in dict.fromkeys(map(_plugin, (row for row in rows if row.plugin))):
-        print_text(sentence)
+    if result.contention and result.contention.is_busy:
+        yield f"These timings are unreliable, as the machine was busy: {result.contention}."
+    for row in result.rows:
+        if row.variant != "float" and not row.error:
+            accuracy = row.accuracy or "accuracy not measured; `toolkit eval` does that"
+            yield f"{row.model} {row.variant}: {accuracy}."
+    for row in result.rows:
+        if row.plugin:
+            yield f"{row.backend} on {row.model} {row.variant}: {row.plugin}."
     failures: dict[str, list[str]] = {}
-    for index, row in enumerate(rows):
+    for index, row in enumerate(result.rows):
         if row.error:
             how = "is unsupported" if row.unsupported else "failed"
             failures.setdefault(f"{how}: {row.error}", []).append(str(index))
-    for sentence, indices in failures.items():
-        print_text(f"Row {', '.join(indices)} {sentence}")
-    for index, row in enumerate(rows):
-        if row.profile:
-            print_text(
-                f"\nRow {index}, {names[index]}: the time for one item, on {row.profile.data}\n"
-            )
-            _print_shares("stage", row.profile.stages)
-            print_text()
-            _print_shares("operator", row.profile.operators)
-
-
-def _print_winners(result: "BenchResult", names: list[str]) -> None:
-    """One line for each model and size, which says where the winner changes."""
-    print_text("Fastest at each batch size (~ is too close to tell from the next):")
-    for (model, length, features), own in groupby(sorted(result.winners, key=_job), key=_job):
-        spans = []
-        for name, run in groupby(own, key=lambda w: names[w.row] + "~" * (not w.is_clear)):
-            first, *others = (f"{winner.batch:,}" for winner in run)
-            spans.append(f"{name} at {' to '.join([first, *others[-1:]])}")
-        size = f", {length} tokens" * bool(length) + f", {features} features" * bool(features)
-        print_text(f"  {model}{size}: {'; '.join(spans)}")
-
-
-def _job(winner: "BatchWinner") -> tuple[str, int, int]:
-    return winner.model, winner.seq_len or 0, winner.features or 0
-
-
-def _plugin(row: "BenchRow") -> str:
-    return f"{row.backend} on {row.model} {row.variant}: {row.plugin}."
+    for reason, indices in failures.items():
+        yield f"Row {', '.join(indices)} {reason}"
 
 
 def _print_shares(heading: str, shares: "Sequence[Share]") -> None:
@@ -214,8 +228,9 @@ def _print_shares(heading: str, shares: "Sequence[Share]") -> None:
     print_table([heading, "ms", "share"], lines, text_columns=1)
 
 
-def _phrase(cell: dict[str, str], names: list[str]) -> str:
-    return ", ".join(_SETTINGS[name][1].format(cell[name]) for name in names if cell[name])
+def _phrase(row: "BenchRow", names: list[str]) -> str:
+    """Put these settings of a row into words."""
+    return ", ".join(_SETTINGS[n][1].format(text) for n in names if (text := _setting(row, n)))
 
 
 def _setting(row: "BenchRow", name: str) -> str:
@@ -238,9 +253,3 @@ def _figures(row: "BenchRow") -> list[str]:
 def _fleet_figures(row: "BenchRow") -> list[str]:
     figures, cost = _figures(row), row.cost_per_million
     return [figures[0], *figures[3:5], "" if cost is None else f"{cost:.3g}"]
-
-
-def _accuracy(row: "BenchRow") -> str:
-    if row.accuracy:
-        return f"{row.model} {row.variant}: {row.accuracy}."
-    return f"{row.model} {row.variant}: accuracy not measured; `toolkit eval` does that."

@@ -8,7 +8,7 @@ from toolkit.cli.output import print_json, print_table, print_text, short_number
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
-    from toolkit.commands.compare import CompareResult, CompareRow
+    from toolkit.results.records import CompareResult, CompareRow
 
 _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 
@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Exit 1 if NEW is surely slower or less accurate than OLD.
 
-    They are two saved Results of bench or eval, or two Bundles, which then race in turns. A row
+    They are two saved Results of bench or eval, or two Bundles, which are timed in turns. A row
     fails only if the whole of its 95% interval is past the limit.
     """
     from toolkit.commands.compare import compare
@@ -54,22 +54,18 @@ def command(
         raise GateError(
             f"{plural(sum(row.regressed for row in result.rows), 'row')} regressed past "
             f"--max-slowdown {result.max_slowdown:g} or --max-drop {result.max_drop:g}.",
-            "A shared machine drifts between saved Results; two Bundles race on equal terms.",
+            "A shared machine drifts between saved Results; two Bundles are timed in turns.",
         )
 
 
 def _cells(row: "CompareRow", result: "CompareResult") -> list[str]:
     change, limit = (row.drop, result.max_drop) if row.drop else (row.slowdown, result.max_slowdown)
-    verdict = (
-        "REGRESSED"
-        if row.regressed
-        else "unsure"
-        if change and (change.value > limit or row.note)
-        else "ok"
-        if change
-        else ""
-    )
-    figures = ["" if own is None else short_number(own) for own in (row.old, row.new)]
-    unit = " points" if row.drop else "%"
-    worse = f"{change.value:.1f}{unit} ({change.low:.1f} to {change.high:.1f})" if change else ""
+    verdict = worse = ""
+    if change:
+        verdict = "unsure" if change.value > limit or row.note else "ok"
+        unit = " points" if row.drop else "%"
+        worse = f"{change.value:.1f}{unit} ({change.low:.1f} to {change.high:.1f})"
+    if row.regressed:
+        verdict = "REGRESSED"
+    figures = ["" if figure is None else short_number(figure) for figure in (row.old, row.new)]
     return [row.name, verdict, _UNITS.get(row.metric, row.metric), *figures, worse]

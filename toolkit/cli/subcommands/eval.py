@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolkit.cli import options
-from toolkit.cli.fleet_table import fail_if_all_did, print_fleet
+from toolkit.cli.fleet_table import fail_if_every_job_failed, print_fleet
 from toolkit.cli.help import Command
 from toolkit.cli.output import line_width, print_result_json, print_table, print_text, table_width
 from toolkit.cli.outputs_table import print_outputs
@@ -42,56 +42,53 @@ _SHOWN_ROWS = 10
 @options.data_options
 @options.task_options(shaping=False)
 @options.json_option
-def command(
-    model: str | None,
-    data: str | None,
-    as_json: bool,
-    label_map: dict[str, str] | None = None,
-    **arguments: Any,
-) -> None:
+def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any) -> None:
     """Measure accuracy, and what a variant loses against float.
 
     With --image and no MODEL, it is the image's own model.
     """
     from toolkit.commands.evaluate import evaluate
 
-    result = evaluate(model, data, label_map=label_map, **arguments)
+    result = evaluate(label_map=label_map, **arguments)
     if as_json:
         print_result_json(result)
     elif result.runner == "kube":
         first = next((row for row in result.rows if not row.error), result.rows[0])
-        headings = [*first.metrics, *["drop", "agreement"] * bool(first.drop)] or [""]
-        print_fleet(result, headings, lambda row: _figures(row, None, 1))
+        print_fleet(result, _headings(first) or [""], lambda row: _figures(row, None, 1))
     else:
         _print_result(result)
-    fail_if_all_did(result)
-    if result.passed is False and (failed := next((r for r in result.rows if r.error), None)):
-        raise GateError(f"The gate cannot pass, as the Job on {failed.node} gave no Result.")
+    fail_if_every_job_failed(result)
     if result.passed is False:
-        drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda p: p[0])
-        # The output that the drop comes from, if it is not the labelled metric's.
-        names = (own.output_kind.name for own in worst.outputs if _loses(own.agreement, drop))
-        where = next((f" in {name}" for name in names), "") if worst.outputs[1:] else ""
-        raise GateError(
-            f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points{where}, and "
-            f"--max-drop is {result.max_drop:g}.",
-            "Use the baseline, calibrate on data more like this, or allow a larger drop.",
-        )
+        raise _gate_error(result)
 
 
-def _loses(agreement: float | None, drop: float) -> bool:
-    return agreement is not None and abs(100 - agreement - drop) < 1e-6
+def _gate_error(result: "EvalResult") -> GateError:
+    if failed := next((row for row in result.rows if row.error), None):
+        return GateError(f"The gate cannot pass, as the Job on {failed.node} gave no Result.")
+    drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda pair: pair[0])
+    # Name the output that the drop comes from, unless it comes from the labelled metric.
+    culprits = [
+        output.output_kind.name
+        for output in worst.outputs
+        if output.agreement is not None and abs(100 - output.agreement - drop) < 1e-6
+    ]
+    where = f" in {culprits[0]}" if culprits and len(worst.outputs) > 1 else ""
+    return GateError(
+        f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points{where}, and "
+        f"--max-drop is {result.max_drop:g}.",
+        "Use the baseline, calibrate on data more like this, or allow a larger drop.",
+    )
 
 
 def _print_result(result: "EvalResult") -> None:
     baseline, first = result.baseline, result.rows[0]
-    rows = list(result.rows) if baseline in (None, *result.rows) else [baseline, *result.rows]
-    shown = [row for row in rows if row]
+    shown = [baseline, *result.rows] if baseline and baseline not in result.rows else result.rows
     print_text(f"{first.model} on {first.samples:,} samples of {result.data}")
     print_text("In points, with 95% intervals.\n")
-    names = ["model"] * (len({row.model for row in shown}) > 1) + ["backend", "variant"]
-    headings = [*names, *first.metrics, *(["drop", "agreement"] if baseline else [])]
-    headings = headings[:-1] if first.metric == "agreement" else headings
+    names = ["backend", "variant"]
+    if len({row.model for row in shown}) > 1:
+        names.insert(0, "model")
+    headings = [*names, *_headings(first)]
     # Where they do not fit, only the gate's metric keeps its interval.
     for intervals in (len(first.metrics), 1):
         table = [
@@ -123,6 +120,13 @@ def _print_disagreements(row: "EvalRow", baseline: "EvalRow | None") -> None:
         print_text("--json lists them all.")
 
 
+def _headings(row: "EvalRow") -> list[str]:
+    if not row.drop:
+        return list(row.metrics)
+    # Without labels, the agreement is among the metrics already.
+    return list(dict.fromkeys([*row.metrics, "drop", "agreement"]))
+
+
 def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list[str]:
     figures = [
         _interval(estimate, "-") if index < intervals else f"{estimate.value:.1f}"
@@ -130,8 +134,11 @@ def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list
     ]
     if row == baseline:
         return [*figures, "baseline"]
-    agreement = [f"{row.agreement or 0:.1f}"] * (row.metric != "agreement")
-    return [*figures, _interval(row.drop, " to "), *agreement] if row.drop else figures
+    if row.drop:
+        figures.append(_interval(row.drop, " to "))
+        if row.metric != "agreement":
+            figures.append(f"{row.agreement or 0:.1f}")
+    return figures
 
 
 def _interval(estimate: "Estimate", between: str) -> str:

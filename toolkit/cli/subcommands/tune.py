@@ -14,7 +14,7 @@ from toolkit.cli.output import (
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
-    from toolkit.tuning.results import TuneResult, TuneRow
+    from toolkit.results.records import TuneResult, TuneRow
 
 _HEADINGS = (
     "",

@@ -9,7 +9,7 @@ from toolkit.data import Examples
 from toolkit.models.origin import Origin
 from toolkit.models.sources.estimators import step_at_fault
 from toolkit.results.records import Disagreement, EvalRow
-from toolkit.tasks.base import Answer
+from toolkit.tasks.base import Answer, Task
 from toolkit.tasks.tabular import Tabular, TabularClassification
 
 _TRACED_ROWS = 200
@@ -19,20 +19,26 @@ def with_disagreements(
     row: EvalRow,
     answers: Sequence[Answer],
     baseline: Sequence[Answer],
-    task: Tabular,
+    task: Task,
     examples: Examples,
     source: Origin | None,
 ) -> EvalRow:
-    """`source` is the estimator, if that is what both came from."""
-    places = np.flatnonzero(~task.agreement(answers, baseline).rows).tolist()
-    if not places:
+    """List in `row` where a table's answers differ. `source` is the model that both came from."""
+    if not isinstance(task, Tabular):
+        return row
+    indices = np.flatnonzero(~task.agreement(answers, baseline).rows).tolist()
+    if not indices:
         return row
 
     def shown(answer: Answer) -> Answer:
         return task.labels[answer] if isinstance(task, TabularClassification) else answer
 
     lines = examples.lines or range(len(examples))
-    found = tuple(Disagreement(lines[at], shown(baseline[at]), shown(answers[at])) for at in places)
-    rows = examples.take(places[:_TRACED_ROWS])
-    step = step_at_fault(source.estimator, source.bundle("sklearn"), rows) if source else None
+    found = tuple(
+        Disagreement(lines[at], shown(baseline[at]), shown(answers[at])) for at in indices
+    )
+    step = None
+    if source and source.native == "sklearn":
+        rows = examples.take(indices[:_TRACED_ROWS])
+        step = step_at_fault(source.estimator, source.bundle("sklearn"), rows)
     return replace(row, disagreements=found, step_at_fault=step)

@@ -1,0 +1,120 @@
+"""Timing every row of a sweep, and finding the winners."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from toolkit import progress
+from toolkit.benchmark.planning import DEFAULT_SECONDS, Sweep, plan_row, plan_sweep
+from toolkit.benchmark.profile import ProfileData, profile_model
+from toolkit.benchmark.rounds import Candidate, Measurement, measure_with_control
+from toolkit.benchmark.speedups import speedup_over, winner_among
+from toolkit.deploy.executors import Executor
+from toolkit.errors import ToolkitError, Unsupported
+from toolkit.models.origin import Origin
+from toolkit.models.variants import VariantOptions
+from toolkit.results.noise import Noise
+from toolkit.results.records import (
+    BatchWinner,
+    BenchResult,
+    BenchRow,
+    Profile,
+    noise_fields,
+    timed_row,
+)
+from toolkit.results.statistics import fastest
+
+
+def run_sweep(
+    origins: Sequence[Origin],
+    sweep: Sweep,
+    options: VariantOptions,
+    executor: Executor,
+    profile: ProfileData | None,
+) -> BenchResult:
+    """Time each combination. If every row fails, raise the first error."""
+    models, sweep = plan_sweep(origins, sweep, options, executor)
+    machine, seconds = executor.machine, sweep.duration or DEFAULT_SECONDS
+    rows: list[BenchRow] = []
+    errors: list[ToolkitError] = []
+    winners: list[int | None] = []
+    batch_winners: list[BatchWinner] = []
+    # Each length and width is different work, so it has rounds of its own, which saves memory too.
+    widths = dict.fromkeys(model.origin.features for model in models)
+    for features, length in product(widths, sweep.lengths):
+        alike = [model for model in models if model.origin.features == features]
+        combinations = product(sweep.batches, alike, sweep.threads, sweep.instances)
+        plans = [
+            plan_row(model, machine, length, batch, threads, instances)
+            for batch, model, threads, instances in combinations
+        ]
+        candidates = [plan for _, plan in plans if isinstance(plan, Candidate)]
+        measurements, noise = measure_with_control(candidates, seconds, sweep.timeout)
+        # The measurements that succeeded, by the index of their row.
+        timed: dict[int, Measurement] = {}
+        for row, plan in plans:
+            outcome = measurements.pop(0) if isinstance(plan, Candidate) else plan
+            error = outcome.error if isinstance(outcome, Measurement) else outcome
+            if error:
+                errors.append(error)
+                row = replace(row, error=str(error), unsupported=isinstance(error, Unsupported))
+            elif isinstance(outcome, Measurement):
+                timed[len(rows)] = outcome
+                reference = next(own for own in timed.values() if own.candidate.batch == row.batch)
+                row = _with_figures(row, outcome, reference, noise)
+                if profile:
+                    row = replace(row, profile=_run_profile(outcome.candidate, profile))
+            rows.append(row)
+        winners.append(winner_among(timed, noise))
+        batch_winners += _batch_winners(rows, timed, noise)
+    if len(errors) == len(rows):
+        raise errors[0]
+    return BenchResult(
+        machine=machine,
+        runner=executor.name,
+        image=next((row.image for row in rows if row.image), None),
+        winner=winners[0],
+        winners=tuple(batch_winners),
+        rows=tuple(rows),
+        **noise_fields(row.noise for row in rows),
+    )
+
+
+def _with_figures(
+    row: BenchRow, measurement: Measurement, reference: Measurement, noise: Noise
+) -> BenchRow:
+    return replace(
+        timed_row(row, measurement.latencies, measurement.rates),
+        peak_rss_bytes=measurement.peak_rss_bytes,
+        load_seconds=measurement.load_seconds,
+        plugin=measurement.plugin,
+        speedup=speedup_over(measurement, reference, noise),
+        contention=noise.contention,
+        control=noise.control,
+    )
+
+
+def _run_profile(candidate: Candidate, data: ProfileData) -> Profile:
+    """Profile a candidate in a new worker, as a profiler would have slowed the timing."""
+    bundle, layout = candidate.bundle, candidate.layout
+    folders = [bundle.path, data.path.parent] if data.path else [bundle.path]
+    cpus = layout.cpus[0] if layout.cpus else None
+    with (
+        progress.step(f"Profiling {candidate.label}"),
+        candidate.launcher.start(layout.threads, folders, cpus) as worker,
+    ):
+        data = replace(data, path=data.path and worker.inside(data.path))
+        return worker.send(profile_model, candidate.job_for(worker), data).result()
+
+
+def _batch_winners(
+    rows: Sequence[BenchRow], timed: Mapping[int, Measurement], noise: Noise
+) -> Iterator[BatchWinner]:
+    groups: dict[tuple[str, int | None, int | None, int], dict[int, Measurement]] = {}
+    for index, measurement in timed.items():
+        row = rows[index]
+        key = row.model, row.seq_len, row.features, row.batch
+        groups.setdefault(key, {})[index] = measurement
+    for key, group in groups.items():
+        best = fastest({index: measurement.rates for index, measurement in group.items()})
+        yield BatchWinner(*key, best, is_clear=winner_among(group, noise) is not None)

@@ -1,0 +1,191 @@
+"""Scoring a model's variants on some backends, against labels and against a baseline."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from toolkit import progress
+from toolkit.backends import Backend
+from toolkit.benchmark.choices import backends_asked, variants_named
+from toolkit.bundle import Accuracy, Bundle
+from toolkit.data import Columns, Examples
+from toolkit.deploy.executors import Executor, Launcher
+from toolkit.errors import InputError
+from toolkit.evaluation.disagreements import with_disagreements
+from toolkit.evaluation.runs import Run, choose_baseline, record_runs
+from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in, loss
+from toolkit.models.origin import Origin
+from toolkit.models.store import record_accuracy
+from toolkit.models.variants import VariantOptions
+from toolkit.results.records import EvalResult, EvalRow, Skipped
+from toolkit.results.statistics import NO_DROP
+from toolkit.tasks import Task, task_of
+from toolkit.tasks.base import Answer, LabelMap
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRequest:
+    """The data to score on, what to score, and the gate. An empty list stands for the default."""
+
+    data: str
+    columns: Columns
+    label_map: LabelMap
+    task_options: Mapping[str, Any]
+    limit: int | None
+    backends: Sequence[str]
+    variants: Sequence[str]
+    max_drop: float | None
+
+    def __post_init__(self) -> None:
+        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
+            raise InputError(
+                f"--max-drop cannot be {self.max_drop}.", "Give it in points, from 0 up."
+            )
+
+
+def evaluate_variants(
+    origin: Origin,
+    named_baseline: Origin | None,
+    request: EvalRequest,
+    options: VariantOptions,
+    executor: Executor,
+) -> EvalResult:
+    """Score each variant on each backend, and store in each variant what it lost against float."""
+    path, max_drop = Path(request.data).resolve(), request.max_drop
+    is_calibration_data = bool(options.calibration and Path(options.calibration).resolve() == path)
+    if is_calibration_data:
+        progress.warn("--calibration and --data are the same, which flatters the result.")
+    variants, asked = variants_named(request.variants), backends_asked(request.backends, executor)
+    origin.check_calibration(options, [backend.name for backend in asked])
+    pairs, skipped = _supported_pairs(origin, asked or [origin.backend(None, variants)], variants)
+    task, examples, expected = _read_data(origin, pairs[0][0], request)
+
+    runs = [Run(origin.on(backend, variant, options), backend) for backend, variant in pairs]
+    baseline = choose_baseline(runs, origin, named_baseline, in_image=bool(executor.image))
+    if baseline is None and (max_drop is not None or expected is None):
+        if max_drop is None and task.takes_labels and task.metrics != ("agreement",):
+            raise _no_labels(task, examples)
+        raise _no_baseline(runs[0].bundle, "--max-drop" if expected else "Data without labels")
+    recordings = record_runs(runs, baseline, executor, examples)
+    reference = recordings[baseline.key] if baseline else None
+    losses = {k: loss(task, own, reference, expected) for k, own in recordings.items() if reference}
+
+    def row_for(run: Run) -> EvalRow:
+        answers, launcher = recordings[run.key].answers, executor.launcher(run.backend)
+        row = _scored_row(run, launcher, task, answers, expected, losses.get(run.key))
+        if baseline and run.key == baseline.key:
+            return replace(row, drop=NO_DROP)
+        if reference:
+            source = None if named_baseline else origin
+            return with_disagreements(row, answers, reference.answers, task, examples, source)
+        return row
+
+    rows = tuple(map(row_for, runs))
+    for run, row in zip(runs, rows, strict=True):
+        is_proof = not is_calibration_data and all(output.is_certain for output in row.outputs)
+        if baseline and is_proof and _is_made_from(run.bundle, baseline.bundle):
+            record_accuracy(run.bundle, Accuracy.of("/".join(path.parts[-2:]), row.metric, row))
+    return EvalResult(
+        machine=executor.machine,
+        runner=executor.name,
+        image=rows[0].image,
+        data=request.data,
+        max_drop=max_drop,
+        passed=None if max_drop is None else all_within([losses[r.key] for r in runs], max_drop),
+        baseline=row_for(baseline) if baseline else None,
+        rows=rows,
+        unsupported=skipped,
+        expected=tuple(expected or ()),
+    )
+
+
+def _supported_pairs(
+    origin: Origin, backends: Sequence[Backend], variants: Sequence[str]
+) -> tuple[list[tuple[Backend, str | None]], tuple[Skipped, ...]]:
+    """Pair each backend with each variant that it runs, and list the rest. One pair must run."""
+    names: list[str | None] = [*variants] or [None]
+    refusals = {(own, name): origin.refusal(own, name) for own in backends for name in names}
+    if all(refusals.values()):
+        raise next(filter(None, refusals.values()))
+    skipped = (
+        Skipped(backend.name, name or origin.variant, str(refusal))
+        for (backend, name), refusal in refusals.items()
+        if refusal
+    )
+    return [pair for pair, refusal in refusals.items() if not refusal], tuple(skipped)
+
+
+def _read_data(
+    origin: Origin, backend: Backend, request: EvalRequest
+) -> tuple[Task, Examples, list[Answer] | None]:
+    """Return the model's task, the examples, and their right answers if they have labels."""
+    # The data is read first, so that a fault in it is reported before a long export.
+    path, label_map = Path(request.data), request.label_map
+    examples = origin.task_type().read_for(path, request.columns, request.task_options)
+    task = task_of(origin.bundle(origin.native or backend.format))
+    examples = task.posed(examples, label_map).sample(request.limit)
+    has_labels = examples.labels or label_map or request.columns.label
+    return task, examples, labels_in(task, examples, label_map) if has_labels else None
+
+
+def _scored_row(
+    run: Run,
+    launcher: Launcher,
+    task: Task,
+    answers: Sequence[Answer],
+    expected: Sequence[Answer] | None,
+    lost: Loss | None,
+) -> EvalRow:
+    """Score a run's answers. With nothing `expected`, the baseline's answers count as right."""
+    if expected is None:
+        assert lost and lost.agreement_marks
+        metric, marks = "agreement", {"agreement": lost.agreement_marks}
+    else:
+        metric, marks = task.metrics[0], task.marks(answers, expected)
+    metrics = {name: estimate(own) for name, own in marks.items()}
+    return EvalRow(
+        model=run.bundle.info.name,
+        backend=run.backend.name,
+        variant=run.bundle.info.variant,
+        metric=metric,
+        **vars(metrics[metric]),
+        samples=len(answers),
+        drop=lost.drop if lost else None,
+        agreement=lost.agreement if lost else None,
+        outputs=tuple(output.summary() for output in lost.outputs) if lost else (),
+        metrics=metrics,
+        build=dict(launcher.versions),
+        image=launcher.image_id,
+        bundle_checksum=run.bundle.checksum,
+        predicted=tuple(map(task.brief, answers)),
+    )
+
+
+def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
+    ours, theirs = bundle.info, baseline.info
+    is_fed_alike = (ours.image, ours.text) == (theirs.image, theirs.text)
+    return is_fed_alike and ours.parent == theirs.files[theirs.model_file]
+
+
+def _no_labels(task: Task, examples: Examples) -> InputError:
+    """Say in the task's own words what is missing, and add the way to do without labels."""
+    try:
+        task.expected(examples, None)
+    except InputError as error:
+        return InputError(
+            error.message,
+            f"{error.hint} With no labels, add --variant int8 or a --baseline to compare.",
+        )
+    return _no_baseline(task.bundle, "Data without labels")
+
+
+def _no_baseline(bundle: Bundle, needed_by: str) -> InputError:
+    info = bundle.info
+    return InputError(
+        f"{needed_by} has no baseline to compare {info.name} ({info.variant}) with.",
+        "Add --variant int8, or name another model with --baseline."
+        if info.variant == "float" and not info.table
+        else "Name the float model with --baseline.",
+    )
