@@ -1,4 +1,4 @@
-"""The far end of a job. It is launched by its path, in a build's environment, and never imported.
+"""A worker's main program. It is run by its path in a build's environment, and never imported.
 
 python worker.py [CPU,CPU,...]
 """
@@ -26,7 +26,7 @@ def _import_own_package() -> None:
 
 
 class _Channel:
-    """The way back to the runner, which also serves as this process's progress Reporter."""
+    """Sends messages to the parent process. It is also this process's progress Reporter."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -50,16 +50,16 @@ class _Channel:
         self.send({"progress": ["end", step, ok]})
 
 
-def _listen(stream: BinaryIO, requests: "queue.Queue[bytes]") -> None:
+def _read_requests(stream: BinaryIO, requests: "queue.Queue[bytes]") -> None:
     for line in stream:
         requests.put(line)
-    # The runner is gone, however it ended. Take any compiler that this process started along.
+    # The parent has ended. End this process too, with any compiler that it has started.
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
 
-def _answer(line: bytes) -> dict[str, Any]:
+def _run_call(line: bytes) -> dict[str, Any]:
     from toolkit.errors import unexpected
     from toolkit.execution.messages import decode_call, encode_value
 
@@ -75,7 +75,7 @@ def _answer(line: bytes) -> dict[str, Any]:
 
 
 def main() -> None:
-    # Libraries print to stdout, and their children inherit stdin. Keep both out of their reach.
+    # Libraries print to stdout, and their children inherit stdin. Move the channel off both.
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -85,16 +85,16 @@ def main() -> None:
 
     plugins.inherit_from_parent()
 
-    # Before any framework starts a thread or touches a weight, so that both stay on these cores.
+    # Pin before a framework starts threads or loads weights, so that both stay on these cores.
     if len(sys.argv) > 1:
         hardware.pin([int(cpu) for cpu in sys.argv[1].split(",")])
 
     requests: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(incoming, requests), daemon=True).start()
     channel = _Channel(outgoing)
     with progress.reporting_to(channel):
         while True:
-            channel.send(_answer(requests.get()))
+            channel.send(_run_call(requests.get()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from toolkit.errors import InputError
 from toolkit.protocol import bodies, messages
-from toolkit.protocol.tensors import DTYPES, from_raw, from_values
+from toolkit.protocol.tensors import DTYPES, TooLarge, from_raw, from_values
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 numbers = st.sampled_from([own for own in DTYPES.values() if own != "str"]).flatmap(
@@ -53,9 +53,9 @@ def test_any_tensors_survive_http_in_any_mix_of_forms(drawn):
 @given(numbers | texts)
 def test_any_tensor_survives_grpc(array):
     request = messages.message("ModelInferRequest")()
-    messages.write_tensors({"x": array}, request.inputs, request.raw)
+    messages.write_tensors({"x": array}, request.inputs, request.raw_input_contents)
     request = request.FromString(request.SerializeToString())
-    assert_same(messages.read_tensors(request.inputs, request.raw)["x"], array)
+    assert_same(messages.read_tensors(request.inputs, request.raw_input_contents)["x"], array)
 
 
 @given(numbers.filter(lambda own: own.size))
@@ -108,6 +108,6 @@ def test_each_fault_is_named(datatype, shape, data, phrase):
 
 
 def test_a_body_is_limited_after_decompression():
-    assert bodies.decompressed(gzip.compress(bytes(100)), "gzip", 100) == bytes(100)
-    with pytest.raises(bodies.TooLarge):
-        bodies.decompressed(gzip.compress(bytes(101)), "gzip", 100)
+    assert bodies.decompress(gzip.compress(bytes(100)), "gzip", 100) == bytes(100)
+    with pytest.raises(TooLarge):
+        bodies.decompress(gzip.compress(bytes(101)), "gzip", 100)

@@ -78,7 +78,8 @@ def workers_of(process=None):
     found = []
     for own in psutil.Process(process).children():
         with suppress(psutil.NoSuchProcess):
-            found += [own] * ("worker.py" in " ".join(own.cmdline()))
+            if "worker.py" in " ".join(own.cmdline()):
+                found.append(own)
     return found
 
 

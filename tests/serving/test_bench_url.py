@@ -27,6 +27,7 @@ def test_it_counts_what_the_server_counts(server, scheme):
         (scheme, 2, 3, None),
         (scheme, 2, None, 40),
     ]
+    # The arrival times are seeded, so their number does not depend on the machine's speed.
     assert 10 <= result.rows[2].load.requests <= 35
     assert 0 < sum(row.load.requests for row in result.rows) < successes(server) - before
 

@@ -48,7 +48,7 @@ def test_an_unused_parameter_of_an_inference_is_named_on_both_ports(server, colo
     assert "'sequence_id'" in answer["parameters"]["warning"]
     sent = message("ModelInferRequest")(model_name=name)
     sent.parameters["sequence_id"].int64_param = 4
-    write_tensors(PHOTO, sent.inputs, sent.raw)
+    write_tensors(PHOTO, sent.inputs, sent.raw_input_contents)
     with grpc.insecure_channel(server.grpc_address) as channel:
         reply = channel.unary_unary(f"/{SERVICE}/ModelInfer")(sent.SerializeToString())
     reply = message("ModelInferResponse").FromString(reply)

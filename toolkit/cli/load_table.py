@@ -20,13 +20,15 @@ _HEADINGS = (
     "failed",
     "own CPU",
 )
-_FEWEST_FOR_P99 = 300
+_MIN_REQUESTS_FOR_P99 = 300
 
 
 def print_load(result: "BenchResult") -> None:
     rows = result.rows
     print_text(f"Over {rows[0].backend}, from {result.machine.summary()}\n")
-    lines = ([f"{at}{'*' * (at == result.winner)}", *_cells(row)] for at, row in enumerate(rows))
+    lines = (
+        [f"{i}*" if i == result.winner else str(i), *_cells(row)] for i, row in enumerate(rows)
+    )
     print_table(_HEADINGS, lines, text_columns=4)
     print_text("\nOwn CPU is the load generator's, as a share of one core.")
     if result.max_rate:
@@ -36,21 +38,23 @@ def print_load(result: "BenchResult") -> None:
         )
     loads = [row.load for row in rows if row.load]
     if result.max_p99_ms and any(
-        own.within_limit and own.requests < _FEWEST_FOR_P99 for own in loads
+        load.within_limit and load.requests < _MIN_REQUESTS_FOR_P99 for load in loads
     ):
-        print_text(f"A p99 of under {_FEWEST_FOR_P99} requests is rough: raise --duration.")
-    for cause in dict.fromkeys(own.first_failure for own in loads if own.first_failure):
+        print_text(f"A p99 of under {_MIN_REQUESTS_FOR_P99} requests is rough: raise --duration.")
+    for cause in dict.fromkeys(load.first_failure for load in loads if load.first_failure):
         print_text(f"Failed: {cause}")
 
 
 def _cells(row: "BenchRow") -> list[str]:
     assert row.load
-    load, times = row.load, vars(row.latency_ms).values() if row.latency_ms else ()
+    load, timings = row.load, [""] * 4
+    if row.latency_ms:
+        timings = list(map(short_number, [*vars(row.latency_ms).values(), row.throughput or 0]))
     return [
-        row.model + f", {row.seq_len} tokens" * bool(row.seq_len),
+        f"{row.model}, {row.seq_len} tokens" if row.seq_len else row.model,
         str(row.batch),
         f"{load.rate:g} requests/s" if load.rate else f"{load.concurrency} at once",
-        *(list(map(short_number, [*times, row.throughput or 0])) if times else [""] * 4),
+        *timings,
         f"{load.requests:,}",
         f"{load.failures:,}",
         f"{load.generator_cpu:.0%}",

@@ -1,4 +1,4 @@
-"""Calling functions in a worker, wherever it runs."""
+"""Calling functions in a worker, whether it is a local process or a container."""
 
 import json
 import math
@@ -26,6 +26,7 @@ _MAX_WAIT = 86400.0
 
 
 def worker_settings(build: Build, threads: int) -> dict[str, str]:
+    """Return the environment variables that size a worker's thread pools and keep it offline."""
     # Where NumPy only prepares inputs, its own pool would compete with the runtime's.
     numpy = {"OPENBLAS_NUM_THREADS": str(threads if build.computes_in_numpy else 1)}
     return {**thread_settings(threads), **numpy, "HF_HUB_OFFLINE": "1"}
@@ -43,10 +44,10 @@ class Reply(Generic[R]):
 
 
 class Worker(ABC):
-    """Runs one call at a time. It ends with `close`, or when this process does."""
+    """A process that runs one call at a time. It ends with `close`, or when this process does."""
 
     def __init__(self, name: str, replies: Any, resources: ExitStack) -> None:
-        """Takes over `resources`. `replies` is what `select` watches."""
+        """Take ownership of `resources`. `replies` is the file or socket that the worker writes."""
         self._name = name
         self._buffer = bytearray()
         self._closed = False
@@ -59,14 +60,14 @@ class Worker(ABC):
 
     @abstractmethod
     def _read(self) -> bytes | None:
-        """Some of its replies, perhaps none; None once it has ended."""
+        """Return the bytes that have arrived, if any, or None if the worker has ended."""
 
     @abstractmethod
     def _ending(self) -> ToolkitError:
-        """Why it ended."""
+        """Return the error that explains why the worker ended."""
 
     def inside(self, path: Path) -> Path:
-        """Where the worker finds one of this machine's paths."""
+        """Translate a path on this machine to the path at which the worker sees it."""
         return path
 
     def __enter__(self) -> Self:
@@ -80,6 +81,7 @@ class Worker(ABC):
         self._resources.close()
 
     def send(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> Reply[R]:
+        """Start a call of a module-level function in the worker, without waiting for it."""
         if self._closed:
             raise SystemFault(f"The {self._name} has ended.", "Load the model again.")
         # If the worker has died, `receive` says how.
@@ -95,7 +97,7 @@ class Worker(ABC):
                 while "progress" in (message := self._next_message(deadline, timeout)):
                     relay(*message["progress"])
             except BaseException:
-                # Its late answer would be taken for that of the next call.
+                # A late answer would be mistaken for the answer to the next call.
                 self.close()
                 raise
         if "error" in message:
@@ -129,15 +131,15 @@ class Worker(ABC):
         return json.loads(line)
 
     def _crash(self, code: int, log: bytes) -> SystemFault:
-        """`code` is the exit code, or minus the signal."""
+        """Explain a crash. `code` is the exit code, or the negated number of the signal."""
         if code == -signal.SIGKILL:
             return SystemFault(
                 f"The {self._name} was killed, most likely for lack of memory.",
                 "Use a smaller batch or fewer candidates, or allow more memory.",
             )
-        said = log[-300:].decode(errors="replace").strip().splitlines()[-1:]
+        last_line = log[-300:].decode(errors="replace").strip().splitlines()[-1:]
         how = signal.strsignal(-code) if -signal.NSIG < code < 0 else f"exit code {code}"
         return SystemFault(
-            f"The {self._name} crashed ({': '.join([str(how), *said])}).",
+            f"The {self._name} crashed ({': '.join([str(how), *last_line])}).",
             "Try another --backend, or reinstall: `toolkit clean --builds`, then `toolkit setup`.",
         )

@@ -10,12 +10,12 @@ _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class OutOfTime(Exception):
-    """Not a ToolkitError: whoever set the deadline catches it, and nothing in between may."""
+    """The deadline passed. This is not a ToolkitError, so only the code that set it catches it."""
 
 
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
-    """Waiting for a worker past this ends the worker, and raises OutOfTime."""
+    """Set a deadline. A wait for a worker that passes it ends the worker and raises OutOfTime."""
     token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
     try:
         yield

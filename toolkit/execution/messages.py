@@ -1,7 +1,7 @@
-"""What crosses between a runner and a worker: one JSON object a line.
+"""The messages between a process and its worker, each a JSON object on one line.
 
-To the worker: {"call": "module:function", "arguments": {...}}. Back: any number of
-{"progress": [method, ...]}, then one {"result": ...} or {"error": [its class, message, hint]}.
+The worker receives {"call": "module:function", "arguments": {...}}. It replies with any number of
+{"progress": [method, ...]}, and then one {"result": ...} or {"error": [class, message, hint]}.
 A function's annotations say how its arguments and its result are encoded.
 """
 

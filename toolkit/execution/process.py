@@ -17,6 +17,7 @@ from toolkit.hardware import detect
 
 
 def build_settings(environment: Environment) -> dict[str, str]:
+    """Return the environment variables for a process that runs in a build's environment."""
     return {
         **variables(environment.build, detect()),
         "TOOLKIT_HOME": str(home()),
@@ -49,7 +50,7 @@ class ProcessWorker(Worker):
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 pass_fds=pass_fds,
-                # Ctrl-C then reaches only this process, which ends the worker in good order.
+                # Ctrl-C then reaches only this process, which shuts the worker down cleanly.
                 start_new_session=True,
             )
             stack.enter_context(self._process)
@@ -59,7 +60,7 @@ class ProcessWorker(Worker):
             super().__init__(f"{environment.build.name} process", self._replies, stack)
 
     def kill(self) -> None:
-        """Safe from any thread. Whoever waits for it then finds that it has ended."""
+        """Kill the process, from any thread. A call that is waiting for it then fails."""
         self._process.kill()
 
     def _write(self, data: bytes) -> None:

@@ -1,78 +1,102 @@
-"""Messages and their tensors, in a file in memory that the front and one worker both map.
+"""Passing tensors between a process and its worker, through a file in memory that both map.
 
-Only a message's place crosses their socket. Both ends are toolkit's own, so it can be a pickle.
+The writer puts a message and its tensors in the buffer, and sends only their location to the
+reader. Both processes are toolkit's own, so the message can be a pickle.
 """
 
 import math
 import mmap
 import os
 import pickle
-import struct
-from collections.abc import Mapping, Sequence
-from typing import Any
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 
-PLACE = struct.Struct("<QQ")
+# The offset and the length of a message in its buffer.
+Location = tuple[int, int]
 
 _ALIGNMENT = 64
 
 
-class Shelf:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+class SharedBuffer:
+    """Holds one message at a time, and grows as needed.
+
+    Use one for each direction, because a model's outputs may be views of its inputs.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         self._memory: mmap.mmap | None = None
 
-    def put(self, message: object, groups: Sequence[Sequence[Tensors]] = ()) -> bytes:
-        """Each group's tensors are joined along their first axis. Returns the place."""
-        layouts: list[dict[str, Any]] = []
-        end = 0
+    @classmethod
+    def create(cls) -> Self:
+        # Unlike /dev/shm, a memfd is not limited to 64 MB in a container, and is never left behind.
+        if hasattr(os, "memfd_create"):
+            return cls.attach(os.memfd_create("toolkit"))
+        return cls(tempfile.TemporaryFile(buffering=0))
+
+    @classmethod
+    def attach(cls, descriptor: int) -> Self:
+        """Open a buffer by its file descriptor, such as one that a worker has inherited."""
+        return cls(os.fdopen(descriptor, "r+b", buffering=0))
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def close(self) -> None:
+        self._memory = None
+        self._file.close()
+
+    def write(self, message: object, groups: Sequence[Sequence[Tensors]]) -> Location:
+        """Store a message and groups of tensors. Each group is concatenated into one batch."""
+        layouts, copies, end = [], [], 0
         for group in groups:
-            layouts.append(layout := {})
+            layout = {}
             for name in group[0]:
-                dtype, shape = _joined([own[name] for own in group])
-                layout[name] = dtype.str, shape, end
-                end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        head = pickle.dumps((message, layouts), 5)
-        memory = self._mapped(end + len(head))
-        for group, layout in zip(groups, layouts, strict=True):
-            for name, target in _views(memory, layout).items():
-                if group[1:]:
-                    np.concatenate([own[name] for own in group], out=target)
-                else:
-                    target[...] = group[0][name]
-        memory[end : end + len(head)] = head
-        return PLACE.pack(end, len(head))
+                parts = [_without_objects(tensors[name]) for tensors in group]
+                dtype, shape = parts[0].dtype, parts[0].shape
+                if len(parts) > 1:
+                    dtype, shape = np.result_type(*parts), (sum(map(len, parts)), *shape[1:])
+                layout[name] = shape, dtype.str, end
+                copies.append((parts, shape, dtype, end))
+                end += math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+            layouts.append(layout)
+        header = pickle.dumps((message, layouts), protocol=5)
+        memory = self._map(end + len(header))
+        for parts, shape, dtype, offset in copies:
+            target = np.ndarray(shape, dtype, memory, offset)
+            if len(parts) > 1:
+                np.concatenate(parts, out=target)
+            else:
+                target[...] = parts[0]
+        memory[end : end + len(header)] = header
+        return end, len(header)
 
-    def get(self, place: bytes) -> tuple[Any, list[dict[str, NDArray[Any]]]]:
-        """The tensors are views, which hold until the next `put`."""
-        start, length = PLACE.unpack(place)
-        memory = self._mapped(start + length)
+    def read(self, location: Location, *, copy: bool) -> tuple[Any, list[dict[str, NDArray[Any]]]]:
+        """Return the message and its batches. Without `copy`, they last until the next write."""
+        start, length = location
+        memory = self._map(start + length)
         message, layouts = pickle.loads(memory[start : start + length])
-        return message, [_views(memory, layout) for layout in layouts]
+        batches: list[dict[str, NDArray[Any]]] = [{} for _ in layouts]
+        for batch, layout in zip(batches, layouts, strict=True):
+            for name, (shape, dtype, offset) in layout.items():
+                view = np.ndarray(shape, dtype, memory, offset)
+                batch[name] = view.copy() if copy else view
+        return message, batches
 
-    def _mapped(self, size: int) -> mmap.mmap:
+    def _map(self, size: int) -> mmap.mmap:
         if self._memory is None or len(self._memory) < size:
-            if os.fstat(self._descriptor).st_size < size:
-                os.ftruncate(self._descriptor, 1 << size.bit_length())
-            self._memory = mmap.mmap(self._descriptor, 0)
+            if os.fstat(self.fileno()).st_size < size:
+                self._file.truncate(1 << size.bit_length())
+            self._memory = mmap.mmap(self.fileno(), 0)
         return self._memory
 
 
-def _joined(arrays: Sequence[NDArray[Any]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    first = arrays[0]
-    if len(arrays) == 1:
-        return first.dtype, first.shape
-    return max((own.dtype for own in arrays), key=lambda d: d.itemsize), (
-        sum(map(len, arrays)),
-        *first.shape[1:],
-    )
-
-
-def _views(memory: mmap.mmap, layout: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    return {
-        name: np.ndarray(shape, dtype, memory, at) for name, (dtype, shape, at) in layout.items()
-    }
+def _without_objects(array: NDArray[Any]) -> NDArray[Any]:
+    """Convert Python strings, which are only pointers in an array, to fixed-width text."""
+    return array.astype(str) if array.dtype.hasobject else array

@@ -1,13 +1,11 @@
-"""A session in a lasting worker. Tensors cross through a file in memory that both ends hold."""
+"""A session that runs in a worker process, for a backend that this environment cannot run."""
 
 import os
-import tempfile
 import threading
 import weakref
-from dataclasses import dataclass
-from typing import IO, Any
+from contextlib import ExitStack, closing
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
@@ -15,81 +13,52 @@ from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle
 from toolkit.execution.process import ProcessWorker
 from toolkit.execution.ready import ready_environment
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One tensor in the shared file, where they lie end to end."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
+from toolkit.execution.shared_memory import Location, SharedBuffer
 
 
 class RemoteSession:
+    """Threads may share it: their calls run one at a time."""
+
     def __init__(self, bundle: Bundle, backend: Backend, settings: Settings) -> None:
         environment = ready_environment(backend)
-        self._shared = memory_file()
-        self._worker = ProcessWorker(
-            environment, settings.threads, pass_fds=[self._shared.fileno()]
-        )
-        self._one_at_a_time = threading.Lock()
-        self.close = weakref.finalize(self, _release, self._worker, self._shared, os.getpid())
-        try:
-            self._worker.send(_open, bundle, backend.name, settings, self._shared.fileno()).result()
-        except BaseException:
-            self.close()
-            raise
+        self._lock = threading.Lock()
+        with ExitStack() as stack:
+            self._inputs = stack.enter_context(closing(SharedBuffer.create()))
+            self._outputs = stack.enter_context(closing(SharedBuffer.create()))
+            descriptors = self._inputs.fileno(), self._outputs.fileno()
+            self._worker = stack.enter_context(
+                ProcessWorker(environment, settings.threads, pass_fds=descriptors)
+            )
+            self._worker.send(_open, bundle, backend.name, settings, *descriptors).result()
+            self.close = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
-        with self._one_at_a_time:
-            slots = self._worker.send(_infer, _write(self._shared, inputs)).result()
-            return _read(self._shared, slots)
+        with self._lock:
+            location = self._worker.send(_infer, self._inputs.write(None, [[inputs]])).result()
+            _, (outputs,) = self._outputs.read(location, copy=True)
+            return outputs
 
 
-def _release(worker: ProcessWorker, shared: IO[bytes], owner: int) -> None:
-    # A forked child that exits must not take its parent's worker with it.
-    if os.getpid() == owner:
-        worker.close()
-        shared.close()
-
-
-def memory_file() -> IO[bytes]:
-    # Unlike /dev/shm, this is not held to 64 MB in a container, and cannot be left behind.
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("toolkit"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
-
-
-def _write(shared: IO[bytes], tensors: Tensors) -> list[Slot]:
-    shared.seek(0)
-    tensors = {k: v.astype(str) if v.dtype == object else v for k, v in tensors.items()}
-    for value in tensors.values():
-        unwritten = np.ravel(value).view(np.uint8).data
-        while unwritten:
-            unwritten = unwritten[shared.write(unwritten) :]
-    return [Slot(name, value.dtype.str, value.shape) for name, value in tensors.items()]
-
-
-def _read(shared: IO[bytes], slots: list[Slot]) -> dict[str, NDArray[Any]]:
-    shared.seek(0)
-    return {
-        slot.name: np.fromfile(shared, slot.dtype, int(np.prod(slot.shape))).reshape(slot.shape)
-        for slot in slots
-    }
+def _release(resources: ExitStack, owner_pid: int) -> None:
+    # A forked child that exits must not end its parent's worker.
+    if os.getpid() == owner_pid:
+        resources.close()
 
 
 # The rest runs in the worker, which holds one model for as long as it lives.
-_held: tuple[Session, IO[bytes]]
+_loaded: tuple[Session, SharedBuffer, SharedBuffer]
 
 
-def _open(bundle: Bundle, backend_name: str, settings: Settings, descriptor: int) -> None:
-    global _held
+def _open(
+    bundle: Bundle, backend_name: str, settings: Settings, inputs_fd: int, outputs_fd: int
+) -> None:
+    global _loaded
     session = open_checked(bundle, BACKENDS[backend_name], settings)
-    _held = session, os.fdopen(descriptor, "r+b", buffering=0)
+    _loaded = session, SharedBuffer.attach(inputs_fd), SharedBuffer.attach(outputs_fd)
 
 
-def _infer(slots: list[Slot]) -> list[Slot]:
-    session, shared = _held
+def _infer(location: Location) -> Location:
+    session, inputs, outputs = _loaded
     with blaming_the_model("run the model"):
-        return _write(shared, session.infer(_read(shared, slots)))
+        _, (batch,) = inputs.read(location, copy=False)
+        return outputs.write(None, [[session.infer(batch)]])

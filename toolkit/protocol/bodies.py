@@ -8,7 +8,15 @@ import orjson
 from numpy.typing import NDArray
 
 from toolkit.errors import InputError
-from toolkit.protocol.tensors import Buffer, datatype_of, fault, from_raw, from_values, to_raw
+from toolkit.protocol.tensors import (
+    Buffer,
+    TooLarge,
+    datatype_of,
+    from_raw,
+    from_values,
+    tensor_error,
+    to_raw,
+)
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 MAX_NESTING = 16
@@ -16,17 +24,13 @@ MAX_NESTING = 16
 Document = dict[str, Any]
 
 
-class TooLarge(InputError):
-    def __init__(self, limit: int, what: str = "The body") -> None:
-        super().__init__(f"{what} is over the limit of {limit:,} bytes.")
-
-
-def decompressed(body: bytes, encoding: str, limit: int) -> bytes:
+def decompress(body: bytes, encoding: str, limit: int) -> bytes:
+    """Undo a Content-Encoding, without ever holding much more than `limit` bytes."""
     if encoding in ("", "identity"):
         return body
     if encoding not in ("gzip", "deflate"):
         raise InputError(f"The Content-Encoding {encoding[:40]!r} is not gzip or deflate.")
-    # With 32 added, it takes either header.
+    # With 32 added, zlib accepts the header of either format.
     unpacker = zlib.decompressobj(zlib.MAX_WBITS + 32)
     try:
         content = unpacker.decompress(body, limit + 1)
@@ -40,7 +44,7 @@ def decompressed(body: bytes, encoding: str, limit: int) -> bytes:
 
 
 def parse_object(text: Buffer) -> Document:
-    """The parser itself refuses what is nested past 1,024 levels."""
+    """Parse a JSON object. The parser itself refuses nesting deeper than 1,024 levels."""
     try:
         document = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -51,17 +55,17 @@ def parse_object(text: Buffer) -> Document:
 
 
 def check_nesting(value: object) -> None:
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(MAX_NESTING + 1):
-        inner = (own.values() if isinstance(own, dict) else own for own in level)
-        level = [part for own in inner for part in own if isinstance(part, list | dict)]  # type: ignore[attr-defined]
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [part for parts in inner for part in parts if isinstance(part, list | dict)]
         if not level:
             return
     raise InputError(f"The body is nested deeper than the limit of {MAX_NESTING}.")
 
 
 def member(document: Mapping[str, Any], key: str, kind: type, where: str = "The request") -> Any:
-    """An empty one of its kind if it is missing."""
+    """Return a value after checking its type. One that is missing is empty, zero or false."""
     value = document.get(key)
     if value is not None and type(value) is not kind:
         words = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
@@ -70,14 +74,17 @@ def member(document: Mapping[str, Any], key: str, kind: type, where: str = "The 
 
 
 def named_entries(document: Mapping[str, Any], side: str) -> dict[str, Document]:
+    """Return the objects that are listed under `side`, by their names."""
     entries = {}
     for entry in member(document, side, list):
         if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
             raise InputError(f"Each of {side!r} must be an object with a name.")
         if entry["name"] in entries:
-            raise fault(entry["name"], "comes twice")
+            raise tensor_error(entry["name"], "comes twice")
         if "shared_memory_region" in member(entry, "parameters", dict, "A tensor"):
-            raise fault(entry["name"], "is in shared memory, which this server does not offer")
+            raise tensor_error(
+                entry["name"], "is in shared memory, which this server does not offer"
+            )
         entries[entry["name"]] = entry
     return entries
 
@@ -85,36 +92,37 @@ def named_entries(document: Mapping[str, Any], side: str) -> dict[str, Document]
 def read_body(
     body: bytes, json_length: str | None, side: str
 ) -> tuple[Document, dict[str, NDArray[Any]]]:
-    """The document, and its tensors under `side`: "inputs" or "outputs"."""
-    at, view = len(body), memoryview(body)
+    """Return a body's document, and its tensors under `side`: "inputs" or "outputs"."""
+    offset, view = len(body), memoryview(body)
     if json_length is not None:
         is_number = json_length.isascii() and json_length.isdecimal() and len(json_length) < 20
-        if not is_number or (at := int(json_length)) > len(body):
+        if not is_number or (offset := int(json_length)) > len(body):
             raise InputError(
                 f"{JSON_LENGTH} is not a length within the body's {len(body):,} bytes."
             )
-    document, tensors = parse_object(view[:at]), {}
+    document, tensors = parse_object(view[:offset]), {}
     for name, entry in named_entries(document, side).items():
         declared = name, entry.get("datatype"), entry.get("shape")
         size = member(entry, "parameters", dict).get("binary_data_size")
         if size is None:
             tensors[name] = from_values(*declared, entry.get("data"))
-        elif type(size) is not int or not 0 <= size <= len(body) - at or "data" in entry:
-            raise fault(
+        elif type(size) is not int or not 0 <= size <= len(body) - offset or "data" in entry:
+            raise tensor_error(
                 name,
-                f"has data beside its binary_data_size, or only {len(body) - at:,} bytes left",
+                f"has data beside its binary_data_size, or only {len(body) - offset:,} bytes left",
             )
         else:
-            tensors[name] = from_raw(*declared, view[at : (at := at + size)])
-    if at != len(body):
-        raise InputError(f"The body has {len(body) - at:,} bytes that no tensor claims.")
+            tensors[name] = from_raw(*declared, view[offset : offset + size])
+            offset += size
+    if offset != len(body):
+        raise InputError(f"The body has {len(body) - offset:,} bytes that no tensor claims.")
     return document, tensors
 
 
 def write_body(
     document: Document, side: str, tensors: Mapping[str, NDArray[Any]], binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
-    """With the headers that it needs. The tensors named in `binary` follow the JSON."""
+    """Return a body and its headers. The tensors that `binary` names follow the JSON."""
     entries, parts = [], []
     for name, array in tensors.items():
         entry: Document = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
@@ -132,5 +140,5 @@ def write_body(
 
 
 def to_json(document: object) -> bytes:
-    """JSON has no NaN or infinity, so those become null."""
+    """Encode a document. JSON has no NaN or infinity, so those become null."""
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)

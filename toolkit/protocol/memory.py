@@ -1,4 +1,4 @@
-"""Keeping the memory of large messages, for a process that handles one after another."""
+"""Allocator settings for a process that handles one large message after another."""
 
 import ctypes
 from contextlib import suppress
@@ -8,10 +8,10 @@ _SETTINGS = {-1: 64 << 20, -3: 8 << 20}
 
 
 def keep_freed_memory() -> None:
-    """glibc would give each photo's buffers back to the system, and fault them in anew.
+    """Stop glibc from returning each large buffer to the system, only to fault it in again.
 
-    In a virtual machine, that takes longer than all else that is done with them. It changes the
-    whole process, so only the commands call it.
+    In a virtual machine, those page faults take longer than the rest of a request's handling. The
+    setting affects the whole process, so only the commands call this.
     """
     with suppress(OSError, AttributeError):
         for option, value in _SETTINGS.items():

@@ -1,1 +1,1 @@
-"""The inference server: a front process that queues and batches, and a worker for each instance."""
+"""The inference server: one process queues and batches requests, and workers run the models."""

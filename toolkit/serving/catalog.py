@@ -1,55 +1,54 @@
-"""The models that a server has, by name and version, and loading and unloading them."""
+"""The models that a server has, by name and version, and the loading and unloading of them."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
-from typing import TypeVar
+from functools import partial
 
 from toolkit import progress
 from toolkit.errors import InputError, ToolkitError, unexpected
-from toolkit.serving.plans import Sizing, plan_for
-from toolkit.serving.refusals import Forbidden, NotFound, Unavailable
+from toolkit.serving.errors import Forbidden, NotFound, Unavailable
+from toolkit.serving.plans import Plan
 from toolkit.serving.repository import Repository
-from toolkit.serving.served import Plan, Served
-
-_Result = TypeVar("_Result")
+from toolkit.serving.served_model import ServedModel
 
 
 class Catalog:
-    def __init__(self, repository: Repository | None, sizing: Sizing) -> None:
-        self._repository, self._sizing = repository, sizing
-        self._models: dict[str, dict[str, Served]] = {}
-        self._given: set[str] = set()
-        # Why each model of the repository is not served.
-        self._reasons: dict[str, str] = {}
-        self._changing = asyncio.Lock()
-        self._is_open = False
+    def __init__(self, repository: Repository | None) -> None:
+        self._repository = repository
+        self._models: dict[str, dict[str, ServedModel]] = {}
+        # Models that were named at start-up cannot be loaded again or unloaded.
+        self._permanent: set[str] = set()
+        self._load_errors: dict[str, str] = {}
+        self._lock = asyncio.Lock()
+        self._is_running = False
 
     async def start(self, plans: Sequence[Plan], preload: bool) -> None:
-        """A given model that fails ends the start. One of the repository's is only left out."""
-        self._given = {plan.name for plan in plans}
+        """Start the models. A planned one that fails is an error; a repository's is a warning."""
+        self._permanent = {plan.name for plan in plans}
         for plan in plans:
-            await (served := Served(plan)).start()
-            self._models[plan.name] = {plan.version: served}
+            model = ServedModel(plan)
+            await model.start()
+            self._models[plan.name] = {plan.version: model}
         for name in self._repository.entries() if self._repository and preload else ():
             try:
                 await self.load(name)
             except ToolkitError as error:
                 progress.warn(f"{name} is not served. {error}")
-        self._is_open = True
+        self._is_running = True
 
     async def stop(self) -> None:
-        self._is_open = False
-        await asyncio.gather(*(served.stop() for served in self))
+        self._is_running = False
+        await _stop_all(self)
 
-    def __iter__(self) -> Iterator[Served]:
-        return iter([served for own in self._models.values() for served in own.values()])
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter([model for versions in self._models.values() for model in versions.values()])
 
     @property
     def is_ready(self) -> bool:
-        return self._is_open and all(served.is_ready for served in self)
+        return self._is_running and all(model.is_ready for model in self)
 
     @property
     def names(self) -> list[str]:
@@ -58,80 +57,82 @@ class Catalog:
     def versions(self, name: str) -> list[str]:
         return list(self._models.get(name, ()))
 
-    def find(self, name: str, version: str | None = None) -> Served:
-        """With no version, the latest."""
+    def find(self, name: str, version: str | None = None) -> ServedModel:
+        """Return a version of a model, by default its latest."""
         if (versions := self._models.get(name)) is None:
-            if not self._is_open:
+            if not self._is_running:
                 raise Unavailable("The server is starting or stopping.", "Try again later.")
-            why = f" It is not loaded: {self._reasons[name]}" if name in self._reasons else ""
-            raise NotFound(
-                f"No model named {name[:200]!r} is served.{why}",
-                f"These are: {', '.join(self.names[:20]) or 'none'}.",
-            )
+            message = f"No model named {name[:200]!r} is served."
+            if name in self._load_errors:
+                message += f" It is not loaded: {self._load_errors[name]}"
+            raise NotFound(message, f"These are: {', '.join(self.names[:20]) or 'none'}.")
         if version and version not in versions:
             raise NotFound(
                 f"{name} has no version {version[:40]!r}.", f"It has {', '.join(versions)}."
             )
         return versions[version] if version else next(reversed(versions.values()))
 
-    def index(self) -> list[dict[str, str]]:
-        known = self._repository.entries() if self._repository else {}
-        rows = {
-            (name, version): {"state": "UNAVAILABLE", "reason": self._reasons.get(name, "unloaded")}
-            for name, versions in known.items()
+    def index(self, only_ready: bool) -> list[dict[str, str]]:
+        """List the state of each version that is served or in the repository."""
+        entries = self._repository.entries() if self._repository else {}
+        states = {
+            (name, version): ("UNAVAILABLE", self._load_errors.get(name, "unloaded"))
+            for name, versions in entries.items()
             for version in versions
         }
-        for served in self:
-            state = (
-                {"state": "READY"}
-                if served.is_ready
-                else {"state": "LOADING", "reason": "restarting"}
-            )
-            rows[served.plan.name, served.plan.version] = {"reason": "", **state}
-        return [{"name": name, "version": version, **own} for (name, version), own in rows.items()]
+        for model in self:
+            key = model.name, model.plan.version
+            states[key] = ("READY", "") if model.is_ready else ("LOADING", "restarting")
+        return [
+            {"name": name, "version": version, "state": state, "reason": reason}
+            for (name, version), (state, reason) in states.items()
+            if state == "READY" or not only_ready
+        ]
 
     async def load(self, name: str) -> None:
-        """All its versions, as they are now. Any that are served go on until the new ones are."""
-        async with self._changing:
-            repository = self._owner_of(name)
+        """Load every version of a model. Any old ones are served until the new ones are ready."""
+        async with self._lock:
+            repository = self._repository_of(name)
             versions, loaded = repository.versions(name), {}
             try:
-                for version in versions:
-
-                    def plan(version: str = version) -> Plan:
-                        bundle, backend, aliases = repository.prepared(name, versions[version])
-                        return plan_for(name, version, bundle, backend, self._sizing, aliases)
-
-                    await (served := Served(await _in_background(plan))).start()
-                    loaded[version] = served
+                for version, path in versions.items():
+                    plan = await _in_daemon_thread(partial(repository.plan, name, version, path))
+                    model = ServedModel(plan)
+                    await model.start()
+                    loaded[version] = model
             except BaseException as error:
-                await asyncio.gather(*(own.stop() for own in loaded.values()))
+                await _stop_all(loaded.values())
                 if not isinstance(error, Exception):
                     raise
-                self._reasons[name] = (known := unexpected(error)).message
+                known = unexpected(error)
+                self._load_errors[name] = known.message
                 raise known from error
-            self._reasons.pop(name, None)
+            self._load_errors.pop(name, None)
             old, self._models[name] = self._models.get(name, {}), loaded
-            await asyncio.gather(*(served.stop() for served in old.values()))
+            await _stop_all(old.values())
 
     async def unload(self, name: str) -> None:
-        async with self._changing:
-            repository = self._owner_of(name)
+        async with self._lock:
+            repository = self._repository_of(name)
             if name not in self._models:
-                repository.versions(name)
-            await asyncio.gather(*(served.stop() for served in self._models.pop(name, {}).values()))
+                repository.versions(name)  # This raises if the name is unknown there too.
+            await _stop_all(self._models.pop(name, {}).values())
 
-    def _owner_of(self, name: str) -> Repository:
-        if name in self._given:
+    def _repository_of(self, name: str) -> Repository:
+        if name in self._permanent:
             raise Forbidden(f"{name} was given at the start, and is not the repository's.")
         if self._repository is None:
             raise InputError("The server has no repository.", "Start it with --repository DIR.")
         return self._repository
 
 
-async def _in_background(work: Callable[[], _Result]) -> _Result:
-    """On a thread that holds up no exit, as making a model may take minutes."""
-    future: Future[_Result] = Future()
+async def _stop_all(models: Iterable[ServedModel]) -> None:
+    await asyncio.gather(*(model.stop() for model in models))
+
+
+async def _in_daemon_thread(work: Callable[[], Plan]) -> Plan:
+    """Run work that may take minutes. `asyncio.to_thread` would keep Python from exiting."""
+    future: Future[Plan] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -1,73 +1,73 @@
-"""The front's end of one worker."""
+"""The server's handle on one worker process, which holds one instance of a model."""
 
 import asyncio
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack, closing, suppress
 
 from toolkit.backends import Backend, Tensors
 from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
 from toolkit.execution.process import ProcessWorker
-from toolkit.execution.shared_memory import PLACE, Shelf
-from toolkit.inference.remote import memory_file
+from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.serving import model_worker
+from toolkit.serving.model_worker import LOCATION, Batch, BatchResult, Capabilities
 
 _LOAD_SECONDS = 1800
 
 
 class Instance:
+    """Batches and results go through shared memory, and a socket says where each one lies."""
+
     def __init__(self, environment: Environment, threads: int, cpus: Sequence[int] | None) -> None:
         self._threads = threads
-        self._loop: asyncio.AbstractEventLoop | None = None
         with ExitStack() as stack:
-            self._link, theirs = socket.socketpair()
-            stack.enter_context(self._link)
-            files = [stack.enter_context(memory_file()) for _ in range(2)]
-            self._descriptors = [theirs.fileno(), *(own.fileno() for own in files)]
-            self._requests, self._replies = map(Shelf, self._descriptors[1:])
-            with theirs:
-                worker = ProcessWorker(environment, threads, cpus, self._descriptors)
+            self._socket, worker_socket = socket.socketpair()
+            stack.enter_context(self._socket)
+            with worker_socket:
+                self._inputs = stack.enter_context(closing(SharedBuffer.create()))
+                self._outputs = stack.enter_context(closing(SharedBuffer.create()))
+                self._fds = worker_socket.fileno(), self._inputs.fileno(), self._outputs.fileno()
+                worker = ProcessWorker(environment, threads, cpus, self._fds)
             self._worker = stack.enter_context(worker)
             self._resources = stack.pop_all()
 
-    def load(self, bundle: Bundle, backend: Backend) -> model_worker.Readiness:
-        """This blocks, so it is for another thread than the loop's."""
-        reply = self._worker.send(model_worker.open_model, bundle, backend.name, self._threads)
-        readiness = reply.result(_LOAD_SECONDS)
-        self._worker.send(model_worker.answer_forever, *self._descriptors)
-        return readiness
+    def load(self, bundle: Bundle, backend: Backend) -> Capabilities:
+        """Load the model in the worker. This blocks, so call it outside the event loop."""
+        reply = self._worker.send(model_worker.load_model, bundle, backend.name, self._threads)
+        capabilities = reply.result(_LOAD_SECONDS)
+        self._worker.send(model_worker.serve_batches, *self._fds)
+        return capabilities
 
     def watch(
-        self, on_reply: Callable[[Any, list[Any]], None], on_death: Callable[[], None]
+        self, on_result: Callable[[BatchResult, list[Tensors]], None], on_death: Callable[[], None]
     ) -> None:
-        def readable() -> None:
-            place = b""
-            with suppress(OSError):
-                place = self._link.recv(PLACE.size, socket.MSG_WAITALL)
-            if len(place) < PLACE.size:
+        """Have the event loop call back when the worker finishes a batch, or dies."""
+
+        def on_readable() -> None:
+            try:
+                packed = self._socket.recv(LOCATION.size, socket.MSG_WAITALL)
+            except OSError:
+                packed = b""
+            if len(packed) < LOCATION.size:
                 on_death()
-                return
-            message, groups = self._replies.get(place)
-            on_reply(
-                message, [{name: value.copy() for name, value in own.items()} for own in groups]
-            )
+            else:
+                result, outputs = self._outputs.read(LOCATION.unpack(packed), copy=True)
+                on_result(result, list(outputs))
 
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._link, readable)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket, on_readable)
+        self._resources.callback(loop.remove_reader, self._socket)
 
-    def send(self, message: object, group: Sequence[Tensors]) -> None:
-        place = self._requests.put(message, [group] if group else [])
-        # If it has died, the watcher says so.
+    def send(self, batch: Batch, inputs: Sequence[Tensors]) -> None:
+        """Start a batch. `inputs` has each request's tensors, unless the batch has instances."""
+        location = self._inputs.write(batch, [inputs] if inputs else [])
+        # If the worker has died, `watch` reports that.
         with suppress(OSError):
-            self._link.sendall(place)
+            self._socket.sendall(LOCATION.pack(*location))
 
     def kill(self) -> None:
         self._worker.kill()
 
     def close(self) -> None:
-        if self._loop:
-            self._loop.remove_reader(self._link)
-            self._loop = None
         self._resources.close()

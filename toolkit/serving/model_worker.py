@@ -1,14 +1,16 @@
-"""A serving worker: it holds one model, and answers one batch at a time."""
+"""The code that runs in a serving worker, which holds one model and runs one batch at a time."""
 
 import logging
 import socket
+import struct
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,120 +18,137 @@ from toolkit import progress
 from toolkit.backends import BACKENDS, Tensors
 from toolkit.backends.checks.parity import Case, deviation, read_cases
 from toolkit.bundle import Bundle
-from toolkit.errors import ToolkitError, unexpected
-from toolkit.execution.shared_memory import PLACE, Shelf
+from toolkit.errors import InputError, SystemFault, ToolkitError, unexpected
+from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.inference.model import Model
 from toolkit.inference.pipelines import Pipeline
 
-# What batching may move an output by, as a share of its spread: float32's last bits.
-_ROUNDING = 1e-5
-_TRIED_ROWS = 8
+# A location in shared memory, as it is sent over the socket.
+LOCATION = struct.Struct("<QQ")
+
+# Batching may change an output by this fraction of its spread, which is float32's rounding error.
+_BATCHING_TOLERANCE = 1e-5
+_TESTED_ROWS = 8
+
+# The first row of a request within its batch, and the row after its last.
+_Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Readiness:
-    # Whether each row was shown to get the same answer with others as alone.
+class Capabilities:
+    """What a worker found out about its model while loading it."""
+
+    # Whether each row was shown to get the same answer in a batch as alone.
     can_batch: bool
     row_seconds: float
+
+
+class Batch(NamedTuple):
+    """Requests that run together. Their tensors travel beside this, unless it has instances."""
+
+    request_rows: list[int]
+    # The inputs and the options of the model's pipeline.
+    instances: list[Any]
+    options: dict[str, Any] | None
+
+
+class BatchResult(NamedTuple):
+    compute_ns: int
+    # Each request's predictions or error, or None where its tensors travel beside this.
+    results: list[list[Any] | ToolkitError | None]
 
 
 _model: Model
 
 
-def open_model(bundle: Bundle, backend_name: str, threads: int) -> Readiness:
+def load_model(bundle: Bundle, backend_name: str, threads: int) -> Capabilities:
     global _model
     _model = Model(bundle, BACKENDS[backend_name], threads, is_served=True)
     cases = read_cases(bundle.path)
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        _model.infer(cases[0].inputs)
-        times.append(time.perf_counter() - began)
-    return Readiness(_rows_stand_alone(cases), min(times))
+    seconds = min(timeit.repeat(partial(_model.infer, cases[0].inputs), repeat=3, number=1))
+    return Capabilities(_rows_are_independent(cases), seconds)
 
 
-def _rows_stand_alone(cases: Sequence[Case]) -> bool:
+def _rows_are_independent(cases: Sequence[Case]) -> bool:
+    """Test on the Bundle's reference inputs whether rows get the same outputs together as alone."""
     info = _model.bundle.info
     if not info.is_batch_first or any(not spec.shape or spec.fixed(0) for spec in info.inputs):
         return False
     if info.quantization and info.quantization.rows_singly:
         return False
-    widest = max((case.inputs for case in cases), key=lambda own: len(own[info.main_input.name]))
-    batch = {name: value[:_TRIED_ROWS] for name, value in widest.items()}
+    largest = max(cases, key=lambda case: len(case.inputs[info.main_input.name]))
+    batch = _slice_rows(largest.inputs, 0, _TESTED_ROWS)
     count = len(batch[info.main_input.name])
-    # Rows that are all alike would hide their effect on each other.
+    if count < 2:
+        return False
+    # Generated inputs may have identical rows, which would hide their effect on each other.
     for value in batch.values():
         if info.task is None and value.dtype.kind in "biu" and (value == value[:1]).all():
             value[1::2] = value[1::2] == 0
-    if count < 2:
-        return False
     try:
-        together = _model.infer(batch)
-        alone = [Case({}, _model.infer(_rows(batch, at, at + 1))) for at in range(count)]
+        outputs = _model.infer(batch)
+        alone = [Case({}, _model.infer(_slice_rows(batch, row, row + 1))) for row in range(count)]
     except ToolkitError:
         return False
-    if any(np.shape(value)[:1] != (count,) for value in together.values()):
+    if any(np.shape(value)[:1] != (count,) for value in outputs.values()):
         return False
-    return (
-        deviation(alone, [Case({}, _rows(together, at, at + 1)) for at in range(count)])
-        <= _ROUNDING
-    )
+    together = [Case({}, _slice_rows(outputs, row, row + 1)) for row in range(count)]
+    return deviation(alone, together) <= _BATCHING_TOLERANCE
 
 
-def _rows(tensors: Tensors, start: int, end: int) -> Tensors:
+def _slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:
     return {name: value[start:end] for name, value in tensors.items()}
 
 
-def answer_forever(link: int, requests: int, replies: int) -> None:
-    """These are the descriptors of the socket and of the two shelves."""
-    front, incoming, outgoing = socket.socket(fileno=link), Shelf(requests), Shelf(replies)
-    # Nobody reads this worker's progress any more, and a pipe that fills up would stop it.
+def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int) -> None:
+    """Run the batches that the server sends, until it closes the socket."""
+    server = socket.socket(fileno=socket_fd)
+    inputs, outputs = SharedBuffer.attach(inputs_fd), SharedBuffer.attach(outputs_fd)
+    # Nobody reads this worker's progress any more, and a full pipe would block it.
     warnings.simplefilter("ignore")
     logging.getLogger("toolkit").disabled = True
     with progress.reporting_to(None):
-        while place := front.recv(PLACE.size, socket.MSG_WAITALL):
-            (sizes, instances, options), tensors = incoming.get(place)
+        while packed := server.recv(LOCATION.size, socket.MSG_WAITALL):
+            batch, tensors = inputs.read(LOCATION.unpack(packed), copy=False)
             began = time.perf_counter_ns()
+            spans = list(pairwise(accumulate(batch.request_rows, initial=0)))
             if tensors:
-                results = _for_each(sizes, partial(_infer, tensors[0], len(sizes) == 1))
+                results = _isolate_failures(partial(_infer, tensors[0], len(spans) == 1), spans)
             else:
-                results = _for_each(sizes, partial(_predict, instances, options))
-            spent = time.perf_counter_ns() - began
-            groups = [[own] for own in results if isinstance(own, dict)]
-            message = spent, [None if isinstance(own, dict) else own for own in results]
-            front.sendall(outgoing.put(message, groups))
+                results = _isolate_failures(partial(_predict, batch), spans)
+            reply = BatchResult(
+                time.perf_counter_ns() - began,
+                [None if isinstance(result, dict) else result for result in results],
+            )
+            groups = [[result] for result in results if isinstance(result, dict)]
+            server.sendall(LOCATION.pack(*outputs.write(reply, groups)))
 
 
-def _for_each(sizes: Sequence[int], run: Callable[[list[tuple[int, int]]], list[Any]]) -> list[Any]:
-    """Each request's result, or its error as a tuple. One that fails a batch fails alone."""
-    spans = list(pairwise(accumulate(sizes, initial=0)))
-
-    def tried(own: list[tuple[int, int]]) -> list[Any]:
-        try:
-            return run(own)
-        except Exception as error:
-            if own[1:]:
-                return [result for span in own for result in tried([span])]
-            known = unexpected(error)
-            return [(known.exit_code, known.message, known.hint)]
-
-    return tried(spans)
+def _isolate_failures(run: Callable[[list[_Span]], list[Any]], spans: list[_Span]) -> list[Any]:
+    """Return each request's result or error. If the batch fails, each request is retried alone."""
+    try:
+        return run(spans)
+    except Exception as error:
+        if len(spans) > 1:
+            return [_isolate_failures(run, [span])[0] for span in spans]
+        # The server might not be able to unpickle an error of a subclass.
+        known = unexpected(error)
+        kind = InputError if isinstance(known, InputError) else SystemFault
+        return [kind(known.message, known.hint)]
 
 
-def _infer(inputs: Tensors, is_lone: bool, spans: list[tuple[int, int]]) -> list[Any]:
+def _infer(inputs: Tensors, is_one_request: bool, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
-    found = _model.infer(inputs if is_lone else _rows(inputs, start, end))
-    found = {k: v.astype(str) if v.dtype == object else np.asarray(v) for k, v in found.items()}
+    # A request that is alone is not sliced, because its first axis need not be the batch.
+    outputs = _model.infer(inputs if is_one_request else _slice_rows(inputs, start, end))
     if len(spans) == 1:
-        return [found]
-    if any(value.shape[:1] != (end - start,) for value in found.values()):
+        return [outputs]
+    if any(value.shape[:1] != (end - start,) for value in outputs.values()):
         raise ValueError("the outputs do not divide into rows")
-    return [_rows(found, first - start, last - start) for first, last in spans]
+    return [_slice_rows(outputs, first - start, last - start) for first, last in spans]
 
 
-def _predict(
-    instances: list[Any], options: dict[str, Any], spans: list[tuple[int, int]]
-) -> list[Any]:
+def _predict(batch: Batch, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
-    found = Pipeline(_model, {}).each(instances[start:end], options)
-    return [found[first - start : last - start] for first, last in spans]
+    predictions = Pipeline(_model, {}).each(batch.instances[start:end], batch.options or {})
+    return [predictions[first - start : last - start] for first, last in spans]

@@ -1,25 +1,29 @@
-"""From a MODEL to how it is served: its Bundle, its backend, and its layout on this Machine."""
+"""Deciding how each model is served: its name, Bundle and backend, and its workers' layout."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Literal
 
 from toolkit.backends import Backend
+from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError
 from toolkit.execution.ready import ready_environment
 from toolkit.hardware import Layout, detect, plan_layout
+from toolkit.inference.model import prepared
+from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.tuned import tuned_settings
-from toolkit.serving.served import Plan
+from toolkit.models.variants import VariantOptions
 
-NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """What the user set. The rest comes from a tuned Bundle, or else from the Machine."""
+    """The sizes and limits for each model. None is taken from a tuned Bundle, or the Machine."""
 
     threads: int | None = None
     instances: int | Literal["auto"] | None = None
@@ -35,20 +39,48 @@ class Sizing:
                 raise InputError(f"{name} cannot be {value!r}.", "Use a whole number from 1 up.")
         if not 0 < self.timeout < math.inf:
             raise InputError("The timeout must be above zero.", "It is in seconds.")
+        # Refuse a layout that does not fit this CPU before any model is built.
         plan_layout(detect(), self.threads, self.instances or "auto")
 
 
-def plan_for(
+@dataclass(frozen=True)
+class ModelList:
+    """The models that were named at start-up, and the options for building them."""
+
+    models: Sequence[ModelName]
+    names: Sequence[str]
+    variants: Sequence[str]
+    backends: Sequence[str]
+    model_options: ModelOptions
+    variant_options: VariantOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that is needed to start serving one version of a model."""
+
+    name: str
+    version: str
+    bundle: Bundle
+    backend: Backend
+    environment: Environment
+    layout: Layout
+    sizing: Sizing
+    # The names that clients use for inputs and outputs, where they differ from the model's.
+    aliases: Mapping[str, str]
+
+
+def plan_model(
     name: str,
     version: str,
     bundle: Bundle,
     backend: Backend,
-    sizing: Sizing,
     aliases: Mapping[str, str],
+    sizing: Sizing,
 ) -> Plan:
+    """Lay out a Bundle's workers on this Machine, installing the backend's build if needed."""
     machine = detect()
     tuned = tuned_settings(bundle.info, machine)
-    layout: Layout
     if tuned and not (sizing.threads or sizing.instances):
         layout = plan_layout(machine, tuned.threads, tuned.instances)
     else:
@@ -56,30 +88,58 @@ def plan_for(
     # Under a quota, the cores are shared with other containers, which would all pin the same ones.
     if (machine.usable_cpus or 0) < len(machine.allowed_cpus or ()):
         layout = replace(layout, cpus=None)
-    most = sizing.max_batch or (tuned.batch if tuned else None)
-    limits = most, sizing.max_queue, sizing.timeout
-    return Plan(
-        name, version, bundle, backend, ready_environment(backend), layout, *limits, aliases
-    )
+    if tuned and not sizing.max_batch:
+        sizing = replace(sizing, max_batch=tuned.batch or None)
+    return Plan(name, version, bundle, backend, ready_environment(backend), layout, sizing, aliases)
 
 
-def checked_name(name: str) -> str:
-    if not NAME.fullmatch(name):
+def plan_models(given: ModelList, sizing: Sizing) -> list[Plan]:
+    """Build the Bundle of each model that was named at start-up, and plan how to serve it."""
+    if not given.models:
+        return []
+    lengths = {len(given.models), len(given.variants), len(given.backends)}
+    count = max(*lengths, len(given.names))
+    if not lengths <= {0, 1, count} or len(given.names) not in (0, count):
         raise InputError(
-            f"{name[:200]!r} cannot be a served model's name.",
-            "Use up to 128 letters, digits and _ . -",
+            "The lists of models, names, variants and backends differ in length.",
+            "Give one variant or backend for all, or one for each; and a name for each.",
         )
-    return name
+    for name in given.names:
+        if not MODEL_NAME.fullmatch(name):
+            raise InputError(
+                f"{name[:200]!r} cannot be a served model's name.",
+                "Use up to 128 letters, digits and _ . -",
+            )
+    built = _build_bundles(given, count)
+    names = given.names or _default_names(built)
+    if len(set(names)) < count:
+        raise InputError(
+            f"Two models would share a name: {', '.join(names)}.", "Give each a --name."
+        )
+    return [
+        plan_model(name, "1", bundle, backend, {}, sizing)
+        for name, (bundle, backend) in zip(names, built, strict=True)
+    ]
 
 
-def names_for(parts: Sequence[tuple[str, str, str]]) -> list[str]:
-    """From each one's model, variant and backend. Only what tells namesakes apart is added."""
+def _build_bundles(given: ModelList, count: int) -> list[tuple[Bundle, Backend]]:
+    origins = islice(cycle([resolve(model, given.model_options) for model in given.models]), count)
+    variants, backends = cycle([*given.variants] or [None]), cycle([*given.backends] or [None])
+    return [
+        prepared(origin, variant, backend, given.variant_options)
+        for origin, variant, backend in zip(origins, variants, backends, strict=False)
+    ]
+
+
+def _default_names(built: Sequence[tuple[Bundle, Backend]]) -> list[str]:
+    """Name each after its model, adding the variant or the backend only to tell two apart."""
     names = []
-    for own in parts:
-        namesakes = [other for other in parts if other[0] == own[0]]
-        telling = [own[at] for at in (1, 2) if len({other[at] for other in namesakes}) > 1]
-        names.append(
-            re.sub(r"[^\w.-]+", "-", "-".join([own[0], *telling]), flags=re.ASCII).strip(".-")[:128]
-            or "model"
-        )
+    for bundle, backend in built:
+        namesakes = [pair for pair in built if pair[0].info.name == bundle.info.name]
+        name = bundle.info.name
+        if any(other.info.variant != bundle.info.variant for other, _ in namesakes):
+            name += f"-{bundle.info.variant}"
+        if any(other.name != backend.name for _, other in namesakes):
+            name += f"-{backend.name}"
+        names.append(re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:128] or "model")
     return names

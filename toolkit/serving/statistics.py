@@ -1,4 +1,4 @@
-"""What a served model has done, for the protocol's statistics and for Prometheus."""
+"""The counts and times of a served model, for the protocol's statistics and for Prometheus."""
 
 import time
 from bisect import bisect_left
@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-COMPUTE = ("compute_input", "compute_infer", "compute_output")
 
-_STAGES = ("success", "fail", "queue", *COMPUTE, "cache_hit", "cache_miss")
-# Larger batches count as this size, which bounds the table.
+# inference.proto explains each stage.
+_COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
+_STAGES = ("success", "fail", "queue", *_COMPUTE_STAGES, "cache_hit", "cache_miss")
+# Larger batches count as this size, so that the table of batch sizes is bounded.
 _LARGEST_BATCH = 1024
 
 
@@ -19,50 +20,52 @@ class Total:
     count: int = 0
     ns: int = 0
 
-    def add(self, ns: int, count: int = 1) -> None:
-        self.count += count
-        self.ns += ns * count
+    def add(self, ns: int) -> None:
+        self.count += 1
+        self.ns += ns
 
 
 @dataclass
 class Statistics:
     stages: dict[str, Total] = field(default_factory=lambda: {name: Total() for name in _STAGES})
     batches: dict[int, Total] = field(default_factory=lambda: defaultdict(Total))
-    # Successes by the first of BUCKET_SECONDS that they were within.
+    # The latency histogram of successful requests, by index into BUCKET_SECONDS.
     buckets: Counter[int] = field(default_factory=Counter)
     rows: int = 0
     refused: int = 0
     restarts: int = 0
-    last_ms: int = 0
+    last_batch_ms: int = 0
 
-    def note_batch(self, rows: int, ns: int) -> None:
+    def add_batch(self, rows: int, ns: int) -> None:
         self.batches[min(rows, _LARGEST_BATCH)].add(ns)
-        self.last_ms = time.time_ns() // 10**6
+        self.last_batch_ms = time.time_ns() // 10**6
 
-    def note_success(self, rows: int, queued: int, away: int, computed: int) -> None:
-        """In nanoseconds: in the queue, with the worker in all, and in the model."""
+    def add_success(self, rows: int, queue_ns: int, worker_ns: int, compute_ns: int) -> None:
+        """Count a request. `worker_ns` is its round trip to the worker, including `compute_ns`."""
         self.rows += rows
-        spent = queued + away, queued, max(away - computed, 0), computed, 0
-        for name, ns in zip(("success", "queue", *COMPUTE), spent, strict=True):
-            self.stages[name].add(ns)
-        self.buckets[bisect_left(BUCKET_SECONDS, (queued + away) / 1e9)] += 1
+        self.stages["success"].add(queue_ns + worker_ns)
+        self.stages["queue"].add(queue_ns)
+        self.stages["compute_input"].add(max(worker_ns - compute_ns, 0))
+        self.stages["compute_infer"].add(compute_ns)
+        self.stages["compute_output"].add(0)
+        self.buckets[bisect_left(BUCKET_SECONDS, (queue_ns + worker_ns) / 1e9)] += 1
 
     @property
     def executions(self) -> int:
-        return sum(own.count for own in self.batches.values())
+        return sum(total.count for total in self.batches.values())
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "last_inference": self.last_ms,
+            "last_inference": self.last_batch_ms,
             "inference_count": self.rows,
             "execution_count": self.executions,
-            "inference_stats": {name: vars(own) for name, own in self.stages.items()},
+            "inference_stats": {name: vars(total) for name, total in self.stages.items()},
             "batch_stats": [
                 {
                     "batch_size": size,
-                    **dict.fromkeys(COMPUTE, vars(Total(own.count))),
-                    "compute_infer": vars(own),
+                    **dict.fromkeys(_COMPUTE_STAGES, vars(Total(total.count))),
+                    "compute_infer": vars(total),
                 }
-                for size, own in sorted(self.batches.items())
+                for size, total in sorted(self.batches.items())
             ],
         }

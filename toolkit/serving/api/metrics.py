@@ -1,35 +1,30 @@
-"""Prometheus metrics for each model, read from its statistics when they are asked for."""
+"""Prometheus metrics, which are read from each model's statistics when they are scraped."""
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
 from prometheus_client.registry import Collector
 
 from toolkit.serving.catalog import Catalog
-from toolkit.serving.served import Served
+from toolkit.serving.served_model import ServedModel
 from toolkit.serving.statistics import BUCKET_SECONDS
 
 _LABELS = ("model", "version")
-_Reading = tuple[str, Callable[[Served], float]]
-_COUNTERS: dict[str, _Reading] = {
-    "inferences": ("Rows answered.", lambda own: own.statistics.rows),
-    "batches": ("Calls of the model.", lambda own: own.statistics.executions),
+# Each metric's help text, and the function that reads it from a model.
+_Readers = dict[str, tuple[str, Callable[[ServedModel], float]]]
+_COUNTERS: _Readers = {
+    "inferences": ("Rows answered.", lambda m: m.statistics.rows),
+    "batches": ("Calls of the model.", lambda m: m.statistics.executions),
     "queue_seconds": (
         "Time that requests waited.",
-        lambda own: own.statistics.stages["queue"].ns / 1e9,
+        lambda m: m.statistics.stages["queue"].ns / 1e9,
     ),
-    "worker_restarts": ("Workers that died or hung.", lambda own: own.statistics.restarts),
+    "worker_restarts": ("Workers that died or hung.", lambda m: m.statistics.restarts),
 }
-_GAUGES: dict[str, _Reading] = {
-    "queue_length": ("Requests that are waiting.", lambda own: own.queued),
-    "workers": ("Workers that are up.", lambda own: own.workers),
+_GAUGES: _Readers = {
+    "queue_length": ("Requests that are waiting.", lambda m: m.queued),
+    "workers": ("Workers that are up.", lambda m: m.workers),
 }
 
 
@@ -42,28 +37,30 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Metric]:
-        models = {(own.plan.name, own.plan.version): own for own in self._catalog}
-        for kind, readings in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            for name, (meaning, read) in readings.items():
-                family = kind(f"toolkit_{name}", meaning, labels=_LABELS)
-                for labels, served in models.items():
-                    family.add_metric(labels, read(served))
+    def collect(self) -> Iterator[core.Metric]:
+        models = {(model.name, model.plan.version): model for model in self._catalog}
+        for kind, readers in (
+            (core.CounterMetricFamily, _COUNTERS),
+            (core.GaugeMetricFamily, _GAUGES),
+        ):
+            for name, (help_text, read) in readers.items():
+                family = kind(f"toolkit_{name}", help_text, labels=_LABELS)
+                for labels, model in models.items():
+                    family.add_metric(labels, read(model))
                 yield family
-        requests = CounterMetricFamily(
-            "toolkit_requests", "By outcome.", labels=(*_LABELS, "outcome")
+        requests = core.CounterMetricFamily(
+            "toolkit_requests", "Requests, by outcome.", labels=(*_LABELS, "outcome")
         )
-        times = HistogramMetricFamily(
-            "toolkit_request_seconds", "From the queue to the answer.", labels=_LABELS
+        latencies = core.HistogramMetricFamily(
+            "toolkit_request_seconds", "Time from entering the queue to the answer.", labels=_LABELS
         )
         bounds = [*map(str, BUCKET_SECONDS), "+Inf"]
-        for labels, served in models.items():
-            own = served.statistics
-            counts = {name: own.stages[name].count for name in ("success", "fail")}
-            for outcome, count in (counts | {"refused": own.refused}).items():
-                requests.add_metric((*labels, outcome), count)
-            within = accumulate(own.buckets[at] for at in range(len(bounds)))
-            times.add_metric(
-                labels, list(zip(bounds, within, strict=True)), own.stages["success"].ns / 1e9
-            )
-        yield from (requests, times)
+        for labels, model in models.items():
+            statistics = model.statistics
+            for outcome in ("success", "fail"):
+                requests.add_metric((*labels, outcome), statistics.stages[outcome].count)
+            requests.add_metric((*labels, "refused"), statistics.refused)
+            counts = accumulate(statistics.buckets[index] for index in range(len(bounds)))
+            buckets = list(zip(bounds, counts, strict=True))
+            latencies.add_metric(labels, buckets, statistics.stages["success"].ns / 1e9)
+        yield from (requests, latencies)

@@ -13,50 +13,51 @@ from toolkit.protocol.tensors import DTYPES, MAX_RANK
 class Route:
     method: str
     path: str
-    handler: Any
     summary: str
-    # The names of the schemas of its body and of its answer.
-    takes: str | None = None
-    gives: str = "Object"
-    is_open: bool = False
+    # The names of the schemas of its request and of its response.
+    takes: str | None
+    gives: str
+    # Whether it needs no API key.
+    is_open: bool
 
 
-def _object(required: str = "", **properties: Any) -> dict[str, Any]:
+def _object(required: str, **properties: Any) -> dict[str, Any]:
+    """Return the schema of an object. `required` is a list of names, separated by spaces."""
     return {"type": "object", "properties": properties, "required": required.split()}
 
 
-def _list(items: Any, **more: Any) -> dict[str, Any]:
-    return {"type": "array", "items": items, **more}
+def _list(items: Any) -> dict[str, Any]:
+    return {"type": "array", "items": items}
 
 
-def _named(schema: str) -> dict[str, str]:
+def _reference(schema: str) -> dict[str, str]:
     return {"$ref": f"#/components/schemas/{schema}"}
 
 
 _TEXT, _ANY = {"type": "string"}, {"type": "object"}
-_PORT = {
+_TENSOR_METADATA = {
     "name": _TEXT,
     "datatype": {"enum": list(DTYPES)},
-    "shape": _list({"type": "integer"}, maxItems=MAX_RANK),
+    "shape": _list({"type": "integer"}) | {"maxItems": MAX_RANK},
 }
 _SCHEMAS = {
     "Object": _ANY,
     "Error": _object("error", error=_TEXT),
-    "Port": _object("name datatype shape", **_PORT),
-    "Tensor": _object("name datatype shape", **_PORT, parameters=_ANY, data=_list({})),
+    "Port": _object("name datatype shape", **_TENSOR_METADATA),
+    "Tensor": _object("name datatype shape", **_TENSOR_METADATA, parameters=_ANY, data=_list({})),
     "Model": _object(
         "name platform",
         name=_TEXT,
         versions=_list(_TEXT),
         platform=_TEXT,
-        inputs=_list(_named("Port")),
-        outputs=_list(_named("Port")),
+        inputs=_list(_reference("Port")),
+        outputs=_list(_reference("Port")),
     ),
     "InferRequest": _object(
         "inputs",
         id=_TEXT,
         parameters=_ANY,
-        inputs=_list(_named("Tensor")),
+        inputs=_list(_reference("Tensor")),
         outputs=_list(_object("name", name=_TEXT, parameters=_ANY)),
     ),
     "InferResponse": _object(
@@ -65,9 +66,9 @@ _SCHEMAS = {
         model_version=_TEXT,
         parameters=_ANY,
         id=_TEXT,
-        outputs=_list(_named("Tensor")),
+        outputs=_list(_reference("Tensor")),
     ),
-    "PredictRequest": _object("instances", instances=_list({}, minItems=1), parameters=_ANY),
+    "PredictRequest": _object("instances", instances=_list({}) | {"minItems": 1}, parameters=_ANY),
     "PredictResponse": _object("predictions", predictions=_list({}), warnings=_list(_TEXT)),
     "Index": _list(_object("name", name=_TEXT, version=_TEXT, state=_TEXT, reason=_TEXT)),
 }
@@ -75,15 +76,16 @@ _BINARY = {"schema": {"type": "string", "contentMediaType": "application/octet-s
 _OTHER_BODIES = {"InferRequest": "application/octet-stream", "PredictRequest": "image/*"}
 
 
-def description(routes: Iterable[Route], has_key: bool) -> dict[str, Any]:
-    def json_of(schema: str) -> dict[str, Any]:
-        return {"application/json": {"schema": _named(schema)}}
+def _content(schema: str) -> dict[str, Any]:
+    if schema == "Text":
+        return {"text/plain": {"schema": _TEXT}}
+    return {"application/json": {"schema": _reference(schema)}}
 
+
+def describe(routes: Iterable[Route], needs_key: bool) -> dict[str, Any]:
+    """Return the OpenAPI document for these routes."""
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        content = (
-            {"text/plain": {"schema": _TEXT}} if route.gives == "Text" else json_of(route.gives)
-        )
         operation: dict[str, Any] = {
             "summary": route.summary,
             "parameters": [
@@ -91,14 +93,14 @@ def description(routes: Iterable[Route], has_key: bool) -> dict[str, Any]:
                 for name in re.findall(r"{(\w+)}", route.path)
             ],
             "responses": {
-                "200": {"description": "Done.", "content": content},
-                "default": {"description": "Refused or failed.", "content": json_of("Error")},
+                "200": {"description": "Done.", "content": _content(route.gives)},
+                "default": {"description": "Refused or failed.", "content": _content("Error")},
             },
-            "security": [{"key": []}] if has_key and not route.is_open else [],
+            "security": [{"key": []}] if needs_key and not route.is_open else [],
         }
         if route.takes:
             operation["requestBody"] = {
-                "content": json_of(route.takes) | {_OTHER_BODIES[route.takes]: _BINARY}
+                "content": _content(route.takes) | {_OTHER_BODIES[route.takes]: _BINARY}
             }
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {

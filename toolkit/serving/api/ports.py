@@ -1,4 +1,4 @@
-"""Where a server listens, and who may call it."""
+"""Where a server listens, who may call it, and the opening and closing of its two ports."""
 
 import asyncio
 import ipaddress
@@ -8,19 +8,22 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from toolkit import progress
 from toolkit.errors import InputError, SystemFault, first_words
+from toolkit.protocol import require_serve_extra
 from toolkit.serving.catalog import Catalog
 
 HTTP_PORT, GRPC_PORT = 8998, 50051
 MAX_BODY_BYTES = 64 << 20
 
+# The address by which a client on this machine reaches a server that listens on every interface.
+_LOCAL_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 @dataclass(frozen=True)
-class Access:
+class PortSettings:
     host: str
     # None turns a port off, and 0 takes any free one.
     http_port: int | None
@@ -43,24 +46,12 @@ class Access:
         if not self.host:
             raise InputError("--host is empty.", "Give an address, such as 127.0.0.1 or 0.0.0.0.")
         self.tls_context()
-        needed = ("aiohttp", "grpc", "orjson", "prometheus_client") if self.is_listening else ()
-        if missing := [name for name in needed if not find_spec(name)]:
-            raise SystemFault(
-                f"Serving needs {', '.join(missing)}, which this environment lacks.",
-                'Install toolkit with its extra: `pip install ".[serve]"` in its folder.',
-            )
+        if self.has_ports:
+            require_serve_extra("Serving", "prometheus_client")
 
     @property
-    def is_listening(self) -> bool:
+    def has_ports(self) -> bool:
         return (self.http_port, self.grpc_port) != (None, None)
-
-    def address(self, port: int, *, to_call: bool = False) -> str:
-        host = (
-            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-            if to_call
-            else self.host
-        )
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def tls_context(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key):
@@ -79,58 +70,57 @@ class Access:
 
 
 class Ports:
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self._drains: list[Callable[[], Awaitable[None]]] = []
+    def __init__(self, settings: PortSettings) -> None:
+        self._settings = settings
+        self._stops: list[Callable[[], Awaitable[None]]] = []
         self.url: str | None = None
         self.grpc_address: str | None = None
 
-    async def open(self, catalog: Catalog, patience: float) -> None:
-        """`patience` is how long a call that has begun may hold up the end."""
-        access, has_key = self._access, self._access.api_key is not None
-        if not access.is_listening:
+    async def open(self, catalog: Catalog, grace_seconds: float) -> None:
+        """Start listening. At the end, gRPC calls in progress get `grace_seconds` to finish."""
+        settings, host = self._settings, self._settings.host
+        if not settings.has_ports:
             return
-        from toolkit.serving.api.grpc_port import GrpcPort
-        from toolkit.serving.api.http import HttpPort
+        # A server with no ports works without the libraries that these modules import.
         from toolkit.serving.api.service import Service
 
-        service, tls = Service(catalog, access.api_key, access.allow_load), access.tls_context()
-        if access.http_port is not None:
-            http = HttpPort(service, access.max_body, has_key)
-            port = await self._bound(
-                http.start(access.host, access.http_port, tls), access.http_port, "http"
-            )
-            self._drains.append(http.drain)
-            self.url = f"http{'s' * bool(tls)}://{access.address(port, to_call=True)}"
-        if access.grpc_port is not None:
-            rpc = GrpcPort(service, access.max_body, has_key)
-            pair = (
-                (Path(str(access.tls_key)).read_bytes(), Path(str(access.tls_cert)).read_bytes())
-                if tls
-                else None
-            )
-            port = await self._bound(
-                rpc.start(access.address(access.grpc_port), pair), access.grpc_port, "grpc"
-            )
-            self._drains.append(partial(rpc.drain, patience))
-            self.grpc_address = access.address(port, to_call=True)
-        if not has_key and not _is_loopback(access.host) and "TOOLKIT_IN_IMAGE" not in os.environ:
-            progress.warn(f"Anyone who can reach {access.host} can call it. --api-key limits that.")
+        service = Service(catalog, settings.api_key, settings.allow_load)
+        if (port := settings.http_port) is not None:
+            from toolkit.serving.api.http_port import HttpPort
 
-    async def _bound(self, binding: Awaitable[int], port: int, kind: str) -> int:
+            http, tls = HttpPort(service, settings.max_body), settings.tls_context()
+            address = await self._bind(http.start(host, port, tls), port, "--http-port")
+            self.url = f"{'https' if tls else 'http'}://{address}"
+            self._stops.append(http.stop)
+        if (port := settings.grpc_port) is not None:
+            from toolkit.serving.api.grpc_port import GrpcPort
+
+            rpc = GrpcPort(service, settings.max_body)
+            starting = rpc.start(_address(host, port), settings.tls_key, settings.tls_cert)
+            self.grpc_address = await self._bind(starting, port, "--grpc-port")
+            self._stops.append(partial(rpc.stop, grace_seconds))
+        if not (settings.api_key or _is_loopback(host) or "TOOLKIT_IN_IMAGE" in os.environ):
+            progress.warn(f"Anyone who can reach {host} can call it. --api-key limits that.")
+
+    async def _bind(self, starting: Awaitable[int], port: int, option: str) -> str:
+        """Wait for a port to start, and return the address that a local client should call."""
+        host = self._settings.host
         try:
-            return await binding
+            return _address(_LOCAL_ADDRESSES.get(host, host), await starting)
         except OSError as error:
-            cause = (
-                os.strerror(error.errno) if error.errno and error.errno > 0 else first_words(error)
-            )
+            code = error.errno or 0
+            cause = os.strerror(code) if code > 0 else first_words(error)
             raise SystemFault(
-                f"Cannot listen on {self._access.address(port)}: {cause}.",
-                f"Choose another --{kind}-port or --host.",
+                f"Cannot listen on {_address(host, port)}: {cause}.",
+                f"Choose another {option} or --host.",
             ) from None
 
     async def close(self) -> None:
-        await asyncio.gather(*(drain() for drain in self._drains))
+        await asyncio.gather(*(stop() for stop in self._stops))
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _is_loopback(host: str) -> bool:

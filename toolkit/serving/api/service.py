@@ -1,5 +1,6 @@
-"""The protocol's calls, whichever port they came by. Answers have the form of its JSON."""
+"""The protocol's calls, shared by both ports. They return documents in the form of its JSON."""
 
+import asyncio
 import hmac
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,12 +12,11 @@ from toolkit import __version__
 from toolkit.backends import Tensors
 from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
-from toolkit.protocol.tensors import DATATYPES, datatype_of, fault
+from toolkit.protocol.bodies import Document
+from toolkit.protocol.tensors import DATATYPES, datatype_of, tensor_error
 from toolkit.serving.catalog import Catalog
-from toolkit.serving.refusals import Forbidden, Unauthorized
-from toolkit.serving.served import Served
-
-Document = dict[str, Any]
+from toolkit.serving.errors import Forbidden, Unauthorized
+from toolkit.serving.served_model import ServedModel
 
 _EXTENSIONS = (
     "binary_tensor_data",
@@ -35,6 +35,7 @@ _PLATFORMS = {
 class Service:
     def __init__(self, catalog: Catalog, api_key: str | None, allow_load: bool) -> None:
         self.catalog, self._api_key, self._allow_load = catalog, api_key, allow_load
+        self.needs_key = api_key is not None
 
     def authorize(self, headers: Mapping[str, Any]) -> None:
         if self._api_key is None:
@@ -49,136 +50,121 @@ class Service:
     def metadata(self) -> Document:
         return {"name": "toolkit", "version": __version__, "extensions": list(_EXTENSIONS)}
 
-    def model_metadata(self, name: str, version: str | None) -> Document:
-        served = self.catalog.find(name, version)
+    def model_metadata(self, name: str, version: str | None = None) -> Document:
+        model = self.catalog.find(name, version)
         return {
             "name": name,
             "versions": self.catalog.versions(name),
-            "platform": _platform(served),
-            "inputs": _described(served, served.info.inputs),
-            "outputs": _described(served, served.info.outputs),
+            "platform": _PLATFORMS.get(model.info.format, model.info.format),
+            "inputs": _tensor_metadata(model.inputs),
+            "outputs": _tensor_metadata(model.outputs),
         }
 
-    def config(self, name: str, version: str | None) -> Document:
-        """A max_batch_size of 0 says that `dims` has every axis. A request may have any rows."""
-        served, metadata = self.catalog.find(name, version), self.model_metadata(name, version)
-        sides = {
-            side: [
-                {
-                    "name": own["name"],
-                    "data_type": f"TYPE_{own['datatype'].replace('BYTES', 'STRING')}",
-                    "dims": own["shape"],
-                }
-                for own in metadata[f"{side}s"]
-            ]
-            for side in ("input", "output")
-        }
-        layout = served.plan.layout
-        facts = {
-            "variant": served.info.variant,
+    def config(self, name: str, version: str | None = None) -> Document:
+        """Describe a model in the form of Triton's configuration."""
+        model, metadata = self.catalog.find(name, version), self.model_metadata(name, version)
+        layout = model.plan.layout
+        parameters = {
+            "variant": model.info.variant,
             "threads": layout.threads,
-            "dynamic_batch": served.max_batch,
+            "dynamic_batch": model.max_batch,
         }
         return {
             "name": name,
-            "platform": _platform(served),
-            "backend": served.plan.backend.name,
+            "platform": metadata["platform"],
+            "backend": model.plan.backend.name,
+            # This says that `dims` includes the batch axis. A request may have any number of rows.
             "max_batch_size": 0,
-            **sides,
+            "input": list(map(_tensor_config, metadata["inputs"])),
+            "output": list(map(_tensor_config, metadata["outputs"])),
             "instance_group": [{"name": name, "kind": "KIND_CPU", "count": layout.instances}],
-            "parameters": {key: {"string_value": str(value)} for key, value in facts.items()},
+            "parameters": {key: {"string_value": str(value)} for key, value in parameters.items()},
         }
 
-    def statistics(self, name: str | None, version: str | None) -> Document:
-        chosen: Iterable[Served] = self.catalog
+    def statistics(self, name: str | None = None, version: str | None = None) -> Document:
+        """Report on one version, on every version of one model, or on every model."""
         if name:
-            self.catalog.find(name, version)
-            chosen = (
-                self.catalog.find(name, own)
-                for own in ([version] if version else self.catalog.versions(name))
-            )
+            self.catalog.find(name, version)  # This raises if there is no such model.
         rows = [
-            {"name": own.plan.name, "version": own.plan.version, **own.statistics.to_json()}
-            for own in chosen
+            {"name": model.name, "version": model.plan.version, **model.statistics.to_json()}
+            for model in self.catalog
+            if not name or (model.name == name and version in (None, "", model.plan.version))
         ]
         return {"model_stats": rows}
 
-    def index(self, only_ready: bool) -> list[dict[str, str]]:
-        return [row for row in self.catalog.index() if row["state"] == "READY" or not only_ready]
-
-    async def change(self, name: str, is_load: bool, parameters: Iterable[str]) -> None:
+    async def load_or_unload(self, name: str, is_load: bool, parameters: Iterable[str]) -> Document:
         if not self._allow_load:
             raise Forbidden("Loading and unloading are off.", "Start the server with --allow-load.")
         if is_load and any(parameters):
             raise InputError("A model is loaded from the repository alone, with no parameters.")
-        await (self.catalog.load if is_load else self.catalog.unload)(name)
+        # A client that disconnects must not leave the change half made.
+        await asyncio.shield(self.catalog.load(name) if is_load else self.catalog.unload(name))
+        return {}
 
 
-async def infer(
-    served: Served, given: Tensors, wanted: Mapping[str, int]
-) -> dict[str, NDArray[Any]]:
-    """`wanted` has each output to return, and how many classes to name in its place, if any."""
-    inputs, outputs = (
-        _by_public_name(served, own) for own in (served.info.inputs, served.info.outputs)
+async def infer(model: ServedModel, inputs: Tensors, requested: Mapping[str, int]) -> Tensors:
+    """Run a model on tensors that have the names that clients use.
+
+    `requested` names the outputs to return, or is empty for all of them. Each maps to the number of
+    top classes to return in its place, or to 0 for the tensor itself.
+    """
+    _check_request(model, inputs, requested)
+    # AMD's clients send one sample with no batch axis.
+    is_unbatched = all(
+        inputs[name].ndim == len(spec.shape) - 1 > 0 and spec.fixed(0) in (None, 1)
+        for name, spec in model.inputs.items()
     )
-    for side, names, known in (("input", given, inputs), ("output", wanted, outputs)):
-        if (strange := next((name for name in names if name not in known), None)) is not None:
-            raise InputError(
-                f"{served.plan.name} has no {side} {strange[:100]!r}.",
-                f"It has {', '.join(known)}.",
-            )
-    if missing := [name for name in inputs if name not in given]:
-        raise InputError(f"The request lacks the input {', '.join(missing)}.")
-    for name, spec in inputs.items():
-        if (datatype := datatype_of(given[name])) != DATATYPES[spec.dtype]:
-            raise fault(
-                name, f"is {datatype}, and {served.plan.name} takes {DATATYPES[spec.dtype]}"
-            )
-    # AMD's clients send one item with no axis for the batch.
-    is_item = all(
-        given[n].ndim == len(s.shape) - 1 > 0 and s.fixed(0) in (None, 1) for n, s in inputs.items()
-    )
-    found = await served.infer(
-        {s.name: given[n][None] if is_item else given[n] for n, s in inputs.items()}
-    )
+    if is_unbatched:
+        inputs = {name: value[None] for name, value in inputs.items()}
+    outputs = await model.infer({spec.name: inputs[name] for name, spec in model.inputs.items()})
     results = {}
-    for name in wanted or outputs:
-        value = found[outputs[name].name]
-        value = value[0, ...] if is_item and value.shape[:1] == (1,) else value
-        results[name] = _classes(served, name, value, wanted[name]) if wanted.get(name) else value
+    for name in requested or model.outputs:
+        value = outputs[model.outputs[name].name]
+        if is_unbatched and value.shape[:1] == (1,):
+            value = value[0, ...]
+        count = requested.get(name)
+        results[name] = _top_classes(model, name, value, count) if count else value
     return results
 
 
-def _classes(served: Served, name: str, scores: NDArray[Any], count: int) -> NDArray[Any]:
-    """Triton's form: SCORE:INDEX:LABEL for the highest along the last axis."""
+def _check_request(model: ServedModel, inputs: Tensors, requested: Iterable[str]) -> None:
+    for side, names, known in ("input", inputs, model.inputs), ("output", requested, model.outputs):
+        if unknown := [name for name in names if name not in known]:
+            raise InputError(
+                f"{model.name} has no {side} {unknown[0][:100]!r}.", f"It has {', '.join(known)}."
+            )
+    if missing := [name for name in model.inputs if name not in inputs]:
+        raise InputError(f"The request lacks the input {', '.join(missing)}.")
+    for name, spec in model.inputs.items():
+        given, expected = datatype_of(inputs[name]), DATATYPES[spec.dtype]
+        if given != expected:
+            raise tensor_error(name, f"is {given}, and {model.name} takes {expected}")
+
+
+def _top_classes(model: ServedModel, name: str, scores: NDArray[Any], count: int) -> NDArray[Any]:
+    """Return the highest scores along the last axis in Triton's form, SCORE:INDEX:LABEL."""
     if scores.dtype.kind not in "fiu" or not scores.size or not scores.ndim or count < 0:
-        raise fault(name, "has no classes to rank")
-    rows, labels = scores.reshape(-1, scores.shape[-1]).astype(np.float64), served.labels
-    has_labels = len(labels) == scores.shape[-1]
+        raise tensor_error(name, "has no classes to rank")
+    has_labels = len(model.labels) == scores.shape[-1]
     texts = [
-        [
-            f"{row[at]:f}:{at}" + (f":{labels[at]}" if has_labels else "")
-            for at in np.argsort(-row, kind="stable")[:count]
-        ]
-        for row in rows
+        f"{row[index]:f}:{index}" + (f":{model.labels[index]}" if has_labels else "")
+        for row in scores.reshape(-1, scores.shape[-1]).astype(np.float64)
+        for index in np.argsort(-row, kind="stable")[:count]
     ]
     return np.array(texts).reshape(*scores.shape[:-1], -1)
 
 
-def _by_public_name(served: Served, specs: Iterable[TensorSpec]) -> dict[str, TensorSpec]:
-    return {served.plan.aliases.get(spec.name, spec.name): spec for spec in specs}
-
-
-def _described(served: Served, specs: Iterable[TensorSpec]) -> list[Document]:
+def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[Document]:
     return [
         {
             "name": name,
             "datatype": DATATYPES[spec.dtype],
-            "shape": [spec.fixed(a) or -1 for a in range(len(spec.shape))],
+            "shape": [spec.fixed(axis) or -1 for axis in range(len(spec.shape))],
         }
-        for name, spec in _by_public_name(served, specs).items()
+        for name, spec in specs.items()
     ]
 
 
-def _platform(served: Served) -> str:
-    return _PLATFORMS.get(served.info.format, served.info.format)
+def _tensor_config(metadata: Document) -> Document:
+    data_type = f"TYPE_{metadata['datatype'].replace('BYTES', 'STRING')}"
+    return {"name": metadata["name"], "data_type": data_type, "dims": metadata["shape"]}
