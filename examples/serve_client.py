@@ -1,6 +1,6 @@
-"""Start a server, load ResNet-50 in TensorFlow and in PyTorch, and send a photo to each.
+"""Start a server, load ResNet-50 in TensorFlow and in PyTorch, and send an image to each.
 
-python serve_client.py PHOTO [MODEL]
+python serve_client.py IMAGE [MODEL]
 """
 
 import json
@@ -20,11 +20,11 @@ def post(url: str, body: bytes = b"") -> Any:
         return json.load(response)
 
 
-def main(photo: str, model: str = "resnet50") -> None:
+def main(image: str, model: str = "resnet50") -> None:
     with tempfile.TemporaryDirectory() as repository:
-        formats = {f"{model}-{own}": own for own in ("tensorflow", "torch")}
-        for name, own in formats.items():
-            toolkit.get(model, format=own, output=Path(repository, name))
+        formats = {f"{model}-{framework}": framework for framework in ("tensorflow", "torch")}
+        for name, framework in formats.items():
+            toolkit.get(model, format=framework, output=Path(repository, name))
         # A torch program is a pickle. This one was made just above.
         with toolkit.Server(
             repository=repository,
@@ -36,11 +36,13 @@ def main(photo: str, model: str = "resnet50") -> None:
         ) as server:
             for name in formats:
                 post(f"{server.url}/v2/repository/models/{name}/load")
-                answer = post(f"{server.url}/v1/models/{name}:predict", Path(photo).read_bytes())
+                answer = post(f"{server.url}/v1/models/{name}:predict", Path(image).read_bytes())
                 print(name)
-                for own in answer["predictions"][0]:
-                    print(f"  {own['score']:6.1%}  {own['label']}")
+                for prediction in answer["predictions"][0]:
+                    print(f"  {prediction['score']:6.1%}  {prediction['label']}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else sys.exit(__doc__)
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-// Send a photo to `toolkit serve`, and print the predictions. It needs POSIX sockets alone.
+// Send an image to `toolkit serve`, and print the predictions. It needs only POSIX sockets.
 //
 //     cmake -S . -B build && cmake --build build
 //     build/client 127.0.0.1 8998 resnet50 cat.jpg
@@ -61,15 +61,15 @@ std::string Predict(const std::string& host, const std::string& port, const std:
                     const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error(path + " cannot be read");
-  const std::string photo(std::istreambuf_iterator<char>(file), {});
+  const std::string image(std::istreambuf_iterator<char>(file), {});
 
   // With HTTP/1.0 the answer comes whole, and ends when the connection does.
   std::string head = "POST /v1/models/" + model + ":predict HTTP/1.0\r\n";
-  head += "Content-Length: " + std::to_string(photo.size()) + "\r\n";
+  head += "Content-Length: " + std::to_string(image.size()) + "\r\n";
   if (const char* key = std::getenv("TOOLKIT_API_KEY")) {
     head += "Authorization: Bearer " + std::string(key) + "\r\n";
   }
-  const std::string response = Connection(host, port).Exchange(head + "\r\n" + photo);
+  const std::string response = Connection(host, port).Exchange(head + "\r\n" + image);
   const size_t end = response.find("\r\n\r\n");
   if (end == std::string::npos) throw std::runtime_error("the answer is not HTTP");
   const std::string body = response.substr(end + 4);
@@ -81,7 +81,7 @@ std::string Predict(const std::string& host, const std::string& port, const std:
 
 int main(int count, char** words) {
   if (count != 5) {
-    std::cerr << "usage: client HOST PORT MODEL PHOTO\n";
+    std::cerr << "usage: client HOST PORT MODEL IMAGE\n";
     return 2;
   }
   std::signal(SIGPIPE, SIG_IGN);
