@@ -40,7 +40,9 @@ class Instance:
         return capabilities
 
     def watch(
-        self, on_result: Callable[[BatchResult, list[Tensors]], None], on_death: Callable[[], None]
+        self,
+        on_result: Callable[[BatchResult, Sequence[Tensors]], None],
+        on_death: Callable[[], None],
     ) -> None:
         """Have the event loop call back when the worker finishes a batch, or dies."""
 
@@ -53,7 +55,7 @@ class Instance:
                 on_death()
             else:
                 result, outputs = self._outputs.read(LOCATION.unpack(packed), copy=True)
-                on_result(result, list(outputs))
+                on_result(BatchResult(*result), outputs)
 
         loop = asyncio.get_running_loop()
         loop.add_reader(self._socket, on_readable)
@@ -61,7 +63,7 @@ class Instance:
 
     def send(self, batch: Batch, inputs: Sequence[Tensors]) -> None:
         """Start a batch. `inputs` has each request's tensors, unless the batch has instances."""
-        location = self._inputs.write(batch, [inputs] if inputs else [])
+        location = self._inputs.write(tuple(batch), [inputs] if inputs else [])
         # If the worker has died, `watch` reports that.
         with suppress(OSError):
             self._socket.sendall(LOCATION.pack(*location))

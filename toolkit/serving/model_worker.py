@@ -43,6 +43,7 @@ class Capabilities:
     row_seconds: float
 
 
+# These two are sent as plain tuples, because pickling a class would slow every request.
 class Batch(NamedTuple):
     """Requests that run together. Their tensors travel beside this, unless it has instances."""
 
@@ -109,7 +110,8 @@ def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int) -> None:
     logging.getLogger("toolkit").disabled = True
     with progress.reporting_to(None):
         while packed := server.recv(LOCATION.size, socket.MSG_WAITALL):
-            batch, tensors = inputs.read(LOCATION.unpack(packed), copy=False)
+            fields, tensors = inputs.read(LOCATION.unpack(packed), copy=False)
+            batch = Batch(*fields)
             began = time.perf_counter_ns()
             spans = list(pairwise(accumulate(batch.request_rows, initial=0)))
             if tensors:
@@ -121,7 +123,7 @@ def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int) -> None:
                 [None if isinstance(result, dict) else result for result in results],
             )
             groups = [[result] for result in results if isinstance(result, dict)]
-            server.sendall(LOCATION.pack(*outputs.write(reply, groups)))
+            server.sendall(LOCATION.pack(*outputs.write(tuple(reply), groups)))
 
 
 def _isolate_failures(run: Callable[[list[_Span]], list[Any]], spans: list[_Span]) -> list[Any]:
