@@ -26,7 +26,7 @@ def test_float_is_refused_past_its_tolerance(text_bundle, tmp_path):
         toolkit.load(skewed(text_bundle, tmp_path / "far", 1.1).path)
 
 
-def test_the_replay_runs_once_for_each_kind_of_cpu(text_bundle, home, monkeypatch):
+def test_the_parity_check_runs_once_for_each_kind_of_cpu(text_bundle, home, monkeypatch):
     replays, real = [], loading.replay
     monkeypatch.setattr(loading, "replay", lambda *a: replays.append(1) or real(*a))
     toolkit.load(text_bundle.path)

@@ -2,7 +2,7 @@
 
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ def load_estimator(path: Path, *, trusted: bool = False) -> Any:
         else:
             import joblib
 
-            estimator = _unpickled(joblib.load, path)
+            estimator = _unpickle(joblib.load, path)
     old: Any = next((w.message for w in caught if w.category is InconsistentVersionWarning), None)
     if old:
         progress.warn(
@@ -54,7 +54,7 @@ def load_estimator(path: Path, *, trusted: bool = False) -> Any:
     return estimator
 
 
-def _unpickled(load: Callable[[Path], Any], path: Path) -> Any:
+def _unpickle(load: Callable[[Path], Any], path: Path) -> Any:
     try:
         return load(path)
     except (ModuleNotFoundError, AttributeError) as error:
@@ -66,7 +66,7 @@ def _unpickled(load: Callable[[Path], Any], path: Path) -> Any:
 
 
 def foreign_types(path: Path) -> list[str]:
-    """What a .skops file names beyond skops' safe list and scikit-learn's own classes."""
+    """List the types in a .skops file beyond skops' safe list and scikit-learn's own classes."""
     import skops.io
 
     def is_own(name: str) -> bool:
@@ -78,8 +78,13 @@ def foreign_types(path: Path) -> list[str]:
     return [name for name in skops.io.get_untrusted_types(file=path) if not is_own(name)]
 
 
+def is_from_sklearn(estimator: Any) -> bool:
+    """Say whether its class is scikit-learn's own. A subclass may behave differently."""
+    return type(estimator).__module__.startswith("sklearn.")
+
+
 def unwrapped(estimator: Any) -> Any:
-    """A search stands for its best estimator."""
+    """Return the best estimator of a search, or the estimator inside a frozen one."""
     while hasattr(estimator, "best_estimator_") or type(estimator).__name__ == "FrozenEstimator":
         estimator = getattr(estimator, "best_estimator_", None) or estimator.estimator
     return estimator
@@ -92,7 +97,7 @@ def last_step(estimator: Any) -> Any:
 
 
 def members_of(estimator: Any) -> list[Any]:
-    """The fitted estimators that a meta-estimator or an ensemble combines."""
+    """List the fitted estimators that a meta-estimator or an ensemble combines."""
     if hasattr(estimator, "calibrated_classifiers_"):
         return [own.estimator for own in estimator.calibrated_classifiers_]
     members = getattr(estimator, "estimators_", [])
@@ -103,8 +108,8 @@ def is_vectorizer(step: Any) -> bool:
     return hasattr(step, "build_analyzer")
 
 
-def first_readers(estimator: Any, columns: list[int]) -> Iterator[tuple[Any, list[int]]]:
-    """Each step that sees some of the table's own columns, with their positions."""
+def first_readers(estimator: Any, columns: Sequence[int]) -> Iterator[tuple[Any, Sequence[int]]]:
+    """Yield each step that sees some of the table's own columns, with their positions."""
     estimator = unwrapped(estimator)
     if hasattr(estimator, "steps"):
         for _, step in estimator.steps:
@@ -129,8 +134,13 @@ def first_readers(estimator: Any, columns: list[int]) -> Iterator[tuple[Any, lis
         yield estimator, columns
 
 
+def without_missing(categories: Iterable[Any]) -> list[Any]:
+    """Leave out None and NaN, which an encoder lists among its categories."""
+    return [value for value in categories if value is not None and value == value]
+
+
 def known_texts(step: Any, at: int) -> list[str]:
-    """The words that a step expects in its column `at`; none if that holds numbers."""
+    """List the words that a step expects in its column `at`, or none if that holds numbers."""
     if is_vectorizer(step):
         return sorted(getattr(step, "vocabulary_", _ANY_WORDS))
     known = step.categories_[at] if hasattr(step, "categories_") else ()
@@ -139,7 +149,7 @@ def known_texts(step: Any, at: int) -> list[str]:
 
 
 def _missing_text(step: Any, at: int) -> object:
-    """What stood for a missing text in the step's column `at` when it was fitted."""
+    """Return what marked a missing text in the step's column `at` when it was fitted."""
     if is_vectorizer(step):
         return ""
     known = step.categories_[at] if hasattr(step, "categories_") else ()
@@ -149,6 +159,7 @@ def _missing_text(step: Any, at: int) -> object:
 
 
 def recipe_of(estimator: Any) -> TableRecipe:
+    """Work out which columns a fitted estimator takes, and which classes it predicts."""
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
@@ -170,23 +181,23 @@ def recipe_of(estimator: Any) -> TableRecipe:
             f"The {kind} does not say how many columns it takes.",
             "Have its first step set n_features_in_ when it is fitted.",
         )
-    readers = list(first_readers(estimator, list(range(width))))
+    readers = list(first_readers(estimator, range(width)))
     texts = {c for step, own in readers for at, c in enumerate(own) if known_texts(step, at)}
     # A column that no step reads may hold anything, as an id or a name does.
     unread = {c for step, own in readers if step == "drop" for c in own}
     unread -= {c for step, own in readers if step != "drop" for c in own}
-    gaps: dict[int, object] = {}
+    markers: dict[int, object] = {}
     for step, own in readers:
         for at, column in enumerate(own):
             if column in texts and (known_texts(step, at) or hasattr(step, "statistics_")):
-                gaps.setdefault(column, _missing_text(step, at))
+                markers.setdefault(column, _missing_text(step, at))
     names = getattr(estimator, "feature_names_in_", None)
     return TableRecipe(
         width=width,
         names=None if names is None else tuple(map(str, names)),
         text_columns=tuple(sorted(texts)),
-        empty_text_columns=tuple(sorted(at for at, gap in gaps.items() if gap == "")),
-        none_columns=tuple(sorted(at for at, gap in gaps.items() if gap is None)),
+        empty_text_columns=tuple(sorted(at for at, marker in markers.items() if marker == "")),
+        none_columns=tuple(sorted(at for at, marker in markers.items() if marker is None)),
         has_vectorizer=any(is_vectorizer(step) for step, _ in readers),
         unread_columns=tuple(sorted(unread)),
         classes=tuple(as_labels(classes_of(estimator)).tolist()),
@@ -194,14 +205,14 @@ def recipe_of(estimator: Any) -> TableRecipe:
 
 
 def takes_bare_texts(estimator: Any) -> bool:
-    """Whether it takes a list of texts, not a table."""
+    """Say whether the estimator takes a list of texts instead of a table."""
     if hasattr(estimator, "n_features_in_"):
         return False
     return is_vectorizer(next(first_readers(estimator, [0]))[0])
 
 
 def classes_of(estimator: Any) -> NDArray[Any]:
-    """What it can predict, if that is one of a few labels."""
+    """Return the labels that the estimator can predict, or none if it predicts values."""
     last = last_step(estimator)
     kind = last.__sklearn_tags__().estimator_type if hasattr(last, "__sklearn_tags__") else None
     if not hasattr(last, "predict") or _is_multilabel(last):
@@ -218,7 +229,7 @@ def _is_multilabel(step: Any) -> bool:
 
 
 def as_labels(values: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers if they all are, and otherwise texts."""
+    """Convert labels to integers if they are all whole numbers, and otherwise to texts."""
     if values.dtype.kind in "biu" or (values.dtype.kind == "f" and not (values % 1).any()):
         return values.astype(np.int64, copy=False)
     return values.astype(str, copy=False)
@@ -229,7 +240,7 @@ def dense(values: Any) -> NDArray[Any]:
 
 
 def outputs_of(estimator: Any) -> Callable[[Any], dict[str, NDArray[Any]]]:
-    """`label` and any `probabilities` for a classifier; `values` for anything else."""
+    """Return a function that gives a classifier's `label` and `probabilities`, or else `values`."""
     classes = as_labels(classes_of(estimator))
 
     def values(data: Any) -> dict[str, NDArray[Any]]:
@@ -239,23 +250,23 @@ def outputs_of(estimator: Any) -> Callable[[Any], dict[str, NDArray[Any]]]:
     def label(data: Any) -> dict[str, NDArray[Any]]:
         return {"label": np.asarray(estimator.predict(data)).astype(classes.dtype)}
 
-    def with_chances(data: Any) -> dict[str, NDArray[Any]]:
-        chances = estimator.predict_proba(data).astype(np.float64, copy=False)
-        best = {"label": classes[chances.argmax(1)]} if is_likeliest else label(data)
-        return {**best, "probabilities": chances}
+    def with_probabilities(data: Any) -> dict[str, NDArray[Any]]:
+        probabilities = estimator.predict_proba(data).astype(np.float64, copy=False)
+        best = {"label": classes[probabilities.argmax(1)]} if is_likeliest else label(data)
+        return {**best, "probabilities": probabilities}
 
     call = getattr(estimator, "predict", None) or estimator.transform
-    kind = type(last_step(estimator))
-    is_likeliest = kind.__module__.startswith("sklearn.") and any(
-        word in kind.__name__ for word in _PREDICT_THE_LIKELIEST
+    last = last_step(estimator)
+    is_likeliest = is_from_sklearn(last) and any(
+        word in type(last).__name__ for word in _PREDICT_THE_LIKELIEST
     )
     if not len(classes):
         return values
-    return with_chances if hasattr(estimator, "predict_proba") else label
+    return with_probabilities if hasattr(estimator, "predict_proba") else label
 
 
 def as_table(recipe: TableRecipe, inputs: Tensors, estimator: Any) -> Any:
-    """The inputs in the form that the estimator was fitted on. An empty text is a missing one."""
+    """Convert tensors to the form that the estimator was fitted on. An empty text is missing."""
     if not (recipe.text_columns or recipe.unread_columns):
         table = inputs["X"]
     elif takes_bare_texts(estimator):
@@ -265,10 +276,10 @@ def as_table(recipe: TableRecipe, inputs: Tensors, estimator: Any) -> Any:
         if recipe.number_columns:
             table[:, recipe.number_columns] = inputs["X"]
         if recipe.text_columns:
-            gaps = np.full(recipe.width, np.nan, object)
-            gaps[list(recipe.empty_text_columns)], gaps[list(recipe.none_columns)] = "", None
+            markers = np.full(recipe.width, np.nan, object)
+            markers[list(recipe.empty_text_columns)], markers[list(recipe.none_columns)] = "", None
             texts, columns = inputs["texts"].astype(object), list(recipe.text_columns)
-            table[:, columns] = np.where(texts == "", gaps[columns], texts)
+            table[:, columns] = np.where(texts == "", markers[columns], texts)
     if recipe.names is None:
         return table
     import pandas

@@ -13,7 +13,7 @@ PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 
 _NO_OUTPUTS = ("NoOp", "Assert", "Const", "PlaceholderWithDefault", *PLACEHOLDERS)
 # A graph is data, but these would let it reach files, the network or Python.
-_REACHES_OUT = re.compile(
+_UNSAFE_OPERATORS = re.compile(
     r"File|PyFunc|Print|Rpc|Dataset|Reader|Summary|^Save|^Restore|^Debug|^ImmutableConst"
     r"|Checkpoints|^LoadAndRemap|^GenerateVocab"
 )
@@ -60,7 +60,7 @@ def check_operators(definition: Any, name: str, *, is_saved_model: bool = False)
             "Use the float model, exported with standard operators only.",
         )
     kinds -= set(_CHECKPOINTS if is_saved_model else ())
-    if unsafe := sorted(filter(_REACHES_OUT.search, kinds)):
+    if unsafe := sorted(filter(_UNSAFE_OPERATORS.search, kinds)):
         raise InputError(
             f"{name} has the operator {', '.join(unsafe[:5])}, which reaches outside the model.",
             "Export it without, or choose an --input-name and an --output-name that leave it out.",
@@ -76,7 +76,7 @@ def placeholders_of(definition: Any) -> list[str]:
 
 
 def ends_of(definition: Any) -> list[str]:
-    """The nodes whose values nothing reads."""
+    """List the nodes whose values nothing reads."""
     read = {node_of(name) for node in definition.node for name in node.input}
     return [n.name for n in definition.node if n.name not in read and n.op not in _NO_OUTPUTS]
 

@@ -1,1 +1,1 @@
-"""scikit-learn estimators -> Bundles and ONNX. This runs in the sklearn build."""
+"""Turning scikit-learn estimators into Bundles and ONNX. This runs in the sklearn build."""

@@ -1,4 +1,4 @@
-"""On which rows a conversion's outputs differ from scikit-learn's."""
+"""Finding the rows on which a conversion's outputs differ from scikit-learn's."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +15,25 @@ _TIE = 1e-6
 
 
 def differing_rows(
-    found: Tensors, wanted: Tensors, near: float = TOLERANCE, *, allows_ties: bool = False
+    found: Tensors, wanted: Tensors, tolerance: float = TOLERANCE, *, allows_ties: bool = False
 ) -> NDArray[np.bool_]:
-    same = {name: alike(found[name], own, near) for name, own in wanted.items()}
-    for name, own in wanted.items():
-        if own.dtype.kind == "f" and found[name].shape == own.shape:
-            # A column that is all but zero has no size or spread of its own to judge by.
-            floor = near * (0.01 if name == "probabilities" else 1e-6)
-            close = np.isclose(found[name], own, near, floor, equal_nan=True)
-            same[name] |= close.reshape(len(own), -1).all(1)
+    """Say for each row whether any output differs. `allows_ties` excuses a tied class's label."""
+    same = {name: alike(found[name], values, tolerance) for name, values in wanted.items()}
+    for name, values in wanted.items():
+        if values.dtype.kind == "f" and found[name].shape == values.shape:
+            # A column that is nearly zero has no size or spread of its own to judge by.
+            floor = tolerance * (0.01 if name == "probabilities" else 1e-6)
+            close = np.isclose(found[name], values, tolerance, floor, equal_nan=True)
+            same[name] |= close.reshape(len(values), -1).all(1)
     if allows_ties and "probabilities" in wanted:
-        ours, theirs = (_lead(own["probabilities"]) for own in (found, wanted))
+        ours, theirs = _margin(found["probabilities"]), _margin(wanted["probabilities"])
         # Several classes that are clipped to one probability are told apart by their scores.
         is_clipped = (ours == 0) & (theirs == 0) & (wanted["probabilities"].shape[1] > 2)
         same["label"] |= (theirs < _TIE) & ~is_clipped
     return np.asarray(~np.logical_and.reduce(list(same.values())))
 
 
-def _lead(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+def _margin(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return how far each row's highest probability is above its second highest."""
     best = np.sort(probabilities)[:, -2:]
     return best[:, -1] - best[:, 0]

@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.formats.estimators import first_readers, is_vectorizer, known_texts
+from toolkit.backends.formats.estimators import (
+    first_readers,
+    is_vectorizer,
+    known_texts,
+    without_missing,
+)
 from toolkit.bundle import TableRecipe
 
 _ROWS_OF_A_KIND = 48
@@ -33,11 +38,11 @@ class CheckRows:
     """The rows on which a conversion is compared with scikit-learn."""
 
     tensors: Tensors
-    # For each row, what is unusual about it; None for an ordinary one.
+    # For each row, what is unusual about it, or None for an ordinary one.
     kinds: Sequence[str | None]
 
-    def described(self, differs: NDArray[np.bool_]) -> str:
-        """Such as "12 of 400 test rows, all with missing values"."""
+    def describe(self, differs: NDArray[np.bool_]) -> str:
+        """Describe the rows that differ, as in "12 of 400 test rows, all with zeros"."""
         kinds = dict.fromkeys(self.kinds[at] for at in np.flatnonzero(differs).tolist())
         which = "" if None in kinds else f", all with {' or '.join(map(str, kinds))}"
         return f"{differs.sum()} of {len(differs)} test rows{which}"
@@ -46,20 +51,23 @@ class CheckRows:
 def with_edge_cases(
     estimator: Any, recipe: TableRecipe, ordinary: Tensors, run: Callable[[Tensors], Tensors]
 ) -> CheckRows:
-    """`ordinary`, followed by the edge cases that the estimator takes. `run` is the estimator."""
-    held = {"X": recipe.number_columns, "texts": list(recipe.text_columns)}
+    """Append to `ordinary` the edge cases that the estimator accepts. `run` calls it."""
+    columns_of = {"X": recipe.number_columns, "texts": list(recipe.text_columns)}
     count = len(next(iter(ordinary.values())))
     table = np.zeros((count, recipe.width), object)
     for name, own in ordinary.items():
-        table[:, held[name]] = own
+        table[:, columns_of[name]] = own
 
     def tensors_of(cells: _Cells) -> Tensors:
         return {
-            name: cells[:, held[name]].astype(str if name == "texts" else own.dtype, order="C")
+            name: cells[:, columns_of[name]].astype(
+                str if name == "texts" else own.dtype, order="C"
+            )
             for name, own in ordinary.items()
         }
 
     def accepted(cells: _Cells) -> list[_Cells]:
+        """Find by bisection the rows on which the estimator raises no error."""
         try:
             run(tensors_of(cells))
         except Exception:
@@ -79,7 +87,7 @@ def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[
     random = np.random.default_rng(0)
 
     def changed(choices: dict[int, Sequence[Any]]) -> _Cells:
-        """Ordinary rows, with more and more of these columns replaced, from one to all."""
+        """Draw ordinary rows, and replace more and more of these columns, from one to all."""
         cells, columns = table[random.integers(len(table), size=_ROWS_OF_A_KIND)], list(choices)
         shares = np.linspace(-0.5, 1, len(cells))
         for at, (row, share) in enumerate(zip(cells, shares, strict=True)):
@@ -90,10 +98,10 @@ def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[
 
     categories: dict[int, Sequence[Any]] = {}
     documents: dict[int, Sequence[Any]] = {}
-    gaps: dict[int, Sequence[Any]] = {at: [np.nan] for at in recipe.number_columns}
-    gaps |= {at: [""] for at in recipe.text_columns}
-    gaps = {at: own for at, own in gaps.items() if at not in recipe.needed_columns}
-    for step, columns in first_readers(estimator, list(range(recipe.width))):
+    missing: dict[int, Sequence[Any]] = {at: [np.nan] for at in recipe.number_columns}
+    missing |= {at: [""] for at in recipe.text_columns}
+    missing = {at: own for at, own in missing.items() if at not in recipe.needed_columns}
+    for step, columns in first_readers(estimator, range(recipe.width)):
         if is_vectorizer(step):
             documents[columns[0]] = _awkward_texts(known_texts(step, 0), random)
         elif hasattr(step, "categories_"):
@@ -101,9 +109,9 @@ def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[
         elif isinstance(marker := getattr(step, "missing_values", None), str | int | float):
             is_text = isinstance(marker, str)
             marked = (at for at in columns if (at in recipe.text_columns) == is_text)
-            gaps |= {at: [*gaps.get(at, ()), marker] for at in marked}
+            missing |= {at: [*missing.get(at, ()), marker] for at in marked}
     unseen = {
-        at: _unseen(known, at in recipe.text_columns)
+        at: _unseen_categories(known, at in recipe.text_columns)
         for at, known in categories.items()
         if at not in recipe.categories
     }
@@ -111,7 +119,7 @@ def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[
         at: [0.0] for at in recipe.number_columns if at not in categories
     }
     for kind, choices in (
-        ("missing values", gaps),
+        ("missing values", missing),
         ("unseen categories", unseen),
         ("zeros", zeros),
         ("accents, digits or punctuation", documents),
@@ -120,8 +128,8 @@ def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[
             yield kind, changed(choices)
 
 
-def _unseen(known: Sequence[Any], is_text: bool) -> Sequence[Any]:
-    present = [own for own in known if own is not None and own == own]
+def _unseen_categories(known: Sequence[Any], is_text: bool) -> Sequence[Any]:
+    present = without_missing(known)
     if is_text:
         return ["never seen", "São Tomé 7", f"{present[0]} ", str(present[-1]).swapcase()]
     low, high = float(min(present, default=0)), float(max(present, default=0))
@@ -129,7 +137,7 @@ def _unseen(known: Sequence[Any], is_text: bool) -> Sequence[Any]:
 
 
 def _awkward_texts(terms: Sequence[str], random: np.random.Generator) -> list[str]:
-    """Known terms in other cases, with accents, repeated, and joined by more than spaces."""
+    """Make texts of known terms, with changed case, accents, repeats and odd separators."""
     unusual = [term for term in terms if not (term.isascii() and term.isalpha())] or terms
     spellings = (str, str, str.upper, str.title, lambda term: term.translate(_ACCENTED))
     texts = list(_AWKWARD_TEXTS)

@@ -1,4 +1,7 @@
-"""The jobs: an estimator's Bundle, its ONNX form, and where the two differ."""
+"""The jobs that make an estimator's Bundle, convert it to ONNX, and compare the two.
+
+The main process imports this module to name a job, so frameworks are imported inside functions.
+"""
 
 import io
 import pickle
@@ -15,7 +18,8 @@ from pydantic import JsonValue
 from toolkit.backends import Settings
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases, record_cases, write_cases
-from toolkit.backends.formats.estimators import foreign_types, load_estimator
+from toolkit.backends.formats.estimators import classes_of, foreign_types, load_estimator
+from toolkit.backends.onnxruntime import open_session
 from toolkit.backends.sklearn import EstimatorSession
 from toolkit.bundle import (
     MODEL_FILES,
@@ -28,6 +32,7 @@ from toolkit.bundle import (
     write_labels,
 )
 from toolkit.convert.importing import specs_found
+from toolkit.convert.sklearn.accepted_values import categories_of, needed_columns
 from toolkit.convert.sklearn.comparison import USE_SKLEARN, differing_rows
 from toolkit.convert.sklearn.edge_cases import CheckRows, with_edge_cases
 from toolkit.data import Examples
@@ -35,28 +40,21 @@ from toolkit.errors import InputError, Unsupported, first_words, plural, suggest
 from toolkit.tasks import task_of
 from toolkit.tasks.tabular import TabularClassification, TabularRegression
 
-# Rows are compared so many at a time, as a vectorizer's are dense and wide in ONNX.
+# Rows are compared in batches of this size, as a vectorizer's are dense and wide in ONNX.
 _BATCH = 256
-_LIBRARIES = (
-    "sklearn",
-    "numpy",
-    "scipy",
-    "pandas",
-    "builtins",
-    "collections",
-    "functools",
-    "copyreg",
-)
+# An estimator that is made only of these packages holds none of the user's own code.
+_LIBRARIES = {"sklearn", "numpy", "scipy", "pandas"}
+_LIBRARIES |= {"builtins", "collections", "functools", "copyreg"}
 
 
 def import_estimator(path: Path, folder: Path, source: Source, trusted: bool) -> Bundle:
+    """Make a Bundle in `folder` of a saved estimator."""
     with blaming_the_model(f"load {path}"):
         estimator = load_estimator(path, trusted=trusted)
         is_skops = path.suffix.lower() == ".skops"
-        model = folder / (
-            "model.skops" if is_skops and not foreign_types(path) else MODEL_FILES["sklearn"]
-        )
-        if is_skops and model.suffix != ".skops":
+        is_safe = is_skops and not foreign_types(path)
+        model = folder / ("model.skops" if is_safe else MODEL_FILES["sklearn"])
+        if is_skops and not is_safe:
             model.write_bytes(pickled(estimator))
         else:
             shutil.copyfile(path, model)
@@ -71,7 +69,10 @@ def fit_estimator(
     parameters: Mapping[str, JsonValue],
     shape: tuple[int, int],
 ) -> Bundle:
-    """On seeded rows of this shape: a linear target with a bend and some noise, or its thirds."""
+    """Fit an estimator on seeded rows of this shape, and make a Bundle of it.
+
+    The target is linear, plus one interaction and some noise. A classifier gets its terciles.
+    """
     import skops.io
     from sklearn.base import is_classifier
     from sklearn.utils import all_estimators
@@ -92,7 +93,7 @@ def fit_estimator(
 
 
 def pickled(estimator: Any) -> bytes:
-    """Lambdas, and classes that a script or a notebook defines, go along by value."""
+    """Pickle an estimator, including any lambdas or classes that a script or notebook defines."""
     try:
         import cloudpickle
     except ImportError:
@@ -101,18 +102,15 @@ def pickled(estimator: Any) -> bytes:
 
 
 def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
-    from toolkit.backends.formats.estimators import classes_of
-    from toolkit.convert.sklearn.refusals import categories_of, needed_columns
-    from toolkit.convert.sklearn.samples import made_up_rows
+    """Make a Bundle of the folder in which the estimator is saved as `model`."""
+    from toolkit.convert.sklearn.synthetic_rows import synthetic_rows
 
     session, folder = EstimatorSession(estimator), model.parent
+    categories = categories_of(estimator, session.recipe)
     recipe = session.recipe.model_copy(
-        update={
-            "has_own_code": _has_own_code(estimator),
-            "categories": categories_of(estimator, session.recipe),
-        }
+        update={"has_own_code": _has_own_code(estimator), "categories": categories}
     )
-    rows = made_up_rows(estimator, recipe, session.infer)
+    rows = synthetic_rows(estimator, recipe, session.infer)
     cases = record_cases(session, [{key: own[:1] for key, own in rows.items()}, rows])
     write_cases(folder, cases)
     needed = needed_columns(recipe, rows, session.infer)
@@ -155,43 +153,43 @@ def _has_own_code(estimator: Any) -> bool:
         Watcher(io.BytesIO()).dump(estimator)
     except (pickle.PicklingError, TypeError, AttributeError):
         return True
-    return not modules <= set(_LIBRARIES)
+    return not modules <= _LIBRARIES
 
 
 def convert_estimator(native: Bundle, folder: Path) -> Bundle:
+    """Convert an estimator's Bundle to ONNX, or raise Unsupported if the answers would differ."""
     with blaming_the_model(f"load {native.info.name}"):
         estimator = load_estimator(native.model_path)
     return onnx_bundle_of(estimator, native, folder)
 
 
 def onnx_bundle_of(estimator: Any, native: Bundle, folder: Path) -> Bundle:
-    from toolkit.backends.onnxruntime import open_session
-    from toolkit.convert.sklearn.pipelines import converted
+    from toolkit.convert.sklearn.pipelines import to_onnx
 
-    info, draft = native.info, native.converted(folder, "onnx")
+    info, converted = native.info, native.converted(folder, "onnx")
     assert info.table
-    with _refusing_on_failure(info.name), warnings.catch_warnings(action="ignore"):
+    with _as_unsupported(info.name), warnings.catch_warnings(action="ignore"):
         rows = _check_rows(estimator, native)
-        draft.model_path.write_bytes(converted(estimator, info.table, rows).SerializeToString())
-        session = open_session(draft.model_path, Settings(1))
+        converted.model_path.write_bytes(to_onnx(estimator, info.table, rows).SerializeToString())
+        session = open_session(converted.model_path, Settings(1))
         found, wanted = session.infer(rows.tensors), EstimatorSession(estimator).infer(rows.tensors)
     if (differs := differing_rows(found, wanted, allows_ties=True)).any():
         raise Unsupported(
             f"{info.name} cannot be converted to ONNX: its converted form differs on "
-            f"{rows.described(differs)}.",
+            f"{rows.describe(differs)}.",
             USE_SKLEARN,
         )
-    # Every backend replays the edge cases too. The ordinary rows stay last, for timing.
+    # The edge cases join every backend's parity check. The ordinary rows stay last, for timing.
     first, *others = (case.inputs for case in read_cases(native.path))
     is_edge = np.array([kind is not None for kind in rows.kinds])
     edges = [{name: own[is_edge] for name, own in rows.tensors.items()}] if is_edge.any() else []
     write_cases(folder, record_cases(session, [first, *edges, *others]))
-    return seal(folder, draft.info)
+    return seal(folder, converted.info)
 
 
 @contextmanager
-def _refusing_on_failure(name: str) -> Iterator[None]:
-    """The estimator runs as it is, so whatever stops its conversion only rules out ONNX."""
+def _as_unsupported(name: str) -> Iterator[None]:
+    """Raise a failed conversion as Unsupported, since scikit-learn can still run the estimator."""
     try:
         with blaming_the_model(f"convert {name} to ONNX"):
             yield
@@ -209,17 +207,16 @@ def _check_rows(estimator: Any, native: Bundle) -> CheckRows:
 
 
 def find_difference(native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
-    """A sentence on how the conversion differs from scikit-learn on these rows, if it does."""
+    """Describe how the conversion differs from scikit-learn on these rows, if it does."""
     with blaming_the_model(f"load {native.info.name}"):
         estimator = load_estimator(native.model_path)
     return difference_in(estimator, native, conversion, rows)
 
 
 def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
-    from toolkit.backends.onnxruntime import open_session
 
     name, task = native.info.name, task_of(native)
-    places: list[int] = []
+    differing: list[int] = []
     with blaming_the_model(f"run {name}"), warnings.catch_warnings(action="ignore"):
         reference = EstimatorSession(estimator)
         session = open_session(conversion.model_path, Settings(1))
@@ -230,19 +227,19 @@ def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Exam
                 found = session.infer(inputs)
             except Exception as error:
                 return f"The ONNX form of {name} fails on {rows.source}: {first_words(error)}"
-            places += (start + np.flatnonzero(differing_rows(found, wanted))).tolist()
-        if not places:
+            differing += (start + np.flatnonzero(differing_rows(found, wanted))).tolist()
+        if not differing:
             return None
-        step = fault_in(estimator, native, rows.take(places[:_BATCH]))
+        step = fault_in(estimator, native, rows.take(differing[:_BATCH]))
     return (
-        f"The ONNX form of {name} differs from scikit-learn on {len(places):,} of "
-        f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[places[0]]})"
+        f"The ONNX form of {name} differs from scikit-learn on {len(differing):,} of "
+        f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[differing[0]]})"
         + (f", because of the step {step}." if step else ".")
     )
 
 
 def find_fault(native: Bundle, rows: Examples) -> str | None:
-    """The step whose converted form answers otherwise on these rows."""
+    """Name the step whose converted form is wrong on these rows."""
     return fault_in(load_estimator(native.model_path), native, rows)
 
 

@@ -1,1 +1,1 @@
-"""ONNX converters for the kinds of estimator that need their own."""
+"""ONNX converters for each kind of step. `step_conversion` chooses among them."""

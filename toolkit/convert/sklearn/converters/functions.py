@@ -1,29 +1,24 @@
-"""A FunctionTransformer's NumPy arithmetic -> ONNX, by calling it on ndonnx's symbolic arrays."""
+"""Converting a FunctionTransformer by calling its function on ndonnx's symbolic arrays."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import ndonnx
 import numpy as np
-import onnx
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from toolkit.backends import Tensors
+from toolkit.convert.sklearn.graph_builder import GraphBuilder, Outputs
+from toolkit.convert.sklearn.steps import Step
 
 # NumPy's names, where the array API standard has others.
-_STANDARD = {
-    **{f"arc{own}": f"a{own}" for own in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-    **{
-        "absolute": "abs",
-        "fabs": "abs",
-        "power": "pow",
-        "rint": "round",
-        "invert": "bitwise_invert",
-    },
-    **{"concatenate": "concat", "amax": "max", "amin": "min", "around": "round", "dot": "matmul"},
+_ARRAY_API_NAMES = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    **{"absolute": "abs", "fabs": "abs", "power": "pow", "invert": "bitwise_invert"},
+    **{"concatenate": "concat", "amax": "max", "amin": "min", "dot": "matmul"},
+    **{"rint": "round", "around": "round"},
 }
-_AS_METHODS = ("sum", "mean", "max", "min", "prod", "std", "var", "clip", "round", "dot")
+_REDUCTIONS = ("sum", "mean", "max", "min", "prod", "std", "var")
+_AS_METHODS = (*_REDUCTIONS, "clip", "round", "dot")
 
 
 class _Traced(NDArrayOperatorsMixin):
@@ -33,26 +28,24 @@ class _Traced(NDArrayOperatorsMixin):
         self.array, self.columns = array, list(columns)
         self.shape, self.ndim = array.shape, array.ndim
 
-    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **named: Any) -> Any:
-        if method != "__call__" or named:
+    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or kwargs:
             raise ValueError(f"{function.__name__} in place or as .{method} cannot be traced")
-        return _called(function.__name__, *map(_operand, inputs))
+        return _call(function.__name__, *map(_operand, inputs))
 
-    def __array_function__(self, function: Any, _: Any, given: Any, named: Any) -> Any:
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if name in ("column_stack", "hstack"):
-            parts = [own if own.ndim > 1 else own[:, None] for own in map(_operand, given[0])]
-            return _Traced(ndonnx.concat([own.astype(ndonnx.float64) for own in parts], axis=1))
+            parts = [part if part.ndim > 1 else part[:, None] for part in map(_operand, args[0])]
+            return _Traced(ndonnx.concat([part.astype(ndonnx.float64) for part in parts], axis=1))
         if name in ("concatenate", "stack"):
-            return _called(
-                name, list(map(_operand, given[0])), axis=named.get("axis", (*given, 0)[1])
-            )
+            return _call(name, list(map(_operand, args[0])), axis=kwargs.get("axis", (*args, 0)[1]))
         if name == "clip":
-            low, high = (*given[1:], *named.values(), None)[:2]
-            return _called(name, given[0].array, min=low, max=high)
-        if name in (*_AS_METHODS[:7], "amax", "amin") and given[1:]:
-            given, named = given[:1], {"axis": given[1], **named}
-        return _called(name, *map(_operand, given), **named)
+            low, high = (*args[1:], *kwargs.values(), None)[:2]
+            return _call(name, args[0].array, min=low, max=high)
+        if name in (*_REDUCTIONS, "amax", "amin") and args[1:]:
+            args, kwargs = args[:1], {"axis": args[1], **kwargs}
+        return _call(name, *map(_operand, args), **kwargs)
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise ValueError("it needs the values themselves, which plain arithmetic does not")
@@ -61,31 +54,26 @@ class _Traced(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in _AS_METHODS:
-            return lambda *given, **named: getattr(np, name)(self, *given, **named)
+            return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
         if name in self.__dict__.get("columns", ()):
             return self[name]
         raise AttributeError(f".{name} is not plain NumPy arithmetic")
 
     def __getitem__(self, key: Any) -> "_Traced":
-        if self.columns and isinstance(key, str | list):
-            key = (
-                slice(None),
-                self.columns.index(key)
-                if isinstance(key, str)
-                else list(map(self.columns.index, key)),
-            )
+        if self.columns and isinstance(key, str):
+            key = slice(None), self.columns.index(key)
+        elif self.columns and isinstance(key, list):
+            key = slice(None), list(map(self.columns.index, key))
         key = key if isinstance(key, tuple) else (key,)
         if isinstance(key[-1], list | np.ndarray):
-            return _Traced(
-                ndonnx.take(self.array, ndonnx.asarray(np.array(key[-1])), axis=self.ndim - 1)
-            )
+            indices = ndonnx.asarray(np.array(key[-1]))
+            return _Traced(ndonnx.take(self.array, indices, axis=self.ndim - 1))
         return _Traced(self.array[key if ... in key else (*key, ...)])
 
     def reshape(self, *shape: Any) -> "_Traced":
         sizes = shape[0] if isinstance(shape[0], tuple | list) else shape
-        return _Traced(
-            ndonnx.reshape(self.array, tuple(-1 if own is None else own for own in sizes))
-        )
+        sizes = tuple(-1 if size is None else size for size in sizes)
+        return _Traced(ndonnx.reshape(self.array, sizes))
 
     def astype(self, dtype: Any) -> "_Traced":
         return _Traced(self.array.astype(getattr(ndonnx, np.dtype(dtype).name)))
@@ -99,31 +87,22 @@ class _Traced(NDArrayOperatorsMixin):
 def _operand(value: Any) -> Any:
     if isinstance(value, _Traced):
         return value.array
-    return (
-        value
-        if isinstance(value, int | float) and not isinstance(value, np.generic)
-        else ndonnx.asarray(np.asarray(value))
-    )
+    is_python_number = isinstance(value, int | float) and not isinstance(value, np.generic)
+    return value if is_python_number else ndonnx.asarray(np.asarray(value))
 
 
-def _called(name: str, *inputs: Any, **named: Any) -> _Traced:
-    function = getattr(ndonnx, _STANDARD.get(name, name), None)
+def _call(name: str, *inputs: Any, **kwargs: Any) -> _Traced:
+    function = getattr(ndonnx, _ARRAY_API_NAMES.get(name, name), None)
     if function is None:
         raise ValueError(f"numpy.{name} has no ONNX form")
-    return _Traced(function(*inputs, **named))
+    return _Traced(function(*inputs, **kwargs))
 
 
-def function_graph(step: Any, inputs: Tensors, columns: Sequence[str]) -> onnx.ModelProto:
-    sample = inputs["X"]
-    rows = ndonnx.argument(
-        shape=("batch", sample.shape[1]), dtype=getattr(ndonnx, sample.dtype.name)
-    )
-    # It warns where ONNX Runtime has a function in float32 only. The result is checked.
-    with warnings.catch_warnings(action="ignore"):
-        found = step.func(_Traced(rows, columns), **step.kw_args or {})
-        if not isinstance(found, _Traced):
-            raise ValueError(
-                f"it returns a {type(found).__name__} that does not depend on its rows"
-            )
-        model: onnx.ModelProto = ndonnx.build({"X": rows}, {"values": found.array})
-    return model
+def convert_function(graph: GraphBuilder, step: Step) -> Outputs:
+    sample, columns = step.inputs["X"], list(map(str, getattr(step.data, "columns", ())))
+    dtype = getattr(ndonnx, sample.dtype.name)
+    rows = ndonnx.argument(shape=("batch", sample.shape[1]), dtype=dtype)
+    result = step.estimator.func(_Traced(rows, columns), **step.estimator.kw_args or {})
+    if not isinstance(result, _Traced):
+        raise ValueError(f"it returns a {type(result).__name__} that does not depend on its rows")
+    return graph.include(ndonnx.build({"X": rows}, {"values": result.array}), {"X": "X"})

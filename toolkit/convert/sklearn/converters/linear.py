@@ -1,57 +1,48 @@
-"""Linear regressors, linear classifiers' scores, and rows that are scaled to unit length."""
+"""Linear regressors, linear classifiers' scores, and scaling rows to unit length."""
 
 from typing import Any
 
 import numpy as np
-import onnx
 
-from toolkit.backends import Tensors
-from toolkit.backends.formats.estimators import as_labels, dense
-from toolkit.convert.sklearn.drafts import Draft
+from toolkit.backends.formats.estimators import dense
+from toolkit.convert.sklearn.graph_builder import GraphBuilder, Outputs
+from toolkit.convert.sklearn.steps import DECISION_FUNCTION, Step
 
 
-def has_linear_scores(step: Any) -> bool:
+def has_linear_scores(estimator: Any) -> bool:
     from sklearn.svm import LinearSVC
 
     # Every linear classifier inherits this one method.
-    method = getattr(type(step), "decision_function", None)
-    return method is LinearSVC.decision_function
+    return getattr(type(estimator), DECISION_FUNCTION, None) is LinearSVC.decision_function
 
 
-def linear_graph(step: Any, inputs: Tensors, gives_scores: bool) -> onnx.ModelProto | None:
-    """One call and no more, as at one row its overhead is all of the time."""
+def convert_linear(graph: GraphBuilder, step: Step) -> Outputs | None:
+    """Convert to a single operator, because for one row nearly all the time is overhead."""
     from sklearn.linear_model import LinearRegression
 
-    is_regressor = getattr(type(step), "predict", None) is LinearRegression.predict
-    if not (has_linear_scores(step) if gives_scores else is_regressor):
-        return None
-    draft = Draft(inputs)
-    return draft.finished({"values": _scores(draft, step, inputs["X"].dtype)})
-
-
-def best_class(draft: Draft, step: Any, dtype: Any) -> str:
-    """The label of a linear classifier that has a score for each class."""
-    best = draft.add("ArgMax", _scores(draft, step, dtype), axis=1, keepdims=0)
-    return draft.add("Gather", draft.constant(as_labels(step.classes_)), best)
-
-
-def _scores(draft: Draft, step: Any, dtype: Any) -> str:
-    weights = np.atleast_2d(dense(step.coef_)).T
-    parts = (draft.constant(part, dtype) for part in (weights, step.intercept_))
-    return draft.add("Gemm", "X", *parts)
-
-
-def normalizer_graph(step: Any, inputs: Tensors) -> onnx.ModelProto:
-    draft = Draft(inputs)
-    return draft.finished({"values": normalized(draft, "X", step.norm, inputs["X"].dtype)})
-
-
-def normalized(draft: Draft, rows: str, norm: str, dtype: Any) -> str:
-    """Each row divided by its norm. A row of zeros stays as it is."""
-    across = draft.constant([1], np.int64)
-    if norm == "max":
-        length = draft.add("ReduceMax", draft.add("Abs", rows), across)
+    if step.method == DECISION_FUNCTION:
+        is_linear = has_linear_scores(step.estimator)
     else:
-        length = draft.add(f"Reduce{norm.upper()}", rows, across)
-    is_zero = draft.add("Equal", length, draft.constant(0, dtype))
-    return draft.add("Div", rows, draft.add("Where", is_zero, draft.constant(1, dtype), length))
+        is_linear = getattr(type(step.estimator), "predict", None) is LinearRegression.predict
+    return {"values": linear_scores(graph, step)} if is_linear else None
+
+
+def linear_scores(graph: GraphBuilder, step: Step) -> str:
+    weights, dtype = np.atleast_2d(dense(step.estimator.coef_)).T, step.inputs["X"].dtype
+    return graph.op(
+        "Gemm", "X", weights.astype(dtype), np.asarray(step.estimator.intercept_, dtype)
+    )
+
+
+def convert_normalizer(graph: GraphBuilder, step: Step) -> Outputs:
+    return {"values": normalize(graph, "X", step.estimator.norm, step.inputs["X"].dtype.type)}
+
+
+def normalize(graph: GraphBuilder, rows: str, norm: str, dtype: type[np.floating]) -> str:
+    """Divide each row by its norm. A row of zeros stays as it is."""
+    if norm == "max":
+        length = graph.op("ReduceMax", graph.op("Abs", rows), [1])
+    else:
+        length = graph.op(f"Reduce{norm.upper()}", rows, [1])
+    is_zero = graph.op("Equal", length, dtype(0))
+    return graph.op("Div", rows, graph.op("Where", is_zero, dtype(1), length))

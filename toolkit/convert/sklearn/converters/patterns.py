@@ -21,7 +21,7 @@ _ITEM = re.compile(
 
 @dataclass(frozen=True)
 class TokenPattern:
-    """The tokens are the matches of `search`; but if there is a `keep`, only those that fit it."""
+    """The tokens are the matches of `search` that also match `keep`, if that is given."""
 
     search: str
     keep: str | None = None
@@ -30,19 +30,19 @@ class TokenPattern:
 
 @cache
 def all_characters() -> str:
-    """Every character that UTF-8 can hold, but for NUL."""
+    """Return every character that UTF-8 can hold, except NUL."""
     codes = np.r_[1:0xD800, 0xE000 : sys.maxunicode + 1]
     return str(codes.astype("<u4").tobytes(), "utf-32-le")
 
 
 @cache
 def matched_by(item: str) -> str:
-    """The characters that a Python pattern for one character matches."""
+    """Return the characters that a Python pattern for one character matches."""
     return "".join(re.findall(f"(?:{item})+", all_characters()))
 
 
 def character_class(characters: str, negated: bool = False) -> str:
-    """The RE2 class of these characters, of which there is at least one."""
+    """Return the RE2 class of these characters, of which there is at least one."""
     codes = np.unique(np.frombuffer(characters.encode("utf-32-le"), "<u4"))
     runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
     ranges = "".join(rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in runs)
@@ -54,8 +54,8 @@ def class_of(item: str) -> str:
     return character_class(matched_by(item))
 
 
-def rewritten(pattern: str) -> TokenPattern:
-    """The RE2 form of a `token_pattern`. Raises ValueError if none finds the same tokens."""
+def to_re2(pattern: str) -> TokenPattern:
+    """Rewrite a `token_pattern`, or raise ValueError if RE2 cannot find the same tokens."""
     body = pattern.removeprefix("(?u)")
     is_bounded = body.startswith(r"\b") and body.endswith(r"\b")
     body = body[2:-2] if is_bounded else body

@@ -7,22 +7,21 @@ rounded down never does.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from toolkit.backends import Tensors
-from toolkit.backends.formats.estimators import as_labels, classes_of, members_of, unwrapped
-from toolkit.convert.sklearn.drafts import Draft
+from toolkit.backends.formats.estimators import classes_of, is_from_sklearn, members_of, unwrapped
+from toolkit.convert.sklearn.graph_builder import GraphBuilder, Outputs
+from toolkit.convert.sklearn.steps import DECISION_FUNCTION, Step
 
 _Array = NDArray[Any]
 
-# ONNX Runtime takes a few rows through all of an operator's trees before the next few. So many
-# nodes stay in a core's cache meanwhile, and a whole forest's would not.
+# ONNX Runtime takes a few rows through all of an operator's trees before the next few. This many
+# nodes stay in a core's cache meanwhile, which a whole forest's nodes would not.
 _GROUP_NODES = 12_000
 
 
@@ -42,22 +41,23 @@ class _Tree:
 class _Ensemble:
     trees: Sequence[_Tree]
     base: _Array | None = None
-    # What the sums are divided by; for a softmax, its temperature.
+    # What the sums are divided by. For a softmax, this is its temperature.
     divisor: float = 1.0
     has_softmax: bool = False
+    # Whether scikit-learn rounds each row to float32 first.
     rounds_rows: bool = True
     # Whether the sum is the logarithm of the prediction.
     has_log_link: bool = False
 
 
-def _plain(estimator: Any) -> _Tree:
+def _read_tree(estimator: Any) -> _Tree:
     own = estimator.tree_
     values = own.value[:, 0] if hasattr(estimator, "classes_") else own.value[:, :, 0]
     parts = own.feature, own.threshold, own.children_left, own.children_right
     return _Tree(*parts, own.missing_go_to_left, values)
 
 
-def _binned(nodes: _Array) -> _Tree:
+def _read_hist_tree(nodes: _Array) -> _Tree:
     parts = nodes["feature_idx"], nodes["num_threshold"], nodes["left"], nodes["right"]
     return _Tree(*parts, nodes["missing_go_to_left"], nodes["value"][:, None])
 
@@ -66,158 +66,145 @@ def _in_column(tree: _Tree, column: int, width: int, factor: float = 1.0) -> _Tr
     return replace(tree, values=factor * tree.values * np.eye(width)[column])
 
 
-def _bagged(step: Any) -> list[_Tree]:
-    """Each tree was fitted on its own columns, and may not have met every class."""
+def _bagged_trees(model: Any) -> list[_Tree]:
+    """Read bagged trees, each of which has its own columns and may not have seen every class."""
     trees = []
-    for member, columns in zip(step.estimators_, step.estimators_features_, strict=True):
-        tree = _plain(member)
-        if hasattr(step, "classes_"):
-            places = np.eye(step.n_classes_)[member.classes_.astype(int)]
-            tree = replace(tree, values=tree.values @ places)
+    for member, columns in zip(model.estimators_, model.estimators_features_, strict=True):
+        tree = _read_tree(member)
+        if hasattr(model, "classes_"):
+            one_hot = np.eye(model.n_classes_)[member.classes_.astype(int)]
+            tree = replace(tree, values=tree.values @ one_hot)
         trees.append(replace(tree, feature=columns[tree.feature.clip(0)]))
     return trees
 
 
-def _isolating(step: Any) -> _Ensemble:
-    """A row is an inlier if its depths add up to the sum at which its score is `offset_`."""
+def _isolation_forest(model: Any) -> _Ensemble:
+    """Sum a row's depths, minus the sum that scores `offset_`. An inlier's result is positive."""
     from sklearn.ensemble._iforest import _average_path_length
 
-    trees, has_subsets = [], step._max_features != step.n_features_in_
-    for at, tree in enumerate(map(_plain, step.estimators_)):
-        depths = step._decision_path_lengths[at] + step._average_path_length_per_tree[at] - 1
-        used = step.estimators_features_[at][tree.feature.clip(0)] if has_subsets else tree.feature
+    trees, has_subsets = [], model._max_features != model.n_features_in_
+    for at, tree in enumerate(map(_read_tree, model.estimators_)):
+        depths = model._decision_path_lengths[at] + model._average_path_length_per_tree[at] - 1
+        used = model.estimators_features_[at][tree.feature.clip(0)] if has_subsets else tree.feature
         trees.append(replace(tree, feature=used, values=depths[:, None]))
-    limit = -np.log2(-step.offset_) * len(trees) * _average_path_length([step._max_samples])
+    limit = -np.log2(-model.offset_) * len(trees) * _average_path_length([model._max_samples])
     # `offset_` may be a training row's own score. That row is an inlier, however its sum rounds.
     return _Ensemble(trees, -limit * (1 - np.finfo(np.float32).eps))
 
 
-def _ensemble_of(step: Any) -> _Ensemble | None:
-    kind, is_classifier = type(step).__name__, hasattr(step, "classes_")
-    if not type(step).__module__.startswith("sklearn.") or (
-        getattr(step, "n_outputs_", 1) > 1 and is_classifier
-    ):
+def _ensemble_of(model: Any) -> _Ensemble | None:
+    kind, is_classifier = type(model).__name__, hasattr(model, "classes_")
+    if not is_from_sklearn(model) or (is_classifier and getattr(model, "n_outputs_", 1) > 1):
         return None
     if kind.startswith(("DecisionTree", "ExtraTree", "RandomForest")):
-        members = getattr(step, "estimators_", [step])
-        return _Ensemble(list(map(_plain, members)), divisor=len(members))
+        members = getattr(model, "estimators_", [model])
+        return _Ensemble(list(map(_read_tree, members)), divisor=len(members))
     if kind == "IsolationForest":
-        return _isolating(step)
-    if kind.startswith("Bagging") and hasattr(step.estimators_[0], "tree_"):
-        return _Ensemble(_bagged(step), divisor=len(step.estimators_))
-    if kind == "AdaBoostClassifier" and hasattr(step.estimators_[0], "tree_"):
-        count, trees = step.n_classes_, list(map(_plain, step.estimators_))
-        votes = np.where(np.eye(count), 1, -1 / (count - 1)) / step.estimator_weights_.sum()
-        pairs = zip(trees, step.estimator_weights_, strict=False)
+        return _isolation_forest(model)
+    if kind.startswith("Bagging") and hasattr(model.estimators_[0], "tree_"):
+        return _Ensemble(_bagged_trees(model), divisor=len(model.estimators_))
+    if kind == "AdaBoostClassifier" and hasattr(model.estimators_[0], "tree_"):
+        count, trees = model.n_classes_, list(map(_read_tree, model.estimators_))
+        votes = np.where(np.eye(count), 1, -1 / (count - 1)) / model.estimator_weights_.sum()
+        pairs = zip(trees, model.estimator_weights_, strict=False)
         trees = [replace(tree, values=own * votes[tree.values.argmax(1)]) for tree, own in pairs]
         return _Ensemble(trees, divisor=count - 1, has_softmax=True)
-    if kind.startswith("GradientBoosting") and step.init in (None, "zero"):
-        width, rate = step.estimators_.shape[1], step.learning_rate
+    if kind.startswith("GradientBoosting") and model.init in (None, "zero"):
+        width, rate = model.estimators_.shape[1], model.learning_rate
         trees = [
-            _in_column(_plain(own), at, width, rate)
-            for (_, at), own in np.ndenumerate(step.estimators_)
+            _in_column(_read_tree(own), at, width, rate)
+            for (_, at), own in np.ndenumerate(model.estimators_)
         ]
-        base = step._raw_predict_init(np.zeros((1, step.n_features_in_), np.float32))[0]
-        return _Ensemble(trees, base, 0.5 if step.loss == "exponential" else 1, is_classifier)
-    if kind.startswith("HistGradient") and step.is_categorical_ is None:
-        rounds = (enumerate(row) for row in step._predictors)
-        width = step.n_trees_per_iteration_
-        trees = [_in_column(_binned(own.nodes), at, width) for row in rounds for at, own in row]
-        base, has_log_link = step._baseline_prediction.ravel(), step.loss in ("poisson", "gamma")
+        base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
+        return _Ensemble(trees, base, 0.5 if model.loss == "exponential" else 1, is_classifier)
+    if kind.startswith("HistGradient") and model.is_categorical_ is None:
+        rounds = (enumerate(row) for row in model._predictors)
+        width = model.n_trees_per_iteration_
+        trees = [
+            _in_column(_read_hist_tree(own.nodes), at, width) for row in rounds for at, own in row
+        ]
+        base, has_log_link = model._baseline_prediction.ravel(), model.loss in ("poisson", "gamma")
         return _Ensemble(
             trees, base, 1, is_classifier, rounds_rows=False, has_log_link=has_log_link
         )
     return None
 
 
-def is_tree_ensemble(step: Any) -> bool:
-    return _ensemble_of(step) is not None
+def is_tree_ensemble(model: Any) -> bool:
+    return _ensemble_of(model) is not None
 
 
-def splits_in(step: Any) -> Iterator[tuple[_Array, _Array]]:
-    """For each tree that reads the step's own columns, its nodes' columns and thresholds."""
-    step = unwrapped(step)
-    if hasattr(step, "tree_"):
-        yield step.tree_.feature, step.tree_.threshold
-    for tree in (_binned(own.nodes) for row in getattr(step, "_predictors", ()) for own in row):
+def splits_in(model: Any) -> Iterator[tuple[_Array, _Array]]:
+    """Yield the columns and thresholds of each tree that reads the model's own columns."""
+    model = unwrapped(model)
+    if hasattr(model, "tree_"):
+        yield model.tree_.feature, model.tree_.threshold
+    for predictor in chain.from_iterable(getattr(model, "_predictors", ())):
+        tree = _read_hist_tree(predictor.nodes)
         yield np.where(tree.left > 0, tree.feature, -1), tree.threshold
-    subsets = getattr(step, "estimators_features_", None)
-    for at, member in enumerate(members_of(step)):
-        for used, limits in splits_in(member):
-            yield (np.where(used < 0, -1, subsets[at][used.clip(0)]) if subsets else used), limits
+    subsets = getattr(model, "estimators_features_", None)
+    for at, member in enumerate(members_of(model)):
+        for used, thresholds in splits_in(member):
+            columns = np.where(used < 0, -1, subsets[at][used.clip(0)]) if subsets else used
+            yield columns, thresholds
 
 
-def has_infinite_threshold(part: Any) -> bool:
-    """Whether a tree, nested anywhere, has a split that only sets missing values apart."""
-    if hasattr(part, "tree_"):
-        return bool(np.isinf(part.tree_.threshold).any())
-    if isinstance(part, list | tuple) or (isinstance(part, np.ndarray) and part.dtype == object):
-        return any(map(has_infinite_threshold, part))
-    is_sklearn = type(part).__module__.startswith("sklearn.") or hasattr(part, "get_params")
-    return is_sklearn and has_infinite_threshold(list(getattr(part, "__dict__", {}).values()))
-
-
-def rounds_its_rows(step: Any) -> bool:
-    """Whether it is made of trees that see float32 alone."""
-    members = np.ravel(np.array(getattr(step, "estimators_", [step]), object))
+def rounds_to_float32(model: Any) -> bool:
+    """Say whether the model is made of trees that round their inputs to float32."""
+    members = np.ravel(np.array(getattr(model, "estimators_", [model]), object))
     return all(hasattr(own, "tree_") for own in members)
 
 
-def tree_graph(step: Any, inputs: Tensors, gives_scores: bool) -> onnx.ModelProto | None:
-    """None for any other kind of step. The scores are those of `decision_function`."""
-    if (found := _ensemble_of(step)) is None:
+def convert_trees(graph: GraphBuilder, step: Step) -> Outputs | None:
+    if (ensemble := _ensemble_of(step.estimator)) is None:
         return None
-    draft, classes = Draft(inputs), as_labels(classes_of(step))
-    trees, is_binary = found.trees, len(classes) == 2
+    classes, trees = classes_of(step.estimator), ensemble.trees
+    is_binary = len(classes) == 2
     if is_binary and trees[0].values.shape[1] == 2:
-        # The lead of one class is half the work, and its sign survives rounding to float32.
+        # The margin between two classes is half the work, and its sign survives float32 rounding.
         trees = [replace(tree, values=np.diff(tree.values)) for tree in trees]
-    sums = _summed(draft, inputs["X"].dtype, replace(found, trees=trees))
-    if gives_scores:
-        return draft.finished({"values": sums})
-    totals = sums = draft.add("Mul", sums, draft.constant([-0.5, 0.5])) if is_binary else sums
-    if is_binary and not found.has_softmax:
-        # Each class's own votes, so that dividing them rounds as it does in scikit-learn.
-        totals = draft.add("Add", sums, draft.number(found.divisor / 2))
-    scores = draft.add("Div", totals, draft.number(found.divisor))
+    sums = _sum_of_trees(graph, step.inputs["X"].dtype, replace(ensemble, trees=trees))
+    if step.method == DECISION_FUNCTION:
+        return {"values": sums}
+    totals = sums = graph.op("Mul", sums, [-0.5, 0.5]) if is_binary else sums
+    if is_binary and not ensemble.has_softmax:
+        # Recover each class's own votes, so that dividing them rounds as it does in scikit-learn.
+        totals = graph.op("Add", sums, ensemble.divisor / 2)
+    scores = graph.op("Div", totals, float(ensemble.divisor))
     if not len(classes):
-        return draft.finished(
-            {"values": draft.add("Exp", scores) if found.has_log_link else scores}
-        )
-    if found.has_softmax:
-        scores = draft.add("Softmax", scores, axis=1)
-    best = draft.add("ArgMax", sums, axis=1, keepdims=0)
-    return draft.finished(
-        {"label": draft.add("Gather", draft.constant(classes), best), "probabilities": scores}
-    )
+        return {"values": graph.op("Exp", scores) if ensemble.has_log_link else scores}
+    if ensemble.has_softmax:
+        scores = graph.op("Softmax", scores, axis=1)
+    return {"label": graph.best_class(classes, sums), "probabilities": scores}
 
 
-def _summed(draft: Draft, dtype: Any, ensemble: _Ensemble) -> str:
+def _sum_of_trees(graph: GraphBuilder, dtype: Any, ensemble: _Ensemble) -> str:
     trees = ensemble.trees
-    # Whole votes add up exactly in float32, which is the quicker. Fractions need double.
+    # Whole votes add up exactly in float32, which is faster. Fractions need double.
     is_single = ensemble.rounds_rows and not any((t.values[t.left <= 0] % 1).any() for t in trees)
-    rows = draft.cast("X", np.float32) if ensemble.rounds_rows and dtype != np.float32 else "X"
-    rows = rows if is_single else draft.cast(rows, np.float64)
+    rows = graph.cast("X", np.float32) if ensemble.rounds_rows and dtype != np.float32 else "X"
+    rows = rows if is_single else graph.cast(rows, np.float64)
     size = max(_GROUP_NODES * len(trees) // sum(len(tree.left) for tree in trees), 2)
     groups = (trees[start : start + size] for start in range(0, len(trees), size))
-    parts = [draft.cast(_group(draft, rows, own, is_single), np.float64) for own in groups]
-    parts += [] if ensemble.base is None else [draft.constant(ensemble.base, np.float64)]
-    return reduce(partial(draft.add, "Add"), parts)
+    parts = [graph.cast(_ensemble_node(graph, rows, own, is_single), np.float64) for own in groups]
+    if ensemble.base is not None:
+        parts.append(graph.constant(ensemble.base, np.float64))
+    return graph.sum(parts)
 
 
-def _group(draft: Draft, rows: str, trees: Sequence[_Tree], is_single: bool) -> str:
+def _ensemble_node(graph: GraphBuilder, rows: str, trees: Sequence[_Tree], is_single: bool) -> str:
     def every(field: str) -> _Array:
         return np.concatenate([getattr(tree, field) for tree in trees])
 
-    owners = np.repeat(np.arange(len(trees)), [len(tree.left) for tree in trees])
+    tree_ids = np.repeat(np.arange(len(trees)), [len(tree.left) for tree in trees])
     nodes = np.concatenate([np.arange(len(tree.left)) for tree in trees])
-    is_leaf, values, limits = every("left") <= 0, every("values"), every("threshold")
+    is_leaf, values, thresholds = every("left") <= 0, every("values"), every("threshold")
     leaves, targets = np.nonzero(is_leaf[:, None] & ((values != 0) | (values.shape[1] == 1)))
-    numbers = {"nodes_values": limits, "target_weights": values[leaves, targets]}
+    numbers = {"nodes_values": thresholds, "target_weights": values[leaves, targets]}
     if is_single:
-        near = limits.astype(np.float32)
+        rounded = thresholds.astype(np.float32)
         numbers["nodes_values"] = np.where(
-            near > limits, np.nextafter(near, np.float32(-np.inf)), near
+            rounded > thresholds, np.nextafter(rounded, np.float32(-np.inf)), rounded
         )
         attributes: dict[str, Any] = {name: own.tolist() for name, own in numbers.items()}
     else:
@@ -229,19 +216,19 @@ def _group(draft: Draft, rows: str, trees: Sequence[_Tree], is_single: bool) -> 
     def of_branches(field: str) -> Any:
         return np.where(is_leaf, 0, every(field)).tolist()
 
-    return draft.add(
+    return graph.op(
         "TreeEnsembleRegressor",
         rows,
         domain="ai.onnx.ml",
         n_targets=values.shape[1],
-        nodes_treeids=owners.tolist(),
+        nodes_treeids=tree_ids.tolist(),
         nodes_nodeids=nodes.tolist(),
         nodes_modes=np.where(is_leaf, b"LEAF", b"BRANCH_LEQ").tolist(),
         nodes_featureids=of_branches("feature"),
         nodes_truenodeids=of_branches("left"),
         nodes_falsenodeids=of_branches("right"),
         nodes_missing_value_tracks_true=of_branches("missing_left"),
-        target_treeids=owners[leaves].tolist(),
+        target_treeids=tree_ids[leaves].tolist(),
         target_nodeids=nodes[leaves].tolist(),
         target_ids=targets.tolist(),
         **attributes,

@@ -1,4 +1,4 @@
-"""Made-up rows that an estimator takes, drawn from what its first steps learnt of the columns."""
+"""Synthetic rows for an estimator, drawn from what its first steps learnt about the columns."""
 
 import warnings
 from collections.abc import Callable
@@ -9,9 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.backends.formats.estimators import first_readers, is_vectorizer, known_texts
+from toolkit.backends.formats.estimators import (
+    first_readers,
+    is_vectorizer,
+    known_texts,
+    without_missing,
+)
 from toolkit.bundle import TableRecipe
-from toolkit.convert.sklearn.converters.trees import rounds_its_rows, splits_in
+from toolkit.convert.sklearn.converters.trees import rounds_to_float32, splits_in
 
 _ROWS = 256
 # A split that only sets missing values apart has an infinite or a huge threshold.
@@ -19,21 +24,23 @@ _LARGEST_SPLIT = 1e38
 _WEIGHTS = ("coef_", "components_", "cluster_centers_", "_fit_X")
 
 
-def made_up_rows(estimator: Any, recipe: TableRecipe, run: Callable[[Tensors], Tensors]) -> Tensors:
-    """`run` is the estimator. Rows that it cannot take, as for a logarithm, are made positive."""
+def synthetic_rows(
+    estimator: Any, recipe: TableRecipe, run: Callable[[Tensors], Tensors]
+) -> Tensors:
+    """Draw sample rows. If `run` cannot take them, as with a logarithm, make them positive."""
     random = np.random.default_rng(0)
     columns: dict[int, NDArray[Any]] = {}
-    readers = [
-        (s, own) for s, own in first_readers(estimator, list(range(recipe.width))) if s != "drop"
-    ]
-    # An imputer knows least, and categories allow least.
+    readers = [pair for pair in first_readers(estimator, range(recipe.width)) if pair[0] != "drop"]
+    # A later reader overrides an earlier one. An imputer knows least, and an encoder is strictest.
     readers.sort(key=lambda pair: hasattr(pair[0], "categories_") - hasattr(pair[0], "statistics_"))
     for step, own in readers:
         columns |= dict(zip(own, _columns_for(step, len(own), random), strict=False))
     tensors: dict[str, NDArray[Any]] = {}
     if own := recipe.number_columns:
         cells = [columns.get(at, random.standard_normal(_ROWS)) for at in own]
-        is_single = all(rounds_its_rows(step) or _was_fitted_single(step) for step, _ in readers)
+        is_single = all(
+            rounds_to_float32(step) or _has_float32_weights(step) for step, _ in readers
+        )
         tensors["X"] = np.array(cells, np.float32 if is_single else np.float64).T.copy()
     if recipe.text_columns:
         tensors["texts"] = np.array([columns[at] for at in recipe.text_columns], np.str_).T.copy()
@@ -46,7 +53,7 @@ def made_up_rows(estimator: Any, recipe: TableRecipe, run: Callable[[Tensors], T
     return tensors
 
 
-def _was_fitted_single(step: Any) -> bool:
+def _has_float32_weights(step: Any) -> bool:
     return any(
         getattr(vars(step).get(name), "dtype", None) == np.float32
         for name in _WEIGHTS
@@ -55,35 +62,30 @@ def _was_fitted_single(step: Any) -> bool:
 
 
 def _columns_for(step: Any, count: int, random: np.random.Generator) -> list[NDArray[Any]]:
-    """None for a step that has learnt nothing of them."""
+    """Draw the columns that a step reads, or none if it has learnt nothing about them."""
     noise = random.standard_normal((count, _ROWS))
     if is_vectorizer(step):
         words = random.choice(known_texts(step, 0), (_ROWS, 8))
         return [np.array([" ".join(row) for row in words])]
     if hasattr(step, "categories_"):
-        known = (
-            [own for own in column if own is not None and own == own] for column in step.categories_
-        )
-        return [random.choice(own, _ROWS) for own in known]
+        return [random.choice(without_missing(known), _ROWS) for known in step.categories_]
     if hasattr(step, "statistics_"):
         pairs = zip(step.statistics_, noise, strict=True)
         return [
             np.full(_ROWS, own) if isinstance(own, str) else np.nan_to_num(own) + row
             for own, row in pairs
         ]
-    centre: Any
-    spread: Any
-    centre, spread = (
-        getattr(step, "mean_", getattr(step, "center_", None)),
-        getattr(step, "scale_", None),
-    )
+    centre: Any = getattr(step, "mean_", getattr(step, "center_", None))
+    spread: Any = getattr(step, "scale_", None)
     if hasattr(step, "data_min_"):
         centre, spread = step.data_min_ + step.data_range_ / 2, step.data_range_ / 4
     elif isinstance(rows := getattr(step, "_fit_X", None), np.ndarray):
         centre, spread = np.nanmean(rows, 0), np.nanstd(rows, 0)
     elif trees := list(splits_in(step)):
-        used, limits = map(np.concatenate, zip(*trees, strict=True))
-        splits = [limits[(used == at) & (abs(limits) < _LARGEST_SPLIT)] for at in range(count)]
+        used, thresholds = map(np.concatenate, zip(*trees, strict=True))
+        splits = [
+            thresholds[(used == at) & (abs(thresholds) < _LARGEST_SPLIT)] for at in range(count)
+        ]
         centre = [own.mean() if own.size else 0 for own in splits]
         spread = [own.std() or 1 if own.size else 1 for own in splits]
     if np.shape(centre) != (count,):
