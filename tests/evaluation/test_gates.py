@@ -11,7 +11,9 @@ import toolkit
 from tests import ruined, tiny
 from tests.published import normal, parsed
 from tests.ruined import arrays
+from toolkit.benchmark import head_to_head, rounds
 from toolkit.bundle import Accuracy, write_info
+from toolkit.errors import InputError
 
 DETECTOR = """g (float[n, 100, 8] x) => (float[n, 100, 5] found, float[n, 100, 2] depth) {
     boxes = MatMul(x, box_weights)
@@ -77,7 +79,9 @@ def test_kinds_are_saved_in_the_bundle(tmp_path):
     assert [own["kind"] for own in outputs] == ["values", "scores", "embedding"]
 
 
-def test_an_output_that_could_be_two_kinds_gets_no_verdict_that_depends_on_which(cli, tmp_path):
+def test_an_output_that_could_be_two_kinds_gets_no_verdict_that_depends_on_which(
+    cli, tmp_path, monkeypatch
+):
     text = "g (float[n, 8] x) => (float[n, 5] y) { y = MatMul(x, weights) }"
     source, doubled = (
         write(tmp_path / f"{n}.onnx", text, weights=n * normal(8, 5)) for n in (1, 2)
@@ -87,7 +91,10 @@ def test_an_output_that_could_be_two_kinds_gets_no_verdict_that_depends_on_which
     cli(*command).refused(2, "--output-kind y=classes or --output-kind y=values")
     assert cli(*command, "--output-kind", "y=classes").code == 0
     assert cli(*command, "--output-kind", "y=values").code == 1
-    cli("compare", source, doubled, "--data", data, "--duration", "0.1s").refused(2, "y=values")
+    # Only compare's verdict on accuracy matters here, so it times as little as it can.
+    monkeypatch.setattr(head_to_head, "_REPEATS", 2)
+    with pytest.raises(InputError, match="y=values"):
+        toolkit.compare(source, doubled, data=data, duration=0.02)
 
 
 def test_a_saved_agreement_of_one_entry_is_reported_with_a_warning(gate, tmp_path):
@@ -157,11 +164,13 @@ def test_eval_takes_unlabelled_texts_and_photos(words, colours, texts, tmp_path)
             assert (result.rows[0].metric, result.passed) == ("agreement", factor > 0)
 
 
-def test_tune_reports_outputs_and_gates_on_each(cli, tmp_path):
+def test_tune_reports_outputs_and_gates_on_each(tmp_path, monkeypatch):
+    # The timings do not matter here, so every turn is cut short.
+    take_turn = rounds._take_turn
+    monkeypatch.setattr(rounds, "_take_turn", lambda own, _, timeout: take_turn(own, 1e-3, timeout))
     model = ruined.spectrogram(tmp_path)
     data = arrays(tmp_path / "sounds.npz", x=ruined.sounds(300, 0))
-    options = "--data", data, "--backend", "onnxruntime", "--max-drop", 1e-6, "--json"
-    result = cli("tune", model, *options).json
+    result = toolkit.tune(model, data, backend="onnxruntime", max_drop=1e-6).to_json()
     assert result["chosen"]["variant"] == "float"
     row = next(own for own in result["candidates"] if own["variant"] == "int8")
     (output,) = row["outputs"]
