@@ -170,7 +170,8 @@ def test_a_column_of_words_is_not_a_length(strict):
     assert (row.seq_len, row.error) == (None, None)
 
 
-def test_bench_races_four_backends_by_batch_and_width(cli):
+@pytest.mark.slow
+def test_bench_compares_four_backends_by_batch_and_width(cli):
     found = toolkit.bench("linear-regression", features=[3, 6], batch=[1, 50], duration=0.1)
     backends = ["sklearn", "onnxruntime", "onnxruntime-bind", "numpy"]
     assert [(r.features, r.batch, r.backend, r.error) for r in found.rows] == [
@@ -204,6 +205,7 @@ def test_timed_rows_change_from_call_to_call():
     assert len({own["X"].tobytes() for own in inputs}) == len(inputs) > 1000
 
 
+@pytest.mark.slow
 def test_tune_needs_no_data_and_keeps_every_label(forest, tmp_path):
     estimator, _, frame = forest
     result = toolkit.tune(estimator, budget=240, output=tmp_path / "tuned")
