@@ -1,6 +1,6 @@
-"""An image's entry point: check the CPU, fit the threads to the limits, and run the command.
+"""An image's entry point, which checks the CPU, sets the thread counts and runs the command.
 
-It imports no framework, nor NumPy, as those are what would die of an illegal instruction.
+It imports neither NumPy nor a framework, which could crash on an unsuitable CPU before the check.
 """
 
 import json
@@ -14,20 +14,17 @@ from toolkit.hardware import Machine, default_threads, detect, thread_settings
 
 
 def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
-    """Why this image cannot give right answers on `machine`."""
+    """Return why this image cannot give right answers on `machine`, or None if it can."""
     missing = [f for f in env.get("TOOLKIT_NEEDED_FEATURES", "").split() if f not in machine]
-    described = Path(env.get("TOOLKIT_MODEL", "/nowhere"), "bundle.json")
-    # A model that is mounted, not built in, is checked as it is loaded.
-    if described.is_file() and described.is_relative_to(Path(__file__).parents[2]):
-        wanted = (json.loads(described.read_bytes()).get("target") or {}).get("any_features")
+    info_file = Path(env.get("TOOLKIT_MODEL", "/nowhere"), "bundle.json")
+    # Only a built-in model is checked here. A mounted one is checked as it is loaded.
+    if info_file.is_file() and info_file.is_relative_to(Path(__file__).parents[2]):
+        wanted = (json.loads(info_file.read_bytes()).get("target") or {}).get("any_features")
         if wanted and not any(flag in machine for flag in wanted):
-            is_bf16 = "bf16" in wanted[0]
-            need = (
-                "bf16 that its model needs"
-                if is_bf16
-                else "VNNI that its model's 8-bit weights need"
-            )
-            missing.append(f"the {need} ({wanted[0]})")
+            if "bf16" in wanted[0]:
+                missing.append(f"the bf16 that its model needs ({wanted[0]})")
+            else:
+                missing.append(f"the VNNI that its model's 8-bit weights need ({wanted[0]})")
     if not missing:
         return None
     return (
@@ -38,20 +35,20 @@ def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
 
 
 def is_healthy() -> bool:
-    """Whether the server in this container is ready, with or without TLS."""
+    """Return whether the server in this container is ready, with or without TLS."""
     import http.client
     import ssl
 
     port = int(os.environ.get("TOOLKIT_HTTP_PORT", 8998))
-    # Its certificate is for the name that others call it by.
+    # The server's certificate is for its public name, so it cannot be verified on loopback.
     unchecked = ssl._create_unverified_context()
-    for link in (
+    for connection in (
         http.client.HTTPConnection("127.0.0.1", port, timeout=5),
         http.client.HTTPSConnection("127.0.0.1", port, timeout=5, context=unchecked),
     ):
-        with closing(link), suppress(OSError, http.client.HTTPException):
-            link.request("GET", "/v2/health/ready")
-            return link.getresponse().status == 200
+        with closing(connection), suppress(OSError, http.client.HTTPException):
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == 200
     return False
 
 

@@ -13,7 +13,7 @@ from toolkit.cli.output import printable
 from toolkit.cli.reporter import showing_progress
 from toolkit.errors import suggest, unexpected
 
-# In the order of the work, which is how --help lists them.
+# --help lists the commands in this order, which is the order in which they are usually run.
 _COMMANDS = (
     "detect",
     "setup",
@@ -49,6 +49,8 @@ _debug_option = click.Option(
 
 
 class _Toolkit(click.Group):
+    """Imports a subcommand only when it is needed, and reports its errors."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -1,4 +1,4 @@
-"""`toolkit clean`: deleting what toolkit can make again."""
+"""`toolkit clean`, which deletes what toolkit can download or make again."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit.files import home, owning_home, remove, size_on_disk
 
-# Only these are touched: TOOLKIT_HOME may be a folder that holds other things too.
+# Only these are deleted, since TOOLKIT_HOME may be a folder that holds other things too.
 _FOLDERS = {
     "models": ("store", "downloads", "evidence", "surveys", "trials"),
     "builds": ("envs", "wheels", "compiled", "checks"),
@@ -22,16 +22,17 @@ class Removed:
 
 def clean(kinds: Collection[str] = (), *, dry_run: bool = False) -> list[Removed]:
     """Delete the stored "models", the installed "builds", or by default both."""
-    # toolkit makes this before anything else, so a folder without it is not one of toolkit's.
+    # toolkit makes this file first, so a folder that lacks it has never been its home.
     if not (home() / "locks" / "home.lock").exists():
         return []
     folders = [home() / name for kind in kinds or _FOLDERS for name in _FOLDERS[kind]]
     with nullcontext() if dry_run else owning_home():
         found = [Removed(folder, size_on_disk(folder)) for folder in folders if folder.exists()]
-        if not dry_run:
-            # An environment that is cut off halfway through its removal must not look ready.
-            for marker in (m for item in found for m in item.path.glob("*/ready")):
+        if dry_run:
+            return found
+        for item in found:
+            # An environment whose removal is interrupted must not look ready.
+            for marker in item.path.glob("*/ready"):
                 remove(marker)
-            for item in found:
-                remove(item.path)
+            remove(item.path)
     return found

@@ -1,1 +1,1 @@
-"""Build + Bundle -> Dockerfile and image; and where a job runs."""
+"""Dockerfiles, images and Kubernetes manifests, and the executors that run jobs."""

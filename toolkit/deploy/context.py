@@ -1,4 +1,7 @@
-"""A build context: every file that a Dockerfile copies. The same inputs give the same bytes."""
+"""The build context, which is the Dockerfile and every file that it copies.
+
+The same inputs give the same bytes. Files are streamed, since a model may not fit in memory.
+"""
 
 import hashlib
 import io
@@ -9,27 +12,31 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from toolkit.bundle import INFO_FILE
+from toolkit.deploy.bases import Base
 from toolkit.deploy.dockerfile import ROOT, ImageSpec, render_dockerfile
+from toolkit.deploy.wheels import gather_wheels
 from toolkit.files import PACKAGE, file_digest, shipped_folder, staged, value_digest
 
-# Each file's place in the context, and its content or the file that holds that.
+# Maps each path in the context to its content, or to the local file that holds its content.
 Context = Mapping[str, bytes | Path]
 
-_LAUNCHER = "code/bin/toolkit"
+_SCRIPT = "code/bin/toolkit"
 
 
-def assemble(spec: ImageSpec, wheels: Path) -> Context:
+def assemble(spec: ImageSpec, base: Base) -> Context:
+    """List the files of an image's context, downloading its wheels if need be."""
+    wheels = gather_wheels(spec.backend.build, base, spec.target.arch)
     files: dict[str, bytes | Path] = {
         "Dockerfile": render_dockerfile(spec).encode(errors="replace"),
-        _LAUNCHER: f'#!/bin/sh\nexec {ROOT}/venv/bin/python -P -m toolkit "$@"\n'.encode(),
+        _SCRIPT: f'#!/bin/sh\nexec {ROOT}/venv/bin/python -P -m toolkit "$@"\n'.encode(),
     }
     folders = {"wheels": wheels, "code/toolkit": PACKAGE}
     folders |= {f"code/toolkit/{name}": shipped_folder(name) for name in ("model_zoo", "templates")}
-    for place, folder in folders.items():
+    for prefix, folder in folders.items():
         for path in folder.rglob("*"):
             inner = path.relative_to(folder)
             if path.is_file() and not any(p.startswith((".", "__pycache__")) for p in inner.parts):
-                files[f"{place}/{inner.as_posix()}"] = path
+                files[f"{prefix}/{inner.as_posix()}"] = path
     if bundle := spec.bundle:
         files |= {f"model/{name}": bundle.path / name for name in bundle.info.files}
         files[f"model/{INFO_FILE}"] = bundle.info.model_dump_json(indent=2).encode()
@@ -46,14 +53,14 @@ def digest(context: Context) -> str:
 
 
 def write_folder(context: Context, folder: Path) -> None:
-    with staged(folder.resolve()) as spare:
+    with staged(folder.resolve()) as staging:
         for name, item in context.items():
-            (spare / name).parent.mkdir(parents=True, exist_ok=True)
-            with _open(item) as source, (spare / name).open("wb") as copy:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            with _open(item) as source, (staging / name).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         # Whatever the umask, the image's user must be able to read them.
-        for path in spare.rglob("*"):
-            path.chmod(0o755 if path.is_dir() or path == spare / _LAUNCHER else 0o644)
+        for path in staging.rglob("*"):
+            path.chmod(0o755 if path.is_dir() or path == staging / _SCRIPT else 0o644)
 
 
 def write_tar(context: Context, stream: IO[bytes]) -> None:
@@ -65,7 +72,7 @@ def write_tar(context: Context, stream: IO[bytes]) -> None:
         for name, item in context.items():
             entry = tarfile.TarInfo(name)
             entry.size = item.stat().st_size if isinstance(item, Path) else len(item)
-            entry.mode = 0o755 if name == _LAUNCHER else 0o644
+            entry.mode = 0o755 if name == _SCRIPT else 0o644
             with _open(item) as source:
                 archive.addfile(entry, source)
 

@@ -1,4 +1,4 @@
-"""What an image holds, and its Dockerfile."""
+"""The description of an image, and the Dockerfile that is rendered from it."""
 
 import os
 from dataclasses import dataclass
@@ -15,16 +15,19 @@ from toolkit.rendering import bundle_options, render
 
 DEFAULT_BASE_IMAGE = "python:3.12-slim-bookworm"
 ROOT = "/opt/toolkit"
+MODEL_FOLDER = f"{ROOT}/model"
 BACKEND_LABEL = "toolkit.backend"
 MODEL_LABEL = "toolkit.bundle"
-# In this order, the Dockerfile takes the first that is new enough.
+# The Dockerfile takes the first of these that is new enough.
 PYTHONS = ("python3", "python3.12", "python3.11", "python3.13")
 
-_PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
+_ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 @dataclass(frozen=True)
 class ImageSpec:
+    """What an image holds. It refuses a backend or a Bundle that the target CPU cannot run."""
+
     backend: Backend
     target: Machine
     base_image: str
@@ -50,13 +53,29 @@ class ImageSpec:
                 )
             raise InputError(
                 f"{info.name} has 8-bit weights for {info.target.name}, which could overflow on "
-                f"{self.target.name}: that has no VNNI.",
+                f"{self.target.name}, since it has no VNNI.",
                 "Build from the float model with --variant int8, or choose another --target.",
             )
 
     @property
+    def arch(self) -> str:
+        """The target's architecture, as images and Kubernetes name it."""
+        return _ARCHES[self.target.arch]
+
+    @property
     def platform(self) -> str:
-        return _PLATFORMS[self.target.arch]
+        return f"linux/{self.arch}"
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        return self.backend.build.runtime("linux", self.target.arch)
+
+    @property
+    def command(self) -> list[str]:
+        """What the image runs by default."""
+        if self.bundle is None:
+            return ["toolkit", "detect"]
+        return ["toolkit", "serve", MODEL_FOLDER, *bundle_options(self.bundle.info)]
 
     @property
     def default_tag(self) -> str:
@@ -70,35 +89,18 @@ def base_image_named(name: str | None) -> str:
 
 
 def render_dockerfile(spec: ImageSpec) -> str:
-    build, info = spec.backend.build, spec.bundle and spec.bundle.info
-    on_x86 = spec.target.arch == "x86_64"
+    build = spec.backend.build
     env = {
         "TOOLKIT_HOME": "/tmp/toolkit",
         "TOOLKIT_IN_IMAGE": "1",
         "TOOLKIT_BACKEND": spec.backend.name,
         "TOOLKIT_TARGET": spec.target.name,
         "TOOLKIT_TARGET_FEATURES": " ".join(f for f in flags_for(Use.IMAGE) if f in spec.target),
-        "TOOLKIT_NEEDED_FEATURES": " ".join(build.x86_needs if on_x86 else ()),
+        "TOOLKIT_NEEDED_FEATURES": " ".join(build.x86_needs if spec.arch == "amd64" else ()),
         **variables(build, spec.target),
     }
-    command = ["toolkit", "detect"]
-    if info:
-        command = ["toolkit", "serve", f"{ROOT}/model", *bundle_options(info)]
-    return render(
-        "Dockerfile",
-        backend=spec.backend.name,
-        target=spec.target.name,
-        platform=spec.platform,
-        base_image=spec.base_image,
-        compiler=spec.backend.compiles is not None,
-        pins=build.runtime("linux", spec.target.arch),
-        pythons=PYTHONS,
-        root=ROOT,
-        env=env,
-        model=info,
-        command=command,
-        labels=_labels(spec),
-    )
+    labels = _labels(spec)
+    return render("Dockerfile", spec=spec, pythons=PYTHONS, root=ROOT, env=env, labels=labels)
 
 
 def _labels(spec: ImageSpec) -> dict[str, str]:
@@ -109,17 +111,16 @@ def _labels(spec: ImageSpec) -> dict[str, str]:
         "version": __version__,
         "base.name": spec.base_image,
     }
-    own = {
+    custom = {
         BACKEND_LABEL: spec.backend.name,
-        "toolkit.packages": " ".join(spec.backend.build.runtime("linux", spec.target.arch)),
+        "toolkit.packages": " ".join(spec.pins),
         "toolkit.target": spec.target.name,
     }
     if spec.bundle:
         info = spec.bundle.info
-        standard |= {
-            "title": info.name,
-            "description": f"{info.name} ({info.variant}) on {runtime}",
-        }
-        standard |= {"licenses": info.source.license} if info.source.license else {}
-        own[MODEL_LABEL] = spec.bundle.checksum
-    return {f"org.opencontainers.image.{key}": value for key, value in standard.items()} | own
+        standard["title"] = info.name
+        standard["description"] = f"{info.name} ({info.variant}) on {runtime}"
+        if info.source.license:
+            standard["licenses"] = info.source.license
+        custom[MODEL_LABEL] = spec.bundle.checksum
+    return {f"org.opencontainers.image.{key}": value for key, value in standard.items()} | custom

@@ -1,21 +1,21 @@
-"""Where a job runs: in a local process or in a container, within limits."""
+"""Executors, which run a job's workers in local processes or in containers, within limits."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Self
 
 from toolkit.backends import Backend
 from toolkit.backends.checks.loading import check, is_checked
-from toolkit.builds.catalog import Build
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
 from toolkit.deploy.dockerfile import BACKEND_LABEL, ImageSpec, base_image_named
-from toolkit.deploy.image import build_image, tag_image
+from toolkit.deploy.image import build_image, find_built_image, tag_image
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError
 from toolkit.execution.channel import Worker, worker_settings
@@ -29,12 +29,12 @@ from toolkit.hardware import Machine, default_threads, detect
 if TYPE_CHECKING:
     from docker.models.images import Image
 
-_LOOK_SECONDS = 120
+_INSPECTION_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class ExecutorOptions:
-    """The options that say where to run."""
+    """The options that choose an executor and its limits, as the user gave them."""
 
     container: bool = False
     image: str | None = None
@@ -45,41 +45,36 @@ class ExecutorOptions:
     memory: str | int | None = None
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> "ExecutorOptions":
+    def taken_from(cls, options: dict[str, Any]) -> Self:
         """Remove these options from a function's keyword arguments."""
         return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
 
 
-class Launcher(Protocol):
-    """One backend, ready to run."""
+@dataclass(frozen=True)
+class Launcher(ABC):
+    """Starts the workers of one backend, once its environment or its image is ready."""
 
-    @property
-    def machine(self) -> Machine: ...
-    @property
-    def versions(self) -> Mapping[str, str]: ...
-    @property
-    def image_id(self) -> str | None: ...
+    backend: Backend
+    limits: Limits
+    # The machine as the workers see it, and the versions of their packages.
+    machine: Machine
+    versions: Mapping[str, str]
+    image_id: str | None
 
+    @abstractmethod
     def start(
         self, threads: int, folders: Sequence[Path], cpus: Sequence[int] | None = None, of: int = 1
     ) -> Worker:
-        """A worker that can read `folders`. It is one `of` so many that share the limits."""
+        """Start a worker that can read `folders`. It is one `of` so many that share the limits."""
 
     def has_checked(self, bundle: Bundle) -> bool:
-        """Whether the Bundle is known to have passed its replay here."""
+        """Return whether the Bundle is known to have passed its parity check here."""
+        return False
 
 
 @dataclass(frozen=True)
-class ProcessLauncher:
-    backend: Backend
+class ProcessLauncher(Launcher):
     environment: Environment
-    limits: Limits
-    machine: Machine
-    image_id: None = None
-
-    @property
-    def versions(self) -> Mapping[str, str]:
-        return self.environment.versions
 
     def start(
         self, threads: int, folders: Sequence[Path], cpus: Sequence[int] | None = None, of: int = 1
@@ -91,53 +86,71 @@ class ProcessLauncher:
 
 
 @dataclass(frozen=True)
-class ContainerLauncher:
-    build: Build
-    engine: Engine
+class ContainerLauncher(Launcher):
     image_id: str
-    limits: Limits
-    machine: Machine
-    versions: Mapping[str, str]
+    engine: Engine
 
     def start(
         self, threads: int, folders: Sequence[Path], cpus: Sequence[int] | None = None, of: int = 1
     ) -> Worker:
-        limits = self.limits.shared_by(of)
-        env = variables(self.build, detect()) | worker_settings(self.build, threads)
+        build, limits = self.backend.build, self.limits.shared_by(of)
+        env = variables(build, detect()) | worker_settings(build, threads)
         return ContainerWorker(self.engine, self.image_id, limits, env, cpus, folders)
 
-    def has_checked(self, bundle: Bundle) -> bool:
-        return False
 
+class Executor(ABC):
+    """Gets each backend ready to run, the first time that a job asks for it."""
 
-class Executor:
-    """Makes each backend ready in the chosen kind of place, once."""
+    name: str
+    # The image that the user named with --image, if any.
+    image: "Image | None" = None
 
-    def __init__(self, limits: Limits, engine: Engine | None, where: ExecutorOptions) -> None:
-        self.name = "container" if engine else "process"
-        self.limits, self.engine = limits, engine
-        self._base_image = base_image_named(where.base_image) if engine else ""
-        self.image = _given_image(engine, where.image) if engine and where.image else None
-        self._places: dict[str, Launcher] = {}
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._launchers: dict[str, Launcher] = {}
 
     @property
     def machine(self) -> Machine:
-        """As the jobs see it."""
-        place = next(iter(self._places.values()), None)
-        return place.machine if place else machine_within(self.limits)
+        """The machine as the workers see it."""
+        launcher = next(iter(self._launchers.values()), None)
+        return launcher.machine if launcher else machine_within(self.limits)
 
     @property
     def image_backend(self) -> str | None:
-        """The only backend there is, when an image was given."""
+        """The backend in the image that the user named, which is then the only one."""
         return self.image.labels[BACKEND_LABEL] if self.image else None
 
     def launcher(self, backend: Backend) -> Launcher:
-        if backend.name not in self._places:
-            self._places[backend.name] = self._prepare(backend)
-        return self._places[backend.name]
+        if backend.name not in self._launchers:
+            self._launchers[backend.name] = self._prepare(backend)
+        return self._launchers[backend.name]
 
-    def image_for(self, backend: Backend) -> str:
-        assert self.engine
+    @abstractmethod
+    def _prepare(self, backend: Backend) -> Launcher: ...
+
+
+class ProcessExecutor(Executor):
+    name = "process"
+
+    def _prepare(self, backend: Backend) -> Launcher:
+        environment, limits = ready_environment(backend), self.limits
+        machine = machine_within(limits)
+        return ProcessLauncher(backend, limits, machine, environment.versions, None, environment)
+
+
+class ContainerExecutor(Executor):
+    name = "container"
+
+    def __init__(self, limits: Limits, engine: Engine, options: ExecutorOptions) -> None:
+        super().__init__(limits)
+        self.engine = engine
+        self._base_image = base_image_named(options.base_image)
+        self.image = find_built_image(engine, options.image) if options.image else None
+
+    def image_id(self, backend: Backend) -> str:
+        """Return the id of the image that runs `backend`, building one if none was named."""
+        if launcher := self._launchers.get(backend.name):
+            return str(launcher.image_id)
         if self.image is None:
             spec = ImageSpec(backend, detect(), self._base_image)
             image = build_image(self.engine, spec)
@@ -151,62 +164,44 @@ class Executor:
         return str(self.image.id)
 
     def _prepare(self, backend: Backend) -> Launcher:
-        if self.engine is None:
-            environment = ready_environment(backend)
-            return ProcessLauncher(backend, environment, self.limits, machine_within(self.limits))
-        engine, image, build = self.engine, self.image_for(backend), backend.build
-        packages = [pin.partition("==")[0] for pin in build.runtime()]
+        image_id = self.image_id(backend)
+        packages = [pin.partition("==")[0] for pin in backend.build.runtime()]
 
         def start(threads: int, env: Mapping[str, str]) -> Worker:
-            settings = {**worker_settings(build, threads), **env}
-            return ContainerWorker(engine, image, self.limits, settings, None, ())
+            settings = {**worker_settings(backend.build, threads), **env}
+            return ContainerWorker(self.engine, image_id, self.limits, settings)
 
         with start(1, {}) as worker:
-            machine, versions = worker.send(look_around, packages).result(_LOOK_SECONDS)
+            machine, versions = worker.send(inspect_container, packages).result(_INSPECTION_SECONDS)
         threads = default_threads(machine)
         settle_switch(backend, threads, partial(start, threads))
-        return ContainerLauncher(build, engine, image, self.limits, machine, versions)
+        return ContainerLauncher(backend, self.limits, machine, versions, image_id, self.engine)
 
 
 @contextmanager
-def open_executor(where: ExecutorOptions) -> Iterator[Executor]:
-    limits = parse_limits(where.cpus, where.cpuset, where.numa_node, where.memory)
-    if where.image is not None:
-        checked_reference(where.image, "--image")
-    if where.container or where.image:
+def open_executor(options: ExecutorOptions) -> Iterator[Executor]:
+    limits = parse_limits(options.cpus, options.cpuset, options.numa_node, options.memory)
+    if options.image is not None:
+        checked_reference(options.image, "--image")
+    if options.container or options.image:
         with connect() as engine:
-            yield Executor(limits, engine, where)
-    elif where.memory or where.base_image:
-        option = "--memory" if where.memory else "--base-image"
+            yield ContainerExecutor(limits, engine, options)
+    elif options.memory or options.base_image:
+        option = "--memory" if options.memory else "--base-image"
         raise InputError(f"{option} is for containers.", "Add --container.")
     else:
-        yield Executor(limits, None, where)
+        yield ProcessExecutor(limits)
 
 
 def check_parity(
-    place: Launcher, bundle: Bundle, backend: Backend, timeout: float | None = None
+    launcher: Launcher, bundle: Bundle, backend: Backend, timeout: float | None = None
 ) -> None:
-    """Refuse a Bundle that does not reproduce its reference outputs in `place`."""
-    if not place.has_checked(bundle):
-        with place.start(default_threads(place.machine), [bundle.path]) as worker:
+    """Refuse a Bundle that does not reproduce its reference outputs in this launcher's workers."""
+    if not launcher.has_checked(bundle):
+        with launcher.start(default_threads(launcher.machine), [bundle.path]) as worker:
             worker.send(check, bundle.at(worker.inside(bundle.path)), backend.name).result(timeout)
 
 
-def look_around(packages: list[str]) -> tuple[Machine, dict[str, str]]:
-    """Runs in a container, to learn what its limits leave of the machine."""
+def inspect_container(packages: list[str]) -> tuple[Machine, dict[str, str]]:
+    """Return the machine and the packages' versions, as a worker in a container finds them."""
     return detect(), {name: metadata.version(name) for name in packages}
-
-
-def _given_image(engine: Engine, reference: str) -> "Image":
-    image = engine.local_image(reference) or engine.pull(reference, None, "--image")
-    if BACKEND_LABEL not in image.labels:
-        raise InputError(
-            f"{reference} was not made by `toolkit build`.",
-            "To build on it, use --container with --base-image.",
-        )
-    if image.attrs["Architecture"] != engine.arch:
-        raise InputError(
-            f"{reference} is for {image.attrs['Architecture']}, and this machine is {engine.arch}.",
-            "Measure it on such a machine: under emulation, timings mean nothing.",
-        )
-    return image

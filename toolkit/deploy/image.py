@@ -1,40 +1,38 @@
-"""Building and pushing an image through the engine."""
+"""Building, tagging and pushing images through the engine, and reading those that were built."""
 
 import re
+import shutil
+import tarfile
 import tempfile
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 from toolkit import progress
-from toolkit.deploy import bases, context, wheels
-from toolkit.deploy.dockerfile import ImageSpec, render_dockerfile
+from toolkit.bundle import Bundle, open_bundle
+from toolkit.deploy import bases, context
+from toolkit.deploy.dockerfile import BACKEND_LABEL, MODEL_FOLDER, ImageSpec, render_dockerfile
 from toolkit.deploy.references import name_and_tag
 from toolkit.errors import InputError, SystemFault
-from toolkit.execution.engine import Engine, connect
+from toolkit.execution.container import ContainerSpec, create_container
+from toolkit.execution.engine import Engine
 from toolkit.files import home, locked, value_digest
 
 if TYPE_CHECKING:
     from docker.models.images import Image
 
+# Its value is a digest of all that went into the image.
 _INPUTS_LABEL = "toolkit.inputs"
 _STEP = re.compile(r"(?:\[\d+/\d+\] )?(?:Step|STEP) \d+/\d+ ?: (.*)")
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def standalone_context(spec: ImageSpec) -> context.Context:
-    """A context for any builder. It needs an engine only for a base that its name does not tell."""
-    base = bases.base_from_name(spec.base_image)
-    if base is None:
-        with connect() as engine:
-            base = _inspect_base(engine, spec)[1]
-    return _context(spec, base)
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def build_image(engine: Engine, spec: ImageSpec) -> "Image":
-    """The image for `spec`, built only if the engine does not have it already."""
-    base_image, base = _inspect_base(engine, spec)
-    files = _context(spec, base)
-    inputs = value_digest([context.digest(files), base_image.id])
+    """Return the image for `spec`, building it only if the engine does not have it already."""
+    base_id, base = bases.inspect_base(engine, spec)
+    files = context.assemble(spec, base)
+    inputs = value_digest([context.digest(files), base_id])
     with (
         locked(f"image-{inputs[:16]}", "building the same image"),
         engine.errors("build the image"),
@@ -42,93 +40,43 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
         if found := engine.client.images.list(filters={"label": f"{_INPUTS_LABEL}={inputs}"}):
             # An image that a user built on top of ours inherits the label, and has more layers.
             return min(found, key=lambda image: len(image.attrs["RootFS"]["Layers"]))
-        return engine.client.images.get(_build(engine, spec, files, base, inputs))
+        title = f"Building the {spec.backend.name} image for {spec.platform}"
+        # The engine adds one step for the label.
+        steps = len(re.findall(r"^[A-Z]+ ", render_dockerfile(spec), re.MULTILINE)) + 1
+        with progress.step(title, steps) as advance, tempfile.TemporaryFile(dir=home()) as archive:
+            context.write_tar(files, archive)
+            archive.seek(0)
+            events = engine.client.api.build(
+                fileobj=archive,
+                custom_context=True,
+                platform=spec.platform,
+                labels={_INPUTS_LABEL: inputs},
+                network_mode=None if base.needs_network else "none",
+                # The proxy settings may hold a password, and would stay in the image's history.
+                use_config_proxy=base.needs_network,
+                rm=True,
+                forcerm=True,
+                decode=True,
+            )
+            return engine.client.images.get(_follow_build(events, advance))
 
 
-def tag_image(engine: Engine, image: "Image", reference: str) -> None:
-    with engine.errors(f"tag the image as {reference}"):
-        image.tag(*name_and_tag(reference))
-
-
-def push_image(engine: Engine, reference: str) -> str | None:
-    """Push with Docker's own credentials. Returns the manifest's digest."""
-    name, tag = name_and_tag(reference)
-    digest = None
-    with progress.step(f"Pushing {reference}") as advance, engine.errors(f"push {reference}"):
-        for event in engine.client.api.push(name, tag, stream=True, decode=True):
-            if "error" in event:
-                raise SystemFault(
-                    f"{reference} could not be pushed: {event['error']}",
-                    "Check the registry's name, and log in with `docker login`.",
-                )
-            advance(0, event.get("status", ""))
-            if found := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
-                digest = found[1]
-    return digest
-
-
-def _inspect_base(engine: Engine, spec: ImageSpec) -> tuple["Image", bases.Base]:
-    reference, arch = spec.base_image, spec.platform.split("/")[1]
-    image = engine.local_image(reference)
-    if image is None or image.attrs["Architecture"] != arch:
-        image = engine.pull(reference, spec.platform, "--base-image")
-    if image.attrs["Architecture"] != arch:
-        raise InputError(
-            f"The base image {reference} is not for {spec.platform}.",
-            "Choose another --base-image.",
-        )
-    # For another architecture, even a look inside needs emulation.
-    base = None if arch == engine.arch else bases.base_from_name(reference)
-    return image, base or bases.base_from_image(engine, image, spec)
-
-
-def _context(spec: ImageSpec, base: bases.Base) -> context.Context:
-    return context.assemble(spec, wheels.gather(spec.backend.build, base, spec.target.arch))
-
-
-def _build(
-    engine: Engine, spec: ImageSpec, files: context.Context, base: bases.Base, inputs: str
-) -> str:
+def _follow_build(events: Iterable[Mapping[str, Any]], advance: progress.Advance) -> str:
+    """Show a build's progress, and return the id of its image."""
     step, image_id = "reading the context", ""
     output: deque[str] = deque(maxlen=12)
-    total = (
-        len(
-            re.findall(rb"^[A-Z]+ ", render_dockerfile(spec).encode(errors="replace"), re.MULTILINE)
-        )
-        + 1
-    )
-    with (
-        progress.step(
-            f"Building the {spec.backend.name} image for {spec.platform}", total
-        ) as advance,
-        tempfile.TemporaryFile(dir=home()) as archive,
-    ):
-        context.write_tar(files, archive)
-        archive.seek(0)
-        events = engine.client.api.build(
-            fileobj=archive,
-            custom_context=True,
-            platform=spec.platform,
-            labels={_INPUTS_LABEL: inputs},
-            network_mode=None if base.needs_network else "none",
-            # The proxy settings may hold a password, and would stay in the image's history.
-            use_config_proxy=base.needs_network,
-            rm=True,
-            forcerm=True,
-            decode=True,
-        )
-        for event in events:
-            for line in _ESCAPES.sub("", event.get("stream", "")).splitlines():
-                if started := _STEP.match(line):
-                    step = " ".join(line.split())[:160]
-                    output.clear()
-                    advance(1, " ".join(started[1].split()[:2]))
-                elif built := re.match(r"Successfully built (\w+)", line):
-                    image_id = built[1]
-                elif line.strip() and not line.startswith((" ---> ", "Removing intermediate")):
-                    output.append(f"  {line[:200]}")
-            if "error" in event:
-                raise _build_failure(step, [*output, f"  ...{event['error'].strip()[-120:]}"])
+    for event in events:
+        for line in _COLOUR_CODES.sub("", event.get("stream", "")).splitlines():
+            if started := _STEP.match(line):
+                step = " ".join(line.split())[:160]
+                output.clear()
+                advance(1, " ".join(started[1].split()[:2]))
+            elif built := re.match(r"Successfully built (\w+)", line):
+                image_id = built[1]
+            elif line.strip() and not line.startswith((" ---> ", "Removing intermediate")):
+                output.append(f"  {line[:200]}")
+        if "error" in event:
+            raise _build_failure(step, [*output, f"  ...{event['error'].strip()[-120:]}"])
     if not image_id:
         raise _build_failure(step, [*output, "  The engine stopped without an image."])
     return image_id
@@ -143,3 +91,70 @@ def _build_failure(step: str, output: list[str]) -> SystemFault:
     else:
         hint = "`toolkit build --context DIR` writes the files, to look into or build by hand."
     return SystemFault(f"The build failed at {step}\n{text}", hint)
+
+
+def tag_image(engine: Engine, image: "Image", reference: str) -> None:
+    with engine.errors(f"tag the image as {reference}"):
+        image.tag(*name_and_tag(reference))
+
+
+def push_image(engine: Engine, reference: str) -> str | None:
+    """Push an image with the credentials of `docker login`, and return its manifest's digest."""
+    digest = None
+    with progress.step(f"Pushing {reference}") as advance, engine.errors(f"push {reference}"):
+        for event in engine.client.api.push(reference, stream=True, decode=True):
+            if "error" in event:
+                raise SystemFault(
+                    f"{reference} could not be pushed: {event['error']}",
+                    "Check the registry's name, and log in with `docker login`.",
+                )
+            advance(0, event.get("status", ""))
+            if found := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
+                digest = found[1]
+    return digest
+
+
+def find_built_image(engine: Engine, reference: str) -> "Image":
+    """Find or pull an image, which `toolkit build` must have made for this architecture."""
+    image = engine.local_image(reference) or engine.pull(reference, None, "--image")
+    if BACKEND_LABEL not in image.labels:
+        raise InputError(
+            f"{reference} was not made by `toolkit build`.",
+            "To build on it, use --container with --base-image.",
+        )
+    if image.attrs["Architecture"] != engine.arch:
+        raise InputError(
+            f"{reference} is for {image.attrs['Architecture']}, and this machine is {engine.arch}.",
+            "Measure it on such a machine: under emulation, timings mean nothing.",
+        )
+    return image
+
+
+def copy_bundle_out(engine: Engine, image_id: str, folder: Path) -> Bundle:
+    """Copy the Bundle that is built into an image to `folder`."""
+    with (
+        progress.step("Reading the image's model"),
+        create_container(engine, ContainerSpec(image_id, ["true"])) as container,
+        engine.errors("read the image's model"),
+        tempfile.TemporaryFile(dir=home()) as stream,
+    ):
+        stream.writelines(container.get_archive(MODEL_FOLDER)[0])
+        stream.seek(0)
+        with tarfile.open(fileobj=stream) as archive:
+            extract_files(archive, folder)
+    return open_bundle(folder, shown_as=Path(MODEL_FOLDER))
+
+
+def extract_files(archive: tarfile.TarFile, folder: Path) -> None:
+    """Write the content of the archive's top folder to `folder`.
+
+    The image may be anyone's, so only regular files are written, and none outside `folder`.
+    """
+    for member in archive:
+        parts = PurePosixPath(member.name).parts[1:]
+        source = archive.extractfile(member) if member.isfile() else None
+        if source and parts and ".." not in parts:
+            path = folder.joinpath(*parts)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(source, copy)

@@ -1,4 +1,4 @@
-"""Image references: checking those that users give, and making up a default."""
+"""Checking and splitting image references, and making names that are valid in one."""
 
 import re
 
@@ -16,7 +16,7 @@ _MAX_LENGTH = 512
 
 
 def checked_reference(text: str, option: str, *, is_tag: bool = False) -> str:
-    """`text` with its tag spelt out. What passes holds nothing that is syntax in a Dockerfile."""
+    """Return `text` with its tag spelt out. A valid reference holds no Dockerfile syntax."""
     match = _REFERENCE.fullmatch(text) if len(text) <= _MAX_LENGTH else None
     if not match or len(match["name"]) > 255 or (is_tag and match["digest"]):
         raise InputError(

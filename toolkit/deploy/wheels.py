@@ -1,4 +1,4 @@
-"""Gathering an image's wheels on the host, and locking them by hash."""
+"""Downloading an image's wheels on the host, and locking them by hash."""
 
 import zipfile
 from collections.abc import Iterator
@@ -18,17 +18,16 @@ from toolkit.files import file_digest, home, locked, remove, staged, value_diges
 
 LOCK_FILE = "requirements.txt"
 
-# The command line and the server work inside an image too.
+# What the command line and the server need, so that they work inside an image too.
 _COMMAND_PACKAGES = (
     *("click>=8.2", "rich>=13.9", "aiohttp>=3.11", "grpcio>=1.70", "protobuf>=5"),
     *("orjson>=3.10", "prometheus-client>=0.20"),
 )
 _GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
-_OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
-def gather(build: Build, base: Base, arch: str) -> Path:
-    """A folder with the wheels, their lock file, and pip. Once made, it keeps its versions."""
+def gather_wheels(build: Build, base: Base, arch: str) -> Path:
+    """Return a folder with the wheels, their lock file and pip. It is downloaded only once."""
     if f"{base.python}.0" not in SpecifierSet(build.pythons):
         raise InputError(
             f"The {build.name} build needs Python {build.pythons}; the base has {base.python}.",
@@ -38,39 +37,35 @@ def gather(build: Build, base: Base, arch: str) -> Path:
     name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):
-        if (folder / LOCK_FILE).is_file() and (folder / LOCK_FILE).read_text() == _lock(folder):
+        lock_file = folder / LOCK_FILE
+        if lock_file.is_file() and lock_file.read_text() == _lock_text(folder):
             return folder
         for leftover in folder.parent.glob(f".{name}.*"):
             remove(leftover)
         title = f"Gathering {build.name} wheels for Python {base.python} on {arch}"
-        with progress.step(title) as advance, staged(folder) as spare:
-            spare.mkdir()
+        with progress.step(title) as advance, staged(folder) as staging:
+            staging.mkdir()
             options = [f"--python-version={base.python}", "--implementation=cp"]
-            options += [f"--platform={tag}_{arch}" for tag in _platform_tags(base.glibc)]
-            pip.download(build, spare, wanted, options, advance)
-            # pip judges a dependency's conditions by this machine, not by the image.
-            while missing := set(_unmet(spare, base.python, arch)) - set(wanted):
+            # pip adds the tags that are older than manylinux2014 by itself.
+            tags = [f"manylinux_2_{n}" for n in range(base.glibc, 4, -1)] + ["manylinux2014"]
+            options += [f"--platform={tag}_{arch}" for tag in tags]
+            pip.download(build, staging, wanted, options, advance)
+            # pip evaluates environment markers for this machine, and not for the image.
+            while missing := set(_missing_requirements(staging, base.python, arch)) - set(wanted):
                 wanted += sorted(missing)
-                pip.download(build, spare, wanted, options, advance)
-            next(spare.glob("pip-*.whl")).rename(spare / "pip.whl")
-            _refuse_gpu_packages(spare)
-            (spare / LOCK_FILE).write_text(_lock(spare))
+                pip.download(build, staging, wanted, options, advance)
+            next(staging.glob("pip-*.whl")).rename(staging / "pip.whl")
+            _refuse_gpu_packages(staging)
+            (staging / LOCK_FILE).write_text(_lock_text(staging))
     return folder
-
-
-def _platform_tags(glibc: int) -> Iterator[str]:
-    for minor in range(glibc, 4, -1):
-        yield f"manylinux_2_{minor}"
-        if minor in _OLD_TAGS:
-            yield _OLD_TAGS[minor]
 
 
 def _wheels(folder: Path) -> dict[str, Path]:
     return {parse_wheel_filename(path.name)[0]: path for path in sorted(folder.glob("*-*.whl"))}
 
 
-def _unmet(folder: Path, python: str, arch: str) -> Iterator[str]:
-    image = {
+def _missing_requirements(folder: Path, python: str, arch: str) -> Iterator[str]:
+    markers = {
         "python_version": python,
         "python_full_version": f"{python}.0",
         "platform_machine": arch,
@@ -84,7 +79,7 @@ def _unmet(folder: Path, python: str, arch: str) -> Iterator[str]:
             inner = next(n for n in wheel.namelist() if n.split("/")[1:] == ["METADATA"])
             needs = BytesHeaderParser().parsebytes(wheel.read(inner)).get_all("Requires-Dist", [])
         for need in map(Requirement, needs):
-            applies = need.marker is None or need.marker.evaluate(image)
+            applies = need.marker is None or need.marker.evaluate(markers)
             if applies and canonicalize_name(need.name) not in wheels:
                 yield f"{need.name}{need.specifier}"
 
@@ -97,7 +92,7 @@ def _refuse_gpu_packages(folder: Path) -> None:
         )
 
 
-def _lock(folder: Path) -> str:
+def _lock_text(folder: Path) -> str:
     lines = [
         f"{name}=={parse_wheel_filename(path.name)[1]} --hash=sha256:{file_digest(path)}\n"
         for name, path in _wheels(folder).items()

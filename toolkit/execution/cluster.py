@@ -1,61 +1,66 @@
-"""A Kubernetes cluster, through the user's kubeconfig: its kinds of node, and Jobs on them."""
+"""Listing a Kubernetes cluster's kinds of node, and running Jobs on them."""
 
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from toolkit import progress
 from toolkit.errors import InputError, SystemFault, ToolkitError, first_words
-from toolkit.execution.container import undisturbed
+from toolkit.execution.interrupts import deferring_interrupts
 
 ARCH_LABEL, TYPE_LABEL = "kubernetes.io/arch", "node.kubernetes.io/instance-type"
+# The prefix of Node Feature Discovery's labels.
 FEATURES = "feature.node.kubernetes.io/"
 MAX_LOG_BYTES = 64 << 20
 
-_CPU_LABELS = tuple(f"{FEATURES}cpu-model.{own}" for own in ("vendor_id", "family", "id"))
-_HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainer")
-# So long for room to be made on a node, before the scheduler's refusal counts.
+_CPU_LABELS = tuple(f"{FEATURES}cpu-model.{key}" for key in ("vendor_id", "family", "id"))
+_KIND_LABELS = (TYPE_LABEL, *_CPU_LABELS, ARCH_LABEL)
+# A container that waits for one of these reasons will never start.
+_FATAL = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainer")
+# How long a pod may stay unschedulable, in case room is being made for it.
 _SCHEDULING_SECONDS = 15
-_POLL_SECONDS, _CALL_SECONDS, _RETRIES = 0.5, 30, 5
+_POLL_SECONDS, _REQUEST_SECONDS, _RETRIES = 0.5, 30, 5
 
 
 @dataclass(frozen=True)
 class NodeKind:
     name: str
-    # None for a label that its nodes do not have.
+    # The value is None for a label that its nodes do not have.
     labels: Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a Job ended: its pod's log, and the cause if it did not succeed."""
+
     log: str = ""
-    # Why the Job did not succeed.
     fault: str | None = None
 
 
 @dataclass
-class _Watch:
-    began: float = field(default_factory=time.monotonic)
-    refused_at: float | None = None
+class _Job:
+    name: str
+    start_seconds: float
+    created_at: float = field(default_factory=time.monotonic)
+    unschedulable_since: float | None = None
 
 
 class Cluster:
+    """A connection to the cluster of the user's kubeconfig, or to the one that this pod is in."""
+
     def __init__(self, namespace: str | None) -> None:
-        from kubernetes import client, config
+        from kubernetes import client
 
         settings = client.Configuration()
-        try:
-            config.load_kube_config(client_configuration=settings, config_file=_config_files())
-            own = config.list_kube_config_contexts(_config_files())[1]["context"].get("namespace")
-        except Exception as error:
-            own = _inside_a_pod(settings, error)
+        default_namespace = _load_credentials(settings)
         settings.retries = 1
-        self.namespace, self._host = namespace or own or "default", settings.host
+        self.namespace, self._host = namespace or default_namespace or "default", settings.host
         self._client = client.ApiClient(settings)
         self._core, self._batch = client.CoreV1Api(self._client), client.BatchV1Api(self._client)
 
@@ -64,150 +69,133 @@ class Cluster:
         self._client.rest_client.pool_manager.clear()
 
     def kinds(self) -> list[NodeKind]:
-        """By instance type and CPU. Nodes that take no ordinary pods by design do not count."""
-        keys, found = (TYPE_LABEL, *_CPU_LABELS, ARCH_LABEL), set()
-        for node in self._items("list the nodes", self._core.list_node):
+        """Group the nodes that take ordinary pods by instance type, CPU and architecture."""
+        found = set()
+        for node in self._list("list the nodes", self._core.list_node):
             spec, labels = node.get("spec", {}), node["metadata"].get("labels", {})
-            is_reserved = any("node-role" in own["key"] for own in spec.get("taints", ()))
+            is_reserved = any("node-role" in taint["key"] for taint in spec.get("taints", ()))
             if not spec.get("unschedulable") and not is_reserved:
-                found.add(tuple(map(labels.get, keys)))
+                found.add(tuple(map(labels.get, _KIND_LABELS)))
         if not found:
             raise SystemFault(f"{self._host} has no node that takes pods.", "Check the context.")
-        types = [own[0] for own in found]
-
-        def name(values: tuple[str | None, ...]) -> str:
-            is_enough = values[0] and types.count(values[0]) == 1
-            return "-".join(filter(None, values[:1] if is_enough else values)) or "unlabelled"
-
-        kinds = (NodeKind(name(own), dict(zip(keys, own, strict=True))) for own in found)
+        types, kinds = [values[0] for values in found], []
+        for values in found:
+            type_is_unique = values[0] and types.count(values[0]) == 1
+            name = "-".join(filter(None, values[:1] if type_is_unique else values)) or "unlabelled"
+            kinds.append(NodeKind(name, dict(zip(_KIND_LABELS, values, strict=True))))
         return sorted(kinds, key=lambda kind: kind.name)
 
-    def run(self, jobs: Mapping[str, Any], start_seconds: float) -> dict[str, Ending]:
-        """By the Jobs' names. They are removed afterwards, however this ends."""
-        endings: dict[str, Ending] = {}
-        created: dict[str, _Watch] = {}
+    def run(self, manifests: Mapping[str, Any], start_seconds: float) -> dict[str, Ending]:
+        """Run a Job for each name and manifest. The Jobs are removed however this ends."""
+        jobs, create = [], self._batch.create_namespaced_job
         try:
-            for name, manifest in jobs.items():
-                created[name] = _Watch()
-                self._call(
-                    "create a Job", self._batch.create_namespaced_job, self.namespace, manifest
-                )
-            with progress.step(f"Waiting for Jobs in {self.namespace}", len(jobs)) as advance:
-                faults = 0
-                while waiting := [name for name in jobs if name not in endings]:
-                    time.sleep(_POLL_SECONDS)
-                    try:
-                        for name in waiting:
-                            if ending := self._ending(name, created[name], start_seconds):
-                                endings[name] = ending
-                                advance()
-                        faults = 0
-                    except SystemFault:
-                        if (faults := faults + 1) > _RETRIES:
-                            raise
+            for name, manifest in manifests.items():
+                jobs.append(_Job(name, start_seconds))
+                self._request("create a Job", partial(create, self.namespace, manifest))
+            return self._wait_for(jobs)
         finally:
-            with undisturbed():
-                self._remove(list(created))
+            with deferring_interrupts():
+                for job in jobs:
+                    self._remove(job.name)
+
+    def _wait_for(self, jobs: list[_Job]) -> dict[str, Ending]:
+        endings: dict[str, Ending] = {}
+        failed_polls = 0
+        with progress.step(f"Waiting for Jobs in {self.namespace}", len(jobs)) as advance:
+            while len(endings) < len(jobs):
+                time.sleep(_POLL_SECONDS)
+                try:
+                    for job in jobs:
+                        if job.name not in endings and (ending := self._poll(job)):
+                            endings[job.name] = ending
+                            advance()
+                    failed_polls = 0
+                except SystemFault:
+                    failed_polls += 1
+                    if failed_polls > _RETRIES:
+                        raise
         return endings
 
-    def _remove(self, names: list[str]) -> None:
-        for name in names:
-            try:
-                self._call(
-                    "remove a Job",
-                    self._batch.delete_namespaced_job,
-                    name,
-                    self.namespace,
-                    propagation_policy="Background",
-                )
-            except ToolkitError as error:
-                if "not found" not in error.message:
-                    progress.warn(f"The Job {name} is left. {error.message}")
+    def _remove(self, name: str) -> None:
+        delete = partial(self._batch.delete_namespaced_job, propagation_policy="Background")
+        try:
+            self._request("remove a Job", partial(delete, name, self.namespace))
+        except ToolkitError as error:
+            if "not found" not in error.message:
+                progress.warn(f"The Job {name} was not removed. {error.message}")
 
-    def _ending(self, name: str, watch: _Watch, start_seconds: float) -> Ending | None:
-        pods = self._items(
-            "list pods",
-            self._core.list_namespaced_pod,
-            self.namespace,
-            label_selector=f"job-name={name}",
-        )
+    def _poll(self, job: _Job) -> Ending | None:
+        """Return how the Job ended, or None if it is running or may yet run."""
+        list_pods = partial(self._core.list_namespaced_pod, label_selector=f"job-name={job.name}")
+        pods = self._list("list pods", partial(list_pods, self.namespace))
         status = pods[0].get("status", {}) if pods else {}
         state = (status.get("containerStatuses") or [{}])[0].get("state", {})
         if status.get("phase") in ("Succeeded", "Failed") or "terminated" in state:
-            return self._finished(pods[0]["metadata"]["name"], status, state.get("terminated", {}))
-        if (waiting := state.get("waiting", {})).get("reason", "").startswith(_HOPELESS):
-            what = (
-                "The image cannot be pulled" if "Image" in waiting["reason"] else "It cannot start"
-            )
-            return Ending(fault=f"{what}: {_said(waiting)}")
-        job = json.loads(
-            self._call("read a Job", self._batch.read_namespaced_job, name, self.namespace)
-        )
-        if failed := _condition(job.get("status", {}), "Failed", "True"):
-            return Ending(fault=f"The Job failed: {_said(failed)}")
+            return self._read_log(pods[0]["metadata"]["name"], status, state.get("terminated", {}))
+        reason = state.get("waiting", {}).get("reason", "")
+        if reason.startswith(_FATAL):
+            problem = "The image cannot be pulled" if "Image" in reason else "It cannot start"
+            return Ending(fault=f"{problem}: {_describe(state['waiting'])}")
+        read_job = partial(self._batch.read_namespaced_job, job.name, self.namespace)
+        job_status = json.loads(self._request("read a Job", read_job)).get("status", {})
+        if failure := _condition(job_status, "Failed", "True"):
+            return Ending(fault=f"The Job failed: {_describe(failure)}")
         now = time.monotonic()
         if refusal := _condition(status, "PodScheduled", "False"):
-            watch.refused_at = watch.refused_at or now
-            if now - watch.refused_at >= min(_SCHEDULING_SECONDS, start_seconds):
-                return Ending(fault=f"It cannot be scheduled: {_said(refusal)}")
-        elif status.get("phase") != "Running" and now - watch.began > start_seconds:
-            last = self._last_event(pods[0]["metadata"]["name"] if pods else name)
-            return Ending(
-                fault=f"It did not start in {start_seconds:g} s (--timeout). {last}".strip()
-            )
+            job.unschedulable_since = job.unschedulable_since or now
+            if now - job.unschedulable_since >= min(_SCHEDULING_SECONDS, job.start_seconds):
+                return Ending(fault=f"It cannot be scheduled: {_describe(refusal)}")
+        elif status.get("phase") != "Running" and now - job.created_at > job.start_seconds:
+            event = self._last_event(pods[0]["metadata"]["name"] if pods else job.name)
+            fault = f"It did not start in {job.start_seconds:g} s (--timeout). {event}"
+            return Ending(fault=fault.strip())
         return None
 
-    def _finished(self, pod: str, status: Mapping[str, Any], end: Mapping[str, Any]) -> Ending:
-        is_done = status.get("phase") == "Succeeded" or end.get("exitCode") == 0
+    def _read_log(self, pod: str, status: Mapping[str, Any], end: Mapping[str, Any]) -> Ending:
+        """Read a finished pod's log. `end` is its container's terminated state, if it has one."""
+        succeeded = status.get("phase") == "Succeeded" or end.get("exitCode") == 0
+        read = partial(self._core.read_namespaced_pod_log, limit_bytes=MAX_LOG_BYTES)
         try:
-            read = self._core.read_namespaced_pod_log
-            log = self._call(
-                "read the pod's log", read, pod, self.namespace, limit_bytes=MAX_LOG_BYTES
-            ).decode(errors="replace")
+            data = self._request("read the pod's log", partial(read, pod, self.namespace))
         except ToolkitError as error:
-            if is_done:
+            if succeeded:
                 return Ending(fault=error.message)
-            log = ""
-        if is_done:
+            data = b""
+        log = data.decode(errors="replace")
+        if succeeded:
             return Ending(log)
         if end.get("reason") == "OOMKilled":
             return Ending(log, "It ran out of memory. Raise --memory.")
-        _, has_error, words = log.rpartition("Error: ")
-        cause = words if has_error else f"{_said(end or status)} {log[-200:]}"
+        _, has_error, message = log.rpartition("Error: ")
+        cause = message if has_error else f"{_describe(end or status)} {log[-200:]}"
         return Ending(log, f"It failed: {' '.join(cause.split())[:500]}")
 
     def _last_event(self, name: str) -> str:
+        selector = f"involvedObject.name={name}"
+        events = partial(self._core.list_namespaced_event, self.namespace, field_selector=selector)
         with suppress(ToolkitError, IndexError):
-            chosen = {"field_selector": f"involvedObject.name={name}"}
-            return _said(
-                self._items(
-                    "list events", self._core.list_namespaced_event, self.namespace, **chosen
-                )[-1]
-            )
+            return _describe(self._list("list events", events)[-1])
         return ""
 
-    def _items(self, *call: Any, **options: Any) -> list[Any]:
-        return list(json.loads(self._call(*call, **options))["items"])
+    def _list(self, action: str, method: Callable[..., Any]) -> list[Any]:
+        return list(json.loads(self._request(action, method))["items"])
 
-    def _call(self, action: str, function: Any, *arguments: Any, **options: Any) -> bytes:
-        """The raw answer, as the client's own classes refuse objects that lack a field."""
-        raw = getattr(function.__self__, f"{function.__name__}_without_preload_content", None)
-        options |= {} if raw else {"_preload_content": False}
-        with self._errors(action):
-            response = (raw or function)(*arguments, _request_timeout=_CALL_SECONDS, **options)
-            if response.status >= 400:
-                raise _refusal(action, response.status, response.data)
-            return bytes(response.data)
-
-    @contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
+    def _request(self, action: str, method: Callable[..., Any]) -> bytes:
+        """Call an API method for its raw body: the client's classes refuse incomplete objects."""
         from kubernetes.client.exceptions import ApiException
         from urllib3.exceptions import HTTPError
 
         try:
-            yield
+            return bytes(method(_preload_content=False, _request_timeout=_REQUEST_SECONDS).data)
         except ApiException as error:
-            raise _refusal(action, error.status, error.body or error.reason) from error
+            cause = error.body or error.reason
+            with suppress(ValueError, LookupError, TypeError):
+                cause = json.loads(cause)["message"]
+            raise (InputError if error.status in (404, 422) else SystemFault)(
+                f"The cluster would not {action}: {str(cause)[:400].rstrip('.')}.",
+                "Check --namespace, and that you may list nodes, manage Jobs, and read pods and "
+                "logs.",
+            ) from error
         except HTTPError as error:
             cause = first_words(getattr(error, "reason", error))
             raise SystemFault(
@@ -216,41 +204,34 @@ class Cluster:
             ) from error
 
 
-def _config_files() -> str:
-    return os.environ.get("KUBECONFIG") or "~/.kube/config"
-
-
-def _inside_a_pod(settings: Any, cause: Exception) -> str:
-    """Take the pod's own credentials, and return its namespace."""
+def _load_credentials(settings: Any) -> Any:
+    """Fill `settings` from the kubeconfig, or else from this pod. Return its namespace, if any."""
     from kubernetes import config
     from kubernetes.config.incluster_config import SERVICE_TOKEN_FILENAME
 
-    # A kubeconfig that was named must not give way to another cluster.
-    with suppress(config.ConfigException, OSError):
+    # The client reads KUBECONFIG only once, as it is imported.
+    files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    try:
+        config.load_kube_config(files, client_configuration=settings)
+        return config.list_kube_config_contexts(files)[1]["context"].get("namespace")
+    except Exception as error:
+        # A kubeconfig that the user named must not give way to another cluster.
         if "KUBECONFIG" not in os.environ:
-            config.load_incluster_config(settings)
-            return Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
-    raise SystemFault(
-        f"The kubeconfig {_config_files()} cannot be used: {first_words(cause).rstrip('.')}.",
-        "Set KUBECONFIG, or log in to the cluster as you do for kubectl.",
-    ) from cause
-
-
-def _refusal(action: str, status: int, body: Any) -> ToolkitError:
-    with suppress(ValueError, LookupError, TypeError):
-        body = json.loads(body)["message"]
-    kind = InputError if status in (404, 422) else SystemFault
-    return kind(
-        f"The cluster would not {action}: {str(body)[:400].rstrip('.')}.",
-        "Check --namespace, and that you may list nodes, manage Jobs, and read pods and logs.",
-    )
+            with suppress(config.ConfigException, OSError):
+                config.load_incluster_config(settings)
+                return Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
+        raise SystemFault(
+            f"The kubeconfig {files} cannot be used: {first_words(error).rstrip('.')}.",
+            "Set KUBECONFIG, or log in to the cluster as you do for kubectl.",
+        ) from error
 
 
 def _condition(status: Mapping[str, Any], kind: str, value: str) -> Any:
     conditions = status.get("conditions") or ()
-    return next((own for own in conditions if (own["type"], own["status"]) == (kind, value)), None)
+    return next((c for c in conditions if c["type"] == kind and c["status"] == value), None)
 
 
-def _said(state: Mapping[str, Any]) -> str:
-    words = filter(None, (state.get("reason"), state.get("message")))
-    return " ".join(": ".join(words).split())[:500]
+def _describe(state: Mapping[str, Any]) -> str:
+    """Join the reason and the message of a state, a condition or an event, on one line."""
+    parts = filter(None, (state.get("reason"), state.get("message")))
+    return " ".join(": ".join(parts).split())[:500]

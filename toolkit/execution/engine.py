@@ -27,19 +27,19 @@ class Engine:
 
     @cached_property
     def arch(self) -> str:
-        """As an image names it: amd64 or arm64."""
+        """The engine's architecture, as images name it: amd64 or arm64."""
         return str(self.client.version()["Arch"])
 
     @cached_property
-    def caller(self) -> str:
-        """The user in a container whose files belong to the calling user outside."""
-        rootless = any(
-            "rootless" in item for item in self.client.info().get("SecurityOptions") or ()
-        )
+    def user(self) -> str:
+        """The user to run containers as, so that the files they make belong to the caller."""
+        security = self.client.info().get("SecurityOptions") or ()
+        rootless = any("rootless" in option for option in security)
         return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
 
     @contextmanager
     def errors(self, action: str) -> Iterator[None]:
+        """Turn the client's exceptions into an error that says which action failed."""
         from docker.errors import DockerException
         from requests import RequestException
         from urllib3.exceptions import HTTPError
@@ -63,6 +63,7 @@ class Engine:
                 return None
 
     def pull(self, reference: str, platform: str | None, option: str) -> "Image":
+        """Pull an image. `option` is the flag that named it, for the error message."""
         from docker.errors import APIError
 
         cause = ""
@@ -86,10 +87,10 @@ class Engine:
 
 @contextmanager
 def connect() -> Iterator[Engine]:
-    """The engine in DOCKER_HOST, else the Docker context's, else Docker's or Podman's socket."""
+    """Connect to the engine that DOCKER_HOST or the Docker context names, or else a local one."""
     import docker
 
-    address = _address()
+    address = _find_address()
     try:
         if not os.environ.get("DOCKER_HOST") and address.startswith("unix://"):
             client = docker.DockerClient(address, timeout=_ANSWER_SECONDS)
@@ -102,7 +103,7 @@ def connect() -> Iterator[Engine]:
         yield Engine(client)
 
 
-def _address() -> str:
+def _find_address() -> str:
     from docker.context import ContextAPI
     from docker.context.config import get_current_context_name
 
@@ -116,6 +117,7 @@ def _address() -> str:
                 f"There is no Docker context named {name!r}.", "`docker context ls` lists them."
             )
         return str(chosen.Host)
+    # The SDK knows only of Docker's own socket, and not those of rootless Docker or Podman.
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}")
     others = (runtime / "docker.sock", runtime / "podman/podman.sock", "/run/podman/podman.sock")
     found = (path for path in (_DOCKER_SOCKET, *others) if os.path.exists(path))  # noqa: PTH110

@@ -20,7 +20,7 @@ class Limits:
     memory_bytes: int | None = None
 
     def shared_by(self, processes: int) -> "Limits":
-        """Each one's part, so that together they keep to these."""
+        """Return the limits for each of several processes that must keep to these together."""
         cpus, memory = self.cpus, self.memory_bytes
         return replace(
             self, cpus=cpus and cpus / processes, memory_bytes=memory and memory // processes
@@ -35,11 +35,11 @@ def parse_limits(
             f"--cpus cannot be {cpus:g}.", f"Give a number from 0.01 to {os.cpu_count()}."
         )
     size = None if memory is None else parse_size(memory, "--memory", _MIN_MEMORY)
-    return Limits(cpus, _cpuset(cpuset, numa_node), numa_node, size)
+    return Limits(cpus, _parse_cpuset(cpuset, numa_node), numa_node, size)
 
 
 def machine_within(limits: Limits) -> Machine:
-    """This machine, as a process that keeps to `limits` should see it."""
+    """Describe this machine as a process that keeps to `limits` should see it."""
     if limits.cpuset:
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, limits.cpuset)
@@ -55,7 +55,7 @@ def machine_within(limits: Limits) -> Machine:
     return machine
 
 
-def _cpuset(text: str | None, numa_node: int | None) -> tuple[int, ...] | None:
+def _parse_cpuset(text: str | None, numa_node: int | None) -> tuple[int, ...] | None:
     if text is None and numa_node is None:
         return None
     machine = detect()
@@ -81,6 +81,7 @@ def _cpuset(text: str | None, numa_node: int | None) -> tuple[int, ...] | None:
 
 
 def parse_size(given: str | int, option: str, least: int) -> int:
+    """Return the bytes in a size such as 512m or 1.5GiB, whose units are powers of 1024."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)i?b?", str(given).lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
     if not least <= size < 1 << 62:

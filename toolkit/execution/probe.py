@@ -1,8 +1,9 @@
-"""Small models that prove a backend works, and that time a build's settings against each other."""
+"""Small models that show that a backend works, and that time a build's settings."""
 
 import tempfile
-import time
+import timeit
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from toolkit.backends import BACKENDS, Activity, Session, Settings
 from toolkit.bundle import MODEL_FILES
 from toolkit.errors import SystemFault
 
-# The proof is a matrix product and a ReLU, checked by NumPy.
+# The probe model is a matmul and a ReLU, whose answer is checked against NumPy's.
 _WEIGHTS = np.linspace(-1, 1, 32 * 16, dtype=np.float32).reshape(32, 16)
-_INPUT = np.cos(np.arange(4 * 32, dtype=np.float32)).reshape(4, 32)
+_INPUT = np.cos(np.arange(4 * 32, dtype=np.float32) ** 2).reshape(4, 32)
+
+
+def _expected_output() -> Any:
+    return (_INPUT @ _WEIGHTS).clip(0)
 
 
 def onnx_probe() -> str:
-    """The model as hexadecimal ONNX, since not every build's environment can write that."""
+    """Return the probe model as ONNX in hexadecimal, since not every worker can write ONNX."""
     from onnx import TensorProto, helper, numpy_helper
 
     graph = helper.make_graph(
@@ -64,37 +69,40 @@ def _write_sklearn(path: Path) -> None:
     from sklearn.linear_model import LinearRegression
     from sklearn.pipeline import make_pipeline
 
-    rows = np.vstack([np.eye(32), np.zeros(32)])
-    joblib.dump(make_pipeline(LinearRegression()).fit(rows, rows @ _WEIGHTS), path)
-
-
-_WRITERS = {"torch": _write_torch, "tensorflow": _write_tensorflow, "sklearn": _write_sklearn}
+    # With more columns than rows, the fit reproduces the expected output exactly.
+    regression = LinearRegression().fit(_INPUT.astype(float), _expected_output())
+    joblib.dump(make_pipeline(regression), path)
 
 
 def run_probe(backend_name: str, onnx_model: str) -> Activity | None:
+    """Run the probe model on a backend, and return what that showed of its plugin, if any.
+
+    A format that has no probe model is left to the parity check of each Bundle.
+    """
     backend = BACKENDS[backend_name]
+    writers: dict[str, Callable[[Path], object]] = {
+        "onnx": lambda path: path.write_bytes(bytes.fromhex(onnx_model)),
+        "torch": _write_torch,
+        "tensorflow": _write_tensorflow,
+        "sklearn": _write_sklearn,
+    }
+    if backend.format not in writers:
+        return None
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, MODEL_FILES[backend.format])
-        if backend.format == "onnx":
-            path.write_bytes(bytes.fromhex(onnx_model))
-        else:
-            _WRITERS[backend.format](path)
+        writers[backend.format](path)
         session = backend.open(path, Settings(1, fixed_shapes=True))
     (answer,) = session.infer({"X": _INPUT}).values()
-    wanted = _INPUT @ _WEIGHTS
-    if not np.allclose(
-        answer, wanted if backend.format == "sklearn" else wanted.clip(0), atol=1e-4
-    ):
+    if not np.allclose(answer, _expected_output(), atol=1e-4):
         raise SystemFault("Its answer was wrong.")
     return backend.activity(session, {"X": _INPUT})
 
 
-_PHOTO = np.ones((1, 28, 28, 256), np.float32)
-_timed: Session | None = None
+_FEATURE_MAP_SHAPE = (1, 28, 28, 256)
 
 
 def _blocks(tf: Any, x: Any) -> Any:
-    """Residual blocks as in ResNet, and then a feed-forward layer as in a transformer."""
+    """Apply residual blocks as in ResNet, and then a feed-forward layer as in a transformer."""
     random = np.random.default_rng(0)
 
     def weights(*shape: int) -> Any:
@@ -110,16 +118,16 @@ def _blocks(tf: Any, x: Any) -> Any:
     return tf.matmul(wide, weights(2048, 1024))
 
 
+@cache
+def _open_blocks(backend_name: str, threads: int) -> Session:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "blocks.pb")
+        _write_graph(path, _FEATURE_MAP_SHAPE, _blocks)
+        return BACKENDS[backend_name].open(path, Settings(threads))
+
+
 def time_blocks(backend_name: str, threads: int) -> float:
-    """The seconds of the quickest of a few calls, on a TensorFlow backend."""
-    global _timed
-    if _timed is None:
-        with tempfile.TemporaryDirectory() as folder:
-            _write_graph(path := Path(folder, "blocks.pb"), _PHOTO.shape, _blocks)
-            _timed = BACKENDS[backend_name].open(path, Settings(threads))
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        _timed.infer({"X": _PHOTO})
-        times.append(time.perf_counter() - began)
-    return min(times)
+    """Return the seconds of the quickest of three calls, on a backend for TensorFlow graphs."""
+    session = _open_blocks(backend_name, threads)
+    inputs = {"X": np.ones(_FEATURE_MAP_SHAPE, np.float32)}
+    return min(timeit.repeat(lambda: session.infer(inputs), number=1, repeat=3))

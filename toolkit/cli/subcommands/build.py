@@ -28,15 +28,18 @@ def command(model: str | None, as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result.to_json())
         return
-    by_hand = ["docker", "build", "--platform", result.platform, result.context or ""]
-    ports = "-p 127.0.0.1:8998:8998 " * bool(model)
+    if result.image:
+        ports = ["-p", "127.0.0.1:8998:8998"] if model else []
+        next_step = ["docker", "run", "--rm", *ports, result.image]
+    else:
+        next_step = ["docker", "build", "--platform", result.platform, str(result.context)]
     fields = [
-        ("Image", ", ".join(result.tags) + " (pushed)" * result.pushed),
+        ("Image", ", ".join(result.tags) + (" (pushed)" if result.pushed else "")),
         ("Context", result.context),
         ("Holds", f"{result.backend} for {result.target}, on {result.base_image}"),
         ("Platform", result.platform),
         ("Size", human_size(result.size_bytes)),
         ("Digest", result.digest),
-        ("Next", f"docker run --rm {ports}{result.image}" if result.image else shlex.join(by_hand)),
+        ("Next", shlex.join(next_step)),
     ]
     print_fields((name, value) for name, value in fields if value)

@@ -19,7 +19,7 @@ from toolkit.cli.help import Command
 def command(words: tuple[str, ...], **arguments: Any) -> None:
     """Run any command with a build, its settings and a model.
 
-    `python` is the build's own. toolkit exits with the command's exit code.
+    `python` is the interpreter of the backend's build. toolkit exits with the command's exit code.
     """
     from toolkit.commands.execute import execute
 

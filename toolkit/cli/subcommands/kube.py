@@ -10,13 +10,13 @@ from toolkit.cli.help import Command
 
 @click.command("kube", cls=Command)
 @options.model_argument()
-@click.option("--image", required=True, metavar="REF", help="What `toolkit build MODEL` made.")
-@click.option("--replicas", type=int, default=1, metavar="N", help="Pods (1).")
-@click.option("--max-replicas", type=int, metavar="N", help="Add an autoscaler, up to so many.")
-@click.option("--cpus", type=int, metavar="N", help="For each pod. By default as tuned, or 2.")
-@click.option("--name", metavar="NAME", help="For the objects. By default the model's.")
-@click.option("--namespace", metavar="NAME", help="By default the context's own.")
-@click.option("--output", type=Path, metavar="FILE", help="By default stdout.")
+@click.option("--image", required=True, metavar="REF", help="The image that `build` made.")
+@click.option("--replicas", type=int, default=1, metavar="N", help="The number of pods (1).")
+@click.option("--max-replicas", type=int, metavar="N", help="Autoscale up to this many pods.")
+@click.option("--cpus", type=int, metavar="N", help="CPUs per pod. By default as tuned, or 2.")
+@click.option("--name", metavar="NAME", help="The objects' name. By default the model's.")
+@click.option("--namespace", metavar="NAME", help="By default that of kubectl's context.")
+@click.option("--output", type=Path, metavar="FILE", help="Write to this file, not to stdout.")
 @options.variant_option
 @options.backend_option
 @options.target_option
@@ -34,6 +34,6 @@ def command(model: str, output: Path | None, **arguments: Any) -> None:
     text = kube(model, **arguments)
     if output:
         write_atomically(output, text)
-        progress.note(f"Wrote {output}. `kubectl apply -f` takes it.")
+        progress.note(f"Wrote {output}. Deploy it with `kubectl apply -f`.")
     else:
         click.echo(text, nl=False)
