@@ -1,5 +1,7 @@
+import gc
 import os
 import subprocess
+import warnings
 
 import pytest
 
@@ -17,7 +19,13 @@ def engine(session_home):
         # Where the services were started, a skip would hide that they are broken.
         if "TOOLKIT_TEST_REGISTRY" in os.environ:
             raise
-        pytest.skip(f"needs a container engine: {error.message}")
+        reason = error.message
+    else:
+        return
+    # The docker SDK leaves open the socket that failed to connect, which would fail a later test.
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()
+    pytest.skip(f"needs a container engine: {reason}")
 
 
 @pytest.fixture(scope="session")

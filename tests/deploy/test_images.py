@@ -13,10 +13,11 @@ from tests import tiny
 from tests.marks import without_vnni
 from tests.waiting import wait_until
 from toolkit.backends import BACKENDS
-from toolkit.deploy import image as images
+from toolkit.deploy import context as contexts
 from toolkit.deploy import wheels
 from toolkit.deploy.bases import Base
 from toolkit.deploy.dockerfile import ImageSpec, base_image_named
+from toolkit.deploy.image import build_image, copy_bundle_out
 from toolkit.errors import SystemFault
 
 pytestmark = pytest.mark.real
@@ -31,7 +32,8 @@ def layers(engine, built):
 def test_an_image_serves_its_model_as_an_ordinary_user(engine, image, docker_run):
     assert docker_run(image.id, ["id", "-u"]).stdout == "10001\n"
     options = {"detach": True, "network_mode": "none", "user": "4321:4321"}
-    container = engine.client.containers.run(image.id, **options)
+    # The image's own health check, run more often than every ten seconds.
+    container = engine.client.containers.run(image.id, healthcheck={"interval": 10**9}, **options)
     try:
         wait_until(lambda: container.reload() or container.health == "healthy", 90)
         container.stop()
@@ -64,11 +66,30 @@ def test_unchanged_inputs_build_nothing(image, colour_bundle, cli):
     assert again.err == ""
 
 
-def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine, image, tmp_path):
-    built = toolkit.build(tiny.save(tiny.text_net(), tmp_path / f"{ODD_NAME}.onnx"))
-    assert layers(engine, built)[:-1] == layers(engine, image)[:-1]
-    assert layers(engine, built)[-1] != layers(engine, image)[-1]
-    labels = engine.client.images.get(built.image).labels
+@pytest.fixture(scope="module")
+def odd_bundle(colour_bundle, tmp_path_factory):
+    """A Bundle with a sub-folder, and with a name that is full of a Dockerfile's syntax."""
+    folder = tmp_path_factory.mktemp("odd")
+    model = tiny.save(tiny.text_net(), folder / f"{ODD_NAME}.onnx")
+    bundle = toolkit.get(model, variant="float").bundle
+    return bundle.with_components(folder / "bundle", {"encoder": colour_bundle})
+
+
+@pytest.fixture(scope="module")
+def odd_image(engine, odd_bundle):
+    return toolkit.build(odd_bundle.path)
+
+
+def test_a_bundle_with_sub_folders_comes_out_whole(engine, odd_bundle, odd_image, tmp_path):
+    copy = copy_bundle_out(engine, odd_image.id, tmp_path)
+    assert "encoder/model.onnx" in copy.info.files
+    assert copy.checksum == odd_bundle.checksum
+
+
+def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine, image, odd_image):
+    assert layers(engine, odd_image)[:-1] == layers(engine, image)[:-1]
+    assert layers(engine, odd_image)[-1] != layers(engine, image)[-1]
+    labels = engine.client.images.get(odd_image.image).labels
     assert labels["org.opencontainers.image.title"] == ODD_NAME.replace("\n", " ")
 
 
@@ -98,17 +119,17 @@ def test_a_missing_base_image(engine, service, cli):
 
 
 def test_a_failure_shows_the_step_and_its_output(engine, image, monkeypatch):
-    real = images._context
+    real = contexts.assemble
 
     def with_a_changed_wheel(spec, base):
         files = dict(real(spec, base))
         name = next(name for name in files if name.startswith("wheels/click"))
         return files | {name: files[name].read_bytes() + b"\0"}
 
-    monkeypatch.setattr(images, "_context", with_a_changed_wheel)
+    monkeypatch.setattr(contexts, "assemble", with_a_changed_wheel)
     spec = ImageSpec(BACKENDS["onnxruntime"], toolkit.detect(), base_image_named(None))
     with pytest.raises(SystemFault, match=r"(?s)failed at Step \d+.*RUN.*DO NOT MATCH THE HASHES"):
-        images.build_image(engine, spec)
+        build_image(engine, spec)
 
 
 def test_a_docker_context_is_honoured(image, colour_bundle, service, cli, tmp_path):
@@ -136,7 +157,9 @@ def context(engine, colour_bundle, tmp_path_factory):
 def test_a_context_builds_offline_with_buildkit_and_podman(context, builder, service):
     service("TOOLKIT_TEST_PODMAN" if builder == "podman" else "TOOLKIT_TEST_REGISTRY")
     env, name = os.environ | {"DOCKER_BUILDKIT": "1"}, "localhost/toolkit-test:context"
-    build = [builder, "build", "--network", "none", "--tag", name, "."]
+    # In Docker's format, Podman's layers serve as the cache for the build through its socket.
+    layers = ["--format", "docker"] if builder == "podman" else []
+    build = [builder, "build", *layers, "--network", "none", "--tag", name, "."]
     subprocess.run(build, env=env, cwd=context, check=True)
     bench = ["toolkit", "bench", "/opt/toolkit/model", "--duration", "80ms", "--json"]
     printed = subprocess.check_output([builder, "run", "--rm", "--network", "none", name, *bench])
@@ -161,7 +184,7 @@ def test_podmans_socket_builds_and_measures(colour_bundle, colours, service, cli
 def test_wheels_are_for_the_images_python_and_architecture_not_the_hosts(monkeypatch):
     monkeypatch.setattr(wheels, "WORKER_PACKAGES", ("pillow>=11",))
     build = replace(BACKENDS["onnxruntime"].build, packages=("psutil>=6",))
-    folder = wheels.gather(build, Base("3.13", 36), "aarch64")
+    folder = wheels.gather_wheels(build, Base("3.13", 36), "aarch64")
     names = [path.name for path in folder.glob("*.whl") if "none-any" not in path.name]
     assert next(name for name in names if name.startswith("pillow")).count("cp313") == 2
     assert all("aarch64" in name or name == "pip.whl" for name in names)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import toolkit
@@ -27,7 +28,11 @@ sys.exit(7)
 
 
 def ours(engine):
-    return engine.client.api.containers(all=True, filters={"label": "toolkit.owner"})
+    """toolkit's containers, less those of other live processes, such as tests run in parallel."""
+    family = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    others = set(psutil.pids()) - family
+    found = engine.client.api.containers(all=True, filters={"label": "toolkit.owner"})
+    return [own for own in found if int(own["Labels"]["toolkit.owner"].split()[-1]) not in others]
 
 
 @pytest.fixture
@@ -59,7 +64,7 @@ def test_eval_gives_the_same_result(tidy, colour_bundle, colours, tmp_path):
 
 
 @real
-def test_backends_containers_race_within_their_limits(tidy, words):
+def test_each_backends_container_keeps_within_its_limits(tidy, words):
     result = toolkit.bench(
         words.model, backend="onnxruntime,openvino", container=True, cpus=1.5, memory="1g", **QUICK
     )
@@ -90,41 +95,34 @@ def test_running_out_of_memory_is_called_that(tidy, colours, cli):
 
 @real
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
-def test_no_container_outlives_an_interruption(tidy, engine, colours, sent):
-    command = [
-        sys.executable,
-        "-m",
-        "toolkit",
-        "bench",
-        colours.model,
-        "--container",
-        "--duration",
-        "1m",
-    ]
+def test_no_container_outlives_an_interruption(tidy, engine, colours, colour_bundle, sent):
+    command = [sys.executable, "-m", "toolkit", "bench", colours.model, "--container"]
+    command += ["--duration", "1m"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         next(line for line in run.stderr if line.startswith("Timing"))
         assert ours(engine)
         run.send_signal(sent)
     if sent == signal.SIGKILL:
         wait_until(lambda: all(container["State"] != "running" for container in ours(engine)))
-        toolkit.bench(colours.model, container=True, **QUICK)
+        # Any later use of the engine removes them. This image exists, so nothing is built.
+        toolkit.build(colour_bundle.path)
 
 
 @pytest.mark.parametrize(
-    ("backend", "place"),
+    ("backend", "executor"),
     [
         ("onnxruntime", []),
         pytest.param("openvino", [], marks=real),
         pytest.param("onnxruntime", ["--container"], marks=real),
     ],
 )
-def test_exec(request, cli, colour_bundle, tmp_path, backend, place):
-    if place:
+def test_exec(request, cli, colour_bundle, tmp_path, backend, executor):
+    if executor:
         request.getfixturevalue("tidy")
     (script := tmp_path / "look.py").write_text(LOOK)
     (work := tmp_path / "work $here").mkdir()
     words = ["--json", "a b", "$HOME;'\"\n"]
-    options = ["--model", colour_bundle.path, "--backend", backend, "--cpus", 1, *place]
+    options = ["--model", colour_bundle.path, "--backend", backend, "--cpus", 1, *executor]
     ran = cli("exec", *options, "--", "python", script, *words, cwd=work, input="piped")
     assert (ran.code, ran.err.splitlines()[-1]) == (7, "aside")
     assert json.loads(ran.out) == [

@@ -5,7 +5,6 @@ import os
 import secrets
 import ssl
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +15,7 @@ import urllib3
 import yaml
 
 from tests.deploy.conftest import engine, image, service  # noqa: F401
+from tests.waiting import wait_until
 
 FEATURES = "feature.node.kubernetes.io/"
 
@@ -93,6 +93,8 @@ class Cluster:
             "/api/v1/persistentvolumes",
             {"metadata": {"name": self.namespace}, "spec": volume},
         )
+        # A binder that saw the claim before the volume would look again only after 15 seconds.
+        self._wait_for_phase(f"/api/v1/persistentvolumes/{self.namespace}", "Available")
         claim = {
             **shared,
             "volumeName": self.namespace,
@@ -103,11 +105,10 @@ class Cluster:
             f"{self.core}/persistentvolumeclaims",
             {"metadata": {"name": name}, "spec": claim},
         )
-        # A binder that saw the claim before the volume looks again only after 15 seconds.
-        path, deadline = f"{self.core}/persistentvolumeclaims/{name}", time.monotonic() + 90
-        while self.api("GET", path)["status"].get("phase") != "Bound":
-            assert time.monotonic() < deadline, "the claim was never bound"
-            time.sleep(0.2)
+        self._wait_for_phase(f"{self.core}/persistentvolumeclaims/{name}", "Bound")
+
+    def _wait_for_phase(self, path, phase):
+        wait_until(lambda: self.api("GET", path)["status"].get("phase") == phase, 90)
 
     def jobs(self):
         return self.api("GET", f"/apis/batch/v1/namespaces/{self.namespace}/jobs")["items"]

@@ -3,19 +3,28 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import yaml
 
 import toolkit
 from tests.waiting import wait_until
-from toolkit.errors import InputError
+from toolkit.errors import InputError, SystemFault
 
 PATHS = {
     "Deployment": "/apis/apps/v1/namespaces/{}/deployments",
     "Service": "/api/v1/namespaces/{}/services",
     "HorizontalPodAutoscaler": "/apis/autoscaling/v2/namespaces/{}/horizontalpodautoscalers",
 }
+# The command, but waiting for one second rather than 15 for a pod that cannot be scheduled.
+IMPATIENT = """
+from toolkit.cli.main import main
+from toolkit.execution import cluster
+cluster._SCHEDULING_SECONDS = 1
+main()
+"""
 
 
 def applied(cluster, text):
@@ -77,7 +86,8 @@ def test_bench_runs_once_on_each_kind_and_says_why_not(cli, cluster, image):
     for kind, cpus in (("large", 8), ("large", 8), ("medium", 4), ("tiny", 0)):
         cluster.add_node(kind, cpus)
     options = "--kube", "--image", image.image, "--namespace", cluster.namespace, "--cpus", 1
-    found = cli("bench", *options, "--duration", "200ms", "--price", "large=3.6", "--json").json
+    options += "--duration", "200ms", "--price", "large=3.6", "--json"
+    found = cli("bench", *options, program=[sys.executable, "-c", IMPATIENT]).json
     large, medium, tiny = found["rows"]
     assert [row["node"] for row in found["rows"]] == ["large", "medium", "tiny"]
     assert (large["model"], large["error"], large["speedup"]["value"]) == ("colours", None, 1)
@@ -127,15 +137,38 @@ def test_ctrl_c_removes_the_jobs(cluster):
     assert (process.returncode, cluster.jobs()) == (130, [])
 
 
-def test_a_missing_or_silent_cluster_is_explained(cli, tmp_path, closed_port):
-    options, env = ("bench", "--kube", "--image", "own:1"), {"KUBECONFIG": str(tmp_path / "config")}
-    cli(*options, env=env).refused(3, "kubeconfig")
+def write_kubeconfig(path, port):
     config = {
         "current-context": "a",
         "contexts": [{"name": "a", "context": {"cluster": "a"}}],
-        "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{closed_port}"}}],
+        "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
     }
-    (tmp_path / "config").write_text(json.dumps(config))
+    path.write_text(json.dumps(config))
+
+
+class Forbidding(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(403)
+        self.end_headers()
+        self.wfile.write(b'{"message": "nodes is forbidden"}')
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_refusal_is_given_in_the_clusters_words(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    with HTTPServer(("127.0.0.1", 0), Forbidding) as server:
+        write_kubeconfig(tmp_path / "config", server.server_port)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(SystemFault, match="would not list the nodes: nodes is forbidden"):
+            toolkit.bench(kube=True, image="own:1")
+
+
+def test_a_missing_or_silent_cluster_is_explained(cli, tmp_path, closed_port):
+    options, env = ("bench", "--kube", "--image", "own:1"), {"KUBECONFIG": str(tmp_path / "config")}
+    cli(*options, env=env).refused(3, "kubeconfig")
+    write_kubeconfig(tmp_path / "config", closed_port)
     cli(*options, env=env).refused(3, "does not answer")
     cli("eval", *options[1:], env=env).refused(2, "--data-volume")
     cli("bench", "resnet50", "--price", "a=1").refused(2, "--kube")
@@ -146,5 +179,19 @@ def test_a_models_name_stays_text(colours, tmp_path):
     shutil.copy(colours.model, model := tmp_path / f"{name}.onnx")
     documents = list(yaml.safe_load_all(toolkit.kube(model, image="own:1")))
     assert [own["metadata"]["name"] for own in documents] == ["model-9-evil-x-y"] * 2
-    with pytest.raises(InputError, match="--name"):
-        toolkit.kube(model, image="own:1", name="A b")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "A b"},
+        {"name": "9lives"},
+        {"namespace": "a\nkind: x"},
+        {"namespace": ""},
+        {"replicas": 0},
+        {"cpus": 1.5},
+    ],
+)
+def test_bad_options_are_refused_before_the_model_is_read(options):
+    with pytest.raises(InputError, match=f"--{next(iter(options))} "):
+        toolkit.kube("absent.onnx", image="own:1", **options)
