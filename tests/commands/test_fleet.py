@@ -1,4 +1,4 @@
-"""`--kube` against a stand-in for the cluster. tests/fleet has the same against a real one."""
+"""`--kube` against a stand-in for the cluster. tests/deploy/cluster uses a real one."""
 
 import json
 
@@ -8,7 +8,7 @@ import toolkit
 from toolkit.data import Columns
 from toolkit.deploy import fleet
 from toolkit.errors import InputError
-from toolkit.execution.cluster import TYPE_LABEL, Ending, NodeKind
+from toolkit.execution.cluster import TYPE_LABEL, JobOutcome, NodeKind
 from toolkit.hardware import Machine
 from toolkit.results.records import BenchResult, BenchRow, EvalResult, EvalRow
 from toolkit.results.statistics import Estimate
@@ -21,7 +21,7 @@ KUBE = {"kube": True, "image": "localhost/own:1"}
 @pytest.fixture
 def cluster(monkeypatch):
     class Cluster:
-        """Ends the Job on each kind of node as `endings` says, and keeps the Jobs' `arguments`."""
+        """Ends the Job on each kind of node as `outcomes` says, and keeps the Jobs' `arguments`."""
 
         def __init__(self, namespace):
             pass
@@ -30,19 +30,19 @@ def cluster(monkeypatch):
             pass
 
         def kinds(self):
-            return [NodeKind(name, {TYPE_LABEL: name}) for name in self.endings]
+            return [NodeKind(name, {TYPE_LABEL: name}) for name in self.outcomes]
 
         def run(self, jobs, timeout):
             for job in jobs.values():
                 Cluster.arguments = job["spec"]["template"]["spec"]["containers"][0]["args"]
-            return dict(zip(jobs, self.endings.values(), strict=True))
+            return dict(zip(jobs, self.outcomes.values(), strict=True))
 
     monkeypatch.setattr(fleet, "Cluster", Cluster)
     return Cluster
 
 
 def logged(result):
-    return Ending(f"Timing ...\n{json.dumps({'schema': 1, **result.to_json()})}\nDone\n")
+    return JobOutcome(f"Timing ...\n{json.dumps({'schema': 1, **result.to_json()})}\nDone\n")
 
 
 def timed(rate):
@@ -51,11 +51,11 @@ def timed(rate):
 
 
 def test_bench_compares_and_prices_the_nodes_and_lists_failures(cluster):
-    cluster.endings = {
+    cluster.outcomes = {
         "small": timed(100),
         "large": timed(200),
-        "full": Ending(fault="It cannot be scheduled."),
-        "mute": Ending("Hello"),
+        "full": JobOutcome(fault="It cannot be scheduled."),
+        "mute": JobOutcome("Hello"),
     }
     result = toolkit.bench(**KUBE, batch=[1, 4], profile=True, price={"large": 3.6})
     small, large, full, mute = result.rows
@@ -74,7 +74,7 @@ def test_eval_reads_from_the_volume_and_gates_on_every_node(cluster, max_drop, p
         ungated = {"max_drop": None, "passed": None, "baseline": None}
         return logged(EvalResult(machine=MACHINE, data="", rows=(row,), expected=(1,), **ungated))
 
-    cluster.endings = {"small": scored(0.5), "large": scored(1.5)}
+    cluster.outcomes = {"small": scored(0.5), "large": scored(1.5)}
     options = {"data_volume": "sets:$(A)", "baseline": "float", "columns": Columns(label="y")}
     result = toolkit.evaluate(None, "dev.csv", max_drop=max_drop, **options, **KUBE)
     assert cluster.arguments[5:] == [

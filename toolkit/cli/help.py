@@ -5,7 +5,9 @@ from typing import Any
 import click
 
 
-class Headed(click.Option):
+class SectionOption(click.Option):
+    """An option that --help lists under a heading."""
+
     def __init__(self, *args: Any, heading: str, **more: Any) -> None:
         super().__init__(*args, **more)
         self.heading = heading
@@ -16,7 +18,7 @@ class Command(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                heading = param.heading if isinstance(param, Headed) else "Options"
+                heading = param.heading if isinstance(param, SectionOption) else "Options"
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             with formatter.section(heading):

@@ -9,7 +9,7 @@ import click
 
 from toolkit import progress
 from toolkit.backends import BACKENDS
-from toolkit.cli.help import Headed
+from toolkit.cli.help import SectionOption
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -110,11 +110,11 @@ def model_argument(name: str = "model", **more: Any) -> Decorator:
     return click.argument(name, shell_complete=_complete_model, **more)
 
 
-_making = partial(click.option, cls=Headed, heading="Making int8 and pruned variants")
-_model = partial(click.option, cls=Headed, heading="Describing a model")
-_data = partial(click.option, cls=Headed, heading="Reading a table")
-_task = partial(click.option, cls=Headed, heading="For some tasks")
-_where = partial(click.option, cls=Headed, heading="Where to run")
+_making = partial(click.option, cls=SectionOption, heading="Making int8 and pruned variants")
+_model = partial(click.option, cls=SectionOption, heading="Describing a model")
+_data = partial(click.option, cls=SectionOption, heading="Reading a table")
+_task = partial(click.option, cls=SectionOption, heading="For some tasks")
+_where = partial(click.option, cls=SectionOption, heading="Where to run")
 
 complete_variant = _completing(lambda: re.split(", | or ", VARIANT_NAMES))
 json_option = click.option(

@@ -17,7 +17,7 @@ from toolkit.data import Columns
 from toolkit.deploy.dockerfile import ROOT
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError, suggest
-from toolkit.execution.cluster import TYPE_LABEL, Cluster, Ending, NodeKind
+from toolkit.execution.cluster import TYPE_LABEL, Cluster, JobOutcome, NodeKind
 from toolkit.execution.limits import parse_size
 from toolkit.hardware import Machine
 from toolkit.rendering import render
@@ -122,8 +122,8 @@ def run_on_each_kind(
             name: yaml.safe_load(render("job.yaml", name=name, labels=kind.labels, **values))
             for name, kind in kinds.items()
         }
-        endings = cluster.run(jobs, timeout)
-    return [(kind, _read_result(endings[name], result_type)) for name, kind in kinds.items()]
+        outcomes = cluster.run(jobs, timeout)
+    return [(kind, _read_result(outcomes[name], result_type)) for name, kind in kinds.items()]
 
 
 def _flag(name: str) -> str:
@@ -145,12 +145,12 @@ def _words(flags: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def _read_result(ending: Ending, result_type: type[_Result]) -> _Result | str:
+def _read_result(outcome: JobOutcome, result_type: type[_Result]) -> _Result | str:
     """Find the Result in a Job's log, which holds its progress too."""
-    if ending.fault:
-        return ending.fault
+    if outcome.fault:
+        return outcome.fault
     try:
-        document, _ = json.JSONDecoder().raw_decode(ending.log, ending.log.rindex('{"schema"'))
+        document, _ = json.JSONDecoder().raw_decode(outcome.log, outcome.log.rindex('{"schema"'))
         return TypeAdapter(result_type).validate_python(document)
     except (TypeError, LookupError, ValueError, RecursionError, InputError):
         return "Its log holds no Result. Was the image made by `toolkit build` with a MODEL?"

@@ -36,7 +36,7 @@ class NodeKind:
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobOutcome:
     """How a Job ended: its pod's log, and the cause if it did not succeed."""
 
     log: str = ""
@@ -85,7 +85,7 @@ class Cluster:
             kinds.append(NodeKind(name, dict(zip(_KIND_LABELS, values, strict=True))))
         return sorted(kinds, key=lambda kind: kind.name)
 
-    def run(self, manifests: Mapping[str, Any], start_seconds: float) -> dict[str, Ending]:
+    def run(self, manifests: Mapping[str, Any], start_seconds: float) -> dict[str, JobOutcome]:
         """Run a Job for each name and manifest. The Jobs are removed however this ends."""
         jobs, create = [], self._batch.create_namespaced_job
         try:
@@ -98,23 +98,23 @@ class Cluster:
                 for job in jobs:
                     self._remove(job.name)
 
-    def _wait_for(self, jobs: list[_Job]) -> dict[str, Ending]:
-        endings: dict[str, Ending] = {}
+    def _wait_for(self, jobs: list[_Job]) -> dict[str, JobOutcome]:
+        outcomes: dict[str, JobOutcome] = {}
         failed_polls = 0
         with progress.step(f"Waiting for Jobs in {self.namespace}", len(jobs)) as advance:
-            while len(endings) < len(jobs):
+            while len(outcomes) < len(jobs):
                 time.sleep(_POLL_SECONDS)
                 try:
                     for job in jobs:
-                        if job.name not in endings and (ending := self._poll(job)):
-                            endings[job.name] = ending
+                        if job.name not in outcomes and (outcome := self._poll(job)):
+                            outcomes[job.name] = outcome
                             advance()
                     failed_polls = 0
                 except SystemFault:
                     failed_polls += 1
                     if failed_polls > _RETRIES:
                         raise
-        return endings
+        return outcomes
 
     def _remove(self, name: str) -> None:
         delete = partial(self._batch.delete_namespaced_job, propagation_policy="Background")
@@ -124,7 +124,7 @@ class Cluster:
             if "not found" not in error.message:
                 progress.warn(f"The Job {name} was not removed. {error.message}")
 
-    def _poll(self, job: _Job) -> Ending | None:
+    def _poll(self, job: _Job) -> JobOutcome | None:
         """Return how the Job ended, or None if it is running or may yet run."""
         list_pods = partial(self._core.list_namespaced_pod, label_selector=f"job-name={job.name}")
         pods = self._list("list pods", partial(list_pods, self.namespace))
@@ -135,23 +135,23 @@ class Cluster:
         reason = state.get("waiting", {}).get("reason", "")
         if reason.startswith(_FATAL):
             problem = "The image cannot be pulled" if "Image" in reason else "It cannot start"
-            return Ending(fault=f"{problem}: {_describe(state['waiting'])}")
+            return JobOutcome(fault=f"{problem}: {_describe(state['waiting'])}")
         read_job = partial(self._batch.read_namespaced_job, job.name, self.namespace)
         job_status = json.loads(self._request("read a Job", read_job)).get("status", {})
         if failure := _condition(job_status, "Failed", "True"):
-            return Ending(fault=f"The Job failed: {_describe(failure)}")
+            return JobOutcome(fault=f"The Job failed: {_describe(failure)}")
         now = time.monotonic()
         if refusal := _condition(status, "PodScheduled", "False"):
             job.unschedulable_since = job.unschedulable_since or now
             if now - job.unschedulable_since >= min(_SCHEDULING_SECONDS, job.start_seconds):
-                return Ending(fault=f"It cannot be scheduled: {_describe(refusal)}")
+                return JobOutcome(fault=f"It cannot be scheduled: {_describe(refusal)}")
         elif status.get("phase") != "Running" and now - job.created_at > job.start_seconds:
             event = self._last_event(pods[0]["metadata"]["name"] if pods else job.name)
             fault = f"It did not start in {job.start_seconds:g} s (--timeout). {event}"
-            return Ending(fault=fault.strip())
+            return JobOutcome(fault=fault.strip())
         return None
 
-    def _read_log(self, pod: str, status: Mapping[str, Any], end: Mapping[str, Any]) -> Ending:
+    def _read_log(self, pod: str, status: Mapping[str, Any], end: Mapping[str, Any]) -> JobOutcome:
         """Read a finished pod's log. `end` is its container's terminated state, if it has one."""
         succeeded = status.get("phase") == "Succeeded" or end.get("exitCode") == 0
         read = partial(self._core.read_namespaced_pod_log, limit_bytes=MAX_LOG_BYTES)
@@ -159,16 +159,16 @@ class Cluster:
             data = self._request("read the pod's log", partial(read, pod, self.namespace))
         except ToolkitError as error:
             if succeeded:
-                return Ending(fault=error.message)
+                return JobOutcome(fault=error.message)
             data = b""
         log = data.decode(errors="replace")
         if succeeded:
-            return Ending(log)
+            return JobOutcome(log)
         if end.get("reason") == "OOMKilled":
-            return Ending(log, "It ran out of memory. Raise --memory.")
+            return JobOutcome(log, "It ran out of memory. Raise --memory.")
         _, has_error, message = log.rpartition("Error: ")
         cause = message if has_error else f"{_describe(end or status)} {log[-200:]}"
-        return Ending(log, f"It failed: {' '.join(cause.split())[:500]}")
+        return JobOutcome(log, f"It failed: {' '.join(cause.split())[:500]}")
 
     def _last_event(self, name: str) -> str:
         selector = f"involvedObject.name={name}"

@@ -155,7 +155,7 @@ def _remove_orphans(engine: Engine) -> None:
 
 
 class ContainerWorker(Worker):
-    """A worker in a container. It runs this toolkit's code, mounted, so any image's age will do."""
+    """A worker in a container. This toolkit's code is mounted, so an older image works too."""
 
     def __init__(
         self,

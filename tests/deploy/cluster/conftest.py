@@ -14,7 +14,6 @@ import trustme
 import urllib3
 import yaml
 
-from tests.deploy.conftest import engine, image, service  # noqa: F401
 from tests.waiting import wait_until
 
 FEATURES = "feature.node.kubernetes.io/"
@@ -177,7 +176,7 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(service, engine, tmp_path, monkeypatch):  # noqa: F811
+def cluster(service, engine, tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", service("TOOLKIT_TEST_KUBECONFIG"))
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
