@@ -23,11 +23,11 @@ from PIL import Image
 from sides import THREADS, Side, print_medians, race, save_batches
 
 import toolkit
-from toolkit.compression.calibration.context import Subject
+from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.samples import read_calibration
 from toolkit.compression.quantization.check import Reference, split
 from toolkit.data import Columns
-from toolkit.graph.onnx_files import read_model
+from toolkit.graph.storage import load_model
 
 PEERS = {
     "ORT default": ("onnxruntime", "onnxruntime", ".onnx"),
@@ -116,8 +116,8 @@ def peer_sides(source: Path, batches: Path, folder: Path) -> Iterator[tuple[str,
 def check_share(source: Path, calibration: Path) -> bool:
     """A cold `get`, against the same less all that its self-check does, which is timed alone."""
     bundle = toolkit.get(source, variant="float").bundle
-    made = read_model(toolkit.get(source, variant="int8", calibration=calibration).model_file)
-    subject = Subject(bundle, read_calibration(calibration, bundle, Columns()))
+    made = load_model(toolkit.get(source, variant="int8", calibration=calibration).model_file)
+    context = CalibrationContext(bundle, read_calibration(calibration, bundle, Columns()))
 
     def get() -> float:
         with tempfile.TemporaryDirectory() as home:
@@ -129,8 +129,8 @@ def check_share(source: Path, calibration: Path) -> bool:
 
     def check() -> float:
         began = time.perf_counter()
-        held_back = split(subject.calibration, subject.flops).checking
-        reference = Reference(bundle, subject.model, held_back, None)
+        held_back = split(context.calibration, context.flops).checking
+        reference = Reference(bundle, context.model, held_back, None)
         reference.faults(reference.compare(made), None)
         return time.perf_counter() - began
 

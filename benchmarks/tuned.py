@@ -31,8 +31,8 @@ from toolkit.benchmark.timing import repeat, timing_inputs
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.compression.costs import count_flops
 from toolkit.data import Columns
-from toolkit.graph.index import Graph
-from toolkit.graph.subgraphs import shapes_in
+from toolkit.graph.runtime import trace_shapes
+from toolkit.graph.storage import load_model
 from toolkit.results.records import Score
 from toolkit.tasks import task_of
 from toolkit.tuning.gate import score
@@ -165,8 +165,11 @@ class Case:
                 report(f"{label}: against {peer}", times[peer], times["toolkit"], at_least=at_least)
             )
             report("control: against its own copy", times["copy"], times["toolkit"])
-            graph = Graph(onnx.load(bundle.model_path))
-            flops = statistics.fmean(count_flops(graph, shapes_in(graph, b)) for b in batches)
+            model, counts = load_model(bundle.model_path), []
+            for batch in batches:
+                trace_shapes(model, batch)
+                counts.append(count_flops(model))
+            flops = statistics.fmean(counts)
             rate, peak = flops / statistics.median(times["toolkit"]), int8_peak()
             print(
                 f"  {rate / 1e9:.0f} GOP/s, {rate / peak:.0%} of the int8 peak of {peak / 1e9:.0f}"

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests import tiny
+from tests.graph.models import to_ir
 from toolkit.compression.quantization.ranges import RangeRule, measure_ranges
 from toolkit.errors import InputError
 
@@ -9,7 +10,7 @@ from toolkit.errors import InputError
 def range_of(rows, clipping="free", floor=-np.inf):
     model = tiny.dense(np.eye(rows.shape[1], 1))
     inputs = ({"x": row[None].astype(np.float32)} for row in rows)
-    return measure_ranges(model, {"x": RangeRule(clipping, floor)}, inputs, len(rows))["x"]
+    return measure_ranges(to_ir(model), {"x": RangeRule(clipping, floor)}, inputs, len(rows))["x"]
 
 
 def squared_error(values, low, high):

@@ -9,7 +9,6 @@ from tests import tiny
 from tests.published import bare_outputs, denoiser, normal, predictions, saved, voice_detector
 from toolkit.benchmark.timing import timing_inputs
 from toolkit.errors import InputError
-from toolkit.graph.editing import standard_opset
 
 
 def npz(folder, **arrays):
@@ -25,7 +24,7 @@ def test_an_old_file_becomes_a_standard_graph(tmp_path):
     path, x = saved(tmp_path, text, 7, w=normal(4, 3, 3, 3)), normal(1, 3, 8, 8)
     made = onnx.load(toolkit.get(path, variant="float").bundle.model_path)
     onnx.checker.check_model(made)
-    assert (standard_opset(made), [own.name for own in made.graph.input]) == (13, ["x"])
+    assert (made.opset_import[0].version, [own.name for own in made.graph.input]) == (13, ["x"])
     want = bare_outputs(path, x=x)["y"]
     np.testing.assert_allclose(bare_outputs(made, x=x)["y"], want, atol=1e-5)
 

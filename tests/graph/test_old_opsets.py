@@ -2,9 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.graph.models import to_ir, to_proto
 from tests.published import bare_outputs, normal, parsed
-from toolkit.graph.editing import standard_opset
-from toolkit.graph.upgrade.old_opsets import MIN_OPSET, upgraded
+from toolkit.graph.upgrade import old_opsets
+from toolkit.graph.upgrade.old_opsets import MIN_OPSET
 
 WEIGHTS = {
     "starts": np.array([1, 2]),
@@ -13,6 +14,10 @@ WEIGHTS = {
     "scales": np.float32([1, 1, 2, 1.5]),
     "smaller": np.float32([1, 1, 0.6, 0.6]),
 }
+
+
+def upgraded(proto):
+    return to_proto(old_opsets.upgraded(to_ir(proto)))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_an_upgraded_operator_answers_as_the_original(opset, call):
     old = parsed(text, opset, **({} if opset < 9 else weights))
     new, x = upgraded(old), normal(2, 3, 7, 8)
     onnx.checker.check_model(new, full_check=True)
-    assert standard_opset(new) == MIN_OPSET
+    assert new.opset_import[0].version == MIN_OPSET
     np.testing.assert_allclose(bare_outputs(new, x=x)["y"], bare_outputs(old, x=x)["y"], atol=1e-5)
 
 

@@ -12,8 +12,9 @@ import toolkit
 from tests.reference import assert_alike, call
 from tests.tuning.timings import AMPLE_BUDGET, brief_timings, run_in_this_process
 from toolkit.bundle import seal
-from toolkit.compression.quantization.quantize import derive
+from toolkit.compression.saving import save_variant
 from toolkit.errors import InputError
+from toolkit.graph.storage import from_proto
 
 pytestmark = pytest.mark.real
 
@@ -167,7 +168,7 @@ def with_noise(bundle, size, folder):
             noise = random.normal(0, size * weights.std(), weights.shape).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(weights + noise, tensor.name))
     folder.mkdir()
-    noisy = derive(bundle, folder, model)
+    noisy = save_variant(bundle, folder, from_proto(model), bundle.info)
     return seal(folder, noisy.info.model_copy(update={"variant": "float"})).path
 
 

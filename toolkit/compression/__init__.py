@@ -1,1 +1,1 @@
-"""Making models smaller and faster."""
+"""Making models smaller and faster. `techniques` has the entry point of each technique."""

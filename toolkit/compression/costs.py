@@ -1,38 +1,30 @@
-"""What a graph costs: operations and parameters, counted; and time, modelled."""
+"""What a graph costs: its operations and parameters, and an estimate of its time.
+
+The graph's shapes must have been traced.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-import onnx
-from onnx import NodeProto
+import onnx_ir as ir
 
 from toolkit.compression.pruning.groups import Group
-from toolkit.graph.index import Graph, attribute, is_op
-from toolkit.graph.subgraphs import Shapes
+from toolkit.compression.pruning.plan import Cost
+from toolkit.graph.nodes import attribute, is_op, operand
+from toolkit.graph.runtime import shape_of
 
-# Time, in units of one int8 operation in a large matrix product. Every value that a layer reads or
-# writes is also scaled, rounded and moved; weights come from memory; attention stays in float.
-_VALUE_IN_CONV, _VALUE_IN_PRODUCT = 60, 200
+# Time, in units of one int8 operation in a large matmul. Every value that a layer reads or writes
+# is also scaled, rounded and moved; weights come from memory; attention stays in float.
+_VALUE_IN_CONV, _VALUE_IN_MATMUL = 60, 200
 _WEIGHT = 10
 _ATTENTION = 3
 
 
-@dataclass(frozen=True)
-class Term:
-    """A cost that shrinks in step with each of `groups`, and vanishes with any of `needs`."""
-
-    flops: float
-    time: float
-    groups: tuple[str, ...] = ()
-    needs: tuple[str, ...] = ()
-
-
-def node_flops(node: NodeProto, shapes: Shapes) -> int:
-    """A multiplication and an addition count as two."""
+def node_flops(node: ir.Node) -> int:
+    """Count a node's operations, with a multiplication and an addition as two."""
     if not is_op(node, "Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"):
         return 0
-    first, second, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
+    first, second, result = _shapes(node)
     if node.op_type == "Attention":
         return 2 * (math.prod(first) + math.prod(result)) * second[-2]
     if node.op_type.startswith("Conv"):
@@ -41,29 +33,33 @@ def node_flops(node: NodeProto, shapes: Shapes) -> int:
     return 2 * math.prod(result) * first[0 if attribute(node, "transA", 0) else -1]
 
 
-def count_flops(graph: Graph, shapes: Shapes) -> int:
-    return sum(node_flops(node, shapes) for node in graph.nodes)
+def _shapes(node: ir.Node) -> list[tuple[int, ...]]:
+    return [shape_of(value) for value in (operand(node, 0), operand(node, 1), node.outputs[0])]
 
 
-def count_parameters(model: onnx.ModelProto) -> int:
-    floats = (t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT)
-    return sum(math.prod(tensor.dims) for tensor in floats)
+def count_flops(model: ir.Model) -> int:
+    return sum(map(node_flops, model.graph))
 
 
-def cost_terms(graph: Graph, shapes: Shapes, groups: Sequence[Group]) -> Iterator[Term]:
-    inside = {name: group.name for group in groups for name in group.between}
-    writes = {layer.node.output[0]: group.name for group in groups for layer in group.producers}
-    reads = {layer.node.output[0]: group.name for group in groups for layer in group.consumers}
-    for node in graph.nodes:
-        name, flops = node.output[0], node_flops(node, shapes)
-        if not flops:
+def count_parameters(model: ir.Model) -> int:
+    tensors = model.graph.initializers.tensors()
+    return sum(tensor.size for tensor in tensors if tensor.dtype == ir.DataType.FLOAT)
+
+
+def costs_by_group(model: ir.Model, groups: Sequence[Group]) -> Iterator[Cost]:
+    """Yield the parts of the model's cost, each with the groups that it shrinks with."""
+    inside = {node: (group.name,) for group in groups for node in group.between}
+    writes = {layer.node: (group.name,) for group in groups for layer in group.producers}
+    reads = {layer.node: (group.name,) for group in groups for layer in group.consumers}
+    for node in model.graph:
+        if not (flops := node_flops(node)):
             continue
-        if name in inside:
-            yield Term(flops, _ATTENTION * flops, (inside[name],))
+        if node in inside:
+            yield Cost(flops, _ATTENTION * flops, inside[node])
             continue
-        read, written = (tuple(filter(None, [side.get(name)])) for side in (reads, writes))
-        source, weights, result = (math.prod(shapes[own]) for own in (*node.input[:2], name))
-        value = _VALUE_IN_CONV if node.op_type == "Conv" else _VALUE_IN_PRODUCT
-        yield Term(flops, flops + _WEIGHT * weights, read + written)
-        yield Term(0, value * source / len(graph.consumers[node.input[0]]), read, written)
-        yield Term(0, value * result, written, read)
+        read, written = reads.get(node, ()), writes.get(node, ())
+        source, weights, result = map(math.prod, _shapes(node))
+        value = _VALUE_IN_CONV if node.op_type == "Conv" else _VALUE_IN_MATMUL
+        yield Cost(flops, flops + _WEIGHT * weights, read + written)
+        yield Cost(0, value * source / len(operand(node, 0).uses()), read, written)
+        yield Cost(0, value * result, written, read)

@@ -8,145 +8,160 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
 from toolkit import progress
-from toolkit.compression.calibration.activation_cache import Stream
-from toolkit.compression.calibration.context import Subject
+from toolkit.compression.calibration.activation_cache import ActivationCache
+from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.moments import Moments
 from toolkit.compression.pruning.groups import residual_of
-from toolkit.compression.quantization.matmuls import evened, extremes
-from toolkit.compression.quantization.per_row import is_int8_product
-from toolkit.compression.quantization.ranges import range_of
-from toolkit.compression.quantization.static import Grid, input_scale, min_scales
-from toolkit.compression.quantization.trim import needless_biases
-from toolkit.compression.quantization.weights import Rounded, round_compensating
-from toolkit.graph.index import Graph
-from toolkit.graph.layers import Floats, Indices, Layer, find_layers
-from toolkit.graph.marks import has_mark
+from toolkit.compression.quantization.folding import needless_biases
+from toolkit.compression.quantization.marks import has_mark
+from toolkit.compression.quantization.matmuls import channel_extremes, equalized_range
+from toolkit.compression.quantization.per_row import is_int8_matmul
+from toolkit.compression.quantization.ranges import choose_range, histogram_of
+from toolkit.compression.quantization.static import QuantizationParameters, input_scale, min_scales
+from toolkit.compression.quantization.weights import Rounded, round_with_gptq
+from toolkit.graph.layers import Floats, Indices, Layer, as_layer, find_layers
+from toolkit.graph.nodes import name_of, nodes_between, operand, set_constant
 
 # The operations to spend on passing samples through the model, and on those that set ranges.
 _FLOPS, _RANGE_FLOPS = 6e12, 1.2e12
 _ROWS_PER_COLUMN, _MIN_ROWS = 16, 16384
-# Times the median error of a row.
-_OUTSIZE = 2
+# A row is an outlier if its error is this many times the median.
+_OUTLIER = 2
 
 
 @dataclass(frozen=True)
-class Int8:
+class Int8Fit:
+    """What a refit needs to quantize the layers, and the weights that it rounds."""
+
     bits: int
-    # For the tensors that the graph holds in int8.
-    grids: Mapping[str, Grid]
+    activations: Mapping[ir.Value, QuantizationParameters]
     # Filled in by `refit`.
-    rounded: dict[str, Rounded] = field(default_factory=dict)
+    rounded: dict[ir.Value, Rounded] = field(default_factory=dict)
 
 
-def refit(subject: Subject, graph: Graph, kept: Mapping[str, Indices], int8: Int8 | None) -> None:
-    """Change `graph`'s constants. `kept` has the outputs that its narrowed layers keep."""
-    fitter = _Fitter(subject, graph, kept, int8)
-    layers = {layer.node.output[0]: layer for layer in find_layers(graph)}
-    grids = int8.grids if int8 else {}
+def refit(
+    context: CalibrationContext, model: ir.Model, kept: Mapping[str, Indices], int8: Int8Fit | None
+) -> None:
+    """Change `model`'s initializers. `kept` has the outputs that its pruned layers keep."""
+    fitter = _Fitter(context, model, kept, int8)
+    layers = {layer.node: layer for layer in find_layers(model)}
+    activations = int8.activations if int8 else {}
     with progress.step("Refitting layers", len(layers)) as advance:
-        for node in graph.nodes:
-            if (grid := grids.get(node.output[0])) and grid.has_gains:
-                fitter.even_out(node, grid)
-            elif node.op_type == "QuantizeLinear" and (grid := grids.get(node.input[0])):
-                if not grid.has_gains:
-                    fitter.span(node.input[0], grid)
-            elif layer := layers.get(node.output[0]):
+        for node in model.graph:
+            if (own := activations.get(node.outputs[0])) and own.has_gains:
+                fitter.equalize(node, own)
+            elif node.op_type == "QuantizeLinear" and (own := activations.get(operand(node, 0))):
+                if not own.has_gains:
+                    fitter.calibrate(name_of(operand(node, 0)), own)
+            elif layer := layers.get(node):
                 fitter.fit(layer)
                 advance()
 
 
 class _Fitter:
     def __init__(
-        self, subject: Subject, graph: Graph, kept: Mapping[str, Indices], int8: Int8 | None
+        self,
+        context: CalibrationContext,
+        model: ir.Model,
+        kept: Mapping[str, Indices],
+        int8: Int8Fit | None,
     ) -> None:
         self._samples = 0
-        self._subject, self._graph, self._kept, self._int8 = subject, graph, kept, int8
-        inputs = subject.samples()
-        self._dense, self._changed = Stream(subject.graph, inputs), Stream(graph, inputs)
-        self._originals = {layer.result: layer for layer in find_layers(subject.graph)}
-        self._unfitted = {layer.node.output[0] for layer in find_layers(graph)}
-        self._unbiased = needless_biases(subject.graph)
+        self._context, self._graph, self._kept, self._int8 = context, model.graph, kept, int8
+        inputs = context.batches()
+        self._dense = ActivationCache(context.model, inputs)
+        self._changed = ActivationCache(model, inputs)
+        self._originals = {layer.name: layer for layer in find_layers(context.model)}
+        self._unfitted = {layer.node for layer in find_layers(model)}
+        self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        self._unbiased = needless_biases(context.model)
         self._random = np.random.default_rng(0)
-        self._range_samples = subject.affordable(_RANGE_FLOPS)
+        self._range_samples = context.affordable_samples(_RANGE_FLOPS)
 
-    def even_out(self, node: NodeProto, grid: Grid) -> None:
-        """Set the gains before some products' int8 input, and undo them in their weights."""
-        graph, source = self._graph, node.input[0]
-        held = graph.consumers[graph.consumers[node.output[0]][0].output[0]][0].output[0]
-        readers = [layer for layer in find_layers(graph) if layer.source == held]
+    def equalize(self, gains_node: ir.Node, parameters: QuantizationParameters) -> None:
+        """Set the gains before some matmuls' int8 input, and undo them in their weights."""
+        (quantize,) = gains_node.successors()
+        (dequantize,) = quantize.successors()
+        layers = [layer for node in dequantize.successors() if (layer := as_layer(node))]
+        source = name_of(operand(gains_node, 0))
         batches = self._changed.read([source], max(self._range_samples, self._samples))
-        gains, *span = evened(graph, readers, extremes(values[source] for values in batches))
-        grid.span(graph, *span)
-        graph.set_constant(node.input[1], gains.astype(np.float32))
-        for layer in readers:
-            layer.write(graph, layer.matrix(graph) / gains, layer.offsets(graph))
+        gains, low, high = equalized_range(layers, channel_extremes(own[source] for own in batches))
+        parameters.set_range(low, high)
+        set_constant(operand(gains_node, 1), gains.astype(np.float32))
+        for layer in layers:
+            layer.write(layer.matrix() / gains, layer.offsets())
 
-    def span(self, name: str, grid: Grid) -> None:
+    def calibrate(self, name: str, parameters: QuantizationParameters) -> None:
         batches = self._changed.read([name], self._range_samples)
-        grid.span(self._graph, *range_of(name, (own[name] for own in batches), grid.rule))
+        histogram = histogram_of(own[name] for own in batches)
+        parameters.set_range(*choose_range(name, histogram, parameters.rule))
 
     def fit(self, layer: Layer) -> None:
-        if has_mark(layer.node, "float") and not self._kept:
-            # It is too sensitive for int8, and so for the small errors of least squares too.
-            self._unfitted.remove(layer.node.output[0])
-            return
-        graph, int8, moments = self._graph, self._int8, self._gather(layer)
-        matrix = moments.refitted(layer.matrix(graph))
-        scale = input_scale(graph, layer.node)
-        if int8 and (scale is not None or is_int8_product(graph, layer.node)):
+        # A layer that is too sensitive for int8 cannot bear the errors of least squares either.
+        if self._kept or not has_mark(layer.node, "float"):
+            self._solve(layer, self._gather(layer))
+        self._unfitted.remove(layer.node)
+
+    def _solve(self, layer: Layer, moments: Moments) -> None:
+        int8, matrix, scale = self._int8, moments.refitted(layer.matrix()), input_scale(layer.node)
+        if int8 and (scale is not None or is_int8_matmul(layer.node)):
             floor = 0.0 if scale is None else min_scales(moments.offsets_for(matrix), scale)
-            integers, scales = round_compensating(matrix, moments.damped(1e-2), int8.bits, floor)
+            integers, scales = round_with_gptq(matrix, moments.damped(1e-2), int8.bits, floor)
             int8.rounded[layer.weights] = integers, scales
             matrix = integers * scales[:, None]
-        layer.write(
-            graph, matrix, moments.offsets_for(matrix) * (layer.result not in self._unbiased)
-        )
-        self._unfitted.remove(layer.node.output[0])
+        offsets = moments.offsets_for(matrix)
+        layer.write(matrix, np.zeros_like(offsets) if layer.name in self._unbiased else offsets)
 
     def _gather(self, layer: Layer) -> Moments:
-        subject, original = self._subject, self._originals[layer.result]
+        """Collect the statistics of the layer's inputs, and of the outputs that it should give."""
+        context, original = self._context, self._originals[layer.name]
         rows_wanted = max(_ROWS_PER_COLUMN * layer.columns, _MIN_ROWS)
-        draw = subject.draw(original, rows_wanted, self._samples, subject.affordable(_FLOPS))
-        self._samples, moments = draw.samples, Moments()
-        target, residual = self._aim(original)
-        matrix, offsets = layer.matrix(self._graph), layer.offsets(self._graph)
+        limit = context.affordable_samples(_FLOPS)
+        sampling = context.row_sampling(original, rows_wanted, self._samples, limit)
+        self._samples, moments = sampling.samples, Moments()
+        target, residual = self._target(original)
+        source, matrix, offsets = name_of(layer.source), layer.matrix(), layer.offsets()
         for dense, changed in zip(
-            self._dense.read([target], draw.samples),
-            self._changed.read([layer.source, *residual], draw.samples),
+            self._dense.read([target], sampling.samples),
+            self._changed.read([source, *residual], sampling.samples),
             strict=True,
         ):
-            rows = draw.rows(layer.row_count(dense[target].shape), self._random)
+            rows = sampling.rows(layer.row_count(dense[target].shape), self._random)
             wanted = layer.result_rows(dense[target], rows)
-            wanted = wanted[:, self._kept[layer.result]] if layer.result in self._kept else wanted
+            wanted = wanted[:, self._kept[layer.name]] if layer.name in self._kept else wanted
             for name in residual:
                 wanted -= layer.result_rows(changed[name], rows)
-            inputs = layer.source_rows(changed[layer.source], rows)
+            inputs = layer.source_rows(changed[source], rows)
             if not layer.is_conv and len(rows):
-                usual = thinned(wanted - inputs @ matrix.T - offsets, self._random)
+                usual = subsample_outliers(wanted - inputs @ matrix.T - offsets, self._random)
                 inputs, wanted = inputs[usual], wanted[usual]
             moments.add(inputs, wanted)
         return moments.finish()
 
-    def _aim(self, original: Layer) -> tuple[str, list[str]]:
-        """The float tensor to match, and what the changed model adds to the layer to make it."""
-        subject = self._subject
-        if found := residual_of(subject.graph, subject.shapes, original):
-            total = found[0].output[0]
-            other = self._graph.producers[total].input[found[1]]
-            if all(n.output[0] not in self._unfitted for n in self._graph.between((), [other])):
+    def _target(self, original: Layer) -> tuple[str, list[str]]:
+        """Name the float tensor to match, and what the changed model adds to the layer to make it.
+
+        A layer that feeds a residual sum can so make up for the error in the other term too.
+        """
+        if residual := residual_of(original):
+            total = name_of(residual.node.outputs[0])
+            adder = self._values[total].producer()
+            assert adder is not None
+            other = name_of(operand(adder, residual.other_input))
+            if self._unfitted.isdisjoint(nodes_between(self._graph, (), [other])):
                 return total, [other]
-        return original.result, []
+        return original.name, []
 
 
-def thinned(errors: Floats, random: np.random.Generator) -> Indices:
-    """The rows to fit to: of those with outsize errors, too few to outweigh the others.
+def subsample_outliers(errors: Floats, random: np.random.Generator) -> Indices:
+    """Return the rows to fit to, with too few of the outliers left to outweigh the others.
 
-    A transformer parks huge values on a few tokens, and a small change moves them to others.
-    Least squares would spoil every other row to chase them.
+    A transformer puts huge values on a few tokens, and a small change moves them to other tokens.
+    Least squares would spoil every other row to follow them.
     """
     sizes = np.einsum("ij,ij->i", errors, errors)
     draws = random.random(len(sizes))
-    return np.flatnonzero(~(draws * sizes > _OUTSIZE**2 * np.median(sizes)))
+    return np.flatnonzero(~(draws * sizes > _OUTLIER**2 * np.median(sizes)))

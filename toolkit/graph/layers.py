@@ -1,16 +1,27 @@
-"""Convolutions and matrix products seen alike: a matrix, a bias, and rows of inputs."""
+"""One view of convolutions and matmuls: a weight matrix and a bias, applied to rows of inputs."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from onnx import NodeProto
 
-from toolkit.graph.index import Graph, attribute, is_op
+from toolkit.graph.nodes import (
+    attribute,
+    constant,
+    float_weights,
+    is_op,
+    name_of,
+    only_consumer,
+    operand,
+    operands,
+    optional_operand,
+    set_constant,
+)
+from toolkit.graph.writer import GraphWriter, clean_up
 
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
@@ -18,20 +29,27 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    node: NodeProto
+    """A Conv, Gemm or MatMul node with float weights, together with its bias."""
+
+    node: ir.Node
     # The weights' shape with the outputs first, then the inputs, then any kernel window.
     shape: tuple[int, ...]
-    bias: str | None
-    # The output once the bias is added. It names the layer.
-    result: str
+    bias: ir.Value | None
+    # The output once the bias is added.
+    result: ir.Value
 
     @property
-    def source(self) -> str:
-        return str(self.node.input[0])
+    def name(self) -> str:
+        """The result's name, which identifies the layer in any clone of its model."""
+        return name_of(self.result)
 
     @property
-    def weights(self) -> str:
-        return str(self.node.input[1])
+    def source(self) -> ir.Value:
+        return operand(self.node, 0)
+
+    @property
+    def weights(self) -> ir.Value:
+        return operand(self.node, 1)
 
     @property
     def outputs(self) -> int:
@@ -47,7 +65,7 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return bool(self.node.op_type == "Conv")
+        return self.node.op_type == "Conv"
 
     @property
     def is_depthwise(self) -> bool:
@@ -57,24 +75,24 @@ class Layer:
     def _is_transposed(self) -> bool:
         return not self.is_conv and not attribute(self.node, "transB", 0)
 
-    def matrix(self, graph: Graph) -> Floats:
-        """A row for each output; a column for each input channel and place in the window."""
-        stored = graph.constant(self.weights)
+    def matrix(self) -> Floats:
+        """Return the weights with a row for each output, and a column for each input value."""
+        stored = constant(self.weights)
         return stored.T if self._is_transposed else stored.reshape(self.outputs, -1)
 
-    def offsets(self, graph: Graph) -> Floats:
-        return graph.constant(self.bias) if self.bias else np.zeros(self.outputs, np.float32)
+    def offsets(self) -> Floats:
+        return constant(self.bias) if self.bias else np.zeros(self.outputs, np.float32)
 
-    def constants(self, matrix: Floats, offsets: Floats) -> dict[str, Floats]:
-        """These values, in the form in which the graph holds them."""
+    def as_stored(self, matrix: Floats, offsets: Floats) -> dict[ir.Value, Floats]:
+        """Return new weights and a new bias in the layout that the layer's initializers have."""
         assert self.bias
         stored = matrix.T if self._is_transposed else matrix
         stored = stored.reshape(len(matrix), -1, *self.shape[2:]) if self.is_conv else stored
-        return {self.weights: stored.astype(np.float32), self.bias: offsets.astype(np.float32)}
+        return {self.weights: stored.astype(np.float32, "C"), self.bias: offsets.astype(np.float32)}
 
-    def write(self, graph: Graph, matrix: Floats, offsets: Floats) -> None:
-        for name, value in self.constants(matrix, offsets).items():
-            graph.set_constant(name, value)
+    def write(self, matrix: Floats, offsets: Floats) -> None:
+        for value, array in self.as_stored(matrix, offsets).items():
+            set_constant(value, array)
 
     def row_count(self, result_shape: tuple[int, ...]) -> int:
         return math.prod(result_shape) // result_shape[1 if self.is_conv else -1]
@@ -86,7 +104,7 @@ class Layer:
         return np.moveaxis(result, 1, -1)[places]
 
     def source_rows(self, source: Floats, rows: Indices) -> Floats:
-        """What the matrix multiplies to give those rows of the result."""
+        """Return what the matrix multiplies to give those rows of the result (im2col)."""
         if not self.is_conv:
             return source.reshape(-1, source.shape[-1])[rows]
         kernel, rank = self.shape[2:], len(self.shape) - 2
@@ -103,62 +121,54 @@ class Layer:
         return patches.reshape(len(rows), -1)
 
 
-def find_layers(graph: Graph, *, depthwise: bool = False) -> list[Layer]:
-    """In the graph's order. Of grouped convolutions, only `depthwise` ones can be among them."""
-    return list(filter(None, (_as_layer(graph, node, depthwise) for node in graph.nodes)))
+def find_layers(model: ir.Model, *, depthwise: bool = False) -> list[Layer]:
+    """Return the layers in order. Grouped convolutions are left out, except `depthwise` ones."""
+    return [layer for node in model.graph if (layer := as_layer(node, depthwise=depthwise))]
 
 
-def _as_layer(graph: Graph, node: NodeProto, depthwise: bool) -> Layer | None:
-    shape = graph.float_weights(node) if is_op(node, "Conv", "Gemm", "MatMul") else None
-    if shape is None or graph.is_constant(node.input[0]):
+def as_layer(node: ir.Node, *, depthwise: bool = False) -> Layer | None:
+    shape = float_weights(node) if node.op_type in ("Conv", "Gemm", "MatMul") else None
+    if shape is None or operand(node, 0).is_initializer():
         return None
-    bias, result = (node.input[2] if len(node.input) > 2 else ""), node.output[0]
     if node.op_type == "Conv":
-        is_plain = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
-        is_plain = is_plain and attribute(node, "group", 1) == 1
-        is_plain = is_plain or (depthwise and (attribute(node, "group", 1), 1) == shape[:2])
+        groups = attribute(node, "group", 1)
+        is_plain = groups == 1 and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        is_plain = is_plain or (depthwise and (groups, 1) == shape[:2])
     else:
         settings = [attribute(node, *pair) for pair in (("alpha", 1), ("beta", 1), ("transA", 0))]
         is_plain = len(shape) == 2 and settings == [1, 1, 0]
         shape = shape if attribute(node, "transB", 0) else shape[::-1]
 
-    def is_bias(name: str) -> bool:
-        return graph.is_constant(name) and tuple(graph.tensor(name).dims) == shape[:1]
+    def is_bias(value: ir.Value) -> bool:
+        return value.is_initializer() and constant(value).shape == shape[:1]
 
-    reader = graph.only_reader(result) if node.op_type == "MatMul" else None
-    if reader and is_op(reader, "Add") and (bias := next(filter(is_bias, reader.input), "")):
-        result = reader.output[0]
-    return (
-        Layer(node, shape, bias or None, result)
-        if is_plain and (not bias or is_bias(bias))
-        else None
-    )
+    bias, result = optional_operand(node, 2), node.outputs[0]
+    adder = only_consumer(result) if node.op_type == "MatMul" else None
+    if is_op(adder, "Add") and (bias := next(filter(is_bias, operands(adder)), None)):
+        result = adder.outputs[0]
+    return Layer(node, shape, bias, result) if is_plain and (not bias or is_bias(bias)) else None
 
 
-def own_parameters(model: onnx.ModelProto) -> None:
-    """Give each layer a bias, and constants that no other node reads, so that they can change."""
-    graph = Graph(model)
-    layers = {layer.node.output[0]: layer for layer in find_layers(graph, depthwise=True)}
+def give_layers_own_parameters(model: ir.Model) -> None:
+    """Give each layer a bias, and initializers that no other node reads, so they can be changed."""
+    writer = GraphWriter(model)
 
-    def unshare(node: NodeProto, name: str) -> None:
-        if len(graph.consumers[name]) > 1:
-            node.input[list(node.input).index(name)] = graph.add_constant(
-                name, graph.constant(name)
-            )
+    def unshare(node: ir.Node | None, value: ir.Value) -> None:
+        if node and len(value.uses()) > 1:
+            copy = writer.initializer(name_of(value), constant(value))
+            node.replace_input_with(node.inputs.index(value), copy)
 
-    for node in graph.nodes:
-        layer = layers.get(node.output[0])
-        graph.keep(node)
-        if layer is None:
-            continue
+    for layer in find_layers(model, depthwise=True):
+        node = layer.node
         unshare(node, layer.weights)
         if layer.bias:
-            unshare(graph.producers[layer.result], layer.bias)
+            unshare(layer.result.producer(), layer.bias)
             continue
-        bias = graph.add_constant(f"{layer.result}.bias", layer.offsets(graph))
+        bias = writer.initializer(f"{layer.name}.bias", layer.offsets())
         if node.op_type == "MatMul":
-            node.output[0] = graph.fresh(f"{layer.result}.product")
-            graph.emit("Add", [node.output[0], bias], layer.result)
+            total = writer.after(node).add("Add", layer.result, bias)
+            writer.replace(layer.result, total, old_suffix="product")
         else:
-            node.input[2:] = [bias]
-    graph.finish()
+            node.resize_inputs(3)
+            node.replace_input_with(2, bias)
+    clean_up(model)

@@ -1,17 +1,17 @@
 """What a graph shows of its outputs: where their parts meet, and which operator makes each."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, helper
 
-from toolkit.backends import Settings, Tensors
-from toolkit.backends.onnxruntime import open_session
+from toolkit.backends import Tensors
 from toolkit.bundle import OutputKind
+from toolkit.graph.nodes import name_of, operand, operands
+from toolkit.graph.runtime import Subgraph, evaluate
 
 # These move the values of their first input, and change none.
 _LAYOUT = {
@@ -36,125 +36,110 @@ _ACTIVATIONS: dict[str, Literal["sigmoid", "softmax"]] = {
 }
 _MAX_PARTS = 8
 
-Producers = Mapping[str, NodeProto]
-
 
 def output_parts(
-    model: onnx.ModelProto, inputs: Tensors, outputs: Iterable[str]
+    model: ir.Model, inputs: Tensors, outputs: Iterable[str]
 ) -> tuple[OutputKind, ...]:
-    """The parts of these outputs, each as `values` until the model's answers say more."""
-    producers = {name: node for node in model.graph.node for name in node.output}
+    """Return the parts of these outputs. Each has the kind `values` until real outputs say more."""
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     found: list[OutputKind] = []
     for name in outputs:
-        whole = OutputKind(output=name, kind="values", is_selected=bool(selectors(model, [name])))
-        tail, sources = _tail(producers, name)
-        activations = [_activation(producers, source) for source in sources]
+        whole = OutputKind(output=name, kind="values", is_selected=bool(_selectors(model, [name])))
+        rearranged, sources = _rearrangement(values[name])
+        activations = list(map(_activation, sources))
         parts: list[dict[str, Any]] = []
         if len(sources) > 1:
-            origins = _origins(model, inputs, tail, sources, name)
+            origins = _origins(model, inputs, rearranged, sources, name)
             parts = list(_parts(origins, activations))
         shared = activations[0] if len(set(activations)) == 1 else None
         found += [whole.model_copy(update=own) for own in parts or [{"activation": shared}]]
     return tuple(found)
 
 
-def selectors(model: onnx.ModelProto, outputs: Iterable[str]) -> list[NodeProto]:
-    """The nodes that pick or sort rows between the last layers and these outputs, in order."""
-    wanted, found = set(outputs), []
-    for node in reversed(model.graph.node):
-        if wanted.isdisjoint(node.output) or node.op_type in (*_WEIGHTED, "Shape"):
+def _selectors(model: ir.Model, outputs: Iterable[str]) -> set[ir.Node]:
+    """Return the nodes that pick or sort rows between the last layers and these outputs."""
+    wanted, found = set(outputs), set()
+    for node in reversed(model.graph):
+        if wanted.isdisjoint(map(name_of, node.outputs)) or node.op_type in (*_WEIGHTED, "Shape"):
             continue
-        wanted.update(node.input)
+        wanted.update(map(name_of, operands(node)))
         if node.op_type in _SELECTING:
-            found.append(node)
-    return found[::-1]
+            found.add(node)
+    return found
 
 
-def before_selection(model: onnx.ModelProto, outputs: Iterable[str]) -> list[str]:
-    """The layers' results from which the model picks the rows of these outputs."""
-    picked = {name for node in selectors(model, outputs) for name in node.output}
-    computed: set[str] = set()
-    found: dict[str, None] = {}
-    for node in model.graph.node:
-        if not picked.isdisjoint([*node.input, *node.output]):
-            picked.update(node.output)
-            found |= {name: None for name in node.input if name in computed}
+def before_selection(model: ir.Model, outputs: Iterable[str]) -> list[ir.Value]:
+    """Return the layers' results from which the model picks the rows of these outputs."""
+    picked = {value for node in _selectors(model, outputs) for value in node.outputs}
+    computed: set[ir.Value] = set()
+    found: list[ir.Value] = []
+    for node in model.graph:
+        if not picked.isdisjoint([*node.inputs, *node.outputs]):
+            picked.update(node.outputs)
+            found += [value for value in operands(node) if value in computed]
         elif node.op_type in _WEIGHTED or (
-            node.op_type != "Shape" and not computed.isdisjoint(node.input)
+            node.op_type != "Shape" and not computed.isdisjoint(node.inputs)
         ):
-            computed.update(node.output)
-    return list(found)
+            computed.update(node.outputs)
+    return list(dict.fromkeys(found))
 
 
-def _tail(producers: Producers, output: str) -> tuple[set[str], list[str]]:
-    """The tensors that only rearrange values on their way to `output`, and where those start."""
-    tail: set[str] = set()
-    sources: dict[str, None] = {}
-    waiting = [output]
+def _rearrangement(output: ir.Value) -> tuple[set[str], list[ir.Value]]:
+    """Return the tensors that only rearrange values on their way out, and where those start."""
+    rearranged: set[str] = set()
+    sources, waiting = [], [output]
     while waiting:
-        name = waiting.pop()
-        node = producers.get(name)
+        value = waiting.pop()
+        node = value.producer()
         if node is None or node.op_type not in (*_LAYOUT, "Concat"):
-            sources[name] = None
-        elif name not in tail:
-            tail.add(name)
-            waiting += node.input if node.op_type == "Concat" else node.input[:1]
-    return tail, list(sources)
+            sources.append(value)
+        elif value.name not in rearranged:
+            rearranged.add(name_of(value))
+            waiting += operands(node) if node.op_type == "Concat" else [operand(node, 0)]
+    return rearranged, list(dict.fromkeys(sources))
 
 
-def _activation(producers: Producers, name: str) -> Literal["sigmoid", "softmax"] | None:
-    node = producers.get(name)
-    while node and node.op_type in (*_LAYOUT, *_PICKING, "ReduceMax", "TopK"):
-        is_index = node.op_type == "TopK" and name != node.output[0]
-        name = node.input[0]
-        node = None if is_index else producers.get(name)
-    if node and node.op_type == "Mul":
-        # Objectness times the chance of each class is a score too.
-        factors = [_activation(producers, factor) for factor in node.input]
-        return "sigmoid" if all(factors) else None
-    return _ACTIVATIONS.get(node.op_type) if node else None
+def _activation(value: ir.Value) -> Literal["sigmoid", "softmax"] | None:
+    """Return the activation function that a tensor's values came out of, if they are scores."""
+    node = value.producer()
+    if node is None or (node.op_type == "TopK" and value.index() != 0):
+        return None
+    if node.op_type in (*_LAYOUT, *_PICKING, "ReduceMax", "TopK"):
+        return _activation(operand(node, 0))
+    if node.op_type == "Mul":
+        # Objectness times the probability of each class is a score too.
+        return "sigmoid" if all(map(_activation, operands(node))) else None
+    return _ACTIVATIONS.get(node.op_type)
 
 
 def _origins(
-    model: onnx.ModelProto, inputs: Tensors, tail: set[str], sources: Sequence[str], output: str
+    model: ir.Model, inputs: Tensors, rearranged: set[str], sources: list[ir.Value], output: str
 ) -> NDArray[Any]:
-    """For each entry of `output`, the index of the source that it comes from."""
-    nodes = [node for node in model.graph.node if not tail.isdisjoint(node.output)]
-    nodes = [_without_rounding(node) for node in nodes]
-    read = [name for name in dict.fromkeys(n for node in nodes for n in node.input) if name]
-    values = _values_in(model, inputs, [name for name in read if name not in tail])
+    """For each entry of `output`, return the index of the source that it comes from.
+
+    The rearranging nodes are run on tensors that are filled with those indices.
+    """
+    copy = model.clone()
+    nodes = [node for node in copy.graph if node.outputs[0].name in rearranged]
+    for node in nodes:
+        if node.op_type in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+            node.op_type = "Identity"
+            node.resize_inputs(1)
+            node.attributes.clear()
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    read = {name_of(value) for node in nodes for value in operands(node)} - rearranged
+    arrays = evaluate(model, inputs, [values[name] for name in sorted(read)])
     for index, source in enumerate(sources):
-        values[source] = np.full(values[source].shape, index, np.float32)
-    typed = (
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
-        for name, value in values.items()
-    )
-    graph = helper.make_graph(nodes, "tail", list(typed), [onnx.ValueInfoProto(name=output)])
-    part = onnx.ModelProto(
-        ir_version=model.ir_version, opset_import=model.opset_import, graph=graph
-    )
-    return open_session(part.SerializeToString(), Settings(1, briefly=True)).infer(values)[output]
-
-
-def _without_rounding(node: NodeProto) -> NodeProto:
-    changes_type = node.op_type in ("Cast", "QuantizeLinear", "DequantizeLinear")
-    return helper.make_node("Identity", node.input[:1], node.output) if changes_type else node
-
-
-def _values_in(model: onnx.ModelProto, inputs: Tensors, names: Sequence[str]) -> dict[str, Any]:
-    outputs = model.graph.output
-    count, known = len(outputs), {value.name for value in outputs} | inputs.keys()
-    outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-    content = model.SerializeToString()
-    del outputs[count:]
-    values = {**inputs, **open_session(content, Settings(1, briefly=True)).infer(inputs)}
-    return {name: np.asarray(values[name]) for name in names}
+        arrays[source] = np.full(arrays[source].shape, index, np.float32)
+    given = {name_of(value): array for value, array in arrays.items()}
+    return Subgraph(copy, given, [output])(given)[output]
 
 
 def _parts(origins: NDArray[Any], activations: Sequence[str | None]) -> Iterator[dict[str, Any]]:
-    """The runs of channels that come from the same sources.
+    """Yield the runs of channels that come from the same sources, as fields of an OutputKind.
 
-    Detectors also join their pyramid levels, along the anchors. That axis divides nothing.
+    Detectors also join their pyramid levels, along the anchors. That axis is not a division
+    into parts.
     """
     candidates = []
     for axis in range(1, origins.ndim if origins.size else 0):

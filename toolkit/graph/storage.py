@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 from onnx_ir.passes import common as passes
 
+from toolkit.bundle import WEIGHTS_SUFFIX
 from toolkit.graph.onnx_files import damaged, parse_model
 
 # A model with more weights than this keeps them in a second file, as protobuf stops at 2 GiB.
@@ -27,7 +28,7 @@ Tensor = ir.TensorProtocol
 
 def data_file(path: Path) -> Path:
     """Return the file in which `save_model` puts the weights of a large model."""
-    return path.with_name(f"{path.name}.data")
+    return path.with_name(path.name + WEIGHTS_SUFFIX)
 
 
 def load_model(path: Path) -> ir.Model:

@@ -18,7 +18,7 @@ from toolkit.models.stored_variants import calibration_samples, record_calibrati
 
 if TYPE_CHECKING:
     from toolkit.compression.calibration.samples import Calibration
-    from toolkit.compression.pruning.allocation import Survey
+    from toolkit.compression.pruning.plan import PruningAnalysis
 
 # The int8 recipes. Only the first can do without data.
 RECIPES = ("plain", "fitted", "static")
@@ -56,25 +56,18 @@ def plain_int8(
 ) -> Bundle:
     """With `calibration`, the Bundle has been checked, and says whether it passed."""
     with making_models():
-        from toolkit.compression.quantization.quantize import (
-            RECIPE_VERSION,
-            ShippedRanges,
-            quantize,
-        )
-        from toolkit.compression.quantization.repair import checked_int8
+        from toolkit.compression import techniques
 
     name, file = bundle.info.name, None if calibration else shipped_ranges(bundle)
-    shipped = ShippedRanges(file.data, file.ranges) if file else None
+    shipped = techniques.MeasuredRanges(file.data, file.ranges) if file else None
     data = [calibration.digest(bundle), max_drop] if calibration else shipped and shipped.ranges
 
     def make(folder: Path) -> Bundle:
         title = f"Quantizing {name} for {target.name}"
-        if calibration is None:
-            return run_job(title, _RUNTIME, quantize, bundle, folder, target, shipped)
-        job = bundle, folder, calibration, target, None, max_drop
-        return run_job(title, _RUNTIME, checked_int8, *job)
+        settings = techniques.QuantizeSettings(target, "plain", max_drop, shipped)
+        return run_job(title, _RUNTIME, techniques.quantize, bundle, folder, settings, calibration)
 
-    recipe = ["int8", RECIPE_VERSION, bundle.checksum, target.model_dump(), data]
+    recipe = ["int8", techniques.RECIPE_VERSION, bundle.checksum, target.model_dump(), data]
     return _on_record(stored(f"{name} int8", recipe, make), bundle, calibration)
 
 
@@ -88,8 +81,7 @@ def fitted(
 ) -> Bundle:
     """Without `ratio` of its compute, and in int8 with its self-check if there is a `target`."""
     with making_models():
-        from toolkit.compression.fitted import Change, prune
-        from toolkit.compression.quantization.repair import checked_int8
+        from toolkit.compression import techniques
 
     label = f"{bundle.info.name} {variant_that_is(pruned=ratio, int8=target)}"
     inputs = _inputs(bundle, calibration)
@@ -97,11 +89,13 @@ def fitted(
     def make(folder: Path) -> Bundle:
         cuts = surveyed(bundle, calibration, inputs).cuts(ratio) if ratio else {}
         title = f"Making {label}" + f", {ratio:.0%} smaller" * bool(ratio)
-        change = Change(cuts, target, static)
-        if target is None:
-            return run_job(title, _RUNTIME, prune, bundle, folder, calibration, change)
-        job = bundle, folder, calibration, target, change, max_drop
-        return run_job(title, _RUNTIME, checked_int8, *job)
+        int8 = None
+        if target:
+            int8 = techniques.QuantizeSettings(target, "static" if static else "fitted", max_drop)
+        if int8 and not ratio:
+            return run_job(title, _RUNTIME, techniques.quantize, bundle, folder, int8, calibration)
+        settings = techniques.PruneSettings(cuts, int8)
+        return run_job(title, _RUNTIME, techniques.prune, bundle, folder, settings, calibration)
 
     changes = [ratio, target and target.model_dump(), static, max_drop]
     return _on_record(stored(label, ["fit", *inputs, *changes], make), bundle, calibration)
@@ -110,16 +104,16 @@ def fitted(
 def thinned(bundle: Bundle, base: Bundle, ratio: float) -> Bundle:
     """Without `ratio` of its compute, by its positions. It is `base`, or was made from that."""
     with making_models():
-        from toolkit.compression.pruning.positions import thin
-        from toolkit.compression.quantization.quantize import RECIPE_VERSION
+        from toolkit.compression import techniques
 
     label = f"{bundle.info.name} {variant_that_is(pruned=True, int8=bundle.info.quantization)}"
 
     def make(folder: Path) -> Bundle:
         title = f"Pruning {ratio:.0%} of {bundle.info.name} by its positions"
-        return run_job(title, _RUNTIME, thin, bundle, base.model_path, folder, ratio)
+        settings = techniques.PositionSettings(ratio, base.model_path)
+        return run_job(title, _RUNTIME, techniques.reduce_positions, bundle, folder, settings)
 
-    made = stored(label, ["thin", RECIPE_VERSION, bundle.checksum, ratio], make)
+    made = stored(label, ["thin", techniques.RECIPE_VERSION, bundle.checksum, ratio], make)
     return _on_record(made, bundle, None)
 
 
@@ -133,22 +127,28 @@ def _on_record(made: Bundle, source: Bundle, calibration: "Calibration | None") 
 
 def surveyed(
     bundle: Bundle, calibration: "Calibration", inputs: list[object] | None = None
-) -> "Survey":
+) -> "PruningAnalysis":
     with making_models():
-        from toolkit.compression.pruning.allocation import Survey
-        from toolkit.compression.pruning.sensitivity import survey
+        from toolkit.compression import techniques
+        from toolkit.compression.pruning.plan import PruningAnalysis
 
     key = value_digest(inputs or _inputs(bundle, calibration))[:32]
     file, name = home() / "surveys" / f"{key}.json", bundle.info.name
     with locked(f"survey-{key}", f"surveying {name}"):
         with suppress(OSError, ValidationError):
-            return Survey.model_validate_json(file.read_bytes())
-        found = run_job(f"Finding what {name} can spare", _RUNTIME, survey, bundle, calibration)
+            return PruningAnalysis.model_validate_json(file.read_bytes())
+        found = run_job(
+            f"Finding what {name} can spare",
+            _RUNTIME,
+            techniques.analyze_pruning,
+            bundle,
+            calibration,
+        )
         write_atomically(file, found.model_dump_json())
     return found
 
 
 def _inputs(bundle: Bundle, calibration: "Calibration") -> list[object]:
-    from toolkit.compression.quantization.quantize import RECIPE_VERSION
+    from toolkit.compression.techniques import RECIPE_VERSION
 
     return [RECIPE_VERSION, bundle.checksum, calibration.digest(bundle), calibration.effort]

@@ -47,7 +47,7 @@ def _to_tensorflow(bundle: Bundle) -> Bundle:
 
 def _from_framework(bundle: Bundle) -> Bundle:
     with making_models():
-        from toolkit.convert.onnx.importer import adopt_onnx
+        from toolkit.convert.onnx.jobs import adopt_onnx
         from toolkit.convert.tensorflow.importer import tensorflow_to_onnx
         from toolkit.convert.torch.importer import torch_to_onnx
 

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -55,6 +56,9 @@ def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:
 def making_models() -> Iterator[None]:
     """Around the import of what makes a Bundle, which an image does without."""
     try:
+        # A job imports onnx only in its worker, so its absence would not show here otherwise.
+        if not find_spec("onnx"):
+            raise ModuleNotFoundError(name="onnx")
         yield
     except ModuleNotFoundError as error:
         raise InputError(

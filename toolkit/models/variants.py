@@ -168,8 +168,8 @@ def _is_safe_without_data(bundle: Bundle) -> bool:
     if any("attention" in saving for saving in info.savings):
         return reads_tokens or bool(info.image)
     with making_models():
-        from toolkit.graph.onnx_files import has_attention, read_model
-    return reads_tokens and has_attention(read_model(bundle.model_path))
+        from toolkit.graph.onnx_files import has_attention
+    return reads_tokens and has_attention(bundle.model_path)
 
 
 def _self_check(bundle: Bundle) -> SelfCheck | None:
@@ -216,7 +216,7 @@ def _made(bundle: Bundle, variant: str | None, options: VariantOptions) -> Bundl
 
     with making_models():
         from toolkit.compression.calibration.samples import read_calibration
-        from toolkit.compression.quantization.quantize import target_for
+        from toolkit.compression.techniques import target_for
 
     target, calibration = target_for(options.machine), None
     if options.calibration is not None:

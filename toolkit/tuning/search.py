@@ -8,7 +8,7 @@ from itertools import takewhile
 from toolkit import progress
 from toolkit.bundle import Bundle, Target, variant_that_is
 from toolkit.compression.calibration.samples import Calibration
-from toolkit.compression.quantization.quantize import target_for
+from toolkit.compression.techniques import target_for
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.hardware import Machine
@@ -105,7 +105,9 @@ class Search:
             return ladder
         # Until one has been timed, this is the best guess at what a fit takes.
         self._fit_seconds = self._fit_seconds or time.monotonic() - began
-        return replace(ladder, ratios=ratios_up_to(survey.max_ratio), harm=cache(survey.harm))
+        return replace(
+            ladder, ratios=ratios_up_to(survey.max_ratio), harm=cache(survey.estimated_error)
+        )
 
     def _climb(self, ladder: Ladder, recipe: str | None, tried: dict[float, Rung]) -> bool:
         """Returns whether any ratio passed. With no `recipe`, the model stays in float."""

@@ -4,6 +4,7 @@ from PIL import Image
 
 import toolkit
 from tests import tiny
+from tests.tuning.timings import AMPLE_BUDGET, scripted_timings
 from toolkit.errors import InputError
 
 POSITIONS = {"prune": 0.4, "prune_by": "positions"}
@@ -46,8 +47,11 @@ def test_a_model_with_its_size_built_in_is_named(tmp_path, text_bundle):
 
 
 def test_tune_tries_fewer_positions(colours):
-    options = {"max_drop": 10, "budget": 240, "backend": "onnxruntime", **colours.description}
-    rows = toolkit.tune(colours.model, colours.data, **options).candidates
-    thinned = {row.positions: row for row in rows if row.positions}
-    assert len(thinned) >= 3
-    assert all(row.search.agreement == 100 and row.prune >= 0.2 for row in thinned.values())
+    options = {"max_drop": 10, "budget": AMPLE_BUDGET, "backend": "onnxruntime"}
+    with scripted_timings():
+        rows = toolkit.tune(
+            colours.model, colours.data, **options, **colours.description
+        ).candidates
+    reduced = {row.positions: row for row in rows if row.positions}
+    assert len(reduced) >= 3
+    assert all(row.search.agreement == 100 and row.prune >= 0.2 for row in reduced.values())

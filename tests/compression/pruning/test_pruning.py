@@ -4,10 +4,12 @@ import pytest
 
 import toolkit
 from tests import redundant, tiny
+from tests.graph.models import to_ir
 from toolkit.compression.pruning.groups import find_groups
 from toolkit.errors import InputError
-from toolkit.graph.index import Graph, attribute
-from toolkit.graph.subgraphs import shapes_in
+from toolkit.graph.nodes import attribute, float_weights, only_consumer
+from toolkit.graph.runtime import trace_shapes
+from toolkit.graph.storage import load_model
 
 TEXTS = redundant.encode(redundant.sentences(100, 7))
 PHOTOS = {"photo": redundant.photos(50, 7)}
@@ -32,15 +34,14 @@ def error_of(got, source, inputs):
 
 
 def weight_shapes(path):
-    graph = Graph(onnx.load(path))
-    return [graph.float_weights(n) for n in graph.nodes if graph.float_weights(n)]
+    return list(filter(None, map(float_weights, load_model(path).graph)))
 
 
 def test_an_encoder_loses_its_twin_heads_and_neurons_and_nothing_else(twins):
     got = get_twins(twins, variant="pruned", prune=0.48)
     model = onnx.load(got.model_file)
     onnx.checker.check_model(model, full_check=True)
-    heads = [attribute(n, "q_num_heads", 0) for n in model.graph.node if n.op_type == "Attention"]
+    heads = [attribute(n, "q_num_heads", 0) for n in to_ir(model).graph if n.op_type == "Attention"]
     assert heads == [2, 2]
     assert error_of(got, twins.model, TEXTS) < 0.05
     pruning = got.bundle.info.pruning
@@ -66,9 +67,9 @@ def test_channels_go_in_whole_blocks_and_the_count_is_true(convolutional):
 
 
 def test_channels_that_meet_in_sums_are_one_group():
-    graph = Graph(redundant.residual_net())
-    groups = find_groups(graph, shapes_in(graph, PHOTOS))
-    assert [([p.result for p in g.producers], [c.result for c in g.consumers]) for g in groups] == [
+    trace_shapes(model := to_ir(redundant.residual_net()), PHOTOS)
+    groups = find_groups(model)
+    assert [([p.name for p in g.producers], [c.name for c in g.consumers]) for g in groups] == [
         (["c0", "c2", "c4"], ["c1", "c3", "scores"]),
         (["c1"], ["c2"]),
         (["c3"], ["c4"]),
@@ -157,12 +158,11 @@ def test_a_model_with_nothing_to_cut_is_named(tmp_path):
 
 def test_keys_and_values_lose_their_biases_and_the_gains_after_attention_fold_away(twins):
     got = get_twins(twins, variant="int8", recipe="static")
-    graph = Graph(onnx.load(got.model_file))
-    for node in (node for node in graph.nodes if node.op_type == "Attention"):
-        assert [graph.producers[name].op_type for name in node.input[:3]] == [
+    for node in (node for node in load_model(got.model_file).graph if node.op_type == "Attention"):
+        assert [value.producer().op_type for value in node.inputs[:3]] == [
             "Add",
             "MatMul",
             "MatMul",
         ]
-        assert graph.only_reader(node.output[0]).op_type == "QuantizeLinear"
+        assert only_consumer(node.outputs[0]).op_type == "QuantizeLinear"
     assert error_of(got, twins.model, TEXTS) < 0.05

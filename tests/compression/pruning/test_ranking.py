@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from toolkit.compression.calibration.moments import Moments
-from toolkit.compression.costs import Term
-from toolkit.compression.pruning.allocation import Curve, Survey
 from toolkit.compression.pruning.groups import Group
+from toolkit.compression.pruning.plan import Cost, Curve, PruningAnalysis
 from toolkit.compression.pruning.ranking import eliminate
-from toolkit.compression.quantization.weights import round_compensating, round_weights
-from toolkit.compression.refit import thinned
+from toolkit.compression.quantization.weights import round_weights, round_with_gptq
+from toolkit.compression.refit import subsample_outliers
 from toolkit.graph.layers import Layer
 
 RANDOM = np.random.default_rng(0)
@@ -49,38 +48,38 @@ def test_compensated_rounding_errs_less_on_such_inputs(moments):
         assert np.abs(integers).max() <= 64
         return (INPUTS @ (integers * scales[:, None] - MATRIX).T).var(0).sum()
 
-    compensated = error(round_compensating(MATRIX, moments.damped(), 7))
+    compensated = error(round_with_gptq(MATRIX, moments.damped(), 7))
     assert compensated < 0.7 * error(round_weights(MATRIX, 7))
 
 
-def test_rows_with_outsize_errors_are_thinned_and_the_usual_ones_stay():
+def test_rows_with_outsize_errors_are_subsampled_and_the_usual_ones_stay():
     errors = np.random.default_rng(1).normal(0, 1, (1000, 64))
     errors[:50] *= 40
-    kept = thinned(errors, np.random.default_rng(2))
+    kept = subsample_outliers(errors, np.random.default_rng(2))
     assert set(range(50, 1000)) <= set(kept)
     assert (kept < 50).sum() <= 2
-    assert len(thinned(np.zeros((9, 4)), RANDOM)) == 9
+    assert len(subsample_outliers(np.zeros((9, 4)), RANDOM)) == 9
 
 
 def test_the_cut_falls_where_error_is_least_for_the_time_saved():
-    def survey(**costs):
+    def analysis(**costs):
         sizes = (4, 3, 2, 1)
         curves = [
             Curve(
                 group=name,
                 order=(3, 2, 1, 0),
                 sizes=sizes,
-                harms=[harm * n**2 for n in range(4)],
+                errors=[error * n**2 for n in range(4)],
                 mean=(),
             )
-            for name, (harm, _) in costs.items()
+            for name, (error, _) in costs.items()
         ]
-        return Survey(
-            curves=curves, terms=[Term(100, time, (n,)) for n, (_, time) in costs.items()]
+        return PruningAnalysis(
+            curves=curves, terms=[Cost(100, time, (n,)) for n, (_, time) in costs.items()]
         )
 
     def kept(**costs):
-        return {name: cut.units for name, cut in survey(**costs).cuts(0.25).items()}
+        return {name: cut.units for name, cut in analysis(**costs).cuts(0.25).items()}
 
     assert kept(tough=(1, 100), frail=(10, 100)) == {"tough": (0, 1)}
     assert kept(tough=(1, 100), frail=(10, 10_000)) == {"frail": (0, 1)}

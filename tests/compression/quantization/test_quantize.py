@@ -6,8 +6,10 @@ from onnx import numpy_helper
 
 import toolkit
 from tests import tiny
-from toolkit.compression.quantization.quantize import target_for
-from toolkit.compression.quantization.static import quantize_convolutions, tensors_to_calibrate
+from tests.graph.models import to_ir, to_proto
+from toolkit.compression.quantization.placement import range_rules
+from toolkit.compression.quantization.plain import round_to_nearest
+from toolkit.compression.techniques import target_for
 from toolkit.errors import InputError
 
 PHOTOS = np.random.default_rng(0).uniform(-0.4, 1.6, (12, 3, 16, 16)).astype(np.float32)
@@ -60,7 +62,7 @@ def test_a_small_last_layer_of_an_upscaler_is_not_rounded(last_width, is_rounded
     ]
     weights = {"w1": np.ones((8, 8, 3, 3)), "w2": np.ones((last_width, 8, 1, 1))}
     model = tiny.build(nodes, {"x": [1, 8, 4, 4]}, {"y": [1, last_width // 4, 4, 4]}, weights)
-    assert ("b" in tensors_to_calibrate(model)) == is_rounded
+    assert ("b" in range_rules(to_ir(model))) == is_rounded
 
 
 def test_a_channel_that_seldom_fires_does_not_take_the_levels_of_the_others(tmp_path):
@@ -89,8 +91,8 @@ def test_a_dead_channel_keeps_its_bias():
     conv = tiny.node("Conv", ["x", "w", "b"], ["y"])
     weights = {"w": np.array([1e-12, 1]).reshape(2, 1, 1, 1), "b": np.array([0.5, 0.0])}
     model = tiny.build([conv], {"x": [1, 1, 2, 2]}, {"y": [1, 2, 2, 2]}, weights)
-    quantize_convolutions(model, {"x": (0, 1), "y": (0, 1)}, 7)
-    got = tiny.bare_run(model, {"x": np.ones((1, 1, 2, 2), np.float32)})
+    round_to_nearest(model := to_ir(model), {"x": (0, 1), "y": (0, 1)}, 7)
+    got = tiny.bare_run(to_proto(model), {"x": np.ones((1, 1, 2, 2), np.float32)})
     np.testing.assert_allclose(got[0, :, 0, 0], [0.5, 1], atol=0.01)
 
 

@@ -89,8 +89,7 @@ def test_rare_high_scores_survive_in_int8(tmp_path, recipe, top_k):
 
 def test_clipping_that_loses_the_objects_is_undone_at_no_cost(tmp_path, monkeypatch):
     from toolkit.compression.calibration.samples import read_calibration
-    from toolkit.compression.quantization.quantize import target_for
-    from toolkit.compression.quantization.repair import checked_int8
+    from toolkit.compression.techniques import QuantizeSettings, quantize, target_for
 
     least_error = ranges._with_least_error
     monkeypatch.setattr(ranges, "_with_least_error", lambda *a: np.multiply(least_error(*a), 0.7))
@@ -98,7 +97,7 @@ def test_clipping_that_loses_the_objects_is_undone_at_no_cost(tmp_path, monkeypa
     data = arrays(tmp_path / "scenes.npz", x=ruined.scenes(80, 0))
     calibration = read_calibration(data, bundle, toolkit.data.Columns())
     (folder := tmp_path / "made").mkdir()
-    made = checked_int8(bundle, folder, calibration, target_for(toolkit.detect()), None, None)
+    made = quantize(bundle, folder, QuantizeSettings(target_for(toolkit.detect())), calibration)
     check = made.info.quantization.check
     assert ({own.remedy for own in check.repairs}, check.failure) == ({"unclipped"}, None)
 

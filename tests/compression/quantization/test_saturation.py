@@ -3,9 +3,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from toolkit.compression.quantization.saturation import floor_of
-from toolkit.compression.quantization.static import range_rules
-from toolkit.graph.index import Graph
+from tests.graph.models import to_ir
+from toolkit.compression.quantization.placement import range_rules
+from toolkit.compression.quantization.saturation import saturation_floor
 
 HEADER = '<ir_version: 9, opset_import: ["": 20]>'
 
@@ -30,7 +30,7 @@ def activation(body):
 )
 def test_values_under_the_floor_give_the_same_result(body, floor):
     model = activation(body)
-    assert floor_of(Graph(model), "x") == pytest.approx(floor)
+    assert saturation_floor(to_ir(model).graph.inputs[0]) == pytest.approx(floor)
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (results,) = session.run(None, {"x": np.linspace(-80, floor, 100, dtype=np.float32)})
     assert np.ptp(results) < 0.016
@@ -49,7 +49,7 @@ def test_values_under_the_floor_give_the_same_result(body, floor):
     ],
 )
 def test_other_readers_need_the_whole_range(body):
-    assert floor_of(Graph(activation(body)), "x") == -np.inf
+    assert saturation_floor(to_ir(activation(body)).graph.inputs[0]) == -np.inf
 
 
 @pytest.mark.parametrize(
@@ -58,5 +58,5 @@ def test_other_readers_need_the_whole_range(body):
 def test_peaks_are_spared_unless_positions_are_averaged(middle, clipping):
     model = onnx.parser.parse_model(f"""{HEADER} g (float[1, 1, 4, 4] x) => (float[1, 1, h, w] y)
         <float[1, 1, 1, 1] w = {{2}}> {{ a = Conv(x, w) b = {middle}(a) y = Conv(b, w) }}""")
-    rules = range_rules(model)
+    rules = range_rules(to_ir(model))
     assert (rules["a"].clipping, rules["y"].clipping) == (clipping, "outliers")

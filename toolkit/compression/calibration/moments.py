@@ -51,16 +51,16 @@ class Moments:
         return self
 
     def damped(self, floor: float = 1e-4) -> Floats:
-        """The covariance with a heavier diagonal: the fewer the rows, the less it is trusted."""
+        """Return the covariance with a ridge term, which is larger the fewer rows there are."""
         variances = np.maximum(self.covariance.diagonal(), 0)
         typical = 0.1 * np.median(variances) + 1e-4 * variances.mean() + 1e-20
         damped = self.covariance.copy()
-        trust = floor + 0.3 * (len(variances) / self.rows) ** 2
-        damped[np.diag_indices_from(damped)] += trust * (variances + typical)
+        ridge = floor + 0.3 * (len(variances) / self.rows) ** 2
+        damped[np.diag_indices_from(damped)] += ridge * (variances + typical)
         return damped
 
     def refitted(self, matrix: Floats) -> Floats:
-        """The matrix that best gives the targets. It stays near `matrix` where rows are mute."""
+        """Return the least-squares weights, which stay near `matrix` where the data say little."""
         unexplained = self.cross - self.covariance @ matrix.T
         return matrix + np.linalg.solve(self.damped(), unexplained).T
 

@@ -17,13 +17,15 @@ from toolkit.files import file_digest, value_digest
 from toolkit.tasks import task_of
 from toolkit.tasks.engine import fit_batch
 
-# More would cost time and gain little. A text brings far fewer rows than a photo.
+# More would cost time and gain little. A text brings far fewer rows than an image.
 MAX_SAMPLES, MAX_TEXTS = 1000, 6000
 _MIN_TO_JOIN, _SHORT_TEXT = 200, 80
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """Calibration samples, which are read anew each time that they are needed."""
+
     path: Path
     count: int
     # None for ready-made arrays.
@@ -44,7 +46,7 @@ class Calibration:
         return replace(self, count=count, drawn=0) if count < self.count else self
 
     def only(self, rows: Sequence[int]) -> "Calibration":
-        """The samples at these places, which are in order. It is described as the whole is."""
+        """Return the samples at these ascending positions, still described as the whole set."""
         places = tuple(self.rows[row] if self.rows else row for row in rows)
         return replace(self, count=len(places), drawn=self.drawn or self.count, rows=places)
 
@@ -57,15 +59,15 @@ class Calibration:
         return value_digest([self.count, *task_of(bundle).digests(own)])
 
     def sample_digests(self, bundle: Bundle) -> list[str]:
-        """The digests of the user's samples, as `tune` computes them for its data."""
+        """Return the digests of the user's samples, as `tune` computes them for its data."""
         task, own = task_of(bundle), self.originals or self.examples
         if own is None and bundle.info.task:
-            # Ready-made arrays cannot be matched with photos or texts.
+            # Ready-made arrays cannot be matched with images or texts.
             return []
         return task.digests(own or task.read(self.path, Columns()))
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
-        """One sample at a time. Any first few are a fair draw, except from arrays."""
+        """Yield one sample at a time, in shuffled order unless they are ready-made arrays."""
         if self.examples is None:
             rows: Iterable[Tensors] = read_arrays(self.path, bundle.info.inputs)
             if wanted := set(self.rows or ()):
@@ -100,13 +102,13 @@ def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibratio
 
 def calibration_of(examples: Examples, bundle: Bundle) -> Calibration:
     drawn = examples.sample(sample_limit(bundle))
-    used = _joined(drawn) if bundle.info.text else drawn
+    used = _join_short_texts(drawn) if bundle.info.text else drawn
     originals = None if used is drawn else drawn
     return Calibration(examples.source, len(used), used, len(drawn), originals=originals)
 
 
-def _joined(texts: Examples) -> Examples:
-    """Short texts in pairs. Alone, each tends to have a sure answer, which hides any damage."""
+def _join_short_texts(texts: Examples) -> Examples:
+    """Join short texts in pairs. Alone, each gets a confident prediction, which hides errors."""
     inputs = texts.shuffled().inputs
     if texts.pairs or len(inputs) < _MIN_TO_JOIN or fmean(map(len, inputs)) > _SHORT_TEXT:
         return texts

@@ -1,65 +1,76 @@
-"""Pruning a vision model's positions: a smaller photo for convolutions, fewer tokens for a ViT.
+"""Pruning a vision model's positions: a lower resolution for convolutions, fewer tokens for a ViT.
 
 No weight changes, so it needs no data, and works on an int8 or pruned model as on a float one.
 """
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases
-from toolkit.bundle import Bundle, Pruning
+from toolkit.bundle import Bundle, BundleInfo, Pruning
 from toolkit.compression.costs import count_flops, count_parameters
-from toolkit.compression.pruning.token_merging import Merger
-from toolkit.compression.quantization.quantize import derive
+from toolkit.compression.pruning.token_merging import TokenMerger
+from toolkit.compression.saving import save_variant
+from toolkit.compression.techniques import PositionSettings
 from toolkit.errors import InputError
-from toolkit.graph.index import Graph, copy_of
-from toolkit.graph.onnx_files import read_model
-from toolkit.graph.optimizations.streamline import simplified
-from toolkit.graph.subgraphs import Shapes, shapes_in
+from toolkit.graph.optimizations.folding import load_simplified
+from toolkit.graph.runtime import shape_of, trace_shapes
+from toolkit.graph.storage import load_model
+from toolkit.graph.writer import GraphWriter, clean_up, replace_inputs
 
-# A side shrinks in these shares: of 224 pixels 16, which most strides divide.
+# A side shrinks in steps of this fraction: 16 of 224 pixels, which most strides divide.
 _STEPS = 14
 
 
-def thin(bundle: Bundle, float_model: Path, folder: Path, ratio: float) -> Bundle:
-    """Without about `ratio` of the compute that `bundle` has."""
-    info, inputs = bundle.info, read_cases(bundle.path)[0].inputs
+@dataclass(frozen=True)
+class _Reduced:
+    """A changed model with its operations, and its positions before and after in words."""
+
+    model: ir.Model
+    flops: int
+    before: str
+    after: str
+
+
+def prune_positions(source: Bundle, folder: Path, settings: PositionSettings) -> Bundle:
+    info, inputs = source.info, read_cases(source.path)[0].inputs
+    parameters = count_parameters(load_model(settings.float_model))
     with blaming_the_model(f"prune the positions of {info.name}"):
-        model = read_model(bundle.model_path)
-        model = model if info.quantization else simplified(model)
-        shapes = shapes_in(graph := Graph(model), inputs)
-        before = count_flops(graph, shapes)
-        change = _resized if info.convolutional else _merged
-        model, whole, left = change(bundle, model, inputs, shapes, (1 - ratio) * before)
-        after = count_flops(Graph(model), _shapes_if_sound(bundle, model, inputs, shapes))
-    parameters = count_parameters(read_model(float_model))
+        model = (load_model if info.quantization else load_simplified)(source.model_path)
+        trace_shapes(model, inputs)
+        flops = count_flops(model)
+        reduce = _reduce_resolution if info.convolutional else _merge_tokens
+        reduced = reduce(info, model, inputs, (1 - settings.ratio) * flops)
     earlier = info.pruning or Pruning(
         ratio=0,
-        flops_before=before,
-        flops_after=before,
+        flops_before=flops,
+        flops_after=flops,
         parameters_before=parameters,
         parameters_after=parameters,
         shape=inputs[info.main_input.name].shape,
         removed="",
         calibration="no data",
     )
+    removed = f"from {reduced.before} to {reduced.after}"
     changes = {
-        "ratio": round(1 - after / earlier.flops_before, 4),
-        "flops_after": after,
-        "removed": ", ".join(filter(None, [earlier.removed, f"from {whole} to {left}"])),
-        "positions": left,
+        "ratio": round(1 - reduced.flops / earlier.flops_before, 4),
+        "flops_after": reduced.flops,
+        "removed": f"{earlier.removed}, {removed}" if earlier.removed else removed,
+        "positions": reduced.after,
     }
-    return derive(bundle, folder, model, pruning=earlier.model_copy(update=changes))
+    info = info.model_copy(update={"pruning": earlier.model_copy(update=changes)})
+    return save_variant(source, folder, reduced.model, info)
 
 
-def _unfit(bundle: Bundle) -> InputError:
+def _unsuitable(info: BundleInfo) -> InputError:
     return InputError(
-        f"The positions of {bundle.info.name} cannot be pruned. That takes a convolutional network "
+        f"The positions of {info.name} cannot be pruned. That takes a convolutional network "
         "that ends in a global pool, or a vision transformer with a class token.",
         "Leave out --prune-by.",
     )
@@ -72,53 +83,54 @@ def _too_much(share: float) -> InputError:
     )
 
 
-def _shapes_if_sound(
-    bundle: Bundle, model: onnx.ModelProto, inputs: Tensors, old: Shapes
-) -> Shapes:
+def _checked_flops(info: BundleInfo, original: ir.Model, changed: ir.Model, inputs: Tensors) -> int:
+    """Count a changed model's operations, after checking that its outputs keep their shapes."""
     try:
-        shapes = shapes_in(Graph(model), inputs)
-    # ONNX Runtime raises all sorts where a later step has the old size built in.
+        trace_shapes(changed, inputs)
+    # ONNX Runtime raises all sorts of errors where a later step has the old size built in.
     except Exception as error:
-        raise _unfit(bundle) from error
-    if any(shapes[spec.name] != old[spec.name] for spec in bundle.info.outputs):
-        raise _unfit(bundle)
-    return shapes
+        raise _unsuitable(info) from error
+    if list(map(shape_of, changed.graph.outputs)) != list(map(shape_of, original.graph.outputs)):
+        raise _unsuitable(info)
+    return count_flops(changed)
 
 
-def _resized(
-    bundle: Bundle, model: onnx.ModelProto, inputs: Tensors, shapes: Shapes, flops: float
-) -> tuple[onnx.ModelProto, str, str]:
-    """The graph resizes its input, so that callers go on giving the size that they gave."""
-    name = bundle.info.main_input.name
-    if len(shape := shapes[name]) != 4 or inputs[name].dtype != np.float32:
-        raise _unfit(bundle)
-    axes = [1, 2] if shape[3] in (1, 3) else [2, 3]
-    sides, whole = np.array(shape)[axes], count_flops(Graph(model), shapes)
+def _reduce_resolution(
+    info: BundleInfo, model: ir.Model, inputs: Tensors, flops: float
+) -> _Reduced:
+    """Resize the input inside the graph, so that callers go on giving the size that they gave."""
+    name = info.main_input.name
+    if inputs[name].ndim != 4 or inputs[name].dtype != np.float32:
+        raise _unsuitable(info)
+    axes = [1, 2] if inputs[name].shape[3] in (1, 3) else [2, 3]
+    sides = np.array(inputs[name].shape)[axes]
     for steps in range(_STEPS - 1, _STEPS // 2 - 1, -1):
         smaller, scales = np.maximum(sides * steps // _STEPS, 1), np.ones(4, np.float32)
-        # Sizes are rounded down.
+        # Resize rounds sizes down.
         scales[axes] = (smaller + 0.01) / sides
-        graph = Graph(trial := copy_of(model))
-        arguments = [name, "", graph.add_constant("resize.scales", scales)]
-        resized = graph.emit("Resize", arguments, graph.fresh(f"{name}.small"), mode="linear")
-        for node in graph.nodes:
-            node.input[:] = [resized if own == name else own for own in node.input]
-            graph.keep(node)
-        graph.finish()
-        left = count_flops(Graph(trial), _shapes_if_sound(bundle, trial, inputs, shapes))
-        if left <= flops:
-            return trial, "x".join(map(str, sides)), f"{'x'.join(map(str, smaller))} pixels"
-    raise _too_much(1 - left / whole)
+        trial = model.clone()
+        nodes, image = list(trial.graph), next(v for v in trial.graph.inputs if v.name == name)
+        writer = GraphWriter(trial).before(nodes[0])
+        resized = writer.add("Resize", image, None, scales, name=f"{name}.small", mode="linear")
+        for node in nodes:
+            replace_inputs(node, {image: resized})
+        clean_up(trial)
+        if (left := _checked_flops(info, model, trial, inputs)) <= flops:
+            before, after = ("x".join(map(str, own)) for own in (sides, smaller))
+            return _Reduced(trial, left, before, f"{after} pixels")
+    raise _too_much(1 - left / count_flops(model))
 
 
-def _merged(
-    bundle: Bundle, model: onnx.ModelProto, inputs: Tensors, shapes: Shapes, flops: float
-) -> tuple[onnx.ModelProto, str, str]:
-    merger = None if bundle.info.text else Merger(model, inputs)
-    if not (merger and merger.points):
-        raise _unfit(bundle)
+def _merge_tokens(info: BundleInfo, model: ir.Model, inputs: Tensors, flops: float) -> _Reduced:
+    # The counts are built into the graph, and the length of a sequence of ids varies.
+    if info.main_input.dtype.startswith("int"):
+        raise _unsuitable(info)
+    merger = TokenMerger(trial := model.clone(), inputs)
+    if not merger.points:
+        raise _unsuitable(info)
     for share in np.linspace(0.005, 0.5, 100):
-        if merger.flops(counts := merger.counts(share)) <= flops:
+        if merger.estimate_flops(counts := merger.token_counts(share)) <= flops:
             merger.merge(counts)
-            return model, str(merger.tokens), f"{counts[-1]} tokens"
-    raise _too_much(1 - merger.flops(counts) / merger.flops(merger.counts(0)))
+            left = _checked_flops(info, model, trial, inputs)
+            return _Reduced(trial, left, str(merger.tokens), f"{counts[-1]} tokens")
+    raise _too_much(1 - merger.estimate_flops(counts) / count_flops(model))

@@ -10,7 +10,7 @@ import numpy as np
 
 from toolkit.compression.calibration.moments import Moments
 from toolkit.compression.pruning.groups import Group
-from toolkit.compression.pruning.shrink import spread
+from toolkit.compression.pruning.shrink import unit_indices
 from toolkit.graph.layers import Floats, Indices
 
 _MAX_LEVELS = 32
@@ -18,6 +18,8 @@ _MAX_LEVELS = 32
 
 @dataclass(frozen=True)
 class Level:
+    """A group after one more step of removing units."""
+
     removed: Indices
     kept: Indices
     # The share of its consumers' output variance that is lost, summed over them.
@@ -26,8 +28,8 @@ class Level:
     matrices: list[Floats]
 
 
-def step_of(group: Group) -> int:
-    """How many units go at a time, so that widths stay multiples of what kernels work in."""
+def units_per_step(group: Group) -> int:
+    """Return how many units go at a time, so widths stay multiples of the kernels' blocks."""
     if group.unit > 1:
         return 1
     block = next((size for size in (16, 8, 4) if group.width >= 8 * size), 2)
@@ -35,25 +37,27 @@ def step_of(group: Group) -> int:
 
 
 class _Surgeon:
+    """One consumer's weights and inverse Hessian, kept up to date as units are removed."""
+
     def __init__(self, matrix: Floats, moments: Moments, size: int) -> None:
         self.matrix, self._size = matrix.astype(np.float64), size
         self._inverse = np.linalg.inv(moments.damped(floor=1e-3))
         self._variance = np.vdot(self.matrix @ moments.covariance, self.matrix) + 1e-30
 
     def costs(self) -> Floats:
-        """The error of removing each unit alone."""
+        """Return the error of removing each unit alone."""
         columns = self.matrix.T.reshape(-1, self._size, len(self.matrix))
         products = columns @ columns.transpose(0, 2, 1) / self._variance
         return _costs(_blocks(self._inverse, self._size), products)
 
     def shortlist(self, units: Indices) -> "_Shortlist":
-        own = spread(units, self._size)
+        own = unit_indices(units, self._size)
         columns = self.matrix[:, own]
         gram = columns.T @ columns / self._variance
         return _Shortlist(self._inverse[np.ix_(own, own)], gram, self._size)
 
     def remove(self, going: Indices, staying: Indices) -> float:
-        out, kept = spread(going, self._size), spread(staying, self._size)
+        out, kept = unit_indices(going, self._size), unit_indices(staying, self._size)
         rows, lost = self._inverse[out], self.matrix[:, out]
         block = np.linalg.inv(rows[:, out])
         coupling = rows[:, kept]
@@ -97,7 +101,10 @@ def _costs(inverses: Floats, grams: Floats) -> Floats:
 
 
 def _cheapest(surgeons: Sequence[_Surgeon], count: int) -> Indices:
-    """Of two units that copy each other, either can go for nothing, but not both."""
+    """Choose `count` units to remove, one at a time.
+
+    Of two units that copy each other, either can go at no cost, but not both.
+    """
     costs = np.sum([surgeon.costs() for surgeon in surgeons], axis=0)
     units = np.argsort(costs, kind="stable")[: 3 * count if count > 1 else 1]
     if len(units) == count:
@@ -111,7 +118,7 @@ def _cheapest(surgeons: Sequence[_Surgeon], count: int) -> Indices:
     return np.sort(np.delete(units, left))
 
 
-def _going(size: int, step: int) -> int:
+def _next_step(size: int, step: int) -> int:
     # The last few steps are halved, as each is a large share of what is left.
     step = step // 2 if size <= 3 * step and step % 32 == 0 else step
     return size % step or step
@@ -125,9 +132,9 @@ def eliminate(
         _Surgeon(matrix, own, group.unit * layer.window)
         for layer, matrix, own in zip(group.consumers, matrices, moments, strict=True)
     ]
-    step, kept, error = step_of(group), np.arange(group.units), 0.0
+    step, kept, error = units_per_step(group), np.arange(group.units), 0.0
     while len(kept):
-        going = _cheapest(surgeons, _going(len(kept), step))
+        going = _cheapest(surgeons, _next_step(len(kept), step))
         staying = np.delete(np.arange(len(kept)), going)
         error += sum(surgeon.remove(going, staying) for surgeon in surgeons)
         removed, kept = kept[going], kept[staying]

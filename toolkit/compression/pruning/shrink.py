@@ -1,69 +1,58 @@
 """Cutting channels out of a graph's tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
 from toolkit.compression.pruning.groups import Group
-from toolkit.graph.index import Graph, attribute, set_attribute
+from toolkit.compression.pruning.plan import Cut
 from toolkit.graph.layers import Indices, Layer
+from toolkit.graph.nodes import attribute, constant, name_of, operand
+from toolkit.graph.writer import GraphWriter, clean_up
 
 
-@dataclass(frozen=True)
-class Cut:
-    """What stays of a group."""
-
-    units: tuple[int, ...]
-    # Where nothing does: the mean output of its one consumer, which takes that layer's place.
-    mean: tuple[float, ...] = ()
-
-
-def spread(units: Sequence[int] | Indices, size: int) -> Indices:
-    """The indices that these units cover, if each covers `size` in a row."""
+def unit_indices(units: Sequence[int] | Indices, size: int) -> Indices:
+    """Return the indices that these units cover, if each covers `size` in a row."""
     return (np.asarray(units, np.intp)[:, None] * size + np.arange(size)).ravel()
 
 
-def shrink(graph: Graph, groups: Sequence[Group], cuts: Mapping[str, Cut]) -> dict[str, Indices]:
-    """Rewrite the graph's model. Returns the outputs that each narrowed layer keeps."""
-    rows: dict[str, Indices] = {}
-    columns: dict[str, Indices] = {}
-    constant: dict[str, str] = {}
-    layers: dict[str, Layer] = {}
+def shrink(model: ir.Model, groups: Sequence[Group], cuts: Mapping[str, Cut]) -> dict[str, Indices]:
+    """Apply the cuts, and return the outputs that each narrowed layer keeps, by its name."""
+    writer = GraphWriter(model)
+    rows: dict[Layer, Indices] = {}
+    columns: dict[Layer, Indices] = {}
     for group in (group for group in groups if group.name in cuts):
         cut = cuts[group.name]
         if not cut.units:
-            result = group.consumers[0].result
-            constant[result] = graph.add_constant(f"{result}.mean", np.float32(cut.mean))  # type: ignore[arg-type]
+            last = group.consumers[0]
+            mean = writer.initializer(f"{last.name}.mean", np.array(cut.mean, np.float32))
+            last.result.replace_all_uses_with(mean)
             continue
-        channels = spread(cut.units, group.unit)
-        layers |= {layer.result: layer for layer in (*group.producers, *group.consumers)}
-        rows |= {layer.result: channels for layer in group.producers}
-        columns |= {layer.result: spread(channels, layer.window) for layer in group.consumers}
-        for node, place, axis in group.constants:
-            name = node.input[place]
-            node.input[place] = graph.add_constant(name, graph.constant(name).take(channels, axis))
-        for node in group.between.values():
-            _resize(node, len(cut.units), group.unit)
-    for name, layer in layers.items():
-        kept = rows.get(name, slice(None))
-        matrix = layer.matrix(graph)[kept][:, columns.get(name, slice(None))]
-        layer.write(graph, matrix, layer.offsets(graph)[kept])
-    for node in graph.nodes:
-        node.input[:] = [constant.get(name, name) for name in node.input]
-        graph.keep(node)
-    graph.finish()
-    return rows
+        channels = unit_indices(cut.units, group.unit)
+        rows |= dict.fromkeys(group.producers, channels)
+        columns |= {layer: unit_indices(channels, layer.window) for layer in group.consumers}
+        for node, index, axis in group.constants:
+            whole = operand(node, index)
+            kept = writer.initializer(name_of(whole), constant(whole).take(channels, axis))
+            node.replace_input_with(index, kept)
+        for node in group.between:
+            _set_width(node, len(cut.units), group.unit)
+    for layer in rows | columns:
+        outputs, inputs = rows.get(layer, slice(None)), columns.get(layer, slice(None))
+        layer.write(layer.matrix()[outputs][:, inputs], layer.offsets()[outputs])
+    clean_up(model)
+    return {layer.name: channels for layer, channels in rows.items()}
 
 
-def _resize(node: NodeProto, units: int, unit: int) -> None:
+def _set_width(node: ir.Node, units: int, unit: int) -> None:
     if node.op_type == "Attention":
-        set_attribute(node, "q_num_heads", units)
-        set_attribute(node, "kv_num_heads", units)
+        node.attributes.add(ir.AttrInt64("q_num_heads", units))
+        node.attributes.add(ir.AttrInt64("kv_num_heads", units))
     elif node.op_type == "Conv" and attribute(node, "group", 1) > 1:
-        set_attribute(node, "group", units * unit)
+        node.attributes.add(ir.AttrInt64("group", units * unit))
     elif node.op_type == "Reshape":
         # Its target shape may spell out the old width. It only drops axes of size 1.
         node.op_type = "Flatten"
-        del node.input[1:], node.attribute[:]
+        node.resize_inputs(1)
+        node.attributes.clear()

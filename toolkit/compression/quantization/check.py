@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import onnx
+import onnx_ir as ir
 
 from toolkit.agreement.comparison import Compared, compare
 from toolkit.agreement.recording import Kinds, Recorder, Recording
-from toolkit.backends import Settings, Tensors
-from toolkit.backends.onnxruntime import open_session
+from toolkit.backends import Tensors
 from toolkit.bundle import Bundle, OutputKind, TensorSpec
 from toolkit.bundle.output_kinds import Kind
 from toolkit.compression.calibration.samples import Calibration
-from toolkit.graph.index import Graph
+from toolkit.graph.nodes import name_of
 from toolkit.graph.output_parts import before_selection, output_parts
-from toolkit.graph.subgraphs import values_in
-from toolkit.hardware import default_threads, detect
+from toolkit.graph.runtime import evaluate, open_model
 from toolkit.tasks import task_of
 from toolkit.tasks.base import Marks
 
@@ -28,7 +26,7 @@ _BESIDE_SCORES: dict[Kind, float] = DEFAULT_DROPS | {"values": 5, "classes": 10}
 _FEW_POSITIONS, _MIN_SNR_DB = 1000, 10.0
 # A sound model fails by chance once in a hundred times at most.
 _Z = 2.33
-# So many channels are hardly a regression's values.
+# An output with this many channels is unlikely to hold a regression's values.
 _MANY_CHANNELS = 100
 
 # The operations to spend on one pass over the samples that are held back.
@@ -38,6 +36,8 @@ _MIN_SAMPLES, _MAX_SAMPLES, _HELD_BACK_PART = 16, 256, 5
 
 @dataclass(frozen=True)
 class Split:
+    """The samples to calibrate on, those to check on, and how many of the latter are unseen."""
+
     calibration: Calibration
     checking: Calibration
     held_back: int
@@ -70,36 +70,33 @@ class Reference:
     """Float's outputs on some samples, which changed graphs are compared with."""
 
     def __init__(
-        self, bundle: Bundle, model: onnx.ModelProto, samples: Calibration, kinds: Kinds | None
+        self, bundle: Bundle, model: ir.Model, samples: Calibration, kinds: Kinds | None
     ) -> None:
         self._inputs = list(samples.inputs(bundle))
-        self._task = task_of(_as_judged(bundle, model, self._inputs[0]))
+        self._task = task_of(_with_compared_outputs(bundle, model, self._inputs[0]))
         self.recording = self.record(model, kinds)
 
     @property
     def samples(self) -> int:
         return len(self._inputs)
 
-    def record(self, model: onnx.ModelProto, kinds: Kinds | None) -> Recording:
-        outputs = model.graph.output
-        count, known = len(outputs), {value.name for value in outputs}
-        inner = (spec.name for spec in self._task.info.outputs if spec.name not in known)
-        outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
-        settings = Settings(default_threads(detect()), exact_int8=True)
-        session = open_session(model.SerializeToString(), settings)
-        del outputs[count:]
+    def record(self, model: ir.Model, kinds: Kinds | None) -> Recording:
+        session = open_model(model, [spec.name for spec in self._task.info.outputs])
         recorder = Recorder(self._task, kinds)
         for place, inputs in enumerate(self._inputs):
             recorder.add([place], inputs, session.infer(inputs))
         return recorder.recording()
 
-    def compare(self, model: onnx.ModelProto) -> list[Compared]:
+    def compare(self, model: ir.Model) -> list[Compared]:
         return compare(self.record(model, self.recording.kinds), self.recording)
 
     def faults(
         self, outputs: Sequence[Compared], max_drop: float | None, *, slack: float = 1
     ) -> list[Fault]:
-        """The worst comes first. `slack` multiplies the default limits."""
+        """Return the outputs that are over their limits, the worst first.
+
+        `slack` multiplies the default limits.
+        """
         found: list[Fault] = []
         has_scores = any(own.kind.kind == "scores" for own in outputs)
         drops = _BESIDE_SCORES if has_scores else DEFAULT_DROPS
@@ -119,11 +116,15 @@ class Reference:
         return sorted(found, key=lambda fault: fault.allowed_share)
 
 
-def _as_judged(bundle: Bundle, model: onnx.ModelProto, inputs: Tensors) -> Bundle:
-    """Rows that the model picks and sorts may merely move, so what it picks from is judged."""
+def _with_compared_outputs(bundle: Bundle, model: ir.Model, inputs: Tensors) -> Bundle:
+    """Return the Bundle with the tensors to compare as its outputs.
+
+    Rows that the model picks and sorts may merely move, so what it picks from is compared instead.
+    """
     info = bundle.info
     picked = {kind.output for kind in info.output_kinds if kind.is_selected}
-    values = values_in(Graph(model), inputs, before_selection(model, picked)) if picked else {}
+    arrays = evaluate(model, inputs, before_selection(model, picked)) if picked else {}
+    values = {name_of(value): array for value, array in arrays.items()}
     names = [name for name, value in values.items() if value.dtype.kind == "f"]
     if not names:
         return bundle
@@ -182,7 +183,7 @@ def _counted(marks: Marks) -> int:
 
 
 def _by_chance(kind: Kind, marks: Marks, limit: float) -> float:
-    """How far over the limit a count may be by chance alone."""
+    """Return how far over the limit a count may be by chance alone."""
     is_vectors = kind == "embedding" and marks.rows.ndim > 1
     if _is_count(kind, marks):
         counted = _counted(marks)
@@ -195,7 +196,7 @@ def _by_chance(kind: Kind, marks: Marks, limit: float) -> float:
 
 
 def saved_kinds(bundle: Bundle, judged: Iterable[OutputKind]) -> Kinds:
-    """The Bundle's kinds, with those that real samples showed in place of the guessed ones."""
+    """Return the Bundle's output kinds, with the guessed ones replaced by what samples showed."""
     known, seen = bundle.info.output_kinds, list(judged)
     kinds: list[OutputKind] = []
     for spec in bundle.info.outputs:

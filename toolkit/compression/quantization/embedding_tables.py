@@ -1,60 +1,54 @@
 """int8 embedding tables, with a scale for each row. They make a model smaller, not faster."""
 
 import numpy as np
-import onnx
-from numpy.typing import NDArray
-from onnx import NodeProto
+import onnx_ir as ir
 
-from toolkit.graph.index import Graph, attribute, is_op
-from toolkit.graph.marks import has_mark
+from toolkit.compression.quantization.marks import has_mark
+from toolkit.compression.quantization.weights import Rounded
+from toolkit.graph.layers import Floats
+from toolkit.graph.nodes import attribute, constant, float_shape, is_op, operand
+from toolkit.graph.writer import GraphWriter, clean_up
 
 _MIN_VALUES, _MIN_WIDTH = 1 << 14, 16
 # The rounding error as a share of the signal: 35 dB in the table, and 20 dB in every column.
 _MAX_ERROR, _MAX_COLUMN_ERROR = 10**-3.5, 10**-2
 
 
-def is_table_lookup(graph: Graph, node: NodeProto) -> bool:
-    """Whether it reads rows of a large table that nothing else reads in another way."""
-    name = node.input[0] if is_op(node, "Gather") else ""
-    if not graph.is_constant(name) or name in graph.outputs:
+def is_table_lookup(node: ir.Node) -> bool:
+    """Whether the node reads rows of a large table that nothing reads in another way."""
+    if not is_op(node, "Gather"):
         return False
-    table = graph.tensor(name)
-    if table.data_type != onnx.TensorProto.FLOAT or len(table.dims) != 2:
+    table = operand(node, 0)
+    shape = float_shape(table) or ()
+    if len(shape) != 2 or shape[0] * shape[1] < _MIN_VALUES or shape[1] < _MIN_WIDTH:
         return False
-    rows, width = table.dims
-    return bool(rows * width >= _MIN_VALUES and width >= _MIN_WIDTH) and all(
+    return not table.is_graph_output() and all(
         is_op(own, "Gather") and attribute(own, "axis", 0) == 0 and not has_mark(own, "float")
-        for own in graph.consumers[name]
+        for own in table.consumers()
     )
 
 
-def quantize_tables(model: onnx.ModelProto) -> int:
-    """Rewrite `model` in place. Returns how many tables are now int8."""
-    graph = Graph(model)
-    stored: dict[str, tuple[str, str] | None] = {}
-    for node in graph.nodes:
-        if not is_table_lookup(graph, node):
-            graph.keep(node)
+def quantize_tables(model: ir.Model) -> int:
+    """Quantize the embedding tables that can bear it, and return their number."""
+    writer, count = GraphWriter(model), 0
+    for table in dict.fromkeys(operand(node, 0) for node in model.graph if is_table_lookup(node)):
+        if (rounded := _round_table(constant(table))) is None:
             continue
-        (name, ids), result = node.input, node.output[0]
-        if name not in stored:
-            stored[name] = _stored(graph, name)
-        if (constants := stored[name]) is None:
-            graph.keep(node)
-            continue
-        rows = graph.emit("Gather", [constants[0], ids], graph.fresh(f"{result}.int8"))
-        rows = graph.emit("Cast", [rows], graph.fresh(f"{result}.float"), to=1)
-        scales = graph.emit("Gather", [constants[1], ids], graph.fresh(f"{result}.scale"))
-        graph.emit("Mul", [rows, scales], result)
-    count = sum(map(bool, stored.values()))
-    if count:
-        graph.finish()
+        integers = writer.initializer(f"{table.name}.int", rounded[0])
+        scales = writer.initializer(f"{table.name}.scale", rounded[1])
+        for node in filter(lambda own: own.graph is model.graph, table.consumers()):
+            ids, result = operand(node, 1), node.outputs[0]
+            rows = writer.before(node).add("Gather", integers, ids, name=f"{result.name}.int8")
+            rows = writer.add("Cast", rows, name=f"{result.name}.float", to=ir.DataType.FLOAT)
+            factors = writer.add("Gather", scales, ids, name=f"{result.name}.scale")
+            writer.replace(result, writer.add("Mul", rows, factors))
+        count += 1
+    clean_up(model)
     return count
 
 
-def _stored(graph: Graph, name: str) -> tuple[str, str] | None:
-    """The names of the table's integers and scales, or None if rounding would spoil it."""
-    table: NDArray[np.float32] = graph.constant(name)
+def _round_table(table: Floats) -> Rounded | None:
+    """Return the table's integers and scales, or None if rounding would spoil it."""
     peaks = np.maximum(table.max(axis=1), -table.min(axis=1))[:, None]
     if not np.isfinite(peaks).all():
         return None
@@ -64,4 +58,4 @@ def _stored(graph: Graph, name: str) -> tuple[str, str] | None:
     noise, signal = (np.einsum("ij,ij->j", own, own) for own in (errors, table))
     if noise.sum() > _MAX_ERROR * signal.sum() or (noise > _MAX_COLUMN_ERROR * signal).any():
         return None
-    return graph.add_constant(f"{name}.int", integers), graph.add_constant(f"{name}.scale", scales)
+    return integers, scales

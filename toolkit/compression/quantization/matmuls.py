@@ -1,6 +1,6 @@
-"""Fixed int8 scales for what matrix products read, and the tensors that cannot bear one.
+"""Fixed int8 scales for the inputs of matmuls, and the tensors that cannot bear one.
 
-A transformer has a few huge values that steer its attention. Clipping them does far more harm than
+A transformer has a few huge values that steer its attention. Clipping them costs far more than
 their share of the squared error suggests, so these ranges clip nothing.
 """
 
@@ -10,23 +10,23 @@ from itertools import islice
 
 import numpy as np
 
-from toolkit.compression.calibration.context import Subject
+from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.quantization.equalize import channel_gains
-from toolkit.graph.index import Graph
 from toolkit.graph.layers import Floats, Layer, find_layers
-from toolkit.graph.subgraphs import Part
+from toolkit.graph.nodes import name_of
+from toolkit.graph.runtime import Subgraph
 
 # New inputs go somewhat past the extremes of any sample.
 _HEADROOM = 1.25
-# A channel that was quiet in the sample may just not have had its turn, so only the loudest count.
-_QUIET_SHARE = 0.75
+# A channel that was small in the samples may be large on other inputs, so only the largest count.
+_SMALL_SHARE = 0.75
 _SAMPLES, _ROWS_A_SAMPLE = 24, 16
-# Rounding noise, as a share of the variance that a typical row gives the readers.
+# Rounding noise, as a share of the variance that a typical row gives the consumers.
 _MAX_NOISE = 0.02
 
 
-def extremes(values: Iterable[Floats]) -> Floats:
-    """The lowest and the highest value of each channel, as two rows."""
+def channel_extremes(values: Iterable[Floats]) -> Floats:
+    """Return the lowest and the highest value of each channel, as two rows."""
     found = np.zeros((2, 1), np.float32)
     for value in values:
         rows = value.reshape(-1, value.shape[-1])
@@ -34,28 +34,28 @@ def extremes(values: Iterable[Floats]) -> Floats:
     return found
 
 
-def evened(graph: Graph, readers: Sequence[Layer], ends: Floats) -> tuple[Floats, float, float]:
-    """The gain for each channel, and the range to hold them all in."""
+def equalized_range(consumers: Sequence[Layer], ends: Floats) -> tuple[Floats, float, float]:
+    """Return the gain for each channel, and the range that then holds them all."""
     peaks = np.abs(ends).max(axis=0)
-    gains = channel_gains(graph, readers, [np.maximum(peaks, np.quantile(peaks, _QUIET_SHARE))])
+    gains = channel_gains(consumers, [np.maximum(peaks, np.quantile(peaks, _SMALL_SHARE))])
     return gains, _HEADROOM * float((ends * gains).min()), _HEADROOM * float((ends * gains).max())
 
 
-def _rounding_noise(subject: Subject) -> dict[str, float]:
-    graph, readers = subject.graph, defaultdict(list)
-    for layer in find_layers(graph):
+def _rounding_noise(context: CalibrationContext) -> dict[str, float]:
+    consumers = defaultdict(list)
+    for layer in find_layers(context.model):
         if not layer.is_conv:
-            readers[layer.source].append(layer)
-    part, random = Part(graph, subject.typical, readers), np.random.default_rng(0)
+            consumers[name_of(layer.source)].append(layer)
+    subgraph, random = Subgraph(context.model, context.typical, consumers), np.random.default_rng(0)
     ends, rows = defaultdict(list), defaultdict(list)
-    for inputs in islice(subject.inputs(), _SAMPLES):
-        for name, value in part(inputs).items():
-            ends[name].append(extremes([value]))
+    for inputs in islice(context.inputs(), _SAMPLES):
+        for name, value in subgraph(inputs).items():
+            ends[name].append(channel_extremes([value]))
             rows[name].append(random.choice(value.reshape(-1, value.shape[-1]), _ROWS_A_SAMPLE))
     noise = {}
-    for name, layers in readers.items():
-        gains, low, high = evened(graph, layers, extremes(ends[name]))
-        matrix = np.concatenate([layer.matrix(graph) for layer in layers])
+    for name, layers in consumers.items():
+        gains, low, high = equalized_range(layers, channel_extremes(ends[name]))
+        matrix = np.concatenate([layer.matrix() for layer in layers])
         outputs = np.concatenate(rows[name]) @ matrix.T
         signal = np.median(((outputs - np.median(outputs, axis=0)) ** 2).sum(axis=1))
         rounding = ((high - low) / 255) ** 2 / 12 * ((matrix / gains) ** 2).sum()
@@ -63,6 +63,6 @@ def _rounding_noise(subject: Subject) -> dict[str, float]:
     return noise
 
 
-def sensitive_inputs(subject: Subject) -> set[str]:
-    """Those in which a few rows are so loud that one scale would drown the others."""
-    return {name for name, noise in _rounding_noise(subject).items() if noise > _MAX_NOISE}
+def sensitive_inputs(context: CalibrationContext) -> set[str]:
+    """Name the inputs in which a few rows are so large that one scale would erase the others."""
+    return {name for name, noise in _rounding_noise(context).items() if noise > _MAX_NOISE}

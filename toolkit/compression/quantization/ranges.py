@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.compression.techniques import Ranges
 from toolkit.errors import InputError
-from toolkit.graph.index import Graph
-from toolkit.graph.subgraphs import Part
+from toolkit.graph.runtime import Subgraph
 
-Ranges = Mapping[str, tuple[float, float]]
 Histogram = NDArray[np.int64]
 # What a range may leave out: whatever lowers the squared error, whatever lowers the cubed error
 # (which spares rare peaks), only far outliers, or nothing.
@@ -38,47 +37,47 @@ _PIXEL_LEVELS = range(200, 257)
 
 @dataclass(frozen=True)
 class RangeRule:
+    """How one tensor's range is chosen."""
+
     clipping: Clipping = "free"
-    # Lower values are all the same to the tensor's readers.
+    # Lower values are all the same to the tensor's consumers.
     floor: float = -math.inf
 
 
 def measure_ranges(
-    model: onnx.ModelProto, tensors: Mapping[str, RangeRule], inputs: Iterable[Tensors], count: int
+    model: ir.Model, tensors: Mapping[str, RangeRule], inputs: Iterable[Tensors], count: int
 ) -> Ranges:
     """Stream `inputs` through the float model, and choose a range for each of the `tensors`."""
     with progress.step("Calibrating", count) as advance, blaming_the_model("calibrate"):
         found = histograms(model, list(tensors), inputs, advance)
-    return {name: range_in(name, own, tensors[name]) for name, own in found.items()}
+    return {name: choose_range(name, own, tensors[name]) for name, own in found.items()}
 
 
 def histograms(
-    model: onnx.ModelProto,
+    model: ir.Model,
     names: Sequence[str],
     inputs: Iterable[Tensors],
     advance: Callable[[], object] = lambda: None,
 ) -> dict[str, Histogram]:
     counts = {name: np.zeros(_BINS, np.int64) for name in names}
-    part = None
+    subgraph = None
     for tensors in inputs if names else ():
-        part = part or Part(Graph(model), tensors, names)
-        for name, value in part(tensors).items():
+        subgraph = subgraph or Subgraph(model, tensors, names)
+        for name, value in subgraph(tensors).items():
             counts[name] += _histogram(value)
         advance()
     return counts
 
 
-def range_of(
-    name: str, values: Iterable[NDArray[np.float32]], rule: RangeRule
-) -> tuple[float, float]:
-    return range_in(name, sum(map(_histogram, values), np.zeros(_BINS, np.int64)), rule)
+def histogram_of(values: Iterable[NDArray[np.float32]]) -> Histogram:
+    return sum(map(_histogram, values), np.zeros(_BINS, np.int64))
 
 
 def _histogram(value: NDArray[np.float32]) -> Histogram:
     return np.bincount(value.view(np.uint32).ravel() >> 16, None, _BINS)
 
 
-def range_in(name: str, histogram: Histogram, rule: RangeRule) -> tuple[float, float]:
+def choose_range(name: str, histogram: Histogram, rule: RangeRule) -> tuple[float, float]:
     filled = np.flatnonzero(histogram)
     if not np.isfinite(_BIN_CENTRES[filled]).all():
         raise InputError(
@@ -104,7 +103,7 @@ def range_in(name: str, histogram: Histogram, rule: RangeRule) -> tuple[float, f
 def _with_least_error(
     values: NDArray[np.float64], counts: Histogram, widest: tuple[float, float], power: int
 ) -> tuple[float, float]:
-    """The range with the least error of clipping plus rounding, each raised to `power`."""
+    """Return the range with the least error of clipping plus rounding, each raised to `power`."""
     lows, highs = (_CLIP_SHARES[:, None] * end for end in widest)
     above = np.maximum(values - highs, 0) ** power @ counts
     below = np.maximum(lows - values, 0) ** power @ counts

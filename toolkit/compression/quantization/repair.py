@@ -1,25 +1,27 @@
-"""Making an int8 Bundle that is compared with float, and mended where it is too far off."""
+"""Making an int8 Bundle that is compared with float, and repaired where it is too far off."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from toolkit import progress
 from toolkit.agreement.comparison import Compared
 from toolkit.backends.checks.loading import blaming_the_model
-from toolkit.bundle import Bundle, Repair, SelfCheck, Target
-from toolkit.compression.calibration.context import Subject
+from toolkit.bundle import Bundle, BundleInfo, Repair, SelfCheck
+from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.samples import Calibration
-from toolkit.compression.fitted import Change, fitted
+from toolkit.compression.fitted import compress_and_refit
+from toolkit.compression.pruning.plan import Cut
 from toolkit.compression.quantization.check import Fault, Reference, saved_kinds, split
 from toolkit.compression.quantization.equalize import equalize
-from toolkit.compression.quantization.quantize import calibrated, derive, weight_bits
-from toolkit.compression.quantization.sensitivity import Sensitivity, int8_layers
-from toolkit.graph.index import copy_of
-from toolkit.graph.marks import LayerMarks, set_marks
+from toolkit.compression.quantization.marks import LayerMarks, marked_clone
+from toolkit.compression.quantization.plain import calibrate, quantize_plain
+from toolkit.compression.quantization.sensitivity import SensitivityAnalysis, int8_layers
+from toolkit.compression.saving import save_variant
+from toolkit.compression.techniques import QuantizeSettings
+from toolkit.graph.storage import release_weights
 
 _MAX_REPAIRS = 4
 # Pruning loses accuracy on purpose, so int8 is suspected only at this many times the limits.
@@ -30,106 +32,103 @@ _PRUNED_ERROR = 0.05
 
 @dataclass(frozen=True)
 class _Attempt:
-    model: onnx.ModelProto
-    changes: dict[str, Any]
+    """An int8 model, and how it compared with float."""
+
+    model: ir.Model
+    info: BundleInfo
     outputs: list[Compared]
     faults: list[Fault]
     marks: LayerMarks
-    repairs: tuple[Repair, ...] = ()
+    repairs: tuple[Repair, ...]
 
     @property
     def closeness(self) -> float:
         return self.faults[0].allowed_share if self.faults else 1.0
 
 
-def checked_int8(
-    bundle: Bundle,
+@dataclass(frozen=True)
+class _Quantizer:
+    """What all the attempts at one model have in common."""
+
+    context: CalibrationContext
+    settings: QuantizeSettings
+    cuts: Mapping[str, Cut]
+    reference: Reference
+
+    def attempt(self, marks: LayerMarks, repairs: tuple[Repair, ...] = ()) -> _Attempt:
+        context, settings, source = self.context, self.settings, self.context.bundle
+        model = marked_clone(context.model, marks)
+        if self.cuts or settings.method != "plain":
+            info = compress_and_refit(context, model, self.cuts, settings)
+        else:
+            needs_ranges = source.info.convolutional
+            ranges = calibrate(source, model, context.calibration) if needs_ranges else None
+            info = quantize_plain(source.info, model, settings, ranges)
+        with progress.step("Comparing int8 with float"):
+            outputs = self.reference.compare(model)
+        slack = _PRUNED_SLACK if self.cuts else 1
+        faults = self.reference.faults(outputs, settings.max_drop, slack=slack)
+        return _Attempt(model, info, outputs, faults, marks, repairs)
+
+
+def quantize_and_check(
+    source: Bundle,
     folder: Path,
+    settings: QuantizeSettings,
     calibration: Calibration,
-    target: Target,
-    change: Change | None,
-    max_drop: float | None,
+    cuts: Mapping[str, Cut],
 ) -> Bundle:
-    """The job. With no `change`, the recipe is plain. The Bundle records a check that failed."""
-    with blaming_the_model(f"fit {bundle.info.name} to {calibration}"):
-        subject = Subject(bundle, calibration)
-        parts = split(calibration, subject.flops)
-        subject.calibration = parts.calibration
-        if change and bundle.info.convolutional:
-            equalize(subject)
-        layers = int8_layers(bundle, subject.graph, subject.shapes)
-        reference = Reference(bundle, subject.model, parts.checking, None)
-        maker = _Maker(subject, target, change, reference, max_drop)
-        best = _mended(maker, layers)
+    """Make an int8 Bundle, pruned by any `cuts`. It records its self-check, even a failed one."""
+    with blaming_the_model(f"fit {source.info.name} to {calibration}"):
+        context = CalibrationContext(source, calibration)
+        parts = split(calibration, context.flops)
+        context.calibration = parts.calibration
+        if source.info.convolutional and (cuts or settings.method != "plain"):
+            equalize(context)
+        layers = int8_layers(context)
+        reference = Reference(source, context.model, parts.checking, None)
+        best = _best_attempt(_Quantizer(context, settings, cuts, reference), layers)
+    release_weights(context.model)
+    in_int8 = sum(flops for name, flops in layers.items() if best.marks.get(name) != "float")
     check = SelfCheck(
         samples=reference.samples,
         held_back=min(parts.held_back, reference.samples),
         outputs=tuple(own.summary() for own in best.outputs),
         repairs=best.repairs,
-        int8_share=_int8_share(layers, best.marks),
+        int8_share=round(in_int8 / max(sum(layers.values()), 1), 3),
         failure=best.faults[0].words if best.faults else None,
     )
-    changes = best.changes | {
-        "quantization": best.changes["quantization"].model_copy(update={"check": check}),
-        "output_kinds": saved_kinds(bundle, reference.recording.kinds),
+    assert best.info.quantization
+    changes = {
+        "quantization": best.info.quantization.model_copy(update={"check": check}),
+        "output_kinds": saved_kinds(source, reference.recording.kinds),
     }
-    return derive(bundle, folder, best.model, **changes)
+    return save_variant(source, folder, best.model, best.info.model_copy(update=changes))
 
 
-@dataclass(frozen=True)
-class _Maker:
-    subject: Subject
-    target: Target
-    change: Change | None
-    reference: Reference
-    max_drop: float | None
-
-    @property
-    def is_pruned(self) -> bool:
-        return bool(self.change and self.change.cuts)
-
-    def attempt(self, marks: LayerMarks, repairs: tuple[Repair, ...] = ()) -> _Attempt:
-        subject, model = self.subject, copy_of(self.subject.model)
-        set_marks(model, marks)
-        if self.change:
-            model, changes = fitted(subject, model, self.change)
-        else:
-            changes = calibrated(subject.bundle, model, self.target, subject.calibration)
-        with progress.step("Comparing int8 with float"):
-            outputs = self.reference.compare(model)
-        slack = _PRUNED_SLACK if self.is_pruned else 1
-        faults = self.reference.faults(outputs, self.max_drop, slack=slack)
-        return _Attempt(model, changes, outputs, faults, marks, repairs)
-
-
-def _mended(maker: _Maker, layers: Mapping[str, int]) -> _Attempt:
-    """The first attempt that passes, or else the closest."""
-    best = last = maker.attempt({})
+def _best_attempt(quantizer: _Quantizer, layers: Mapping[str, int]) -> _Attempt:
+    """Return the first attempt that passes, or else the closest."""
+    best = last = quantizer.attempt({})
     earlier: tuple[Repair, ...] = ()
-    if last.faults and maker.change and maker.change.static_products and not maker.is_pruned:
-        maker = replace(maker, change=replace(maker.change, static_products=False))
+    if last.faults and quantizer.settings.method == "static" and not quantizer.cuts:
+        quantizer = replace(quantizer, settings=replace(quantizer.settings, method="fitted"))
         earlier = (Repair(layers=(), remedy="per-row", output=last.faults[0].compared.kind.name),)
-        best = last = maker.attempt({}, earlier)
+        release_weights(last.model)
+        best = last = quantizer.attempt({}, earlier)
     if not last.faults:
         return last
-    subject, kinds = maker.subject, maker.reference.recording.kinds
-    sensitivity = Sensitivity(
-        subject.bundle, subject.model, layers, subject.calibration, kinds, weight_bits(maker.target)
-    )
+    kinds, bits = quantizer.reference.recording.kinds, quantizer.settings.weight_bits
+    analysis = SensitivityAnalysis(quantizer.context, layers, kinds, bits)
     for _ in range(_MAX_REPAIRS):
         faults = last.faults
-        if maker.is_pruned:
-            faults = [own for own in faults if sensitivity.error_in(own) > _PRUNED_ERROR]
+        if quantizer.cuts:
+            faults = [own for own in faults if analysis.error_in(own) > _PRUNED_ERROR]
         if not faults:
             break
         progress.note(f"In int8, {faults[0].words}. Looking for the cause.")
-        if not sensitivity.mend(faults) or sensitivity.marks() == last.marks:
+        if not analysis.choose_remedies(faults) or analysis.marks() == last.marks:
             break
-        last = maker.attempt(sensitivity.marks(), (*earlier, *sensitivity.repairs()))
-        best = last if last.closeness > best.closeness else best
+        last = quantizer.attempt(analysis.marks(), (*earlier, *analysis.repairs()))
+        best, worse = (last, best) if last.closeness > best.closeness else (best, last)
+        release_weights(worse.model)
     return best
-
-
-def _int8_share(layers: Mapping[str, int], marks: LayerMarks) -> float:
-    held = sum(flops for name, flops in layers.items() if marks.get(name) != "float")
-    return round(held / max(sum(layers.values()), 1), 3)

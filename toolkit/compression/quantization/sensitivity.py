@@ -10,28 +10,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.agreement import metrics
 from toolkit.agreement.recording import Kinds
-from toolkit.bundle import Bundle, Repair
+from toolkit.bundle import Repair
+from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.costs import node_flops
 from toolkit.compression.quantization.check import Fault, Reference
-from toolkit.compression.quantization.embedding_tables import is_table_lookup, quantize_tables
-from toolkit.compression.quantization.per_row import is_int8_product, quantize_products
-from toolkit.compression.quantization.ranges import histograms, range_in
-from toolkit.compression.quantization.static import (
-    int8_tensors,
-    is_int8_conv,
-    quantize_convolutions,
-    range_rules,
-)
-from toolkit.graph.index import Graph, copy_of
-from toolkit.graph.marks import LayerMarks, Mark, set_marks
-from toolkit.graph.subgraphs import Shapes
+from toolkit.compression.quantization.embedding_tables import is_table_lookup
+from toolkit.compression.quantization.marks import LayerMarks, Mark, marked_clone
+from toolkit.compression.quantization.per_row import is_int8_matmul
+from toolkit.compression.quantization.placement import int8_activations, is_int8_conv, range_rules
+from toolkit.compression.quantization.plain import round_to_nearest
+from toolkit.compression.quantization.ranges import choose_range, histograms
+from toolkit.graph.nodes import name_of
+from toolkit.graph.storage import release_weights
 
 # For each repair, groups are halved this many times at most.
 _MAX_HALVINGS = 16
@@ -48,14 +44,14 @@ _MARGIN, _LEAST_SHARE = 0.6, 0.03
 _CURED = 0.5
 
 
-def int8_layers(bundle: Bundle, graph: Graph, shapes: Shapes) -> dict[str, int]:
-    """The operations of each layer that a recipe would quantize, by its output's name."""
+def int8_layers(context: CalibrationContext) -> dict[str, int]:
+    """Return the operations of each layer that a recipe would quantize, by its output's name."""
     return {
-        node.output[0]: node_flops(node, shapes)
-        for node in graph.nodes
-        if (bundle.info.convolutional and is_int8_conv(graph, node))
-        or is_int8_product(graph, node)
-        or is_table_lookup(graph, node)
+        name_of(node.outputs[0]): node_flops(node)
+        for node in context.model.graph
+        if (context.bundle.info.convolutional and is_int8_conv(node))
+        or is_int8_matmul(node)
+        or is_table_lookup(node)
     }
 
 
@@ -69,33 +65,30 @@ class _Group:
     has_tried_ranges: bool = False
 
 
-class Sensitivity:
+class SensitivityAnalysis:
+    """The int8 error of each group of `int8_layers`, measured more finely as repairs need it."""
+
     def __init__(
-        self,
-        bundle: Bundle,
-        model: onnx.ModelProto,
-        layers: Mapping[str, int],
-        samples: Calibration,
-        kinds: Kinds,
-        weight_bits: int,
+        self, context: CalibrationContext, layers: Mapping[str, int], kinds: Kinds, weight_bits: int
     ) -> None:
-        """`model` is the float graph, and `layers` comes from `int8_layers`."""
+        bundle, model = context.bundle, context.model
         self._model, self._layers, self._kinds, self._bits = model, layers, kinds, weight_bits
         self._has_ranges = bundle.info.convolutional
         count = min(max(int(_FLOPS / max(sum(layers.values()), 1)), _MIN_SAMPLES), _MAX_SAMPLES)
-        self._reference = Reference(
-            bundle, model, _telling(bundle, model, samples, kinds, count), kinds
-        )
-        names = int8_tensors(model) if self._has_ranges else []
-        self._histograms = histograms(model, names, _spread(samples, _RANGE_SAMPLES).inputs(bundle))
+        samples = _informative_samples(context, kinds, count)
+        self._reference = Reference(bundle, model, samples, kinds)
+        # Any tensor that is held in int8 may need a range of its own once a layer stays in float.
+        names = list(map(name_of, int8_activations(model))) if self._has_ranges else []
+        inputs = _spread(context.calibration, _RANGE_SAMPLES).inputs(bundle)
+        self._histograms = histograms(model, names, inputs)
         self._groups = [self._measured(tuple(layers))]
 
     def error_in(self, fault: Fault) -> float:
-        """What int8 causes by itself, with the remedies so far."""
+        """Return the error that int8 causes by itself in an output, with the remedies so far."""
         return float(self._total()[self._kinds.index(fault.compared.kind)])
 
-    def mend(self, faults: Sequence[Fault]) -> bool:
-        """Choose remedies for these faults. Returns False if no layer would be left in int8."""
+    def choose_remedies(self, faults: Sequence[Fault]) -> bool:
+        """Choose remedies for these faults. Return False if no layer would be left in int8."""
         with progress.step("Finding the layers at fault"):
             self._halve(faults)
             allowed = self._allowed(faults)
@@ -112,10 +105,10 @@ class Sensitivity:
         return {name: own.mark for own in self._groups if own.mark for name in own.layers}
 
     def repairs(self) -> tuple[Repair, ...]:
-        names = {node.output[0]: node.name or node.output[0] for node in self._model.graph.node}
+        names = {node.outputs[0].name: node.name for node in self._model.graph}
         return tuple(
             Repair(
-                layers=tuple(names[layer] for layer in own.layers),
+                layers=tuple(names[layer] or layer for layer in own.layers),
                 remedy=own.mark,
                 output=self._kinds[int(own.first_errors.argmax())].name,
                 snr_db=round(-10 * math.log10(max(own.first_errors.max(), 1e-15)), 1),
@@ -133,7 +126,7 @@ class Sensitivity:
         self._groups[place : place + 1] = others
 
     def _allowed(self, faults: Sequence[Fault]) -> NDArray[np.float64]:
-        """For each output, the error that may be left."""
+        """For each output, return the error that may be left."""
         allowed = np.full(len(self._kinds), np.inf)
         for fault in faults:
             share, now = _MARGIN * fault.allowed_share, self.error_in(fault)
@@ -146,7 +139,7 @@ class Sensitivity:
         return allowed
 
     def _halve(self, faults: Sequence[Fault]) -> None:
-        """First the groups that would cost the most in float, and then those with most error."""
+        """Halve the groups that would cost the most in float, then those with the most error."""
         for _ in range(_MAX_HALVINGS):
             allowed = self._allowed(faults)
             chosen = [own for own in self._cheapest(allowed) if own.layers[1:]]
@@ -170,7 +163,7 @@ class Sensitivity:
         return self._share_of_work(group) < _SMALL_SHARE and len(self._groups) >= _MANY_GROUPS
 
     def _cheapest(self, allowed: NDArray[np.float64]) -> list[_Group]:
-        """The groups that remove enough error for the fewest operations."""
+        """Return the groups that remove enough error for the fewest operations."""
 
         def cost(group: _Group) -> float:
             # Leaving int8 and coming back takes time too, however small the layer.
@@ -207,15 +200,16 @@ class Sensitivity:
         return _Group(layers, errors, errors)
 
     def _errors(self, layers: Sequence[str], mark: Mark | None) -> NDArray[np.float64]:
-        model = copy_of(self._model)
+        """Measure each output's error with only these layers in int8."""
         marks: dict[str, Mark] = {name: "float" for name in self._layers if name not in layers}
-        set_marks(model, marks | dict.fromkeys(layers, mark) if mark else marks)
+        model = marked_clone(self._model, marks | dict.fromkeys(layers, mark) if mark else marks)
+        ranges = None
         if self._has_ranges:
-            ranges = {n: range_in(n, self._histograms[n], c) for n, c in range_rules(model).items()}
-            quantize_convolutions(model, ranges, self._bits)
-        quantize_products(model, self._bits)
-        quantize_tables(model)
+            rules = range_rules(model).items()
+            ranges = {name: choose_range(name, self._histograms[name], own) for name, own in rules}
+        round_to_nearest(model, ranges, self._bits)
         ours, theirs = self._reference.record(model, self._kinds), self._reference.recording
+        release_weights(model)
         found = np.zeros(len(self._kinds))
         for place, pair in enumerate(zip(ours.summaries, theirs.summaries, strict=True)):
             if pair[1]:
@@ -224,10 +218,9 @@ class Sensitivity:
         return found
 
 
-def _telling(
-    bundle: Bundle, model: onnx.ModelProto, samples: Calibration, kinds: Kinds, count: int
-) -> Calibration:
-    """The samples to measure on. A detector shows its errors only where it finds something."""
+def _informative_samples(context: CalibrationContext, kinds: Kinds, count: int) -> Calibration:
+    """Choose the samples to measure on. A detector shows errors only where it finds something."""
+    bundle, model, samples = context.bundle, context.model, context.calibration
     places = [place for place, kind in enumerate(kinds) if kind.kind == "scores"]
     if not places or count >= _RANGE_SAMPLES:
         return _spread(samples, count)

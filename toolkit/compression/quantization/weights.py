@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
 # Without VNNI, x86 adds two uint8 x int8 products into 16 bits: 2 * 255 * 64 is the most that fits.
@@ -13,12 +14,12 @@ _BLOCK = 128
 _CLIP_SHARES = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
 
 Rounded = tuple[NDArray[np.int8], NDArray[np.float32]]
-# Weights that have been rounded already, by their constant's name, with the outputs first.
-RoundedWeights = Mapping[str, Rounded]
+# Weights that have been rounded already, by their initializer, with the outputs first.
+RoundedWeights = Mapping[ir.Value, Rounded]
 
 
 def round_weights(weights: NDArray[np.float32], bits: int, min_scales: ArrayLike = 0.0) -> Rounded:
-    """Symmetric integers and one scale for each output channel, which is the first axis."""
+    """Return symmetric integers and one scale for each output channel, which is the first axis."""
     limit = LIMITS[bits]
     rows = np.ascontiguousarray(weights).reshape(len(weights), -1)
     scales = np.maximum(np.abs(rows).max(axis=1) / limit, np.maximum(min_scales, 1e-12))
@@ -47,7 +48,7 @@ def _round_keeping_sums(groups: NDArray[np.float32]) -> NDArray[np.float32]:
     return rounded
 
 
-def round_compensating(
+def round_with_gptq(
     matrix: NDArray[Any], covariance: NDArray[Any], bits: int, min_scales: ArrayLike = 0.0
 ) -> Rounded:
     """Round a column at a time, and let the columns still to come make up for its error.
@@ -76,7 +77,7 @@ def round_compensating(
 
 
 def _clipping_scales(matrix: NDArray[Any], variances: NDArray[Any], limit: int) -> NDArray[Any]:
-    """For each row, the scale with the least error of clipping plus rounding."""
+    """For each row, return the scale with the least error of clipping plus rounding."""
     sizes, variances = np.abs(matrix, dtype=np.float32), variances.astype(np.float32)
     peaks = np.float32(_CLIP_SHARES)[:, None] * sizes.max(axis=1)  # type: ignore[arg-type,index]
     errors = [

@@ -14,7 +14,7 @@ Specs = tuple[TensorSpec, ...]
 
 def possible_inputs(info: BundleInfo) -> Iterator[Specs]:
     """Yield the inputs with each plausible choice of batch axes, the likeliest first."""
-    inputs, lead = info.inputs, _lead(info)
+    inputs, lead = info.inputs, _data_input(info)
     if lead is None:
         yield inputs
         return
@@ -23,20 +23,20 @@ def possible_inputs(info: BundleInfo) -> Iterator[Specs]:
     if named is None and len(lead.shape) == 1 and (lead.size(0) or 1) > 1:
         yield unbatched
         return
-    likeliest = _following(inputs, lead, named or 0)
+    likeliest = _with_batch_like(inputs, lead, named or 0)
     yield likeliest
     # A recurrent state whose number of layers is free too has its batch second.
-    if (layered := _following(inputs, lead, named or 0, 1)) != likeliest:
+    if (layered := _with_batch_like(inputs, lead, named or 0, 1)) != likeliest:
         yield layered
     if named is None and not lead.fixed(0):
-        yield from (_following(inputs, lead, axis) for axis in lead.free_axes)
+        yield from (_with_batch_like(inputs, lead, axis) for axis in lead.free_axes)
         if (lead.size(0) or 1) > 1:
             yield unbatched
     # The batch axis is declared free, but the graph was made for one sample.
     yield tuple(map(_for_one_sample, likeliest))
 
 
-def _lead(info: BundleInfo) -> TensorSpec | None:
+def _data_input(info: BundleInfo) -> TensorSpec | None:
     """Return the input that most likely holds the data, as opposed to a state or a setting."""
     return min(
         (spec for spec in info.inputs if spec.shape),
@@ -55,7 +55,7 @@ def _named_axis(spec: TensorSpec) -> int | None:
     return next((axis for axis, name in names if _BATCH_NAMES.fullmatch(name)), None)
 
 
-def _following(inputs: Specs, lead: TensorSpec, axis: int, usual: int | None = None) -> Specs:
+def _with_batch_like(inputs: Specs, lead: TensorSpec, axis: int, usual: int | None = None) -> Specs:
     """Return the inputs, given that this axis of `lead` is the batch.
 
     Another input with several free axes has it on the `usual` one, by default the same.
@@ -87,7 +87,7 @@ def _for_one_sample(spec: TensorSpec) -> TensorSpec:
     return spec.model_copy(update={"shape": shape})
 
 
-def outputs_found(info: BundleInfo, cases: Sequence[Case], has_selections: bool) -> Specs:
+def with_batch_axes(info: BundleInfo, cases: Sequence[Case], has_selections: bool) -> Specs:
     """Return the outputs, each with the axis that had the batch's size in every case.
 
     `has_selections` says that the model picks a number of rows that depends on the values, as a
@@ -96,7 +96,7 @@ def outputs_found(info: BundleInfo, cases: Sequence[Case], has_selections: bool)
     sizes = [batch_size(info, case.inputs) for case in cases]
     is_varied = len(set(sizes)) > 1
 
-    def found(spec: TensorSpec) -> TensorSpec:
+    def with_axis(spec: TensorSpec) -> TensorSpec:
         shapes = [case.outputs[spec.name].shape for case in cases]
         axes = [
             axis
@@ -114,4 +114,4 @@ def outputs_found(info: BundleInfo, cases: Sequence[Case], has_selections: bool)
             shape = ("?",) * len(shapes[0])
         return spec.model_copy(update={"batch_axis": axis, "shape": shape})
 
-    return tuple(map(found, info.outputs))
+    return tuple(map(with_axis, info.outputs))

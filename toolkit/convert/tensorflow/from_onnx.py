@@ -1,4 +1,4 @@
-"""An ONNX Bundle -> a TensorFlow one. This runs in the tensorflow build."""
+"""Converting an ONNX Bundle to TensorFlow. This runs in the tensorflow build."""
 
 from pathlib import Path
 
@@ -14,35 +14,33 @@ from toolkit.hardware import default_threads, detect
 def to_tensorflow(bundle: Bundle, folder: Path) -> Bundle:
     from toolkit.backends.tensorflow import open_session
     from toolkit.convert.tensorflow.nodes import rebuilt
-    from toolkit.graph.onnx_files import read_model
+    from toolkit.graph.storage import load_model
 
     info = bundle.info
     try:
-        definition, moved = rebuilt(read_model(bundle.model_path), info)
+        definition, moved = rebuilt(load_model(bundle.model_path), info)
         inputs = tuple(
             s.model_copy(update={"shape": tuple(s.shape[axis] for axis in (0, 2, 3, 1))})
             if s.name in moved
             else s
             for s in info.inputs
         )
-        draft = bundle.converted(folder, "tensorflow", inputs=inputs, channels_last=moved)
-        draft.model_path.write_bytes(definition.SerializeToString())
+        converted = bundle.converted(folder, "tensorflow", inputs=inputs, channels_last=moved)
+        converted.model_path.write_bytes(definition.SerializeToString())
         write_saved_model(folder, definition)
-        cases = [
-            Case(
-                {
-                    k: v.transpose(0, 2, 3, 1).copy() if k in moved else v
-                    for k, v in case.inputs.items()
-                },
-                case.outputs,
-            )
-            for case in read_cases(bundle.path)
-        ]
-        found = replay(open_session(draft.model_path, Settings(default_threads(detect()))), cases)
+        cases = [_with_channels_last(case, moved) for case in read_cases(bundle.path)]
+        found = replay(
+            open_session(converted.model_path, Settings(default_threads(detect()))), cases
+        )
     except Exception as error:
         raise explain(error) or unconvertible(info, first_words(error), "TensorFlow") from error
     if not found <= CONVERSION_TOLERANCE:
         cause = f"its outputs would be off by {found:.2g} of their spread"
         raise unconvertible(info, cause, "TensorFlow")
     write_cases(folder, cases)
-    return seal(folder, draft.info)
+    return seal(folder, converted.info)
+
+
+def _with_channels_last(case: Case, names: tuple[str, ...]) -> Case:
+    moved = {name: case.inputs[name].transpose(0, 2, 3, 1).copy() for name in names}
+    return Case({**case.inputs, **moved}, case.outputs)

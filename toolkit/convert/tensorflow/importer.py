@@ -1,6 +1,7 @@
-"""A user's frozen graph, SavedModel or Keras file -> a Bundle, and that -> ONNX.
+"""Importing a frozen graph, SavedModel or Keras file as a Bundle, and converting that to ONNX.
 
-This runs in the tensorflow build. Each becomes a frozen graph with only the wanted inputs and ends.
+This runs in the tensorflow build. Each becomes a frozen graph with only the wanted inputs and
+outputs.
 """
 
 import logging
@@ -39,7 +40,7 @@ def import_tensorflow(
     write_saved_model(folder, definition)
     inputs = [_spec(graph.get_operation_by_name(n)) for n in graphs.placeholders_of(definition)]
     ends = map(graph.get_operation_by_name, graphs.ends_of(definition))
-    scores = [at for at, own in enumerate(ends) if _gives_chances(own)]
+    scores = [at for at, own in enumerate(ends) if _gives_probabilities(own)]
     described = replace(description, output_name=end)
     return import_native(
         path, model, "tensorflow", inputs, described, variant=variant, scores=scores
@@ -47,7 +48,7 @@ def import_tensorflow(
 
 
 def write_saved_model(folder: Path, definition: Any) -> None:
-    """The same graph with a signature, which makes the Bundle's folder a SavedModel too."""
+    """Write the graph with a signature, which makes the Bundle's folder a SavedModel too."""
     import tensorflow as tf
     from tensorflow.core.protobuf import saved_model_pb2
 
@@ -76,7 +77,7 @@ def _is_saved_model(folder: Path) -> bool:
 
 
 def _signature(folder: Path) -> tuple[Any, Any]:
-    """The function, and what keeps its variables alive."""
+    """Return the serving function, and the object that keeps its variables alive."""
     import tensorflow as tf
     from tensorflow.python.saved_model import loader_impl
 
@@ -131,7 +132,7 @@ def _keras_function(path: Path, trusted: bool) -> tuple[Any, Any]:
 
 
 def _frozen(function: Any, _owner: Any, path: Path) -> Any:
-    """With its variables as constants, and its inputs and ends named as in its signature."""
+    """Return a function's graph with constants for its variables, named as in its signature."""
     import tensorflow as tf
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
@@ -157,7 +158,7 @@ def _frozen(function: Any, _owner: Any, path: Path) -> Any:
         )
         for name, end in zip(names, ends, strict=True):
             tf.identity(end, f"{name}/")
-    return _needed(graph.as_graph_def(), names)
+    return _extract(graph.as_graph_def(), names)
 
 
 def _node_name(key: str) -> str:
@@ -165,7 +166,7 @@ def _node_name(key: str) -> str:
 
 
 def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
-    """The part between the named input and output, and that output's node."""
+    """Return the part between the named input and output, and that output's node."""
     import tensorflow as tf
 
     from toolkit.backends.formats import frozen_graphs as graphs
@@ -177,10 +178,10 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
         if node := nodes.get(graphs.node_of(name)):
             return node
         near = suggest(name, (own.name for own in definition.node if own.op != "Const"))
+        hint = f"Its {side}s are {', '.join(usual[side][:12])}."
         raise InputError(
             f"The model has no layer named {name!r}.",
-            f"Its {side}s are {', '.join(usual[side][:12])}."
-            + f" {near}" * near.startswith("Did you"),
+            f"{hint} {near}" if near.startswith("Did you") else hint,
         )
 
     ends, end = usual["output"], None
@@ -203,7 +204,7 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
                 node.CopyFrom(tf.compat.v1.placeholder(was.dtype, was.shape, node.name).op.node_def)
     for node in definition.node:
         node.device = ""
-    definition = _needed(definition, ends)
+    definition = _extract(definition, ends)
     if not graphs.placeholders_of(definition):
         raise InputError("The graph's outputs depend on no input.", "Name one with --input-name.")
     return definition, end
@@ -212,11 +213,11 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
 def _tensor(definition: Any, name: str) -> Any:
     from toolkit.backends.formats.frozen_graphs import imported, node_of
 
-    return imported(_needed(definition, [node_of(name)])).get_tensor_by_name(name)
+    return imported(_extract(definition, [node_of(name)])).get_tensor_by_name(name)
 
 
-def _needed(definition: Any, ends: Sequence[str]) -> Any:
-    """Without the nodes and functions that `ends` do not depend on."""
+def _extract(definition: Any, ends: Sequence[str]) -> Any:
+    """Return the graph without the nodes and functions that `ends` do not depend on."""
     import tensorflow as tf
 
     kept = tf.compat.v1.graph_util.extract_sub_graph(definition, list(ends))
@@ -239,24 +240,25 @@ def _spec(placeholder: Any) -> TensorSpec:
     return TensorSpec(name=placeholder.name, dtype=tensor.dtype.name, shape=shape)
 
 
-def _gives_chances(operation: Any) -> bool:
+def _gives_probabilities(operation: Any) -> bool:
     while operation.type in _KEEP_VALUES:
         operation = operation.inputs[0].op
     return operation.type in ("Softmax", "Sigmoid")
 
 
 def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
+    import onnx_ir as ir
     import tf2onnx
 
     from toolkit.backends.formats.frozen_graphs import read_graph
-    from toolkit.graph.index import all_nodes
+    from toolkit.graph.storage import from_proto, save_model
 
     info, definition = bundle.info, read_graph(bundle.model_path)
     inputs, outputs = ([f"{spec.name}:0" for spec in own] for own in (info.inputs, info.outputs))
     shapes = {f"{s.name}:0": [s.fixed(axis) for axis in range(len(s.shape))] for s in info.inputs}
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     try:
-        model, _ = tf2onnx.convert.from_graph_def(
+        proto, _ = tf2onnx.convert.from_graph_def(
             definition,
             input_names=inputs,
             output_names=outputs,
@@ -265,10 +267,8 @@ def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
         )
     except Exception as error:
         raise explain(error) or unconvertible(info, first_words(error)) from error
-    names = {name: name.removesuffix(":0") for name in (*inputs, *outputs)}
-    for value in (*model.graph.input, *model.graph.output):
-        value.name = names.get(value.name, value.name)
-    for node in all_nodes(model.graph):
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-    output.write_bytes(model.SerializeToString())
+    model = from_proto(proto)
+    values = ir.convenience.create_value_mapping(model.graph)
+    for name in values.keys() & {*inputs, *outputs}:
+        values[name].name = name.removesuffix(":0")
+    save_model(model, output)

@@ -8,35 +8,35 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import tensorflow as tf
-from onnx import helper, numpy_helper
 
 from toolkit.bundle import BundleInfo
 from toolkit.convert.tensorflow.operators import ELEMENTWISE, ON_IMAGES, PLAIN
+from toolkit.graph.nodes import name_of
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def rebuilt(model: onnx.ModelProto, info: BundleInfo) -> tuple[Any, tuple[str, ...]]:
-    """The frozen graph, and the inputs whose channels have moved last."""
+def rebuilt(model: ir.Model, info: BundleInfo) -> tuple[Any, tuple[str, ...]]:
+    """Return the frozen TensorFlow graph, and the inputs whose channels have moved last."""
     graph = model.graph
     known = {"Concat", "Constant", "ReduceMean", "Pad", *ELEMENTWISE, *ON_IMAGES, *PLAIN}
-    if missing := sorted({node.op_type for node in graph.node} - known):
+    if missing := sorted({node.op_type for node in graph} - known):
         raise ValueError(f"the operator {', '.join(missing[:5])} has no TensorFlow form here")
-    has_images = any(node.op_type == "Conv" for node in graph.node)
+    has_images = any(node.op_type == "Conv" for node in graph)
     moved = tuple(
         s.name for s in info.inputs if has_images and len(s.shape) == 4 and s.fixed(3) != 3
     )
-    values = _Values({own.name: numpy_helper.to_array(own) for own in graph.initializer})
+    values = _Values({name: own.numpy() for name, own in graph.initializers.tensor_items()})
     with tf.Graph().as_default() as built:
         for spec in info.inputs:
             axes = _TO_LAST if spec.name in moved else range(len(spec.shape))
             fed = tf.compat.v1.placeholder(spec.dtype, list(map(spec.fixed, axes)), spec.name)
             values.put(spec.name, fed, spec.name in moved)
         with tf.name_scope("model"):
-            for node in graph.node:
-                _add(node, values)
+            for node in graph:
+                _add_node(node, values)
             ends = [tf.convert_to_tensor(values.plain(spec.name)) for spec in info.outputs]
         for spec, end in zip(info.outputs, ends, strict=True):
             tf.identity(end, spec.name)
@@ -77,15 +77,15 @@ class _Values:
         return tf.transpose(value[(None,) * (4 - len(value.shape))], _TO_LAST)
 
 
-def _add(node: onnx.NodeProto, values: _Values) -> None:
-    kind, reads = node.op_type, list(node.input)
-    given = {own.name: helper.get_attribute_value(own) for own in node.attribute}
+def _add_node(node: ir.Node, values: _Values) -> None:
+    kind, reads = node.op_type, [name_of(value) if value else "" for value in node.inputs]
+    given = {name: own.value for name, own in node.attributes.items()}
     is_last = not values.last.isdisjoint(reads)
     read: Callable[[str], Any] = values.channels_last if is_last else values.plain
     if kind == "Constant":
-        (value,) = given.values()
-        found = numpy_helper.to_array(value) if "value" in given else np.array(value)
-        found = found.astype(np.float32) if any("float" in name for name in given) else found
+        tensor = ir.convenience.get_const_tensor(node.outputs[0])
+        assert tensor is not None
+        found: Any = tensor.numpy()
     elif kind in ON_IMAGES:
         rest, is_last = map(values.plain, reads[1:]), True
         found = ON_IMAGES[kind](given, values.channels_last(reads[0]), *rest)
@@ -97,7 +97,7 @@ def _add(node: onnx.NodeProto, values: _Values) -> None:
     elif kind == "Pad":
         pads, *fill = [given["pads"]] if "pads" in given else map(values.plain, reads[1:3])
         pairs = np.reshape(pads, (2, -1)).T[list(_TO_LAST) if is_last else slice(None)]
-        mode = given.get("mode", b"constant").decode()
+        mode = given.get("mode", "constant")
         found = tf.pad(read(reads[0]), pairs, mode, next((v for v in fill if v is not None), 0))
     elif kind == "ReduceMean":
         axes = values.plain(reads[1]) if reads[1:] else given.get("axes")
@@ -109,5 +109,5 @@ def _add(node: onnx.NodeProto, values: _Values) -> None:
     else:
         found, is_last = PLAIN[kind](given, *map(values.plain, reads)), False
     results = found if isinstance(found, list) else [found]
-    for name, value in zip(node.output, results, strict=False):
+    for name, value in zip(map(name_of, node.outputs), results, strict=False):
         values.put(name, value, is_last)

@@ -6,18 +6,18 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import tensorflow as tf
-from onnx import helper, numpy_helper
 
-_Given = dict[str, Any]
+_Attributes = dict[str, Any]
 _Operator = Callable[..., Any]
 
 
-def _padded(given: _Given, x: Any, kernel: Any, fill: float | None) -> tuple[Any, str]:
-    """The image and TensorFlow's name for its padding. With no `fill`, padding must not count."""
+def _padded(given: _Attributes, x: Any, kernel: Any, fill: float | None) -> tuple[Any, str]:
+    """Return the image and TensorFlow's padding mode. With no `fill`, padding must not count."""
     if len(kernel) != 2 or given.get("ceil_mode"):
         raise ValueError("only two-dimensional windows without ceil_mode have a TensorFlow form")
-    if given.get("auto_pad") == b"SAME_UPPER":
+    if given.get("auto_pad") == "SAME_UPPER":
         return x, "SAME"
     pads = given.get("pads", [0] * 4)
     if not any(pads):
@@ -29,7 +29,7 @@ def _padded(given: _Given, x: Any, kernel: Any, fill: float | None) -> tuple[Any
     return tf.pad(x, [(0, 0), pads[0::2], pads[1::2], (0, 0)], constant_values=fill), "VALID"
 
 
-def _conv(given: _Given, x: Any, weights: Any, bias: Any = None) -> Any:
+def _conv(given: _Attributes, x: Any, weights: Any, bias: Any = None) -> Any:
     x, padding = _padded(given, x, weights.shape[2:], 0)
     groups, filters = given.get("group", 1), np.transpose(weights, (2, 3, 1, 0))
     steps = [1, *given.get("strides", (1, 1)), 1]
@@ -45,24 +45,24 @@ def _conv(given: _Given, x: Any, weights: Any, bias: Any = None) -> Any:
     return found if bias is None else tf.nn.bias_add(found, bias)
 
 
-def _max_pool(given: _Given, x: Any) -> Any:
+def _max_pool(given: _Attributes, x: Any) -> Any:
     # After a ReLU zeros will do, which TensorFlow pads with more quickly.
     x, padding = _padded(given, x, given["kernel_shape"], 0 if x.op.type == "Relu" else -math.inf)
     return tf.nn.max_pool2d(x, given["kernel_shape"], given.get("strides", 1), padding)
 
 
-def _average_pool(given: _Given, x: Any) -> Any:
+def _average_pool(given: _Attributes, x: Any) -> Any:
     fill = 0 if given.get("count_include_pad") else None
     x, padding = _padded(given, x, given["kernel_shape"], fill)
     return tf.nn.avg_pool2d(x, given["kernel_shape"], given.get("strides", 1), padding)
 
 
-def _normalized(given: _Given, x: Any, gain: Any, shift: Any, mean: Any, variance: Any) -> Any:
+def _batch_norm(given: _Attributes, x: Any, gain: Any, shift: Any, mean: Any, variance: Any) -> Any:
     factor = gain / np.sqrt(variance + np.float32(given.get("epsilon", 1e-5)))
     return x * factor + (shift - mean * factor)
 
 
-def _layer_norm(given: _Given, x: Any, gain: Any, shift: Any = None) -> Any:
+def _layer_norm(given: _Attributes, x: Any, gain: Any, shift: Any = None) -> Any:
     axes = list(range(given.get("axis", -1) % len(x.shape), len(x.shape)))
     # Written as tf.nn.batch_normalization, oneDNN's rewrite of it changes the answers.
     centred = x - tf.reduce_mean(x, axes, True)
@@ -71,7 +71,7 @@ def _layer_norm(given: _Given, x: Any, gain: Any, shift: Any = None) -> Any:
     return found if shift is None else found + shift
 
 
-def _add(_: _Given, a: Any, b: Any) -> Any:
+def _add(_: _Attributes, a: Any, b: Any) -> Any:
     """TensorFlow fuses a bias with the product before it only under its own name."""
     is_bias = isinstance(b, np.ndarray) and b.ndim == 1 and b.dtype.kind == "f" and b.size > 1
     return (
@@ -81,7 +81,7 @@ def _add(_: _Given, a: Any, b: Any) -> Any:
     )
 
 
-def _clip(given: _Given, x: Any, low: Any = None, high: Any = None) -> Any:
+def _clip(given: _Attributes, x: Any, low: Any = None, high: Any = None) -> Any:
     low, high = given.get("min", low), given.get("max", high)
     if isinstance(low, float | np.ndarray) and (low, high) == (0, 6):
         return tf.nn.relu6(x)
@@ -89,19 +89,19 @@ def _clip(given: _Given, x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else tf.minimum(x, high)
 
 
-def _matmul(_: _Given, a: Any, b: Any) -> Any:
+def _matmul(_: _Attributes, a: Any, b: Any) -> Any:
     if isinstance(b, np.ndarray) and b.ndim == 2 and len(a.shape) > 2:
         return tf.tensordot(a, b, 1)
     return tf.matmul(a, b)
 
 
-def _gemm(given: _Given, a: Any, b: Any, c: Any = None) -> Any:
+def _gemm(given: _Attributes, a: Any, b: Any, c: Any = None) -> Any:
     b = (b.T if isinstance(b, np.ndarray) else tf.transpose(b)) if given.get("transB") else b
     found = tf.matmul(a, b * given.get("alpha", 1), transpose_a=bool(given.get("transA")))
     return found if c is None else _add(given, found, c * given.get("beta", 1))
 
 
-def _attention(given: _Given, query: Any, key: Any, value: Any, mask: Any = None) -> Any:
+def _attention(given: _Attributes, query: Any, key: Any, value: Any, mask: Any = None) -> Any:
     if given.get("is_causal") or given.get("q_num_heads") != given.get("kv_num_heads"):
         raise ValueError("causal or grouped attention has no TensorFlow form here")
     heads = given.get("q_num_heads") if len(query.shape) == 3 else None
@@ -123,13 +123,15 @@ def _attention(given: _Given, query: Any, key: Any, value: Any, mask: Any = None
     return tf.reshape(tf.transpose(found, (0, 2, 1, 3)), [size[0], size[2], width or -1])
 
 
-def _reshape(given: _Given, x: Any, shape: Any) -> Any:
+def _reshape(given: _Attributes, x: Any, shape: Any) -> Any:
     if isinstance(shape, np.ndarray) and not given.get("allowzero"):
         shape = [size or tf.shape(x)[axis] for axis, size in enumerate(shape.tolist())]
     return tf.reshape(x, shape)
 
 
-def _slice(_: _Given, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+def _slice(
+    _: _Attributes, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None
+) -> Any:
     index: list[Any] = [slice(None)] * len(x.shape)
     for at, axis in enumerate(range(starts.shape[0]) if axes is None else axes):
         bounds = (starts[at], ends[at], 1 if steps is None else steps[at])
@@ -137,28 +139,28 @@ def _slice(_: _Given, x: Any, starts: Any, ends: Any, axes: Any = None, steps: A
     return tf.convert_to_tensor(x)[tuple(index)]
 
 
-def _gather(given: _Given, x: Any, places: Any) -> Any:
+def _gather(given: _Attributes, x: Any, places: Any) -> Any:
     axis = given.get("axis", 0)
     size = tf.cast(tf.shape(x)[axis], places.dtype)
     return tf.gather(x, tf.where(places < 0, places + size, places), axis=axis)
 
 
-def _unsqueeze(given: _Given, x: Any, axes: Any = None) -> Any:
+def _unsqueeze(given: _Attributes, x: Any, axes: Any = None) -> Any:
     axes = np.ravel(given.get("axes", axes))
     return reduce(tf.expand_dims, sorted(np.mod(axes, len(x.shape) + len(axes)).tolist()), x)
 
 
-def _split(given: _Given, x: Any, sizes: Any = None) -> Any:
+def _split(given: _Attributes, x: Any, sizes: Any = None) -> Any:
     return tf.split(x, given["num_outputs"] if sizes is None else sizes, given.get("axis", 0))
 
 
-def _flatten(given: _Given, x: Any) -> Any:
+def _flatten(given: _Attributes, x: Any) -> Any:
     rest = x.shape[given.get("axis", 1) :]
     return tf.reshape(x, [-1, math.prod(rest)] if None not in list(rest) else [tf.shape(x)[0], -1])
 
 
-def _filled(given: _Given, shape: Any) -> Any:
-    return tf.fill(shape, numpy_helper.to_array(given["value"])[0] if given else 0.0)
+def _constant_of_shape(given: _Attributes, shape: Any) -> Any:
+    return tf.fill(shape, given["value"].numpy()[0] if given else 0.0)
 
 
 def _reducing(function: _Operator) -> _Operator:
@@ -167,14 +169,14 @@ def _reducing(function: _Operator) -> _Operator:
     )
 
 
-def _plainly(function: _Operator) -> _Operator:
+def _without_attributes(function: _Operator) -> _Operator:
     return lambda _, *inputs: function(*inputs)
 
 
 # These take and give images with channels last.
 ON_IMAGES: dict[str, _Operator] = {
     "AveragePool": _average_pool,
-    "BatchNormalization": _normalized,
+    "BatchNormalization": _batch_norm,
     "Conv": _conv,
     "GlobalAveragePool": lambda _, x: tf.reduce_mean(x, [1, 2], True),
     "MaxPool": _max_pool,
@@ -182,7 +184,7 @@ ON_IMAGES: dict[str, _Operator] = {
 # These work in either layout.
 ELEMENTWISE: dict[str, _Operator] = {
     **{
-        name: _plainly(function)
+        name: _without_attributes(function)
         for name, function in {
             "Abs": tf.abs,
             "And": tf.logical_and,
@@ -213,12 +215,12 @@ ELEMENTWISE: dict[str, _Operator] = {
         }.items()
     },
     "Add": _add,
-    "Cast": lambda given, x: tf.cast(x, helper.tensor_dtype_to_np_dtype(given["to"])),
+    "Cast": lambda given, x: tf.cast(x, ir.DataType(given["to"]).numpy()),
     "Clip": _clip,
     "Div": lambda _, a, b: (tf.truediv if tf.as_dtype(a.dtype).is_floating else tf.truncatediv)(
         a, b
     ),
-    "Gelu": lambda given, x: tf.nn.gelu(x, given.get("approximate") == b"tanh"),
+    "Gelu": lambda given, x: tf.nn.gelu(x, given.get("approximate") == "tanh"),
     "HardSigmoid": lambda given, x: tf.clip_by_value(
         x * given.get("alpha", 0.2) + given.get("beta", 0.5), 0, 1
     ),
@@ -227,7 +229,7 @@ ELEMENTWISE: dict[str, _Operator] = {
 # These take and give ONNX's layout.
 PLAIN: dict[str, _Operator] = {
     "Attention": _attention,
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": _constant_of_shape,
     "CumSum": lambda _, x, axis: tf.cumsum(x, int(axis)),
     "Expand": lambda _, x, shape: tf.broadcast_to(
         x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), shape)
@@ -241,7 +243,7 @@ PLAIN: dict[str, _Operator] = {
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
-    "Range": _plainly(tf.range),
+    "Range": _without_attributes(tf.range),
     "ReduceMax": _reducing(tf.reduce_max),
     "ReduceSum": _reducing(tf.reduce_sum),
     "Reshape": _reshape,

@@ -8,10 +8,9 @@ import io
 import zipfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
@@ -40,11 +39,12 @@ from toolkit.convert.torch.heads import (
 )
 from toolkit.convert.torch.pooling import read_pooling
 from toolkit.errors import InputError, explain, first_words
-from toolkit.graph.index import all_nodes
-from toolkit.graph.onnx_files import is_convolutional
 from toolkit.tasks import task_of
 from toolkit.tasks.image_recipes import apply_recipe, recipe_from_config
 from toolkit.tasks.photos import made_up_photo
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _OPSET = 20
 # Tracing takes a dimension of 1 for a constant. No reference case has these sizes.
@@ -239,38 +239,43 @@ def _write_script(module: Any, example: dict[str, Any], draft: Bundle) -> None:
 def _write_onnx(module: Any, example: dict[str, Any], draft: Bundle) -> bool:
     import torch
 
+    from toolkit.graph.properties import is_convolutional
+    from toolkit.graph.storage import save_model
+
     model = torch.onnx.export(
         _trace(module, example, draft.info),
         input_names=list(example),
         output_names=[spec.name for spec in draft.info.outputs],
         opset_version=_OPSET,
         verbose=False,
-    ).model_proto
+    ).model
     _tidy(model, draft.info)
-    draft.model_path.write_bytes(model.SerializeToString())
+    save_model(model, draft.model_path)
     return is_convolutional(model)
 
 
-def _tidy(model: onnx.ModelProto, info: BundleInfo) -> None:
+def _tidy(model: "ir.Model", info: BundleInfo) -> None:
     """Drop the exporter's notes, and give tensors the steady names that activation ranges use."""
-    graph = model.graph
-    del graph.value_info[:], graph.metadata_props[:]
-    for item in (*graph.input, *graph.output, *graph.initializer, *all_nodes(graph)):
-        del item.metadata_props[:]
-    specs = {spec.name: spec for spec in (*info.inputs, *info.outputs)}
-    for value in (*graph.input, *graph.output):
-        for dim, size in zip(
-            value.type.tensor_type.shape.dim, specs[value.name].shape, strict=True
-        ):
-            if isinstance(size, str) and dim.dim_param:
-                dim.dim_param = size
+    import onnx_ir as ir
+
+    graph, specs = model.graph, {spec.name: spec for spec in (*info.inputs, *info.outputs)}
+    values = ir.convenience.create_value_mapping(graph).values()
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
+    for value in values:
+        value.metadata_props.clear()
+        if value.graph is graph and value.name not in specs:
+            value.type = value.shape = None
+    for value in (*graph.inputs, *graph.outputs):
+        sizes = zip(value.shape or (), specs[value.name or ""].shape, strict=True)
+        value.shape = ir.Shape(
+            name if isinstance(name, str) and isinstance(size, ir.SymbolicDim) else size
+            for size, name in sizes
+        )
     seen: Counter[str] = Counter()
-    names = {}
-    for node in graph.node:
-        for name in node.output:
-            if name and name not in specs:
-                names[name] = f"{node.op_type}.{seen[node.op_type]}"
+    for node in graph:
+        for value in node.outputs:
+            if value.name and value.name not in specs:
+                value.name = f"{node.op_type}.{seen[node.op_type]}"
                 seen[node.op_type] += 1
-    for node in all_nodes(graph):
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]

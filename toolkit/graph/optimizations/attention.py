@@ -1,170 +1,175 @@
-"""An exact saving: each attention, however it was exported, becomes one ONNX `Attention` node.
+"""Attention fusion: each attention, however it was exported, becomes one ONNX `Attention` node.
 
-Exporters differ in how they shuffle heads about, so the shuffles are not matched by pattern. The
+Exporters differ in how they split and merge heads, so those nodes are not matched by pattern. The
 model is run, and the values that reach a softmax are compared with what the projections gave.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto
 
 from toolkit.backends import Tensors
-from toolkit.graph.index import Graph, attribute, is_op
 from toolkit.graph.layers import Layer, find_layers
-from toolkit.graph.subgraphs import Shapes, shapes_in, values_in
+from toolkit.graph.nodes import attribute, is_op, operand, operands
+from toolkit.graph.runtime import evaluate, shape_of, trace_shapes
+from toolkit.graph.writer import GraphWriter, clean_up
 
 OPSET = 23
+# The position of the mask among an Attention node's inputs.
+MASK_INPUT = 3
 
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _NO_OPS = ("Cast", "Dropout", "Identity")
 
 
 @dataclass(frozen=True)
-class _Outline:
-    """What the graph's wiring alone says."""
+class _Candidate:
+    """Nodes that are wired like an attention."""
 
-    # Query, key and value: the layer behind each, and the tensor that is split into heads.
+    # For query, key and value: the projection, and its result once split into heads.
     layers: tuple[Layer, ...]
-    split: tuple[str, ...]
+    split: tuple[ir.Value, ...]
     # What lies between the scores and the softmax: scalar factors, then a mask.
-    factors: tuple[NodeProto, ...]
-    mask: tuple[NodeProto, str] | None
-    context: str
-    merged: str
+    factors: tuple[ir.Node, ...]
+    mask: tuple[ir.Node, ir.Value] | None
+    # The result, before and after its heads are merged.
+    context: ir.Value
+    merged: ir.Value
+
+    def values_to_compare(self) -> list[ir.Value]:
+        projected = (layer.result for layer in self.layers)
+        factors = (operand(node, 1) for node in self.factors)
+        return [*self.split, self.context, self.merged, *projected, *factors]
 
 
 @dataclass(frozen=True)
-class _Found:
-    outline: _Outline
+class _Attention:
+    """A candidate that computes an attention, as its values show."""
+
+    nodes: _Candidate
     heads: int
     width: int
     scale: float
-    # Where each of the three starts among its layer's outputs, as one layer may make them all.
+    # Where query, key and value start among their layers' outputs, as one layer may make them all.
     offsets: tuple[int, ...]
 
 
-def fuse_attention(model: onnx.ModelProto, inputs: Tensors) -> int:
-    """Rewrite a model of opset 23 or later in place. Returns how many were fused."""
-    graph = Graph(model)
-    shapes, layers = shapes_in(graph, inputs), {each.result: each for each in find_layers(graph)}
-    softmaxes = (node for node in graph.nodes if is_op(node, "Softmax"))
-    outlines = list(filter(None, (_outline(graph, shapes, layers, node) for node in softmaxes)))
-    names = [
-        name
-        for o in outlines
-        for name in (*o.split, o.context, o.merged, *(each.result for each in o.layers))
-    ]
-    names += [factor.input[1] for outline in outlines for factor in outline.factors]
-    values = values_in(graph, inputs, names)
-    found = {o.merged: fit for o in outlines if (fit := _confirmed(o, values))}
-    masks: dict[tuple[str, int], str] = {}
-    for node in graph.nodes:
-        if node.output[0] in found:
-            _emit(graph, shapes, found[node.output[0]], masks)
-        else:
-            graph.keep(node)
-    graph.finish()
+def fuse_attention(model: ir.Model, inputs: Tensors) -> int:
+    """Fuse the attentions in a model of opset 23 or later, and return their number."""
+    trace_shapes(model, inputs)
+    layers = {layer.result: layer for layer in find_layers(model)}
+    softmaxes = (node for node in model.graph if is_op(node, "Softmax"))
+    candidates = [own for node in softmaxes if (own := _candidate_around(node, layers))]
+    arrays = evaluate(model, inputs, [v for own in candidates for v in own.values_to_compare()])
+    found = {own.merged: match for own in candidates if (match := _confirmed(own, arrays))}
+    writer, masks = GraphWriter(model), dict[tuple[ir.Value, int], ir.Value]()
+    for node in list(model.graph):
+        if match := found.get(node.outputs[0]):
+            _write_attention(writer.before(node), match, masks)
+    clean_up(model)
     return len(found)
 
 
-def _outline(
-    graph: Graph, shapes: Shapes, layers: dict[str, Layer], softmax: NodeProto
-) -> _Outline | None:
-    scores = shapes[softmax.input[0]]
+def is_per_head(mask: ir.Value) -> bool:
+    """Whether a mask or a bias differs between heads, so that it would be pruned with them."""
+    return shape_of(mask)[-3:-2] not in ((), (1,))
+
+
+def _candidate_around(softmax: ir.Node, layers: Mapping[ir.Value, Layer]) -> _Candidate | None:
+    scores = shape_of(operand(softmax, 0))
     if len(scores) != 4 or attribute(softmax, "axis", -1) not in (-1, 3):
         return None
-    node, mask, factors = graph.producers.get(softmax.input[0]), None, []
-    if node and is_op(node, "Where") and _is_scalar(shapes, node.input[1]):
-        mask, node = (node, node.input[0]), graph.producers.get(node.input[2])
-    elif node and is_op(node, "Add"):
-        other, own = sorted(node.input, key=lambda name: shapes[name] == scores)
-        mask, node = (node, other), graph.producers.get(own)
-    # A bias for each head would have to be pruned along with the heads.
-    if mask and shapes[mask[1]][-3:-2] not in ((), (1,)):
+    node, mask, factors = operand(softmax, 0).producer(), None, []
+    if is_op(node, "Where") and _is_scalar(operand(node, 1)):
+        mask, node = (node, operand(node, 0)), operand(node, 2).producer()
+    elif is_op(node, "Add"):
+        added, unmasked = sorted(operands(node), key=lambda value: shape_of(value) == scores)
+        mask, node = (node, added), unmasked.producer()
+    if mask and is_per_head(mask[1]):
         return None
-    while node and is_op(node, "Mul", "Div") and _is_scalar(shapes, node.input[1]):
+    while node and _is_scaling(node):
         factors.append(node)
-        node = graph.producers.get(node.input[0])
-    mixer = _weighting_product(graph, softmax.output[0])
-    if not (node and is_op(node, "MatMul") and mixer):
+        node = operand(node, 0).producer()
+    weighted_sum = _matmul_weighted_by(softmax.outputs[0])
+    if not (is_op(node, "MatMul") and weighted_sum):
         return None
 
-    merged = mixer.output[0]
-    while len(shapes[merged]) != 3 and (reader := _data_reader(graph, merged)):
-        if not is_op(reader, "Transpose", "Reshape", "Identity"):
+    merged = context = weighted_sum.outputs[0]
+    while len(shape_of(merged)) != 3 and (consumer := _data_consumer(merged)):
+        if not is_op(consumer, "Transpose", "Reshape", "Identity"):
             return None
-        merged = reader.output[0]
-    split = (node.input[0], node.input[1], mixer.input[1])
-    behind = [_layer_behind(graph, shapes, layers, name) for name in split]
-    if None in behind or any(shapes[name][:2] != scores[:2] for name in split):
+        merged = consumer.outputs[0]
+    split = (*operands(node), operand(weighted_sum, 1))
+    projections = tuple(layer for value in split if (layer := _projection_of(value, layers)))
+    if len(projections) < 3 or any(shape_of(value)[:2] != scores[:2] for value in split):
         return None
-    sources = tuple(filter(None, behind))
-    return _Outline(sources, split, tuple(factors), mask, mixer.output[0], merged)
+    return _Candidate(projections, split, tuple(factors), mask, context, merged)
 
 
-def _is_scalar(shapes: Shapes, name: str) -> bool:
-    return set(shapes[name]) <= {1}
+def _is_scalar(value: ir.Value) -> bool:
+    return set(shape_of(value)) <= {1}
 
 
-def _data_reader(graph: Graph, name: str) -> NodeProto | None:
-    readers = [node for node in graph.consumers[name] if not is_op(node, "Shape", "IsNaN")]
-    return readers[0] if len(readers) == 1 else None
+def _is_scaling(node: ir.Node) -> bool:
+    return is_op(node, "Mul", "Div") and _is_scalar(operand(node, 1))
 
 
-def _weighting_product(graph: Graph, name: str) -> NodeProto | None:
-    while node := _data_reader(graph, name):
+def _data_consumer(value: ir.Value) -> ir.Node | None:
+    nodes = [use.node for use in value.uses() if not is_op(use.node, "Shape", "IsNaN")]
+    return nodes[0] if len(nodes) == 1 else None
+
+
+def _matmul_weighted_by(weights: ir.Value) -> ir.Node | None:
+    while node := _data_consumer(weights):
         if is_op(node, "MatMul"):
-            return node if node.input[0] == name else None
-        guards_nan = is_op(node, "Where") and is_op(graph.producers.get(node.input[0]), "IsNaN")
+            return node if node.inputs[0] is weights else None
+        guards_nan = is_op(node, "Where") and is_op(operand(node, 0).producer(), "IsNaN")
         if not (guards_nan or is_op(node, *_NO_OPS)):
             break
-        name = node.output[0]
+        weights = node.outputs[0]
     return None
 
 
-def _layer_behind(
-    graph: Graph, shapes: Shapes, layers: dict[str, Layer], name: str
-) -> Layer | None:
-    while name not in layers:
-        node = graph.producers.get(name)
-        scales = node and is_op(node, "Mul", "Div") and _is_scalar(shapes, node.input[1])
-        if not node or not (scales or is_op(node, *_MOVES)):
+def _projection_of(value: ir.Value, layers: Mapping[ir.Value, Layer]) -> Layer | None:
+    """Return the layer whose result is only scaled and rearranged to give `value`."""
+    while value not in layers:
+        node = value.producer()
+        if not node or not (_is_scaling(node) or is_op(node, *_MOVES)):
             return None
-        name = node.input[0]
-    return (
-        layers[name] if len(shapes[name]) == 3 and layers[name].node.op_type == "MatMul" else None
-    )
+        value = operand(node, 0)
+    layer = layers[value]
+    return layer if len(shape_of(value)) == 3 and layer.node.op_type == "MatMul" else None
 
 
-def _confirmed(outline: _Outline, values: Tensors) -> _Found | None:
+def _confirmed(nodes: _Candidate, arrays: Mapping[ir.Value, NDArray[Any]]) -> _Attention | None:
     def merge(heads: NDArray[Any]) -> NDArray[Any]:
         return heads.transpose(0, 2, 1, 3).reshape(len(heads), heads.shape[2], -1)
 
-    query, key, value = (values[name] for name in outline.split)
-    if not np.array_equal(merge(values[outline.context]), values[outline.merged]):
+    query, key, value = (arrays[own] for own in nodes.split)
+    if not np.array_equal(merge(arrays[nodes.context]), arrays[nodes.merged]):
         return None
     matches = [
-        _match(values[layer.result], merge(heads))
-        for layer, heads in zip(outline.layers, (query, key.swapaxes(2, 3), value), strict=True)
+        match
+        for layer, heads in zip(nodes.layers, (query, key.swapaxes(2, 3), value), strict=True)
+        if (match := _find_columns(arrays[layer.result], merge(heads)))
     ]
-    offsets, scales = ([match[side] for match in matches if match] for side in (0, 1))
-    if len(scales) < 3 or abs(scales[2] - 1) > 1e-5 or query.shape[3] != value.shape[3]:
+    if len(matches) < 3 or query.shape[3] != value.shape[3]:
         return None
-    scale = scales[0] * scales[1]
-    for factor in outline.factors:
-        scale *= values[factor.input[1]].item() ** (1 if factor.op_type == "Mul" else -1)
-    heads, size = query.shape[1], query.shape[3]
-    return (
-        _Found(outline, heads, heads * size, scale, tuple(map(int, offsets))) if scale > 0 else None
-    )
+    offsets, (query_scale, key_scale, value_scale) = zip(*matches, strict=True)
+    scale = query_scale * key_scale
+    for factor in nodes.factors:
+        scale *= arrays[operand(factor, 1)].item() ** (1 if factor.op_type == "Mul" else -1)
+    if abs(value_scale - 1) > 1e-5 or not scale > 0:
+        return None
+    return _Attention(nodes, query.shape[1], query.shape[1] * query.shape[3], scale, offsets)
 
 
-def _match(projected: NDArray[Any], merged: NDArray[Any]) -> tuple[int, float] | None:
-    """The offset and the factor at which `merged` is a run of `projected`'s columns."""
+def _find_columns(projected: NDArray[Any], merged: NDArray[Any]) -> tuple[int, float] | None:
+    """Return the offset and the factor at which `merged` is a run of `projected`'s columns."""
     width = merged.shape[-1]
     for offset in range(0, projected.shape[-1] - width + 1, width):
         run = projected[..., offset : offset + width].astype(np.float64)
@@ -175,40 +180,40 @@ def _match(projected: NDArray[Any], merged: NDArray[Any]) -> tuple[int, float] |
     return None
 
 
-def _emit(graph: Graph, shapes: Shapes, found: _Found, masks: dict[tuple[str, int], str]) -> None:
-    outline = found.outline
+def _write_attention(
+    writer: GraphWriter, found: _Attention, masks: dict[tuple[ir.Value, int], ir.Value]
+) -> None:
+    nodes, heads = found.nodes, found.heads
     inputs = [
-        _columns(graph, layer, offset, found.width)
-        for layer, offset in zip(outline.layers, found.offsets, strict=True)
+        _project(writer, layer, slice(offset, offset + found.width))
+        for layer, offset in zip(nodes.layers, found.offsets, strict=True)
     ]
-    if outline.mask:
-        node, name = outline.mask
-        # Attentions that share a mask and a number of queries can share its widened form.
-        key = name, shapes[outline.merged][1]
+    if nodes.mask:
+        # Attentions that share a mask and a number of queries can share its expanded form.
+        key = nodes.mask[1], shape_of(nodes.merged)[1]
         if key not in masks:
-            masks[key] = _full_mask(graph, node, name, inputs[0])
+            masks[key] = _expanded_mask(writer, *nodes.mask, inputs[0])
         inputs.append(masks[key])
-    counts = {"q_num_heads": found.heads, "kv_num_heads": found.heads}
-    graph.emit("Attention", inputs, outline.merged, scale=found.scale, **counts)
+    fused = writer.add(
+        "Attention", *inputs, scale=found.scale, q_num_heads=heads, kv_num_heads=heads
+    )
+    writer.replace(nodes.merged, fused)
 
 
-def _columns(graph: Graph, layer: Layer, offset: int, width: int) -> str:
-    """A run of a layer's outputs, from a layer of its own if that makes others too."""
-    if layer.outputs == width:
+def _project(writer: GraphWriter, layer: Layer, outputs: slice) -> ir.Value:
+    """Return a run of a layer's outputs, from a new layer if this one makes others too."""
+    if outputs == slice(0, layer.outputs):
         return layer.result
-    run = slice(offset, offset + width)
-    weights = graph.add_constant(f"{layer.result}.weight", layer.matrix(graph)[run].T)
-    bias = graph.add_constant(f"{layer.result}.bias", layer.offsets(graph)[run])
-    product = graph.emit("MatMul", [layer.source, weights], graph.fresh(f"{layer.result}.product"))
-    return graph.emit("Add", [product, bias], graph.fresh(f"{layer.result}.part"))
+    weights = writer.initializer(f"{layer.name}.weight", layer.matrix()[outputs].T)
+    bias = writer.initializer(f"{layer.name}.bias", layer.offsets()[outputs])
+    product = writer.add("MatMul", layer.source, weights, name=f"{layer.name}.product")
+    return writer.add("Add", product, bias, name=f"{layer.name}.part")
 
 
-def _full_mask(graph: Graph, node: NodeProto, name: str, query: str) -> str:
-    """An additive mask with a row for each query, as ONNX Runtime does not broadcast those."""
+def _expanded_mask(writer: GraphWriter, node: ir.Node, mask: ir.Value, query: ir.Value) -> ir.Value:
+    """Return an additive mask with a row for each query, as ONNX Runtime does not broadcast it."""
     if node.op_type == "Where":
-        zero = graph.add_constant("mask.zero", np.float32(0))
-        name = graph.emit("Where", [name, node.input[1], zero], graph.fresh("mask.sum"))
-    length = graph.emit("Shape", [query], graph.fresh("mask.length"), start=1, end=2)
-    before, after = (graph.add_constant("mask.ones", [1] * count) for count in (2, 1))
-    shape = graph.emit("Concat", [before, length, after], graph.fresh("mask.shape"), axis=0)
-    return graph.emit("Expand", [name, shape], graph.fresh("mask.full"))
+        mask = writer.add("Where", mask, operand(node, 1), np.float32(0), name="mask.sum")
+    length = writer.add("Shape", query, name="mask.length", start=1, end=2)
+    shape = writer.add("Concat", [1, 1], length, [1], name="mask.shape", axis=0)
+    return writer.add("Expand", mask, shape, name="mask.full")

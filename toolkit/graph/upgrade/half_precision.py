@@ -1,84 +1,65 @@
 """Making a float16 model compute in float32, which CPUs run faster and the quantizer takes."""
 
-import math
-from collections.abc import Iterator
-
 import numpy as np
-import onnx
-from onnx import AttributeProto, GraphProto, TensorProto, numpy_helper
+import onnx_ir as ir
 
-from toolkit.graph.editing import NodeWriter, graphs_in, nodes_in, set_nodes
+from toolkit.graph.nodes import name_of
+from toolkit.graph.storage import Tensor, replace_tensors, tensors_in
+from toolkit.graph.upgrade.functions import inline_functions
+from toolkit.graph.writer import GraphWriter, forget_inferred_types
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_FLOAT, _FLOAT16, _BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_HALVES = (_FLOAT16, _BFLOAT16)
 # The attributes whose value is an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")
 
 
-def half_precision_bytes(model: onnx.ModelProto) -> int:
-    """Return the size of the 16-bit weights, which is what `widen` adds to the model."""
-    return sum(2 * math.prod(tensor.dims) for tensor in _half_tensors(model.graph))
-
-
-def widen(model: onnx.ModelProto) -> bool:
+def widen_to_float32(model: ir.Model) -> bool:
     """Turn every 16-bit float inside the model into float32, and say whether there was any.
 
     Inputs and outputs in float16 keep that type, through a Cast each. Those in bfloat16 become
     float32, as NumPy has no such type to call the model with.
     """
     graph = model.graph
-    tensors, attributes = list(_half_tensors(graph)), list(_half_attributes(graph))
-    if not (tensors or attributes or any(map(_is_half, graph.input))):
+    if has_half_tensors := any(tensor.dtype in _HALVES for tensor in tensors_in(model)):
+        inline_functions(model)
+    attributes = [
+        (node, name)
+        for node in graph.all_nodes()
+        for name in _TYPE_ATTRIBUTES
+        if name in node.attributes and node.attributes[name].value in _HALVES
+    ]
+    if not (has_half_tensors or attributes or any(v.dtype in _HALVES for v in graph.inputs)):
         return False
-    for tensor in tensors:
-        values = numpy_helper.to_array(tensor).astype(np.float32)
-        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for item in attributes:
-        item.i = TensorProto.FLOAT
-    for own in graphs_in(graph):
-        del own.value_info[:]
-        for value in () if own is graph else (*own.input, *own.output):
-            held = value.type
-            held = held.sequence_type.elem_type if held.HasField("sequence_type") else held
-            if held.tensor_type.elem_type in _HALVES:
-                held.tensor_type.elem_type = TensorProto.FLOAT
-    for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
-    _cast_at_the_ends(model)
+    replace_tensors(model, _widened)
+    for node, name in attributes:
+        node.attributes.add(ir.AttrInt64(name, _FLOAT))
+    for own in model.graphs():
+        forget_inferred_types(own)
+        for value in (*own.inputs, *own.outputs):
+            if value.dtype == _BFLOAT16 or (value.dtype == _FLOAT16 and own is not graph):
+                value.dtype = _FLOAT
+    _cast_inputs_and_outputs(model)
     return True
 
 
-def _cast_at_the_ends(model: onnx.ModelProto) -> None:
-    graph, writer = model.graph, NodeWriter(model)
-    inputs = [value for value in graph.input if _is_half(value)]
-    outputs = [value for value in graph.output if _is_half(value)]
-    inner = {value.name: writer.fresh(f"{value.name}.float32") for value in (*inputs, *outputs)}
-    for node in nodes_in(graph):
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    for own in graphs_in(graph):
-        for named in (*own.initializer, *(() if own is graph else (*own.input, *own.output))):
-            named.name = inner.get(named.name, named.name)
-    for value in inputs:
-        writer.add("Cast", value.name, output=inner[value.name], to=TensorProto.FLOAT)
-    writer.nodes.extend(graph.node)
-    for value in outputs:
-        if all(value.name != given.name for given in inputs):
-            kind = value.type.tensor_type.elem_type
-            writer.add("Cast", inner[value.name], output=value.name, to=kind)
-    set_nodes(graph, writer.take())
+def _widened(tensor: Tensor) -> Tensor:
+    return ir.Tensor(tensor.numpy().astype(np.float32)) if tensor.dtype in _HALVES else tensor
 
 
-def _is_half(value: onnx.ValueInfoProto) -> bool:
-    return value.type.tensor_type.elem_type in _HALVES
-
-
-def _half_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    for own in graphs_in(graph):
-        held = (item.t for node in own.node for item in node.attribute if item.HasField("t"))
-        yield from (tensor for tensor in (*own.initializer, *held) if tensor.data_type in _HALVES)
-
-
-def _half_attributes(graph: GraphProto) -> Iterator[AttributeProto]:
-    items = (item for node in nodes_in(graph) for item in node.attribute)
-    return (item for item in items if item.name in _TYPE_ATTRIBUTES and item.i in _HALVES)
+def _cast_inputs_and_outputs(model: ir.Model) -> None:
+    graph, writer, half = model.graph, GraphWriter(model), ir.TensorType(_FLOAT16)
+    writer.before(graph[0])
+    for value in graph.inputs:
+        if value.type == half:
+            uses = value.uses()
+            cast = writer.add("Cast", value, name=f"{value.name}.float32", to=_FLOAT)
+            for node, index in uses:
+                node.replace_input_with(index, cast)
+    writer.at_end(graph)
+    for index, value in enumerate(graph.outputs):
+        if value.type == half and not value.is_graph_input():
+            graph.outputs[index] = cast = writer.add("Cast", value, to=_FLOAT16)
+            cast.name, cast.type, cast.shape = value.name, value.type, value.shape
+            value.name = writer.unique_name(f"{name_of(value)}.float32")
+            value.type = value.shape = None

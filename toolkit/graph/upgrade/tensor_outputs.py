@@ -1,167 +1,145 @@
 """Turning outputs that are maps, sequences or optional values into plain tensors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
-from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+import numpy as np
+import onnx_ir as ir
 
 from toolkit.errors import InputError
-from toolkit.graph.editing import NodeWriter, attributes_of, nodes_in, set_nodes
+from toolkit.graph.nodes import attribute, name_of, operand, operands, optional_operand
+from toolkit.graph.writer import GraphWriter, clean_up
+
+_INT64, _BOOL = ir.DataType.INT64, ir.DataType.BOOL
 
 
-def has_only_tensor_outputs(model: onnx.ModelProto) -> bool:
-    return all(value.type.HasField("tensor_type") for value in model.graph.output)
+def has_only_tensor_outputs(model: ir.Model) -> bool:
+    return all(isinstance(value.type, ir.TensorType) for value in model.graph.outputs)
 
 
 def make_outputs_tensors(
-    model: onnx.ModelProto, samples: Sequence[Mapping[str, Any]]
+    model: ir.Model, samples: Sequence[Mapping[str, Any]]
 ) -> dict[str, tuple[str, ...]]:
     """Rewrite the model's outputs, and return the keys of each that was a list of maps.
 
     `samples` are the outputs of a few calls. They show whether a sequence's tensors can be stacked.
     """
-    graph, rewriter = model.graph, _Rewriter(model)
-    outputs = []
-    for value in graph.output:
-        if value.type.HasField("tensor_type"):
-            outputs.append(ValueInfoProto.FromString(value.SerializeToString()))
+    writer, outputs, keys = GraphWriter(model), [], {}
+    for value in model.graph.outputs:
+        if isinstance(value.type, ir.TensorType):
+            outputs.append(value)
+            continue
+        name, node = name_of(value), _producer(value)
+        value.name = writer.unique_name(f"{name}.original")
+        if node and node.op_type == "ZipMap":
+            labels = attribute(node, "classlabels_strings", ())
+            keys[name] = tuple(map(str, labels or attribute(node, "classlabels_int64s", ())))
+            # ZipMap also takes one row without a batch axis.
+            width = len(keys[name])
+            rows = writer.add("Reshape", operand(node, 0), writer.constant_node([-1, width]))
+            outputs.append(_as_output(rows, name, ir.DataType.FLOAT, ir.Shape([None, width])))
         else:
-            seen = [own[value.name] for own in samples if own[value.name] is not None]
-            outputs += rewriter.tensors(value.name, rewriter.released(value.name), value.type, seen)
-    del graph.output[:], graph.value_info[:]
-    graph.output.extend(outputs)
-    set_nodes(graph, _needed([*graph.node, *rewriter.writer.take()], [v.name for v in outputs]))
-    return rewriter.keys
+            seen = [own[name] for own in samples if own[name] is not None]
+            outputs += _as_tensors(writer, model.graph, name, value, seen)
+    model.graph.outputs[:] = outputs
+    # This removes ZipMap too, which not every runtime has.
+    clean_up(model)
+    return keys
 
 
-class _Rewriter:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.writer, self._graph = NodeWriter(model), model.graph
-        self.keys: dict[str, tuple[str, ...]] = {}
-
-    def released(self, name: str) -> str:
-        """Give an output's value another name, so that a tensor can take its own."""
-        inner = self.writer.fresh(f"{name}.original")
-        for node in nodes_in(self._graph):
-            for names in (node.input, node.output):
-                names[:] = [inner if own == name else own for own in names]
-        return inner
-
-    def tensors(
-        self, name: str, source: str, kind: TypeProto, seen: Sequence[Any]
-    ) -> list[ValueInfoProto]:
-        """Write the outputs that stand for the value `source`, and name them after `name`."""
-        node = self._producer(source)
-        if kind.HasField("tensor_type"):
-            self.writer.add("Identity", source, output=name)
-            return [helper.make_value_info(name, kind)]
-        if node.op_type == "ZipMap":
-            return [self._map_values(name, node)]
-        if kind.HasField("optional_type"):
-            held = kind.optional_type.elem_type
-            return self.tensors(name, self._content(source, node, held), held, seen)
-        element = kind.sequence_type.elem_type.tensor_type.elem_type
-        if not element:
-            raise InputError(
-                f"The model's output {name!r} cannot be turned into tensors.",
-                "Export the model with tensors as its outputs.",
-            )
-        if (parts := self._parts(source)) is None:
-            return self._joined(name, source, element, seen)
-        names = [self.writer.fresh(f"{name}_{at}") for at in range(len(parts))]
-        for part, own in zip(parts, names, strict=True):
-            self.writer.add("Identity", part, output=own)
-        return [helper.make_tensor_value_info(own, element, None) for own in names]
-
-    def _producer(self, name: str) -> NodeProto:
-        node = next((own for own in self._graph.node if name in own.output), NodeProto())
-        return self._producer(node.input[0]) if node.op_type == "Identity" else node
-
-    def _map_values(self, name: str, zip_map: NodeProto) -> ValueInfoProto:
-        given = attributes_of(zip_map)
-        texts = [key.decode(errors="replace") for key in given.get("classlabels_strings", ())]
-        self.keys[name] = keys = tuple(map(str, texts or given["classlabels_int64s"]))
-        # ZipMap takes one row without an axis for the rows too.
-        self.writer.add("Reshape", zip_map.input[0], self._sizes(-1, len(keys)), output=name)
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, len(keys)])
-
-    def _sizes(self, *sizes: int) -> str:
-        tensor = helper.make_tensor("sizes", TensorProto.INT64, [len(sizes)], sizes)
-        return self.writer.add("Constant", value=tensor)
-
-    def _content(self, source: str, node: NodeProto, held: TypeProto) -> str:
-        """Return an optional value's content, which is an empty tensor where it has none."""
-        writer = self.writer
-        if node.op_type == "Optional" and any(node.input):
-            return str(node.input[0])
-        if not held.HasField("tensor_type"):
-            return writer.add("OptionalGetElement", source)
-        kind, outer = held.tensor_type.elem_type, writer.take()
-        present = self._body([], [(writer.add("OptionalGetElement", source), kind)])
-        empty = writer.add("Constant", value=helper.make_tensor("empty", kind, [0], []))
-        absent = self._body([], [(empty, kind)])
-        writer.nodes = outer
-        held.tensor_type.ClearField("shape")
-        is_there = writer.add("OptionalHasElement", source)
-        return writer.add("If", is_there, then_branch=present, else_branch=absent)
-
-    def _body(
-        self, inputs: Sequence[tuple[str, int]], outputs: Sequence[tuple[str, int]]
-    ) -> onnx.GraphProto:
-        """Make a graph of the nodes that the writer holds. Its inputs are scalars."""
-        return helper.make_graph(
-            self.writer.take(),
-            self.writer.fresh("toolkit.body"),
-            [helper.make_tensor_value_info(name, kind, []) for name, kind in inputs],
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in outputs],
+def _as_tensors(
+    writer: GraphWriter, graph: ir.Graph, name: str, value: ir.Value, seen: Sequence[Any]
+) -> list[ir.Value]:
+    """Return the tensors that stand for an optional value or a sequence, named after `name`."""
+    kind, shape, dtype = value.type, value.shape, value.dtype or ir.DataType.UNDEFINED
+    if isinstance(kind, ir.OptionalType) and isinstance(kind.elem_type, ir.TensorType):
+        if content := _known_content(value):
+            return [_as_output(writer.add("Identity", content), name, dtype, shape)]
+        return [_as_output(_content_or_empty(writer, graph, value, dtype), name, dtype)]
+    if isinstance(kind, ir.OptionalType):
+        value = _known_content(value) or writer.add("OptionalGetElement", value)
+        kind = kind.elem_type
+    if not (isinstance(kind, ir.SequenceType) and isinstance(kind.elem_type, ir.TensorType)):
+        raise InputError(
+            f"The model's output {name!r} cannot be turned into tensors.",
+            "Export the model with tensors as its outputs.",
         )
-
-    def _parts(self, source: str) -> list[str] | None:
-        """Return a sequence's tensors, if the graph lists them one by one."""
-        node = self._producer(source)
-        if node.op_type in ("SequenceConstruct", "SequenceEmpty"):
-            return list(node.input)
-        if node.op_type == "SequenceInsert" and not any(node.input[2:]):
-            earlier = self._parts(node.input[0])
-            return None if earlier is None else [*earlier, node.input[1]]
-        return None
-
-    def _joined(
-        self, name: str, source: str, kind: int, seen: Sequence[Any]
-    ) -> list[ValueInfoProto]:
-        """Stack a sequence's tensors. If their shapes differ, join them and give the shapes too."""
-        writer = self.writer
-        joined = helper.make_tensor_value_info(name, kind, None)
-        if all(len({part.shape for part in own}) == 1 for own in seen):
-            writer.add("ConcatFromSequence", source, output=name, axis=0, new_axis=1)
-            return [joined]
-        start = writer.add("Constant", value=helper.make_tensor("empty", kind, [0], []))
-        count, outer = writer.add("SequenceLength", source), writer.take()
-        step, goes_on, so_far = map(writer.fresh, ("toolkit.step", "toolkit.go", "toolkit.so_far"))
-        part = writer.add("SequenceAt", source, step)
-        flat = writer.add("Reshape", part, self._sizes(-1))
-        body = self._body(
-            [(step, TensorProto.INT64), (goes_on, TensorProto.BOOL), (so_far, kind)],
-            [
-                (writer.add("Identity", goes_on), TensorProto.BOOL),
-                (writer.add("Concat", so_far, flat, axis=0), kind),
-                (writer.add("Shape", part), TensorProto.INT64),
-            ],
-        )
-        body.input[-1].type.tensor_type.shape.dim.add()
-        shapes = writer.fresh(f"{name}_shapes")
-        loop = helper.make_node("Loop", [count, "", start], [name, shapes], body=body)
-        writer.nodes = [*outer, loop]
-        return [joined, helper.make_tensor_value_info(shapes, TensorProto.INT64, None)]
+    if (parts := _known_parts(value)) is not None:
+        return [
+            _as_output(writer.add("Identity", part), writer.unique_name(f"{name}_{at}"), dtype)
+            for at, part in enumerate(parts)
+        ]
+    if all(len({part.shape for part in own}) == 1 for own in seen):
+        stacked = writer.add("ConcatFromSequence", value, axis=0, new_axis=1)
+        return [_as_output(stacked, name, dtype)]
+    joined = _flattened_and_joined(writer, graph, value, dtype)
+    shapes = writer.second_output(joined, f"{name}_shapes")
+    return [_as_output(joined, name, dtype), _typed(shapes, _INT64)]
 
 
-def _needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """Leave out the nodes that no output depends on, as not every runtime has ZipMap."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            whole = nodes_in(onnx.GraphProto(node=[node]))
-            wanted.update(name for own in whole for name in own.input if name)
-    return kept[::-1]
+def _typed(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    value.type = ir.TensorType(dtype)
+    return value
+
+
+def _as_output(
+    value: ir.Value, name: str, dtype: ir.DataType, shape: ir.Shape | None = None
+) -> ir.Value:
+    value.name, value.shape = name, shape
+    return _typed(value, dtype)
+
+
+def _producer(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    return _producer(operand(node, 0)) if node and node.op_type == "Identity" else node
+
+
+def _known_content(optional: ir.Value) -> ir.Value | None:
+    node = _producer(optional)
+    return optional_operand(node, 0) if node and node.op_type == "Optional" else None
+
+
+def _known_parts(sequence: ir.Value) -> list[ir.Value] | None:
+    """Return a sequence's tensors, if the graph lists them one by one."""
+    node = _producer(sequence)
+    if node and node.op_type in ("SequenceConstruct", "SequenceEmpty"):
+        return operands(node)
+    if node and node.op_type == "SequenceInsert" and not operands(node, 2):
+        earlier = _known_parts(operand(node, 0))
+        return None if earlier is None else [*earlier, operand(node, 1)]
+    return None
+
+
+def _start_body(writer: GraphWriter, inputs: Sequence[ir.Value] = ()) -> ir.Graph:
+    """Return an empty loop or branch body, and point the writer at it."""
+    body = ir.Graph(inputs, [], nodes=[], name=writer.unique_name("toolkit.body"))
+    writer.at_end(body)
+    return body
+
+
+def _content_or_empty(
+    writer: GraphWriter, graph: ir.Graph, optional: ir.Value, dtype: ir.DataType
+) -> ir.Value:
+    present = _start_body(writer)
+    present.outputs.append(_typed(writer.add("OptionalGetElement", optional), dtype))
+    absent = _start_body(writer)
+    absent.outputs.append(_typed(writer.constant_node(np.empty(0, dtype.numpy())), dtype))
+    is_present = writer.at_end(graph).add("OptionalHasElement", optional)
+    return writer.add("If", is_present, then_branch=present, else_branch=absent)
+
+
+def _flattened_and_joined(
+    writer: GraphWriter, graph: ir.Graph, sequence: ir.Value, dtype: ir.DataType
+) -> ir.Value:
+    """Write a Loop that joins tensors of different shapes. Its second output is their shapes."""
+    step = ir.val(writer.unique_name("toolkit.step"), _INT64, [])
+    goes_on = ir.val(writer.unique_name("toolkit.goes_on"), _BOOL, [])
+    so_far = ir.val(writer.unique_name("toolkit.so_far"), dtype, [None])
+    body = _start_body(writer, [step, goes_on, so_far])
+    part = writer.add("SequenceAt", sequence, step)
+    flat = writer.add("Reshape", part, writer.constant_node([-1]))
+    body.outputs.append(_typed(writer.add("Identity", goes_on), _BOOL))
+    body.outputs.append(_typed(writer.add("Concat", so_far, flat, axis=0), dtype))
+    body.outputs.append(_typed(writer.add("Shape", part), _INT64))
+    start = writer.at_end(graph).constant_node(np.empty(0, dtype.numpy()))
+    return writer.add("Loop", writer.add("SequenceLength", sequence), None, start, body=body)

@@ -166,11 +166,11 @@ def _checked_export(
 ) -> Bundle:
     def make(folder: Path) -> Bundle:
         with making_models():
-            from toolkit.graph.optimizations.streamline import streamline
+            from toolkit.compression.techniques import optimize_graph
 
         bundle = export(folder, f"Exporting {name} to {model_format}")
         if model_format == "onnx":
-            bundle = run_job(f"Streamlining {name}", BACKENDS["onnxruntime"], streamline, bundle)
+            bundle = run_job(f"Optimizing {name}", BACKENDS["onnxruntime"], optimize_graph, bundle)
         backend = default_backend(bundle.info.format)
         title = "Checking the export against the source model"
         found = run_job(title, backend, reference_deviation, bundle, backend.name)

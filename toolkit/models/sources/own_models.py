@@ -16,7 +16,7 @@ from toolkit.models.store import making_models, stored, stored_by_content
 
 def imported(file: ModelFile, description: Description, trusted: bool) -> Bundle:
     with making_models():
-        from toolkit.convert.onnx.importer import import_onnx
+        from toolkit.convert.onnx.jobs import import_onnx
         from toolkit.convert.tensorflow.importer import import_tensorflow
         from toolkit.convert.torch.importer import import_torch
         from toolkit.graph.onnx_files import external_files

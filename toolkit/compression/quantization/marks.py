@@ -6,8 +6,9 @@ A mark is the node's doc string, so it survives every pass and shows in a graph 
 from collections.abc import Mapping
 from typing import Literal
 
-import onnx
-from onnx import NodeProto
+import onnx_ir as ir
+
+from toolkit.graph.nodes import name_of
 
 Mark = Literal["float", "unclipped"]
 # By the name of the layer's output.
@@ -19,14 +20,16 @@ _TEXTS: dict[Mark, str] = {
 }
 
 
-def set_marks(model: onnx.ModelProto, marks: LayerMarks) -> None:
-    """Give these layers their marks, and take any mark off the others."""
-    for node in model.graph.node:
-        if mark := marks.get(node.output[0]):
+def marked_clone(source: ir.Model, marks: LayerMarks) -> ir.Model:
+    """Return a clone of the model in which these layers, and no others, have marks."""
+    model = source.clone()
+    for node in model.graph:
+        if mark := marks.get(name_of(node.outputs[0])):
             node.doc_string = _TEXTS[mark]
         elif node.doc_string in _TEXTS.values():
-            node.ClearField("doc_string")
+            node.doc_string = None
+    return model
 
 
-def has_mark(node: NodeProto, mark: Mark) -> bool:
-    return bool(node.doc_string == _TEXTS[mark])
+def has_mark(node: ir.Node, mark: Mark) -> bool:
+    return node.doc_string == _TEXTS[mark]

@@ -4,6 +4,10 @@ import pytest
 
 import toolkit
 from tests import redundant, tiny
+from toolkit import progress
+from toolkit.convert.describe import Description
+from toolkit.convert.onnx.jobs import import_onnx
+from toolkit.graph.optimizations import attention
 
 TEXTS = redundant.encode(redundant.sentences(9, 5))
 
@@ -29,3 +33,17 @@ def test_heads_that_are_merged_in_another_order_are_left_alone(tmp_path, words):
     assert not any("fused" in saving for saving in got.bundle.info.savings)
     want = tiny.bare_run(source, TEXTS)
     np.testing.assert_allclose(tiny.bare_run(got.model_file, TEXTS), want, atol=1e-4)
+
+
+def test_an_optimization_that_fails_is_reported_and_left_out(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no such kernel")
+
+    warnings = []
+    monkeypatch.setattr(attention, "fuse_attention", fail)
+    monkeypatch.setattr(progress, "warn", warnings.append)
+    (folder := tmp_path / "bundle").mkdir()
+    path = tiny.save(tiny.text_net(), tmp_path / "m.onnx")
+    bundle = import_onnx(path, folder, Description(), "float")
+    assert warnings == ["m goes without attention fusion, which failed: no such kernel."]
+    assert bundle.info.savings == ("the last 3 products for the first token only",)

@@ -1,0 +1,23 @@
+"""The jobs that make a Bundle of an ONNX file.
+
+A command imports these to hand them to a worker. Only the worker pays for importing onnx-ir.
+"""
+
+from pathlib import Path
+
+from toolkit.bundle import Bundle
+from toolkit.convert.describe import Description
+
+
+def import_onnx(path: Path, folder: Path, description: Description, variant: str) -> Bundle:
+    """Make a Bundle in `folder` of a user's ONNX file."""
+    from toolkit.convert.onnx.importer import bundle_from_file
+
+    return bundle_from_file(path, folder, description, variant)
+
+
+def adopt_onnx(native: Bundle, converted: Path, folder: Path) -> Bundle:
+    """Make a Bundle of what a framework's converter wrote, if it matches the original's outputs."""
+    from toolkit.convert.onnx.importer import bundle_from_conversion
+
+    return bundle_from_conversion(native, converted, folder)
