@@ -5,6 +5,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import toolkit
 from tests import tiny
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from toolkit.benchmark.timing import timing_inputs
 from toolkit.commands.run import run as run_in_chunks
 from toolkit.data import Columns

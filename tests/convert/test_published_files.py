@@ -6,6 +6,7 @@ import pytest
 
 import toolkit
 from tests import tiny
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from tests.published import bare_outputs, denoiser, normal, predictions, saved, voice_detector
 from toolkit.benchmark.timing import timing_inputs
 from toolkit.errors import InputError

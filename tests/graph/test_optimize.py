@@ -4,6 +4,7 @@ import pytest
 
 import toolkit
 from tests import redundant, tiny
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from toolkit import progress
 from toolkit.convert.describe import Description
 from toolkit.convert.onnx.jobs import import_onnx

@@ -4,6 +4,7 @@ from PIL import Image
 
 import toolkit
 from tests import tiny
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from tests.tuning.timings import AMPLE_BUDGET, scripted_timings
 from toolkit.errors import InputError
 

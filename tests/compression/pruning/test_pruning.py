@@ -5,6 +5,7 @@ import pytest
 import toolkit
 from tests import redundant, tiny
 from tests.graph.models import to_ir
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from toolkit.compression.pruning.groups import find_groups
 from toolkit.errors import InputError
 from toolkit.graph.nodes import attribute, float_weights, only_consumer

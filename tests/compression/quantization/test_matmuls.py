@@ -3,6 +3,7 @@ import pytest
 
 import toolkit
 from tests import tiny
+from tests.inline_jobs import inline_jobs  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from onnx import numpy_helper
 import toolkit
 from tests import tiny
 from tests.graph.models import to_ir, to_proto
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from toolkit.compression.quantization.placement import range_rules
 from toolkit.compression.quantization.plain import round_to_nearest
 from toolkit.compression.techniques import target_for

@@ -6,6 +6,7 @@ import pytest
 
 import toolkit
 from tests import ruined
+from tests.inline_jobs import inline_jobs  # noqa: F401
 from tests.published import bare_outputs, normal, saved
 from tests.ruined import arrays, snr_db
 from toolkit.compression.calibration.samples import Calibration
