@@ -46,7 +46,7 @@ benchmarks: dev $(VENV)/has-benchmarks
 		$(BIN)/python benchmarks/$$name.py || missed=1; done; \
 		exit $$missed
 
-$(VENV)/has-%: pyproject.toml
+$(VENV)/has-%: pyproject.toml $(wildcard toolkit/protocol/*.proto)
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=PATH."; exit 2; }
 	$(PYTHON) scripts/make_venv.py $(VENV) $(filter-out base,$(subst +, ,$*))
 	@touch $@

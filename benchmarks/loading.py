@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 import toolkit
 from toolkit.data import read_texts
-from toolkit.tasks.vocabulary import whitespace_tokenizer
+from toolkit.processors.vocabulary import whitespace_tokenizer
 
 ROWS, RUN_ROWS = 50_000, 2500
 ACIDS = list("ACDEFGHIKLMNPQRSTVWY")

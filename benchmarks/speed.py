@@ -57,7 +57,7 @@ def compare(
 
 def main() -> bool:
     resnet, bert = (toolkit.get(n, variant="int8").bundle for n in ("resnet50", "distilbert-sst2"))
-    short = TextClassification(bert).prepare([SHORT_SENTENCE])
+    short = TextClassification(bert).processor.prepare([SHORT_SENTENCE])
     cases = [
         (
             "resnet50",

@@ -63,7 +63,9 @@ class Case:
         self.given, self.unseen = (
             examples.take(sorted(rows)) for rows in (order[:half], order[half:])
         )
-        self.inputs = save_batches(self.file("unseen.npz"), self.task.singly(self.unseen))
+        self.inputs = save_batches(
+            self.file("unseen.npz"), self.task.processor.single_rows(self.unseen)
+        )
         self.labels = self.task.expected(self.unseen, None)
 
     def file(self, name: str) -> Path:
@@ -95,7 +97,7 @@ class Case:
         heading(f"{self.name}: the peers")
         # ONNX Runtime's calibrator keeps every activation, so the peers get fewer photos.
         few = self.task.read(self.calibration, Columns()).sample(300 if self.is_text else 128)
-        samples, made = save_batches(self.file("few.npz"), self.task.singly(few)), {}
+        samples, made = save_batches(self.file("few.npz"), self.task.processor.single_rows(few)), {}
         for peer in PEERS:
             runtime, suffix = ("openvino", "xml") if peer == "nncf" else ("onnxruntime", "onnx")
             side = Side(runtime, self.file(f"{peer}.{suffix}"))
@@ -154,7 +156,7 @@ class Case:
         within = within or [min(peers, key=lambda name: peers[name][1].drop.value)]
         loads = {"a photo": [timing_inputs(bundle, 1, None)]}
         if self.is_text:
-            sentences = list(self.task.singly(self.unseen.sample(32)))
+            sentences = list(self.task.processor.single_rows(self.unseen.sample(32)))
             loads = {"128 tokens": [timing_inputs(bundle, 1, 128)], "real sentences": sentences}
         for label, batches in loads.items():
             sides = {"toolkit": ours, "copy": ours} | {name: peers[name][0] for name in within}

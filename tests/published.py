@@ -38,8 +38,11 @@ def bare_outputs(model, **inputs):
 
 
 def predictions(model, *inputs, **options):
-    chunks = run(model, list(map(str, inputs)), {}, variant=None, backend=None, **options)
-    return [own for chunk in chunks for own in chunk]
+    with run(model, list(map(str, inputs)), {}, variant=None, backend=None, **options) as (
+        _,
+        chunks,
+    ):
+        return [own for chunk in chunks for own in chunk]
 
 
 def voice_detector(folder, batch="?"):

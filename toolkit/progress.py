@@ -43,6 +43,21 @@ def current() -> Reporter:
     return _reporter.get() or _LogReporter()
 
 
+class WarningKeeper:
+    """A Reporter that keeps warnings, and passes everything else on to the current one."""
+
+    def __init__(self) -> None:
+        self._outer = current()
+        self.begin, self.update, self.end = self._outer.begin, self._outer.update, self._outer.end
+        self.kept: list[str] = []
+
+    def note(self, text: str, warning: bool) -> None:
+        if warning:
+            self.kept.append(text)
+        else:
+            self._outer.note(text, warning)
+
+
 @contextmanager
 def reporting_to(reporter: Reporter | None) -> Iterator[None]:
     token = _reporter.set(reporter)

@@ -131,7 +131,7 @@ def test_an_export_with_scrambled_names_prunes_and_runs_on_both_runtimes(made, t
     if name == "vit":
         inputs = {"pixel_values": redundant.photos(400, 0)}
     else:
-        inputs = task_of(exported).prepare(redundant.sentences(400, 0))
+        inputs = task_of(exported).processor.prepare(redundant.sentences(400, 0))
     np.savez(tmp_path / "inputs.npz", **inputs)
     options = {"prune": 0.2, "recipe": "static", "calibration": tmp_path / "inputs.npz"}
     got = toolkit.get(path, variant="pruned-int8", **options)
@@ -165,10 +165,10 @@ def test_a_vision_transformers_alike_tokens_merge_with_no_loss(made, tmp_path):
 BF16 = """
 import sys, pathlib
 from toolkit.backends import BACKENDS, Settings
-from toolkit.backends.checks.parity import read_cases, replay
+from toolkit.backends.checks.parity import read_cases, run_parity_check
 path = pathlib.Path(sys.argv[1])
 session = BACKENDS["torch"].open(path, Settings(1, bf16=True))
-print(replay(session, read_cases(path.parent)))
+print(run_parity_check(session, read_cases(path.parent)))
 """
 
 

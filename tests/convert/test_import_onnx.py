@@ -72,9 +72,8 @@ def test_a_description_that_does_not_fit_is_refused(colours, description, messag
 
 
 def run(model, inputs, top_k, **options):
-    return [
-        own for chunk in run_in_chunks(model, inputs, {"top_k": top_k}, **options) for own in chunk
-    ]
+    with run_in_chunks(model, inputs, {"top_k": top_k}, **options) as (_, chunks):
+        return [own for chunk in chunks for own in chunk]
 
 
 def test_labels_must_be_as_many_as_the_classes(colours, words):

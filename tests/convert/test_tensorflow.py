@@ -12,7 +12,7 @@ import toolkit
 from tests import tiny
 from toolkit.data import open_image
 from toolkit.errors import InputError
-from toolkit.tasks.image_recipes import apply_recipe, named_recipe
+from toolkit.processors.image_transforms import preset, transform
 
 pytestmark = pytest.mark.real
 
@@ -150,7 +150,7 @@ def test_what_cannot_be_used_is_named(made, name, options, phrase):
 
 @pytest.mark.parametrize("name", ["crop", "cropwithmeansub", "bilinear"])
 def test_amds_recipes_are_tensorflows(made, name):
-    found = apply_recipe(named_recipe(name, (224, 224)), open_image(made / "noise.png"))
+    found = transform(preset(name, (224, 224)), open_image(made / "noise.png"))
     np.testing.assert_allclose(found, np.load(made / "recipes.npz")[name], atol=0.02)
 
 

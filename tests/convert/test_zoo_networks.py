@@ -135,7 +135,7 @@ def test_people_are_scored_by_the_market_protocol(made, tmp_path):
     with toolkit.load(name, **options) as model:
         task = task_of(model.bundle)
         known, asked = (
-            model.infer(task.prepare(open_image(p) for p, *_ in own))["embedding"]
+            model.infer(task.processor.prepare(open_image(p) for p, *_ in own))["embedding"]
             for own in (gallery, queries)
         )
     firsts, precisions = [], []

@@ -39,5 +39,5 @@ ANSWERS = {
 def test_each_metric_tells_a_ruined_model_from_a_sound_one(name):
     task, (sound, ruined, labels) = TASKS[name], ANSWERS[name]
     for metric in task.metrics:
-        assert task.marks(sound, labels)[metric].points > 99
-        assert task.marks(ruined, labels)[metric].points < 6
+        assert task.score(sound, labels)[metric].points > 99
+        assert task.score(ruined, labels)[metric].points < 6

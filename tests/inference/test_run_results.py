@@ -16,12 +16,14 @@ from toolkit.commands.run import run
 from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
 from toolkit.inference.outputs import SUFFIXES, write_predictions
+from toolkit.tasks import TASKS
+from toolkit.tasks.arrays import Arrays
 
 REVIEWS = "id,Text,label,url,change\n007,good film,1,=A1,-1.50\n008,dull,0,http://b,2\n"
 
 
-def written(path, rows):
-    write_predictions(path, [rows[:1], rows[1:]])
+def written(path, rows, task="text-classification"):
+    write_predictions(path, [rows[:1], rows[1:]], TASKS[task] if task else Arrays)
     if path.suffix == ".parquet":
         return parquet.read_table(path).to_pylist()
     text = path.read_text()
@@ -48,7 +50,7 @@ def test_every_output_is_written(tmp_path, suffix):
     model, x = saved(tmp_path, text), normal(3, 2, 2)
     np.savez(tmp_path / "data.npz", x=x, id=np.array(["a", "b", "c"]))
     rows = predictions(model, tmp_path / "data.npz", keep_columns="all")
-    rows = written(tmp_path / f"out{suffix}", rows)
+    rows = written(tmp_path / f"out{suffix}", rows, None)
     assert [row["id"] for row in rows] == ["a", "b", "c"]
     for name, want in bare_outputs(model, x=x).items():
         column = "output_values" if name == "values" else name
@@ -102,10 +104,11 @@ def test_an_input_of_several_rows_has_the_other_outputs_of_each(
     )
     given = {"task": task, "preprocess": words.description["preprocess"], "backend": None}
     model = counting_model(tmp_path, main)
-    (found,) = run(model, [str(table)], options, variant="float", **given)
+    with run(model, [str(table)], options, variant="float", **given) as (_, chunks):
+        (found,) = chunks
     want = [[len(tiny.tokenizer().encode(*row).ids) for row in rows(*pair)] for pair in pairs]
-    assert [own["count"] for own in written(tmp_path / "out.parquet", found)] == want
-    assert [json.loads(own["count"]) for own in written(tmp_path / "out.csv", found)] == want
+    assert [own["count"] for own in written(tmp_path / "out.parquet", found, task)] == want
+    assert [json.loads(own["count"]) for own in written(tmp_path / "out.csv", found, task)] == want
 
 
 def test_the_ids_of_a_squad_file_are_kept(cli, words, tmp_path):

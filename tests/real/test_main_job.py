@@ -66,7 +66,7 @@ def test_distilbert_int8_keeps_its_accuracy(shared):
 @pytest.mark.parametrize("name", ["resnet50", "distilbert-sst2"])
 def test_openvino_reproduces_the_int8_references(name):
     with toolkit.load(name, variant="int8", backend="openvino") as model:
-        rows = task_of(model.bundle).reference_inputs()[1]
+        rows = task_of(model.bundle).processor.reference_inputs()[1]
         want = toolkit.load(name, variant="int8").infer(rows)["logits"]
         assert np.corrcoef(model.infer(rows)["logits"].ravel(), want.ravel())[0, 1] > 0.99
 
@@ -74,8 +74,10 @@ def test_openvino_reproduces_the_int8_references(name):
 def test_an_int8_answer_depends_on_neither_neighbours_nor_padding(shared):
     model = toolkit.load("distilbert-sst2", variant="int8")
     texts, task = read_texts(shared / "data/sst2/train.tsv").inputs[:48], task_of(model.bundle)
-    alone = [model.infer(task.prepare([text]))["logits"][0] for text in texts]
-    np.testing.assert_allclose(model.infer(task.prepare(texts))["logits"], alone, atol=1e-4)
+    alone = [model.infer(task.processor.prepare([text]))["logits"][0] for text in texts]
+    np.testing.assert_allclose(
+        model.infer(task.processor.prepare(texts))["logits"], alone, atol=1e-4
+    )
 
 
 @without_vnni

@@ -6,7 +6,7 @@ import pytest
 import toolkit
 from tests import tiny
 from toolkit.errors import InputError
-from toolkit.tasks.entities import spans_in
+from toolkit.tasks.common.entities import spans_in
 
 TEXT = "the film was warm and funny"
 INPUTS = tiny.tokens(tiny.tokenizer().encode(TEXT).ids)

@@ -7,8 +7,8 @@ import toolkit
 from tests import tiny
 from toolkit.data import Columns
 from toolkit.errors import InputError
+from toolkit.processors.image_transforms import preset, settings_from_config, transform
 from toolkit.tasks import task_of
-from toolkit.tasks.image_recipes import apply_recipe, named_recipe, recipe_from_config
 from toolkit.tasks.text_classification import TextClassification
 
 COMMON = {"resample": 3, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -28,18 +28,18 @@ COMMON = {"resample": 3, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     ],
 )
 def test_hugging_face_recipes(config, resize, crop):
-    recipe = recipe_from_config(COMMON | config, "here")
+    recipe = settings_from_config(COMMON | config, "here")
     assert (recipe.resize, recipe.crop, recipe.resample) == (resize, crop, "bicubic")
 
 
 def test_an_incomplete_recipe_names_what_it_lacks():
     with pytest.raises(InputError, match="it has no 'image_mean'"):
-        recipe_from_config({"size": 224, "resample": 2}, "here")
+        settings_from_config({"size": 224, "resample": 2}, "here")
 
 
 @pytest.mark.parametrize("size", [(1, 60_000), (500, 375), (7, 7)])
 def test_any_photo_comes_out_at_the_models_size(size):
-    pixels = apply_recipe(named_recipe("imagenet", (224, 224)), Image.new("RGB", size, (255, 0, 0)))
+    pixels = transform(preset("imagenet", (224, 224)), Image.new("RGB", size, (255, 0, 0)))
     assert pixels.shape == (224, 224, 3)
     assert pixels[100, 100] == pytest.approx([0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225])
 
@@ -54,7 +54,7 @@ def test_a_channels_last_model_gets_its_layout(colours, tmp_path):
 @pytest.mark.parametrize("may_pad", [True, False])
 def test_text_batches_are_grouped_by_length_and_cover_every_row(text_bundle, may_pad):
     texts = tuple(" ".join(["good"] * (1 + 7 * row % 10)) for row in range(1999))
-    encoder, lengths, padding = task_of(text_bundle).encoder, {}, 0
+    encoder, lengths, padding = task_of(text_bundle).processor.encoder, {}, 0
     for rows, inputs in encoder.batches(encoder.rows(texts)[0], 8, 640, may_pad):
         lengths |= dict(zip(rows, inputs["attention_mask"].sum(axis=1), strict=True))
         padding += (inputs["input_ids"] == 0).sum()
@@ -69,7 +69,7 @@ def test_texts_are_cut_as_the_tokenizer_would(text_bundle, first, second, limit,
     reference = tiny.tokenizer()
     reference.enable_truncation(limit)
     want = reference.encode(*texts, *(pairs or ()))
-    (row,), cut = task_of(text_bundle).encoder.rows(texts, pairs, limit)
+    (row,), cut = task_of(text_bundle).processor.encoder.rows(texts, pairs, limit)
     assert (row.ids, bool(cut)) == (want.ids, first + (second + 1) * is_pair + 2 > limit)
 
 
@@ -78,7 +78,7 @@ def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     (tmp_path / "good").mkdir()
     (tmp_path / "my rows.txt").write_text("one\ntwo\n")
     arguments = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
-    feed = TextClassification.from_arguments(arguments, Columns())
+    feed = TextClassification.processor_type.from_arguments(arguments, Columns())
     found = tuple(text for chunk in feed.chunks for text in chunk.inputs)
     assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
     for path in ("missing.tsv", "missing/rows.jsonl", "good/"):

@@ -73,4 +73,4 @@ def test_short_texts_are_on_record_singly_though_they_calibrate_in_pairs(words, 
     (file := tmp_path / "short.txt").write_text("".join(f"good film {n}\n" for n in range(200)))
     int8 = toolkit.get(words.model, variant="int8", calibration=file, **words.description).bundle
     task = task_of(int8)
-    assert calibration_samples(int8) == set(task.digests(task.read(file, Columns())))
+    assert calibration_samples(int8) == set(task.processor.digests(task.read(file, Columns())))

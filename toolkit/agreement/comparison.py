@@ -12,8 +12,7 @@ from toolkit.agreement.recording import Kinds, Recording
 from toolkit.bundle import Bundle, BundleInfo, OutputAgreement, OutputKind
 from toolkit.bundle.output_kinds import Kind
 from toolkit.errors import InputError
-from toolkit.tasks import Task
-from toolkit.tasks.base import Marks
+from toolkit.tasks import SampleScores, Task
 
 
 @dataclass(frozen=True)
@@ -22,21 +21,21 @@ class Compared:
 
     kind: OutputKind
     # None for an output that is ignored.
-    marks: Marks | None = None
+    sample_scores: SampleScores | None = None
     snr_db: float | None = None
     # The agreement under each other kind that the output could be.
-    alternatives: Mapping[Kind, Marks] = field(default_factory=dict)
+    alternatives: Mapping[Kind, SampleScores] = field(default_factory=dict)
     # Why a low agreement would not prove that the model is worse.
     doubt: str | None = None
 
     @property
     def agreement(self) -> float | None:
-        return None if self.marks is None else self.marks.points
+        return None if self.sample_scores is None else self.sample_scores.points
 
     @property
-    def strictest(self) -> Marks | None:
-        by_kind = [*filter(None, [self.marks]), *self.alternatives.values()]
-        return min(by_kind, key=lambda marks: marks.points, default=None)
+    def strictest(self) -> SampleScores | None:
+        by_kind = [*filter(None, [self.sample_scores]), *self.alternatives.values()]
+        return min(by_kind, key=lambda sample_scores: sample_scores.points, default=None)
 
     def is_within(self, max_drop: float) -> bool | None:
         return self.summary().is_within(max_drop)
@@ -54,8 +53,8 @@ class Compared:
                 f"{self.doubt} Leave it out with --output-kind {name}=ignore, or compare it row "
                 f"by row with --output-kind {name}={self.kind.kind}."
             )
-        assert self.marks
-        by_kind = {self.kind.kind: self.marks, **self.alternatives}
+        assert self.sample_scores
+        by_kind = {self.kind.kind: self.sample_scores, **self.alternatives}
         figures = " and ".join(f"{own.points:.1f} as {kind}" for kind, own in by_kind.items())
         options = " or ".join(f"--output-kind {name}={kind}" for kind in by_kind)
         return f"The output {self.kind.name} agrees {figures}. Say which it is with {options}."
@@ -69,7 +68,9 @@ class Compared:
             channels=kind.channels,
             agreement=self.agreement,
             snr_db=None if self.snr_db is None else round(self.snr_db, 2),
-            alternatives={name: marks.points for name, marks in self.alternatives.items()},
+            alternatives={
+                name: sample_scores.points for name, sample_scores in self.alternatives.items()
+            },
             doubt=self.doubt,
         )
 
@@ -87,16 +88,18 @@ def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> lis
         elif kind.kind == "ignore" or not mine or not reference:
             found.append(Compared(kind.model_copy(update={"kind": "ignore"})))
         elif len(mine) != len(reference):
-            found.append(Compared(kind, Marks(np.zeros(len(reference)))))
+            found.append(Compared(kind, SampleScores(np.zeros(len(reference)))))
         else:
             found.append(_compare_output(kind, mine, reference))
     return found
 
 
-def worst(outputs: Sequence[Compared], *, strictly: bool = False) -> Marks | None:
-    """Return the worst output's marks. `strictly` counts every kind that an output could be."""
-    marks = filter(None, (own.strictest if strictly else own.marks for own in outputs))
-    return min(marks, key=lambda own: own.points, default=None)
+def worst(outputs: Sequence[Compared], *, strictly: bool = False) -> SampleScores | None:
+    """Return the worst output's scores. `strictly` counts every kind that an output could be."""
+    sample_scores = filter(
+        None, (own.strictest if strictly else own.sample_scores for own in outputs)
+    )
+    return min(sample_scores, key=lambda own: own.points, default=None)
 
 
 def with_kinds_given_for(baseline: Bundle, model: BundleInfo) -> Bundle:
@@ -141,25 +144,29 @@ def _rename_outputs(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
 def _compare_output(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
     errors, doubt = _errors(kind, ours, theirs), None
 
-    def marks_as(candidate: Kind) -> Marks | None:
+    def scores_as(candidate: Kind) -> SampleScores | None:
         if candidate == "classes":
-            return metrics.class_marks(ours, theirs)
+            return metrics.class_agreement(ours, theirs)
         if candidate == "embedding":
-            return metrics.vector_marks(ours, theirs)
-        return metrics.score_marks(ours, theirs) if candidate == "scores" else errors.marks()
+            return metrics.vector_agreement(ours, theirs)
+        return (
+            metrics.score_agreement(ours, theirs)
+            if candidate == "scores"
+            else errors.sample_scores()
+        )
 
-    marks = marks_as(kind.kind)
-    if marks is None:
-        marks = errors.marks()
+    sample_scores = scores_as(kind.kind)
+    if sample_scores is None:
+        sample_scores = errors.sample_scores()
         if not kind.is_logit:
             doubt = f"The baseline finds nothing in {kind.name} on this data."
     elif kind.kind == "scores" and kind.is_logit and not kind.is_given:
         # Values that merely lie below zero look like logits, so they must be close as values too.
-        marks = min(marks, errors.marks(), key=lambda own: own.points)
+        sample_scores = min(sample_scores, errors.sample_scores(), key=lambda own: own.points)
     if kind.is_selected and kind.kind != "scores" and not kind.is_given:
         doubt = f"The model picks and sorts the rows of {kind.name}, so they may have only moved."
-    others = {candidate: own for candidate in kind.alternatives if (own := marks_as(candidate))}
-    return Compared(kind, marks, errors.snr_db, others, doubt)
+    others = {candidate: own for candidate in kind.alternatives if (own := scores_as(candidate))}
+    return Compared(kind, sample_scores, errors.snr_db, others, doubt)
 
 
 def _errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> metrics.ValueErrors:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from toolkit.agreement.summaries import NOT_COUNTED, SURE, Summary
 from toolkit.bundle import OutputKind
-from toolkit.tasks.base import Marks
-from toolkit.tasks.embeddings import cosines, embedding_marks
+from toolkit.tasks import SampleScores
+from toolkit.tasks.common.embeddings import cosines, embedding_agreement
 
 Summaries = Sequence[Summary]
 
@@ -32,7 +32,7 @@ _SAME_SCALE = 3
 MAX_SNR_DB = 150.0
 
 
-def class_marks(ours: Summaries, theirs: Summaries) -> Marks:
+def class_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
     """Score the share of positions with the same class, or less if one class is being lost."""
     shares: list[tuple[int, int]] = []
     kept: list[Counter[int]] = []
@@ -51,14 +51,16 @@ def class_marks(ours: Summaries, theirs: Summaries) -> Marks:
     z = NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / max(len(all_totals), 1))
     worst = min(all_totals, key=lambda c: _recall_bound(all_kept[c], all_totals[c], z), default=0)
     if _recall_bound(all_kept[worst], all_totals[worst], z) >= _share(rows):
-        return Marks(rows[:, 0] == 1) if (rows[:, 1] == 1).all() else Marks(rows, _share)
+        return (
+            SampleScores(rows[:, 0] == 1) if (rows[:, 1] == 1).all() else SampleScores(rows, _share)
+        )
     own = [(hits[worst], total[worst]) for hits, total in zip(kept, totals, strict=True)]
 
     def overall(drawn: NDArray[Any]) -> float:
         hits, total = drawn[:, 2:].sum(axis=0)
         return min(_share(drawn), _recall_bound(hits, total, z))
 
-    return Marks(np.hstack([rows, own]), overall)
+    return SampleScores(np.hstack([rows, own]), overall)
 
 
 def _tally(classes: NDArray[Any]) -> Counter[int]:
@@ -90,7 +92,7 @@ def highest_score(summaries: Summaries) -> float:
     return max(float(summary.scores().max(initial=0)) for summary in summaries)
 
 
-def score_marks(ours: Summaries, theirs: Summaries) -> Marks | None:
+def score_agreement(ours: Summaries, theirs: Summaries) -> SampleScores | None:
     """Score the share of the high entries of either model that are about as high in both.
 
     The result is None if neither model finds anything.
@@ -103,7 +105,7 @@ def score_marks(ours: Summaries, theirs: Summaries) -> Marks | None:
         is_high = higher >= threshold
         rows.append(((lower[is_high] >= _NEAR_SHARE * higher[is_high]).sum(), is_high.sum()))
     counts = np.array(rows)
-    return Marks(counts, _share) if counts.any() else None
+    return SampleScores(counts, _share) if counts.any() else None
 
 
 def error_share(kind: OutputKind, ours: Summaries, theirs: Summaries) -> float:
@@ -139,9 +141,9 @@ class ValueErrors:
     shares: NDArray[np.float64]
     snr_db: float
 
-    def marks(self) -> Marks:
+    def sample_scores(self) -> SampleScores:
         """Score the share of the variance that is explained (R squared), so 20 dB is 99."""
-        return Marks(self.shares, lambda drawn: max(1 - drawn.mean(), 0.0))
+        return SampleScores(self.shares, lambda drawn: max(1 - drawn.mean(), 0.0))
 
 
 def value_errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> ValueErrors:
@@ -214,12 +216,12 @@ def _scale_groups(signal: NDArray[Any]) -> list[list[int]]:
     return merged
 
 
-def vector_marks(ours: Summaries, theirs: Summaries) -> Marks:
+def vector_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
     """Score embeddings. A sample with several vectors finds its neighbours by their mean."""
     pairs = [(a.values().T, b.values().T) for a, b in zip(ours, theirs, strict=True)]
     if len({own.shape[1] for pair in pairs for own in pair}) > 1:
-        return Marks(np.zeros(len(pairs)))
+        return SampleScores(np.zeros(len(pairs)))
     alike = np.array([cosines(a, b).mean() if a.shape == b.shape else 0 for a, b in pairs])
     with np.errstate(invalid="ignore"):
         mine, reference = (np.array([pair[side].mean(axis=0) for pair in pairs]) for side in (0, 1))
-    return embedding_marks(mine, reference, alike)
+    return embedding_agreement(mine, reference, alike)

@@ -14,9 +14,8 @@ from toolkit.backends import BACKENDS, Session, Settings, Tensors
 from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle, BundleInfo, OutputKind
 from toolkit.data import Examples
-from toolkit.tasks import Task, task_of
-from toolkit.tasks.base import Answer
-from toolkit.tasks.engine import Batch, Engine
+from toolkit.processors.runner import Batch, BatchRunner
+from toolkit.tasks import Answer, Task, task_of, task_type_of
 
 # Kinds are worked out from the first samples, which wait in memory until then.
 _FIRST_SAMPLES, _FIRST_VALUES = 64, 20_000_000
@@ -50,9 +49,9 @@ def record(
     with (
         blaming_the_model(f"run {info.name} on {backend_name}"),
         progress.step(title, len(examples)) as advance,
-        _RecordingEngine(info, session, advance, recorder) as engine,
+        _RecordingRunner(info, session, advance, recorder) as runner,
     ):
-        answers = task.answers(engine, examples)
+        answers = task.answers(runner, examples)
     return recorder.recording(answers)
 
 
@@ -67,7 +66,8 @@ def kinds_of(
         seen = Observed(spec, own, spec.batch_axis, set(lengths), is_made_up)
         known = [kind for kind in info.output_kinds if kind.output == spec.name]
         if spec.name in decoded and not any(kind.is_given for kind in known):
-            axis = -1 if own[0].dtype.kind == "f" and own[0].ndim > 2 and info.text else None
+            is_per_token = task.processor.tokenizes and own[0].ndim > 2
+            axis = -1 if is_per_token and own[0].dtype.kind == "f" else None
             kind = OutputKind(output=spec.name, kind=decoded[spec.name], axis=axis)
             kinds.append(with_axis_and_scale(seen, kind))
         else:
@@ -81,7 +81,8 @@ def sequence_lengths(inputs: Tensors) -> set[int]:
 
 def samples_in(info: BundleInfo, inputs: Tensors, outputs: Tensors, count: int) -> list[Tensors]:
     """Split a batch's outputs into its first `count` samples, without their padding."""
-    masks = (v for n, v in inputs.items() if info.text and "mask" in n.lower() and v.ndim == 2)
+    is_padded = task_type_of(info).processor_type.tokenizes
+    masks = (v for n, v in inputs.items() if is_padded and "mask" in n.lower() and v.ndim == 2)
     mask, specs = next(masks, None), {spec.name: spec for spec in info.outputs}
     is_whole = count == 1 and (info.fixed_batch or 1) == 1
 
@@ -144,8 +145,8 @@ class Recorder:
         return self._kinds
 
 
-class _RecordingEngine(Engine):
-    """An Engine that also hands every batch's outputs to a Recorder."""
+class _RecordingRunner(BatchRunner):
+    """A BatchRunner that also hands every batch's outputs to a Recorder."""
 
     def __init__(
         self, info: BundleInfo, session: Session, advance: progress.Advance, recorder: Recorder
@@ -153,7 +154,7 @@ class _RecordingEngine(Engine):
         super().__init__(info, session, advance)
         self._recorder, self._rows_so_far = recorder, 0
 
-    def outputs(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
+    def run(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
         first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows
         latest: dict[str, NDArray[Any]] = {}
 
@@ -162,6 +163,6 @@ class _RecordingEngine(Engine):
                 latest.update(inputs)
                 yield indices, inputs
 
-        for indices, outputs in super().outputs(remembering_inputs(), rows, examples):
+        for indices, outputs in super().run(remembering_inputs(), rows, examples):
             self._recorder.add([first + index for index in indices], latest, outputs)
             yield indices, outputs

@@ -20,6 +20,7 @@ from toolkit.models.store import accuracy_of
 from toolkit.models.tuned import TunedSettings, tuned_settings
 from toolkit.models.variants import VariantOptions
 from toolkit.results.records import BenchRow
+from toolkit.tasks import task_type_of
 
 Instances = int | Literal["auto"]
 
@@ -101,8 +102,7 @@ def plan_sweep(
 
 
 def _is_untuned_estimator(origin: Origin) -> bool:
-    info = origin.info
-    return bool(info.table and not info.tuning) if info else origin.native == "sklearn"
+    return not origin.has_variants and not (origin.info and origin.info.tuning)
 
 
 def _prepare(
@@ -117,7 +117,7 @@ def _prepare(
     info = origin.bundle(origin.native).info if origin.native or backend.format == "onnx" else None
     own = info.variant if info else "float"
     wanted = list(variants or [own, *origin.supplied])
-    is_final = info is not None and bool(info.tuning or info.table)
+    is_final = not origin.has_variants or bool(info and info.tuning)
     adds_int8 = own == "float" and not is_final and "int8" in backend.variants
     extra = ["int8"] if adds_int8 and not variants and "int8" not in wanted else []
     prepared = partial(PreparedModel, origin, backend)
@@ -197,11 +197,11 @@ def choose_length(bundle: Bundle, asked: int | None) -> int | None:
     """Return the number of tokens to time a model on, or None if it takes no tokens."""
     info = bundle.info
     tokens = next(filter(is_token_input, info.inputs), None)
-    if tokens is None or info.table:
+    if tokens is None or not task_type_of(info).processor_type.takes_sequences:
         if asked:
             raise InputError(f"{info.name} takes no tokens.", "Leave out --seq-len.")
         return None
-    limit = info.text.max_length if info.text else math.inf
+    limit = info.max_length or math.inf
     if asked and asked > limit:
         raise InputError(f"{info.name} takes at most {limit} tokens.", "Lower --seq-len.")
     return asked or tokens.size(1) or int(min(DEFAULT_LENGTH, limit))

@@ -8,12 +8,17 @@ from time import perf_counter
 from typing import Any
 
 from toolkit.backends import BACKENDS, Session, Settings
-from toolkit.backends.checks.loading import blaming_the_model, open_unchecked, settings_for
+from toolkit.backends.checks.loading import (
+    blaming_the_model,
+    open_unchecked,
+    settings_for,
+    with_components,
+)
 from toolkit.benchmark.timing import TimingJob, repeat, timing_inputs
 from toolkit.data import Columns
+from toolkit.processors.runner import BatchRunner
 from toolkit.results.records import Profile, Share
 from toolkit.tasks import Task, task_of
-from toolkit.tasks.engine import Engine
 
 STAGES = ("reading", "preprocessing", "inference", "decoding")
 
@@ -46,6 +51,7 @@ def profile_model(job: TimingJob, data: ProfileData) -> Profile:
         calls = min(max(round(_SECONDS / call_seconds), 2), 200)
         stages, source = {"inference": call_seconds / batch}, "made-up tensors"
         if bundle.info.task:
+            session = with_components(session, bundle, backend, Settings(job.threads))
             stages, source = _time_stages(job, session, data, calls * batch)
         settings = settings_for(bundle, backend, Settings(job.threads))
         operators = backend.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))
@@ -65,16 +71,16 @@ def _time_stages(
     with tempfile.TemporaryDirectory() as folder:
         path, options = data.path, {**task.run_options, **data.task_options}
         if path is None:
-            path, made_up = task.write_sample(Path(folder), count, job.length)
-            options = {**made_up, **options}
+            path = task.processor.write_sample(Path(folder), count, job.length)
+            options = {**task.sample_options, **options}
         began = perf_counter()
         examples = task.read(path, data.columns if data.path else Columns())
         listing = (perf_counter() - began) / len(examples)
-        examples = task.posed(replace(examples, options=options), None).sample(count)
-        task.predict(Engine(task.info, session), examples.take([0]))
-        with Engine(task.info, session, most_rows=job.batch) as engine:
-            task.predict(engine, examples)
-    seconds = {name: engine.seconds[name] / len(examples) for name in STAGES}
+        examples = task.for_scoring(replace(examples, options=options), None).sample(count)
+        task.predict(BatchRunner(task.info, session), examples.take([0]))
+        with BatchRunner(task.info, session, max_rows=job.batch) as runner:
+            task.predict(runner, examples)
+    seconds = {name: runner.seconds[name] / len(examples) for name in STAGES}
     seconds["reading"] += listing
     return seconds, f"{len(examples):,} " + (f"of {path.name}" if data.path else "made-up inputs")
 

@@ -54,7 +54,7 @@ class Candidate:
 
     def _work(self) -> tuple[object, ...]:
         info = self.bundle.info
-        model = info.files[info.model_file], info.variant
+        model = info.model_digest, info.variant
         runtime = self.backend.name, self.launcher.image_id, self.layout.shape
         return model, runtime, self.batch, self.length, self.inputs
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
-import numpy as np
-
 from toolkit import progress
 from toolkit.backends import BACKENDS, Activity, Settings, Tensors
 from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_size
@@ -19,9 +17,7 @@ from toolkit.backends.checks.parity import read_cases
 from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
-from toolkit.tasks.tabular import Tabular
 
-_DIFFERENT_ROWS = 4096
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 0.3
 _SETTLE_STEP, _SETTLE_LIMIT = 0.01, 2.0
@@ -78,15 +74,10 @@ def _warn_of_guessed_sizes(info: BundleInfo, inputs: Tensors) -> None:
 
 
 def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tensors]:
-    """Return the batches to time a model on, which for an estimator all differ.
-
-    A tree's time depends on its rows, and the CPU would learn the branches of a repeated one.
-    """
-    if bundle.info.table is None:
-        return [timing_inputs(bundle, batch, length)]
-    task, random = task_of(bundle), np.random.default_rng(0)
-    assert isinstance(task, Tabular)
-    return [task.made_up(batch, random) for _ in range(max(_DIFFERENT_ROWS // batch, 2))]
+    """Return the batches to time a model on. One is enough unless its time depends on values."""
+    if (processor := task_of(bundle).processor).varies_timed_inputs:
+        return processor.varied_batches(batch)
+    return [timing_inputs(bundle, batch, length)]
 
 
 # What `start` leaves for `take_turn`: the call to time, and how many calls make one pass over

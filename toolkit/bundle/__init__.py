@@ -19,7 +19,7 @@ from toolkit.bundle.info import (
     Source,
 )
 from toolkit.bundle.output_kinds import OutputAgreement, OutputKind
-from toolkit.bundle.processing import ImageRecipe, Pooling, TableRecipe, TextRecipe
+from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TEXT, TensorSpec
 from toolkit.bundle.variants import (
@@ -52,7 +52,7 @@ __all__ = [
     "Bundle",
     "BundleInfo",
     "FileName",
-    "ImageRecipe",
+    "ImageSettings",
     "OutputAgreement",
     "OutputKind",
     "Pooling",
@@ -62,10 +62,10 @@ __all__ = [
     "Repair",
     "SelfCheck",
     "Source",
-    "TableRecipe",
+    "TableSettings",
     "Target",
     "TensorSpec",
-    "TextRecipe",
+    "TextSettings",
     "Tuning",
     "open_bundle",
     "quantized_elsewhere",

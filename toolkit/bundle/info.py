@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, StringConstraints, model_validator
 
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.output_kinds import OutputKind
-from toolkit.bundle.processing import ImageRecipe, Pooling, TableRecipe, TextRecipe
+from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TensorSpec
 from toolkit.bundle.variants import Pruning, Quantization, Target
@@ -81,9 +81,9 @@ class BundleInfo(Record):
     activations: dict[str, Literal["sigmoid", "none"]] = Field(default={})
     # How each output, or each part of one, is compared with the float model's.
     output_kinds: tuple[OutputKind, ...] = ()
-    image: ImageRecipe | None = None
-    text: TextRecipe | None = None
-    table: TableRecipe | None = None
+    image: ImageSettings | None = None
+    text: TextSettings | None = None
+    table: TableSettings | None = None
     pooling: Pooling | None = None
     # Inputs that the source model takes with channels first, and this one with channels last.
     channels_last: tuple[str, ...] = ()
@@ -122,6 +122,15 @@ class BundleInfo(Record):
         """The checksum of the main component's graph and weights."""
         files = self.files_of(self.model_file)
         return files[self.model_file] if files.keys() == {self.model_file} else value_digest(files)
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens that the model takes, if it has a limit that is known."""
+        return self.text.max_length if self.text else None
+
+    @property
+    def processor_settings(self) -> tuple[Record | None, ...]:
+        return self.image, self.text, self.table
 
     @property
     def main_input(self) -> TensorSpec:

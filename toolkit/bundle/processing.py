@@ -9,7 +9,7 @@ from toolkit.bundle.record import Record
 _Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 
 
-class ImageRecipe(Record):
+class ImageSettings(Record):
     """Resize, crop the centre, then (pixel * scale - mean) / std."""
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
@@ -28,14 +28,14 @@ class ImageRecipe(Record):
         return (side, side) if isinstance(side, int) else side
 
 
-class TextRecipe(Record):
+class TextSettings(Record):
     """How to call `tokenizer.json`."""
 
     max_length: PositiveInt
     pad_id: int = 0
 
 
-class TableRecipe(Record):
+class TableSettings(Record):
     """How a table's rows become the inputs `X`, for numbers, and `texts`."""
 
     width: PositiveInt

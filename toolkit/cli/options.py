@@ -270,18 +270,42 @@ _TASK_OPTIONS = {
 }
 
 
+def _named_values(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    import json
+
+    options: dict[str, Any] = {}
+    for value in values:
+        name, equals, text = value.partition("=")
+        if not name or not equals:
+            raise click.BadParameter(f"{value!r} is not of the form NAME=VALUE, as in stride=64.")
+        try:
+            options[name] = json.loads(text) if text.startswith("[") else text
+        except (ValueError, RecursionError):
+            options[name] = text
+    return options
+
+
+_any_task_option = _task(
+    "--task-option",
+    multiple=True,
+    callback=_named_values,
+    metavar="NAME=VALUE",
+    help="Any other option of the task's pipeline. Write a list as JSON.",
+)
+
+
 def task_options(*, shaping: bool) -> Decorator:
-    """Hands the command `task_options`. Those for `shaping` a result change no score."""
+    """Give the command `task_options`. `shaping` adds those that only change how results look."""
     names = list(_TASK_OPTIONS)[: None if shaping else 3]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @_group(*(_TASK_OPTIONS[name] for name in names))
+        @_group(*(_TASK_OPTIONS[name] for name in names), _any_task_option)
         @wraps(function)
         def with_task_options(**arguments: Any) -> Any:
-            given = {name: arguments.pop(name) for name in names}
-            return function(
-                **arguments, task_options={k: v for k, v in given.items() if v is not None}
-            )
+            flags = {name: arguments.pop(name) for name in names}
+            given = {name: value for name, value in flags.items() if value is not None}
+            others = arguments.pop("task_option")
+            return function(**arguments, task_options=others | given)
 
         return with_task_options
 

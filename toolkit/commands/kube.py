@@ -52,7 +52,7 @@ def _worker_memory(bundle: Bundle, backend: Backend) -> tuple[int, str]:
     info = bundle.info
     batch = info.fixed_batch or max(info.tuning.batch if info.tuning else 0, _MEASURED_BATCH)
     takes_any_length = is_token_input(info.main_input) and not info.main_input.fixed(1)
-    length = info.text.max_length if info.text and takes_any_length else None
+    length = info.max_length if takes_any_length else None
     try:
         launcher = ProcessExecutor(Limits()).launcher(backend)
         candidate = Candidate(info.name, bundle, backend, launcher, Layout(1, 1), batch, length)

@@ -1,13 +1,14 @@
 """`toolkit run`: a task's predictions for inputs of any number, on all cores."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.bundle import Bundle
+from toolkit.data import Examples
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
 from toolkit.inference.kept_columns import checked, column_names, with_kept_columns
@@ -15,14 +16,14 @@ from toolkit.inference.model import Model, prepared, runs_here, threads_allowed
 from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.tuned import tuned_settings
 from toolkit.models.variants import VariantOptions
-from toolkit.tasks import task_of
-from toolkit.tasks.base import Prediction
-from toolkit.tasks.engine import Engine
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks import Prediction, Task, task_of
 
-# With fewer inputs for each, cores would stand idle while the last batches finish.
-_INPUTS_A_LANE = 64
+# With fewer inputs for each core, cores would stand idle while the last batches finish.
+_MIN_INPUTS_PER_CORE = 64
 
 
+@contextmanager
 def run(
     model: ModelName,
     inputs: Sequence[str],
@@ -32,54 +33,55 @@ def run(
     backend: str | None,
     keep_columns: str | Sequence[str] | None = None,
     **other_options: Any,
-) -> Generator[list[Prediction], None, None]:
-    """A chunk at a time, in the inputs' order. Each prediction has its `input`.
+) -> Iterator[tuple[type[Task], Iterator[list[Prediction]]]]:
+    """Give the model's task, and its predictions a chunk at a time, in the inputs' order.
 
-    `keep_columns` names the input's columns to carry into each, or is "all".
+    `keep_columns` names the input's columns to carry into each prediction, or is "all".
     """
     with using_home():
         options = VariantOptions.taken_from(other_options, [variant], detect())
         origin = resolve(model, ModelOptions(**other_options))
-        kind = origin.task_type()
-        kind.options.of(asked := {**kind.run_options, **task_options})
+        task_type = origin.task_type()
+        processor_type, columns = task_type.processor_type, options.columns
+        task_type.options.of(asked := {**task_type.run_options, **task_options})
         with progress.step("Reading the inputs"):
             keep = column_names(keep_columns)
-            feed = kind.from_arguments(inputs, replace(options.columns, keep=keep))
+            feed = processor_type.from_arguments(inputs, replace(columns, keep=keep))
             chunks = (replace(chunk, options=asked) for chunk in checked(feed.chunks, keep))
-            kind.check_asked(first := next(chunks))
+            task_type.check_examples(first := next(chunks))
         origin.check_conversion(first, [backend])
         bundle, runtime = prepared(origin, variant, backend, options)
-        threads, lanes = _layout(bundle, runtime, options.machine, feed.count or 0)
         info, task = bundle.info, task_of(bundle)
-        if info.text is None and (options.columns.text or options.columns.text_pair):
+        threads, calls = _threads_and_calls(task, runtime, options.machine, feed.count or 0)
+        if (columns.text or columns.text_pair) and not processor_type.tokenizes:
             progress.warn(f"{info.name} reads no texts, so the columns of texts are not used.")
         with (
             progress.step(f"Running {info.name} ({info.variant})", feed.count) as advance,
             Model(bundle, runtime, threads) as loaded,
-            Engine(info, loaded, advance, lanes=lanes, keeps_outputs=True) as engine,
+            BatchRunner(info, loaded, advance, parallel_calls=calls, keeps_outputs=True) as runner,
         ):
-            for chunk in chain([first], chunks):
-                found = task.predict(engine, chunk)
-                pairs = (
-                    [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
-                )
-                rows = zip(task.shown(chunk), pairs, found, strict=True)
-                whole = [{"input": text, **pair, **own} for text, pair, own in rows]
-                yield list(map(with_kept_columns, whole, chunk.kept)) if chunk.kept else whole
+            yield type(task), (_predict(task, runner, chunk) for chunk in chain([first], chunks))
 
 
-def _layout(bundle: Bundle, runtime: Backend, machine: Machine, count: int) -> tuple[int, int]:
-    """The threads of the model, and how many batches are in it at once.
+def _predict(task: Task, runner: BatchRunner, chunk: Examples) -> list[Prediction]:
+    """Return the task's predictions, each with its input and any kept columns."""
+    predictions = task.predict(runner, chunk)
+    pairs = [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
+    rows = zip(task.processor.display_inputs(chunk), pairs, predictions, strict=True)
+    whole = [{"input": shown, **pair, **prediction} for shown, pair, prediction in rows]
+    return list(map(with_kept_columns, whole, chunk.kept)) if chunk.kept else whole
 
-    A core for each batch wastes least, as no thread waits for another.
+
+def _threads_and_calls(
+    task: Task, runtime: Backend, machine: Machine, count: int
+) -> tuple[int, int]:
+    """Choose the model's threads, and how many batches it runs at once.
+
+    One core for each batch wastes least, since no thread waits for another.
     """
     cores = threads_allowed(machine)
-    if (
-        runtime.is_reentrant
-        and runs_here(runtime)
-        and not bundle.info.table
-        and count >= _INPUTS_A_LANE * cores
-    ):
+    can_overlap = runtime.is_reentrant and task.processor.runs_batches_in_parallel
+    if can_overlap and runs_here(runtime) and count >= _MIN_INPUTS_PER_CORE * cores:
         return 1, cores
-    tuned = tuned_settings(bundle.info, machine)
+    tuned = tuned_settings(task.info, machine)
     return min(cores, tuned.threads_alone(machine)) if tuned else cores, 1

@@ -27,9 +27,7 @@ from toolkit.models.resolve import ModelName, ModelOptions, resolve
 from toolkit.models.tuned import machine_kind
 from toolkit.models.variants import VariantOptions
 from toolkit.results.records import SplitRecord, TuneResult, noise_fields
-from toolkit.tasks import task_of
-from toolkit.tasks.base import Answer
-from toolkit.tasks.tabular import Tabular
+from toolkit.tasks import Answer, task_of
 from toolkit.tuning.backends import backends_to_race, given_forms
 from toolkit.tuning.choice import choose
 from toolkit.tuning.gate import Gate
@@ -106,7 +104,7 @@ def tune(
     _check_target(base.info, options.machine)
     base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
     task, labels = task_of(base), None
-    examples = task.posed(examples, label_map)
+    examples = task.for_scoring(examples, label_map)
     if examples.labels or label_map or options.columns.label:
         labels = labels_in(task, examples, label_map)
     parts = split(base, examples, calibration, options.columns, seed)
@@ -182,16 +180,16 @@ def _examples(
     kind = origin.task_type()
     asked = {**kind.tune_options, **(options or {})}
     if data is not None:
-        return kind.read_for(Path(data), columns, asked)
-    if not issubclass(kind, Tabular):
+        return kind.read(Path(data), columns, asked)
+    if kind.has_variants:
         raise InputError(
             f"Tuning {origin.name} needs --data.", "Give it typical inputs, best with labels."
         )
     with tempfile.TemporaryDirectory() as folder:
-        path, _ = task_of(origin.bundle(origin.native)).write_sample(
+        path = task_of(origin.bundle(origin.native)).processor.write_sample(
             Path(folder), _MADE_UP_ROWS, None
         )
-        return replace(kind.read_for(path, Columns(), asked), source=Path("made-up rows"))
+        return replace(kind.read(path, Columns(), asked), source=Path("made-up rows"))
 
 
 def _work(
@@ -218,11 +216,11 @@ def _work(
         confirming = pace.sample_seconds * len(run.parts.confirm)
         last_steps = 20 + (0.1 if goal.name == "latency" else 0.2) * budget + confirming
         forms = list(given_forms(origin, backends, cpus)) if run.gate.can_pass else []
-        may_change = (info.variant, info.format, info.table) == (
-            "float",
-            "onnx",
-            None,
-        ) and run.gate.can_pass
+        may_change = (
+            (info.variant, info.format) == ("float", "onnx")
+            and origin.has_variants
+            and run.gate.can_pass
+        )
         stored = []
         if may_change and budget < SHORT_BUDGET:
             stored = list(stored_trials(trial.bundle, run.parts, cpus, run.gate.max_drop))

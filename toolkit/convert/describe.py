@@ -1,7 +1,5 @@
 """What a user says about a model, and saving it in the model's Bundle."""
 
-import json
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,24 +7,18 @@ from typing import Any
 
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import (
-    TOKENIZER_FILE,
     Bundle,
     BundleInfo,
     OutputKind,
     TensorSpec,
-    TextRecipe,
     write_labels,
 )
 from toolkit.data import read_class_names
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError
 from toolkit.files import file_digest
+from toolkit.processors.preprocess import preprocess_file, read_preprocess, with_max_length
 from toolkit.tasks import task_name, task_of
-from toolkit.tasks.classify import check_label_count
-from toolkit.tasks.encoding import pad_id_of, read_tokenizer
-from toolkit.tasks.image_recipes import RECIPE_NAMES, named_recipe, recipe_from_config
-
-_MAX_CONFIG_BYTES = 1 << 20
-_DEFAULT_MAX_LENGTH = 512
+from toolkit.tasks.common.classifier import check_label_count
 
 
 @dataclass(frozen=True)
@@ -49,8 +41,8 @@ class Description:
             given["task"] = task_name(self.task)
         if self.labels:
             given["labels"] = read_class_names(Path(self.labels))
-        if self.preprocess and self.preprocess not in RECIPE_NAMES:
-            given["preprocess"] = file_digest(_preprocess_file(self.preprocess))
+        if self.preprocess and (file := preprocess_file(self.preprocess)):
+            given["preprocess"] = file_digest(file)
         for name, kind in self.output_kinds.items():
             OutputKind.given(name, kind)
         return given
@@ -68,29 +60,23 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
     if description.output_kinds:
         changes["output_kinds"] = _with_given_kinds(info, description.output_kinds)
     if description.preprocess:
-        changes |= _preprocessing(folder, description.preprocess, info.model_copy(update=changes))
+        changes |= read_preprocess(description.preprocess, info.model_copy(update=changes), folder)
     if description.task:
         changes["task"] = task_name(description.task)
-    if info.text and (description.max_length or 0) > info.text.max_length:
+    if info.max_length and (description.max_length or 0) > info.max_length:
         raise InputError(
-            f"{info.name} takes at most {info.text.max_length} tokens.", "Lower --max-length."
+            f"{info.name} takes at most {info.max_length} tokens.", "Lower --max-length."
         )
     info = info.model_copy(update=changes)
-    if description.max_length:
-        if info.text is None:
-            raise InputError(
-                f"--max-length is for text, and {info.name} has no tokenizer.",
-                "Leave it out, or give --preprocess a tokenizer.json.",
-            )
-        text = info.text.model_copy(update={"max_length": description.max_length})
-        info = info.model_copy(update={"text": text})
-    return info
+    return with_max_length(info, description.max_length) if description.max_length else info
 
 
 def check_description(bundle: Bundle) -> None:
     """Refuse a description that does not fit the model."""
     if bundle.info.task:
-        task_of(bundle).check()
+        task = task_of(bundle)
+        task.processor.check()
+        task.check()
     elif labels := bundle.labels():
         output = read_cases(bundle.path)[0].outputs[bundle.info.main_output.name]
         width = output.shape[-1] if output.ndim else 1
@@ -115,55 +101,6 @@ def _with_given_kinds(info: BundleInfo, kinds: Mapping[str, str]) -> tuple[Outpu
                 "Axes count from 0, and the batch is one of them. Mend --output-kind.",
             )
     return (*(own for own in info.output_kinds if own.output not in given), *given.values())
-
-
-def _preprocess_file(preprocess: str | Path) -> Path:
-    path = Path(preprocess)
-    if path.is_dir():
-        inside = (path / name for name in (TOKENIZER_FILE, "preprocessor_config.json"))
-        path = next((file for file in inside if file.is_file()), path)
-    if not path.is_file():
-        raise InputError(
-            f"--preprocess {preprocess} is not a recipe, a preprocessor_config.json or a "
-            "tokenizer.json.",
-            suggest(str(preprocess), RECIPE_NAMES),
-        )
-    return path
-
-
-def _preprocessing(folder: Path, preprocess: str | Path, info: BundleInfo) -> dict[str, Any]:
-    if preprocess in RECIPE_NAMES:
-        spec = info.main_input
-        height, width = map(spec.size, (1, 2) if spec.size(3) == 3 else (2, 3))
-        recipe = named_recipe(str(preprocess), (height or 224, width or 224))
-    else:
-        path = _preprocess_file(preprocess)
-        config = _small_json_object(path)
-        if config is None or "model" in config:
-            tokenizer = read_tokenizer(path)
-            shutil.copyfile(path, folder / TOKENIZER_FILE)
-            text = TextRecipe(
-                max_length=info.text.max_length if info.text else _DEFAULT_MAX_LENGTH,
-                pad_id=pad_id_of(tokenizer),
-            )
-            return {"text": text, "task": info.task or "text-classification"}
-        recipe = recipe_from_config(config, path)
-    return {"image": recipe, "task": info.task or "image-classification"}
-
-
-def _small_json_object(path: Path) -> dict[str, Any] | None:
-    if path.stat().st_size > _MAX_CONFIG_BYTES:
-        return None
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        document = None
-    if not isinstance(document, dict):
-        raise InputError(
-            f"{path} is not a JSON object.",
-            "Give --preprocess a preprocessor_config.json or a tokenizer.json.",
-        )
-    return document
 
 
 def spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:

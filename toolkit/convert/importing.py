@@ -14,6 +14,7 @@ from toolkit.convert.describe import Description, apply_description
 from toolkit.convert.reference_inputs import reference_inputs
 from toolkit.errors import InputError, Unsupported
 from toolkit.hardware import default_threads, detect
+from toolkit.tasks import task_type_of
 
 CONVERSION_TOLERANCE = 1e-3
 
@@ -118,13 +119,8 @@ def _with_ranks(info: BundleInfo) -> BundleInfo:
     def ranked(spec: TensorSpec) -> TensorSpec:
         if spec.shape:
             return spec
-        if info.image:
-            size = info.image.size
-            shape = ("batch", *size, 3) if info.format == "tensorflow" else ("batch", 3, *size)
-            return spec.model_copy(update={"shape": shape})
-        if info.text:
-            dtype = spec.dtype if "int" in spec.dtype else "int64"
-            return TensorSpec(name=spec.name, dtype=dtype, shape=("batch", "length"))
+        if shaped := task_type_of(info).processor_type.with_shape(info, spec):
+            return shaped
         raise InputError(
             f"The model does not say what shape its input {spec.name} has.",
             f"Give it with --shape, such as --shape {spec.name}=1x"

@@ -11,8 +11,8 @@ from toolkit.backends import Tensors
 from toolkit.backends.checks.shapes import usual_setting
 from toolkit.bundle import TEXT, Bundle, BundleInfo, TensorSpec
 from toolkit.errors import InputError
-from toolkit.tasks import task_of
-from toolkit.tasks.engine import fit_batch
+from toolkit.processors.runner import fit_batch
+from toolkit.tasks import task_type_of
 
 _BATCHES = (1, 3)
 _TOKENS = 16
@@ -27,8 +27,8 @@ Expected = Mapping[str, NDArray[Any]]
 def reference_inputs(draft: Bundle, expected: Expected) -> list[Tensors]:
     """`expected` has the values to draw an input from, where the graph shows them."""
     info = draft.info
-    if info.image or info.text:
-        return [fit_batch(info, tensors) for tensors in task_of(draft).reference_inputs()]
+    if (processor_type := task_type_of(info).processor_type).defines_inputs:
+        return [fit_batch(info, tensors) for tensors in processor_type(draft).reference_inputs()]
     random = np.random.default_rng(0)
     return [
         {s.name: _values(s, _shape(info, s, batch), expected, random) for s in info.inputs}

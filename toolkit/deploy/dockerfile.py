@@ -12,6 +12,7 @@ from toolkit.errors import InputError
 from toolkit.hardware import Machine
 from toolkit.hardware.features import Use, flags_for
 from toolkit.rendering import bundle_options, render
+from toolkit.tasks import TASKS, task_name
 
 DEFAULT_BASE_IMAGE = "python:3.12-slim-bookworm"
 ROOT = "/opt/toolkit"
@@ -43,6 +44,8 @@ class ImageSpec:
         if self.bundle is None:
             return
         info = self.bundle.info
+        if info.task:
+            TASKS.check_works_in_image(task_name(info.task))
         if refusal := self.backend.refusal(info.variant, info.format):
             raise refusal
         if info.target and not info.target.suits(self.target.features):

@@ -9,8 +9,7 @@ from toolkit.data import Examples
 from toolkit.models.origin import Origin
 from toolkit.models.sources.estimators import step_at_fault
 from toolkit.results.records import Disagreement, EvalRow
-from toolkit.tasks.base import Answer, Task
-from toolkit.tasks.tabular import Tabular, TabularClassification
+from toolkit.tasks import Answer, Task
 
 _TRACED_ROWS = 200
 
@@ -23,16 +22,14 @@ def with_disagreements(
     examples: Examples,
     source: Origin | None,
 ) -> EvalRow:
-    """List in `row` where a table's answers differ. `source` is the model that both came from."""
-    if not isinstance(task, Tabular):
+    """List in `row` where an exact model differs. `source` is the model that both came from."""
+    if task.has_variants:
         return row
     indices = np.flatnonzero(~task.agreement(answers, baseline).rows).tolist()
     if not indices:
         return row
 
-    def shown(answer: Answer) -> Answer:
-        return task.labels[answer] if isinstance(task, TabularClassification) else answer
-
+    shown = task.display_answer
     lines = examples.lines or range(len(examples))
     found = tuple(
         Disagreement(lines[at], shown(baseline[at]), shown(answers[at])) for at in indices

@@ -56,7 +56,7 @@ def choose_baseline(
 
 def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
     hint = "Give --baseline the model that this one was made from."
-    if task_of(baseline).scale() != task_of(bundle).scale():
+    if task_of(baseline).answer_space() != task_of(bundle).answer_space():
         raise InputError(
             f"The baseline {baseline.info.name} and {bundle.info.name} do not have the same task "
             "and classes.",
@@ -97,11 +97,11 @@ def _record(run: Run, executor: Executor, examples: Examples, kinds: Kinds | Non
         files.append(path.resolve())
         return files[-1]
 
-    examples = task.moved(examples, resolve_and_collect)
+    examples = task.processor.with_paths(examples, resolve_and_collect)
     with launcher.start(threads, [bundle.path, *_enclosing_folders(files)]) as worker:
         bundle, examples = (
             bundle.at(worker.inside(bundle.path)),
-            task.moved(examples, worker.inside),
+            task.processor.with_paths(examples, worker.inside),
         )
         return worker.send(record, bundle, run.backend.name, threads, examples, kinds).result()
 

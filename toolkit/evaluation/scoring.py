@@ -12,7 +12,7 @@ from toolkit.agreement.recording import Recording
 from toolkit.data import Examples
 from toolkit.errors import InputError
 from toolkit.results.statistics import Estimate, paired_drop, proportion
-from toolkit.tasks.base import Answer, LabelMap, Marks, Task
+from toolkit.tasks import Answer, LabelMap, SampleScores, Task
 
 _RESAMPLES = 2000
 
@@ -25,7 +25,7 @@ class Loss:
     # The outputs that no label judges, so that their agreement counts.
     gated: list[Compared]
     # The agreement of the worst of those, if there are any.
-    agreement_marks: Marks | None
+    agreement_scores: SampleScores | None
     agreement: float
     # The drop in the labelled metric, and the larger of that and 100 minus the worst agreement.
     labelled_drop: Estimate | None
@@ -53,12 +53,14 @@ def loss(
     outputs = compare(ours, theirs, task)
     judged = task.decoded_outputs() if expected is not None and task.labels_judge_outputs else {}
     gated = [output for output in outputs if output.kind.output not in judged]
-    marks = worst(gated, strictly=strictly)
-    drops, agreements = ([shortfall(marks)], [marks.points]) if marks else ([], [])
+    sample_scores = worst(gated, strictly=strictly)
+    drops, agreements = (
+        ([shortfall(sample_scores)], [sample_scores.points]) if sample_scores else ([], [])
+    )
     labelled = None
     if expected is not None:
         metric = task.metrics[0]
-        labelled = drop(*(task.marks(own.answers, expected)[metric] for own in (ours, theirs)))
+        labelled = drop(*(task.score(own.answers, expected)[metric] for own in (ours, theirs)))
         # An output that agrees in full takes nothing away from a gain.
         drops = [labelled, *(own for own in drops if own.value > 0)]
         agreements.append(task.agreement(ours.answers, theirs.answers).points)
@@ -67,7 +69,9 @@ def loss(
             "Every output is ignored and the data has no labels, so there is nothing to compare.",
             "Give one output another kind with --output-kind NAME=KIND.",
         )
-    return Loss(outputs, gated, marks, min(agreements), labelled, max(drops, key=lambda d: d.value))
+    return Loss(
+        outputs, gated, sample_scores, min(agreements), labelled, max(drops, key=lambda d: d.value)
+    )
 
 
 def all_within(losses: Sequence[Loss], max_drop: float) -> bool:
@@ -95,13 +99,15 @@ def labels_in(task: Task, examples: Examples, label_map: LabelMap) -> list[Answe
     return None
 
 
-def estimate(marks: Marks) -> Estimate:
-    if marks.rows.dtype == bool:
-        return proportion(int(marks.rows.sum()), len(marks.rows))
-    return _bootstrap(len(marks.rows), lambda draw: marks.overall(marks.rows[draw]))
+def estimate(sample_scores: SampleScores) -> Estimate:
+    if sample_scores.rows.dtype == bool:
+        return proportion(int(sample_scores.rows.sum()), len(sample_scores.rows))
+    return _bootstrap(
+        len(sample_scores.rows), lambda draw: sample_scores.overall(sample_scores.rows[draw])
+    )
 
 
-def drop(ours: Marks, theirs: Marks) -> Estimate:
+def drop(ours: SampleScores, theirs: SampleScores) -> Estimate:
     """Estimate the points lost against a baseline, on the same examples."""
     a, b = ours.rows, theirs.rows
     if a.dtype == bool:
@@ -113,12 +119,12 @@ def drop(ours: Marks, theirs: Marks) -> Estimate:
     return paired_drop(0, 0, len(a))
 
 
-def shortfall(marks: Marks) -> Estimate:
+def shortfall(sample_scores: SampleScores) -> Estimate:
     """Estimate 100 minus a metric."""
-    if marks.rows.dtype == bool:
-        return proportion(int((~marks.rows).sum()), len(marks.rows))
-    found = estimate(marks)
-    high = 100 - found.low or proportion(0, len(marks.rows)).high
+    if sample_scores.rows.dtype == bool:
+        return proportion(int((~sample_scores.rows).sum()), len(sample_scores.rows))
+    found = estimate(sample_scores)
+    high = 100 - found.low or proportion(0, len(sample_scores.rows)).high
     return Estimate(100 - found.value, 100 - found.high, high)
 
 

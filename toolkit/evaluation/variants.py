@@ -21,8 +21,7 @@ from toolkit.models.store import record_accuracy
 from toolkit.models.variants import VariantOptions
 from toolkit.results.records import EvalResult, EvalRow, Skipped
 from toolkit.results.statistics import NO_DROP
-from toolkit.tasks import Task, task_of
-from toolkit.tasks.base import Answer, LabelMap
+from toolkit.tasks import Answer, LabelMap, Task, task_of, task_type_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,9 +122,9 @@ def _read_data(
     """Return the model's task, the examples, and their right answers if they have labels."""
     # The data is read first, so that a fault in it is reported before a long export.
     path, label_map = Path(request.data), request.label_map
-    examples = origin.task_type().read_for(path, request.columns, request.task_options)
+    examples = origin.task_type().read(path, request.columns, request.task_options)
     task = task_of(origin.bundle(origin.native or backend.format))
-    examples = task.posed(examples, label_map).sample(request.limit)
+    examples = task.for_scoring(examples, label_map).sample(request.limit)
     has_labels = examples.labels or label_map or request.columns.label
     return task, examples, labels_in(task, examples, label_map) if has_labels else None
 
@@ -140,11 +139,11 @@ def _scored_row(
 ) -> EvalRow:
     """Score a run's answers. With nothing `expected`, the baseline's answers count as right."""
     if expected is None:
-        assert lost and lost.agreement_marks
-        metric, marks = "agreement", {"agreement": lost.agreement_marks}
+        assert lost and lost.agreement_scores
+        metric, sample_scores = "agreement", {"agreement": lost.agreement_scores}
     else:
-        metric, marks = task.metrics[0], task.marks(answers, expected)
-    metrics = {name: estimate(own) for name, own in marks.items()}
+        metric, sample_scores = task.metrics[0], task.score(answers, expected)
+    metrics = {name: estimate(own) for name, own in sample_scores.items()}
     return EvalRow(
         model=run.bundle.info.name,
         backend=run.backend.name,
@@ -159,14 +158,14 @@ def _scored_row(
         build=dict(launcher.versions),
         image=launcher.image_id,
         bundle_checksum=run.bundle.checksum,
-        predicted=tuple(map(task.brief, answers)),
+        predicted=tuple(map(task.as_expected, answers)),
     )
 
 
 def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
     ours, theirs = bundle.info, baseline.info
-    is_fed_alike = (ours.image, ours.text) == (theirs.image, theirs.text)
-    return is_fed_alike and ours.parent == theirs.files[theirs.model_file]
+    is_fed_alike = ours.processor_settings == theirs.processor_settings
+    return is_fed_alike and ours.parent == theirs.model_digest
 
 
 def _no_labels(task: Task, examples: Examples) -> InputError:
@@ -186,6 +185,6 @@ def _no_baseline(bundle: Bundle, needed_by: str) -> InputError:
     return InputError(
         f"{needed_by} has no baseline to compare {info.name} ({info.variant}) with.",
         "Add --variant int8, or name another model with --baseline."
-        if info.variant == "float" and not info.table
+        if info.variant == "float" and task_type_of(info).has_variants
         else "Name the float model with --baseline.",
     )

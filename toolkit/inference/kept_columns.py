@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.data import Examples
 from toolkit.data.unused_names import listed
 from toolkit.errors import InputError
-from toolkit.tasks.base import Prediction
+from toolkit.tasks import Prediction
 
 # In a table, the runners-up take these columns.
 _RUNNERS_UP = re.compile(r"(label|score|answer|start|end)_\d+")

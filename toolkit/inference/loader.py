@@ -19,9 +19,9 @@ from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.inference.reporting import bar, warning_the_caller
 from toolkit.models.resolve import ModelOptions, resolve
+from toolkit.processors.tokenization import Encoder, Row, pad_id_of, read_tokenizer
+from toolkit.processors.vocabulary import Vocabulary, whitespace_tokenizer
 from toolkit.progress import warn
-from toolkit.tasks.encoding import Encoder, Row, pad_id_of, read_tokenizer
-from toolkit.tasks.vocabulary import Vocabulary, whitespace_tokenizer
 
 _LABEL_NAMES = (*LABEL_NAMES, ANSWER_NAMES[0], TAG_NAMES[0], SCORE_NAMES[0])
 _INPUTS = {"input_ids": ("ids", "int64"), "attention_mask": ("mask", "int64")}

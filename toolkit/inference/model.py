@@ -1,13 +1,14 @@
 """`toolkit.load`."""
 
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from toolkit.backends import Backend, Session, Settings
-from toolkit.backends.checks.loading import blame_the_model, open_checked
+from toolkit.backends import BACKENDS, Backend, Session, Settings
+from toolkit.backends.checks.loading import backend_for_component, blame_the_model, open_checked
 from toolkit.backends.checks.shapes import Conformer
 from toolkit.builds import environments
 from toolkit.builds.settings import variables
@@ -44,6 +45,8 @@ class Model:
         self.inputs = bundle.info.inputs
         self.outputs = bundle.info.outputs
         self._conformed = Conformer(bundle.info)
+        self._components: dict[str, Model] = {}
+        self._loading, self._is_served = threading.Lock(), is_served
         opener = open_checked if is_served or runs_here(backend) else RemoteSession
         self._session: Session | None = opener(
             bundle, backend, Settings(threads, is_served=is_served)
@@ -59,8 +62,21 @@ class Model:
         except Exception as error:
             blame_the_model(f"run {self.bundle.info.name}", error)
 
+    def component(self, name: str) -> "Model":
+        """Return another of the Bundle's components, which is loaded on first use."""
+        with self._loading:
+            if name not in self._components:
+                part = self.bundle.component(name)
+                backend = backend_for_component(part, BACKENDS[self.backend])
+                self._components[name] = Model(
+                    part, backend, self.threads, is_served=self._is_served
+                )
+            return self._components[name]
+
     def close(self) -> None:
         """Free the model's memory, and its worker if it has one."""
+        while self._components:
+            self._components.popitem()[1].close()
         if isinstance(self._session, RemoteSession):
             self._session.close()
         self._session = None

@@ -7,17 +7,17 @@ from typing import Any, Self
 
 from toolkit.data import Columns
 from toolkit.errors import InputError
-from toolkit.inference.call_forms import FORMS, Call, Given
 from toolkit.inference.model import Model, load
 from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
 from toolkit.models.resolve import ModelName, ModelOptions
 from toolkit.models.sources.estimators import Estimator
-from toolkit.tasks import TASKS, task_name, task_of
-from toolkit.tasks.arrays import unknown_task
-from toolkit.tasks.engine import Engine
+from toolkit.processors.base import unknown_task
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks import TASKS, Task, task_name, task_of
+from toolkit.tasks.common.call_forms import Call, Keywords
 
 _COLUMNS = ("text_column", "text_pair_column")
-# What any call takes, beside its task's options. There are no workers to number.
+# What any call takes, beside its task's options. `num_workers` is accepted and has no effect.
 _GENERAL = ("batch_size", "num_workers", "progress", *_COLUMNS)
 _FOR_LOAD = (
     "threads",
@@ -46,51 +46,53 @@ _INSTEAD = {"token": "Set HF_TOKEN.", "dtype": "Use variant=.", "torch_dtype": "
 class Pipeline:
     """Call it as transformers' pipeline of the same task. Threads may share it."""
 
-    def __init__(self, model: Model, defaults: Given) -> None:
+    def __init__(self, model: Model, defaults: Keywords) -> None:
         self.model, self.bundle, self._task = model, model.bundle, task_of(model.bundle)
-        if self._task.name not in FORMS:
+        if model.bundle.info.task is None:
             raise unknown_task(model.bundle.info.name)
-        self.task, self._forms, self._defaults = self._task.name, FORMS[self._task.name], defaults
-        _task_options(self.task, defaults)
+        self.task, self._forms, self._defaults = self._task.name, self._task.call_forms, defaults
+        self._task.processor.check()
+        _task_options(self._task, defaults)
         self.labels = model.bundle.labels()
 
     @as_value_errors()
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        """An iterator gives an iterator, whose inputs are read as its results are."""
-        call = self._forms.call(arguments, named)
+        """Given an iterator, return an iterator, which reads inputs only as results are needed."""
+        with warning_the_caller():
+            call = self._forms.parse(arguments, named, self._task.processor.is_one_input)
         options = {**self._defaults, **named}
-        results = self._results(call, options, _task_options(self.task, options))
+        results = self._results(call, options, _task_options(self._task, options))
         if not isinstance(call.source, Sized | os.PathLike) and isinstance(call.source, Iterable):
             return results
-        return self._forms.whole(list(results), call, named)
+        return self._forms.results(list(results), call, named)
 
-    def each(self, inputs: list[Any], options: Given) -> list[Any]:
-        """One result for each input, whatever their number. Only the task's own options count."""
+    def each(self, inputs: list[Any], options: Keywords) -> list[Any]:
+        """Return a list with a result for each input. Only the task's own options are allowed."""
         if general := next((name for name in options if name in _GENERAL), None):
             raise InputError(f"{general} is not an option of the task.", "Leave it out.")
-        return list(self._results(Call(inputs, False), options, _task_options(self.task, options)))
+        return list(self._results(Call(inputs, False), options, _task_options(self._task, options)))
 
-    def _results(self, call: Call, options: Given, asked: Given) -> Iterator[Any]:
+    def _results(self, call: Call, options: Keywords, asked: Keywords) -> Iterator[Any]:
         columns, forms = Columns(*map(options.get, _COLUMNS)), self._forms
         with bar(bool(options.get("progress"))) as shown:
             with warning_the_caller():
-                feed = forms.feed(call.source, columns, options)
+                feed = self._task.processor.from_memory(call.source, columns, options)
             if shown is not None:
                 shown.reset(feed.count)
             advance, chunks = advancing(shown), iter(feed.chunks)
             while True:
-                engine = Engine(
-                    self.bundle.info, self.model, advance, most_rows=options.get("batch_size")
+                runner = BatchRunner(
+                    self.bundle.info, self.model, advance, max_rows=options.get("batch_size")
                 )
-                with warning_the_caller(), engine:
+                with warning_the_caller(), runner:
                     if (chunk := next(chunks, None)) is None:
                         return
-                    found = self._task.predict(engine, replace(chunk, options=asked))
+                    found = self._task.predict(runner, replace(chunk, options=asked))
                 for text, own in zip(chunk.inputs, found, strict=True):
-                    yield forms.shaped(text, own, options)
+                    yield forms.result(text, own, options)
 
     def predict(self, inputs: Any) -> Any:
-        """As scikit-learn would call it."""
+        """Call the pipeline under the name that scikit-learn uses."""
         return self(inputs)
 
     transform = predict
@@ -108,13 +110,13 @@ class Pipeline:
         return f"<Pipeline {self.task} with {self.model!r}>"
 
 
-def _task_options(task: str, options: Given) -> Given:
+def _task_options(task: Task | type[Task], options: Keywords) -> Keywords:
     size = options.get("batch_size")
     if size is not None and not (isinstance(size, int) and size >= 1):
         raise InputError(f"batch_size cannot be {size!r}.", "Use a whole number from 1 up.")
-    asked = FORMS[task].task_options({k: v for k, v in options.items() if k not in _GENERAL})
-    # Dumped, as an iterator of labels can be read only once.
-    return TASKS[task].options.of(asked).model_dump(exclude_unset=True)
+    asked = task.call_forms.task_options({k: v for k, v in options.items() if k not in _GENERAL})
+    # This also turns an iterator of labels, which can be read only once, into a tuple.
+    return task.options.validated(asked)
 
 
 @as_value_errors()
@@ -128,16 +130,19 @@ def pipeline(
     tokenizer: Any = None,
     **options: Any,
 ) -> Pipeline:
-    """`model` is any MODEL, by default the zoo's for the task; with no `task`, it has its own.
+    """Load a model as a pipeline. Either `task` or `model` may be left out, but not both.
 
-    `onnx=False` runs torch. Options of `load` go to that, and the rest are defaults for each call.
+    `model` defaults to the zoo's model for the task, and `onnx=False` runs it on torch. The options
+    of `load` are passed to it, and the rest become defaults for each call.
     """
     task = None if task is None else task_name(task)
     if model is None and task is None:
         raise InputError(
             "A pipeline needs a task or a model.", f"The tasks are {', '.join(TASKS)}."
         )
-    model = FORMS[str(task)].default_model if model is None else model
+    model = TASKS[str(task)].call_forms.default_model if model is None else model
+    if model is None:
+        raise InputError(f"The zoo has no default model for {task}.", "Give `model` too.")
     if not isinstance(model, str | os.PathLike | Model | Estimator):
         raise InputError(
             f"A {type(model).__name__} is not a model's name or path.",
@@ -153,7 +158,7 @@ def pipeline(
         name: options.pop(name) for name in _FOR_LOAD if name in options and name != "max_length"
     }
     if task:
-        _task_options(task, options)
+        _task_options(TASKS[task], options)
     if isinstance(model, Model):
         if loading or variant or backend or task not in (None, model.bundle.info.task):
             raise InputError("A loaded model has its task and settings.", "Give them to `load`.")
@@ -163,7 +168,7 @@ def pipeline(
     return Pipeline(load(model, variant=variant, backend=backend, task=task, **loading), options)
 
 
-def _tokenizer_option(tokenizer: Any, model: ModelName) -> Given:
+def _tokenizer_option(tokenizer: Any, model: ModelName) -> Keywords:
     name = getattr(tokenizer, "name_or_path", tokenizer)
     if name is None or str(name) == str(model):
         return {}

@@ -24,24 +24,9 @@ def as_value_errors() -> Iterator[None]:
         raise CallError(error.message, error.hint) from error.__cause__
 
 
-class WarningKeeper:
-    """Passes on all but warnings, which it keeps."""
-
-    def __init__(self) -> None:
-        self._outer = progress.current()
-        self.begin, self.update, self.end = self._outer.begin, self._outer.update, self._outer.end
-        self.kept: list[str] = []
-
-    def note(self, text: str, warning: bool) -> None:
-        if warning:
-            self.kept.append(text)
-        else:
-            self._outer.note(text, warning)
-
-
 @contextmanager
 def warning_the_caller() -> Iterator[None]:
-    with progress.reporting_to(warner := WarningKeeper()), as_value_errors():
+    with progress.reporting_to(warner := progress.WarningKeeper()), as_value_errors():
         yield
     for text in warner.kept:
         warnings.warn(text, stacklevel=_callers_depth())

@@ -9,6 +9,7 @@ from toolkit.errors import Unsupported
 from toolkit.execution.ready import ready_environment, run_job
 from toolkit.files import finding, record_pass
 from toolkit.models.store import making_models, stored, stored_by_content
+from toolkit.tasks import task_type_of
 
 # Raise this when the same file would give another Bundle, so that stores rebuild theirs.
 CONVERSION_VERSION = 4
@@ -19,8 +20,8 @@ def converted(bundle: Bundle, wanted: str) -> Bundle:
     if wanted == info.format or (wanted, info.model_file) == (TORCHSCRIPT, TORCHSCRIPT_FILE):
         return bundle
     if wanted == "onnx":
-        return _from_estimator(bundle) if info.table else _from_framework(bundle)
-    if wanted == "tensorflow" and not info.table and info.is_exact:
+        return _from_estimator(bundle) if info.format == "sklearn" else _from_framework(bundle)
+    if wanted == "tensorflow" and task_type_of(info).has_variants and info.is_exact:
         return _to_tensorflow(converted(bundle, "onnx"))
     raise Unsupported(
         f"{info.name} is {info.variant} in the {info.format} format, and cannot be turned into "

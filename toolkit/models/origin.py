@@ -14,7 +14,7 @@ from toolkit.errors import Unsupported
 from toolkit.models.conversions import converted
 from toolkit.models.sources.estimators import Estimator, difference_on
 from toolkit.models.variants import VariantOptions, in_variant
-from toolkit.tasks import TASKS, Task, task_of
+from toolkit.tasks import TASKS, Task, task_name, task_type_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Origin:
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
         info = bundle.info
+        if info.task:
+            # This refuses a task that is not installed, and makes a plug-in known to workers.
+            TASKS.plugin(task_name(info.task))
         if not any(backend.format == info.format for backend in BACKENDS.values()):
             raise Unsupported(
                 f"{info.name} is in the format {info.format!r}, which no installed backend takes.",
@@ -66,6 +69,11 @@ class Origin:
             self._told.add(refusal.message)
             progress.warn(f"{refusal.message} So {self.name} stays on the sklearn backend.")
         return "sklearn"
+
+    @property
+    def has_variants(self) -> bool:
+        """Whether int8 and pruned variants can be made of it. An estimator is kept exact."""
+        return task_type_of(self.info).has_variants if self.info else self.native != "sklearn"
 
     def conversion_refusal(self) -> Unsupported | None:
         """Why an estimator has no ONNX form that is right; None if it has, and for other models."""
@@ -122,7 +130,7 @@ class Origin:
 
     def task_type(self) -> type[Task]:
         """Known without an export where possible, so that bad data is reported before one."""
-        return TASKS.get(self.task or "") or type(task_of(self.bundle(self.native)))
+        return TASKS.get(self.task or "") or task_type_of(self.bundle(self.native).info)
 
     def bundle(self, model_format: str | None = None) -> Bundle:
         wanted = model_format or self.format

@@ -22,7 +22,7 @@ from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
 from toolkit.models.store import stored
-from toolkit.tasks.image_recipes import RECIPE_NAMES
+from toolkit.processors.image_transforms import PRESET_NAMES
 
 ModelName = str | os.PathLike[str] | Estimator
 
@@ -150,7 +150,7 @@ def _from_entry(entry: Entry, options: ModelOptions) -> list[Origin]:
         name: getattr(entry, name) for name in vars(Description()) if name != "task" or entry.path
     }
     for name in ("labels", "preprocess"):
-        if said[name] not in (None, _IMAGENET, *RECIPE_NAMES):
+        if said[name] not in (None, _IMAGENET, *PRESET_NAMES):
             said[name] = entry.folder / said[name]
     options = replace(options, **{k: v for k, v in said.items() if not getattr(options, k)})
     if entry.path:

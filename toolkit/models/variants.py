@@ -15,6 +15,7 @@ from toolkit.hardware import Machine, detect
 from toolkit.hardware.features import int8_kernels
 from toolkit.models import building
 from toolkit.models.store import making_models
+from toolkit.tasks import task_type_of
 
 DEFAULT_RATIO = 0.25
 PRUNED_PARTS = ("weights", "positions")
@@ -86,7 +87,7 @@ class VariantOptions:
 def obstacle(bundle: Bundle, variant: str, options: VariantOptions) -> InputError | None:
     """What is known, without trying, to stand between a float Bundle and `variant`."""
     info, machine, recipe = bundle.info, options.machine, options.recipe
-    if info.table:
+    if not task_type_of(info).has_variants:
         return Unsupported(
             f"An estimator has no {variant} variant: it is kept exact.", "Use --variant float."
         )
@@ -119,12 +120,7 @@ def obstacle(bundle: Bundle, variant: str, options: VariantOptions) -> InputErro
 
 
 def _no_data(bundle: Bundle, cause: str) -> InputError:
-    if bundle.info.text:
-        wanted = "a .tsv, .csv or .txt file with some thousands of typical texts"
-    elif bundle.info.image:
-        wanted = "a folder with some hundreds of typical photos"
-    else:
-        wanted = "an .npz file of typical inputs, or photos or texts together with --preprocess"
+    wanted = task_type_of(bundle.info).processor_type.calibration_hint
     return InputError(cause, f"Give --calibration {wanted}. Labels are not needed.")
 
 
@@ -164,9 +160,10 @@ def _is_safe_without_data(bundle: Bundle) -> bool:
     info = bundle.info
     if info.convolutional:
         return building.shipped_ranges(bundle) is not None
-    reads_tokens = bool(info.text) or info.main_input.dtype.startswith("int")
+    processor = task_type_of(info).processor_type
+    reads_tokens = processor.tokenizes or info.main_input.dtype.startswith("int")
     if any("attention" in saving for saving in info.savings):
-        return reads_tokens or bool(info.image)
+        return reads_tokens or processor.defines_inputs
     with making_models():
         from toolkit.graph.onnx_files import has_attention
     return reads_tokens and has_attention(bundle.model_path)

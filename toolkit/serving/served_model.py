@@ -19,6 +19,7 @@ from toolkit.serving.instance import Instance
 from toolkit.serving.model_worker import Batch, BatchResult
 from toolkit.serving.plans import Plan
 from toolkit.serving.statistics import Statistics
+from toolkit.tasks import task_of
 
 # Unless the batch size is given or tuned, a batch takes about this long, up to this many rows.
 _BATCH_SECONDS, _MAX_BATCH_ROWS = 0.01, 256
@@ -52,6 +53,7 @@ class ServedModel:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.info = plan, plan.name, plan.bundle.info
+        self.task = task_of(plan.bundle)
         # The model's inputs and outputs, by the names that clients use.
         self.inputs = {plan.aliases.get(spec.name, spec.name): spec for spec in self.info.inputs}
         self.outputs = {plan.aliases.get(spec.name, spec.name): spec for spec in self.info.outputs}

@@ -152,15 +152,13 @@ class Server:
 
     def announcement(self) -> str:
         """Return one line that says what is served where, with a curl command to try."""
-        from toolkit.serving.api.task_rules import example_request
-
         addresses = filter(None, [self.url, self.grpc_address and f"gRPC {self.grpc_address}"])
         line = f"Serving {', '.join(self.models) or 'no model yet'} on {' and '.join(addresses)}."
         if self.url is None:
             return line
         command = ["curl", "--insecure"] if self._settings.tls_cert else ["curl"]
         model = next(iter(self._catalog), None)
-        if model and (body := example_request(model.plan.bundle)):
+        if model and (body := model.task.example_request()):
             command += [f"{self.url}/v1/models/{model.name}:predict", "-d", json.dumps(body)]
         else:
             command.append(f"{self.url}/v2/models" + (f"/{model.name}" if model else ""))

@@ -1,44 +1,58 @@
-"""One file for each task: how its data is read, prepared, decoded and scored."""
+"""The registry of tasks. Each task is one module, with all that is particular to its models.
 
-from toolkit.bundle import Bundle
+docs/add-a-task.md shows how to write one.
+"""
+
+from toolkit.bundle import Bundle, BundleInfo
 from toolkit.errors import InputError, suggest
+from toolkit.plugins import Registry
 from toolkit.tasks.arrays import Arrays
-from toolkit.tasks.base import Task
-from toolkit.tasks.feature_extraction import FeatureExtraction
-from toolkit.tasks.image_classification import ImageClassification
-from toolkit.tasks.question_answering import QuestionAnswering
-from toolkit.tasks.re_identification import ReIdentification
-from toolkit.tasks.tabular import TabularClassification, TabularRegression
-from toolkit.tasks.text_classification import TextClassification
-from toolkit.tasks.token_classification import TokenClassification
-from toolkit.tasks.zero_shot import ZeroShot
+from toolkit.tasks.common.task import Answer, LabelMap, Options, Prediction, SampleScores, Task
 
-__all__ = ["TASKS", "Task", "task_name", "task_of"]
+__all__ = [
+    "TASKS",
+    "Answer",
+    "LabelMap",
+    "Options",
+    "Prediction",
+    "SampleScores",
+    "Task",
+    "task_name",
+    "task_of",
+    "task_type_of",
+]
 
-TASKS: dict[str, type[Task]] = {
-    task.name: task
-    for task in (
-        ImageClassification,
-        TextClassification,
-        QuestionAnswering,
-        TokenClassification,
-        FeatureExtraction,
-        ZeroShot,
-        ReIdentification,
-        TabularClassification,
-        TabularRegression,
-    )
+# A checkpoint is exported for the first task that its architecture is trained for.
+_BUILT_IN = {
+    "image-classification": "toolkit.tasks.image_classification:ImageClassification",
+    "text-classification": "toolkit.tasks.text_classification:TextClassification",
+    "question-answering": "toolkit.tasks.question_answering:QuestionAnswering",
+    "token-classification": "toolkit.tasks.token_classification:TokenClassification",
+    "feature-extraction": "toolkit.tasks.feature_extraction:FeatureExtraction",
+    "zero-shot-classification": "toolkit.tasks.zero_shot:ZeroShot",
+    "re-identification": "toolkit.tasks.re_identification:ReIdentification",
+    "tabular-classification": "toolkit.tasks.tabular:TabularClassification",
+    "tabular-regression": "toolkit.tasks.tabular:TabularRegression",
 }
-_ALIASES = {"sentiment-analysis": TextClassification.name, "ner": TokenClassification.name}
+_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+
+TASKS: Registry[type[Task]] = Registry(
+    "task", "toolkit.tasks", _BUILT_IN, lambda own: isinstance(own, type) and issubclass(own, Task)
+)
 
 
 def task_name(name: str) -> str:
+    """Return a task's own name for its name or an alias, or raise an InputError."""
     name = _ALIASES.get(name, name)
     if name not in TASKS:
-        raise InputError(f"There is no task named {name!r}.", suggest(name, [*TASKS, *_ALIASES]))
+        known = [*TASKS.names(), *_ALIASES]
+        raise InputError(f"There is no task named {name!r}.", suggest(name, known))
     return name
 
 
+def task_type_of(info: BundleInfo) -> type[Task]:
+    return Arrays if info.task is None else TASKS[_ALIASES.get(info.task, info.task)]
+
+
 def task_of(bundle: Bundle) -> Task:
-    name = bundle.info.task
-    return (Arrays if name is None else TASKS[task_name(name)])(bundle)
+    return task_type_of(bundle.info)(bundle)

@@ -1,32 +1,50 @@
-"""Photos in, classes out."""
+"""Image classification."""
 
 import math
-from pathlib import Path
-from typing import ClassVar
+from typing import Any
 
-from toolkit.data import Columns, Examples, read_images
-from toolkit.tasks.base import Options, Prediction
-from toolkit.tasks.classify import Classifier, RankOptions
-from toolkit.tasks.engine import Engine
-from toolkit.tasks.photos import PhotoTask
+from toolkit.data import Examples
+from toolkit.processors.image import ImageProcessor
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks.common.call_forms import CallForms, Keywords
+from toolkit.tasks.common.classifier import (
+    Classifier,
+    ClassifierHead,
+    RankOptions,
+    labels_and_scores,
+)
+from toolkit.tasks.common.task import Prediction
 
 
-class ImageClassification(PhotoTask, Classifier):
+class _Head(ClassifierHead):
+    loader = "AutoModelForImageClassification"
+    architectures = ("ForImageClassification",)
+
+
+class _CallForms(CallForms):
+    default_model = "resnet50"
+    input_names = ("inputs", "images")
+    own_options = ("timeout",)
+
+    def result(self, given: Any, prediction: Prediction, options: Keywords) -> Any:
+        return labels_and_scores(prediction["top"])
+
+
+class ImageClassification(Classifier):
     name = "image-classification"
-    metrics, _counted = ("top1", "top5"), (1, 5)
-    options: ClassVar[type[Options]] = RankOptions
+    processor_type = ImageProcessor
+    processor: ImageProcessor
+    head = _Head()
+    call_forms = _CallForms()
+    metrics, top_counts = ("top1", "top5"), (1, 5)
 
-    @classmethod
-    def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_images(path)
-
-    def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
-        options, count = RankOptions.of(examples.options), len(examples)
-        found: list[Prediction] = []
-        for rows, outputs in engine.outputs(self._batches(engine, examples), count, count):
-            best = self._ranked(outputs[self.info.main_output.name], options)
-            others = self._undecoded(engine, outputs, len(rows))
-            found += [own | more for own, more in zip(best, others, strict=False)]
-            if any(math.isnan(own["score"]) for own in found[rows[0] :]):
-                raise self._nan(examples.inputs[rows[0]])
-        return found
+    def predict(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
+        options = RankOptions.of(examples.options)
+        predictions: list[Prediction] = []
+        for output, others in self.processor.run(runner, examples):
+            classes = self.classify(output, options)
+            # An infinite logit gives a score of NaN.
+            if any(math.isnan(own["score"]) for own in classes):
+                raise self.processor.nan_error(examples.inputs[len(predictions)])
+            predictions += [own | more for own, more in zip(classes, others, strict=False)]
+        return predictions

@@ -1,57 +1,79 @@
-"""Photos of people in, embeddings out; scored by finding each query's person in a gallery."""
+"""Person re-identification, which is scored by finding each query's person in a gallery."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
 from toolkit.data.images.re_identification import person_and_camera, read_market1501
 from toolkit.data.labels import given_labels
-from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction
-from toolkit.tasks.engine import Engine
-from toolkit.tasks.photos import PhotoTask
+from toolkit.processors.image import ImageProcessor
+from toolkit.processors.raw_outputs import summary
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks.common.call_forms import CallForms, Keywords
+from toolkit.tasks.common.task import Answer, LabelMap, Options, Prediction, SampleScores, Task
 
 
-class GalleryOptions(Options):
-    # Otherwise it has only the queries' own people, which is far quicker for a few queries.
+class _Options(Options):
+    # Otherwise the gallery has only the people in the queries, which is far quicker for a few.
     whole_gallery: bool = True
 
 
-class ReIdentification(PhotoTask):
-    name = "re-identification"
-    metrics = ("rank1", "mAP")
-    options: ClassVar[type[Options]] = GalleryOptions
-    tune_options: ClassVar[Mapping[str, Any]] = {"whole_gallery": False}
-    compares_answers = False
+class Embedding(TypedDict):
+    embedding: NDArray[np.float32]
 
+
+class _Processor(ImageProcessor):
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
         return read_market1501(path)
+
+
+class _CallForms(CallForms):
+    default_model = "personreid-resnet50"
+    input_names = ("inputs", "images")
+    own_options = ("timeout",)
+
+    def result(self, given: Any, prediction: Prediction, options: Keywords) -> Any:
+        return prediction["embedding"].tolist()
+
+
+class ReIdentification(Task):
+    name = "re-identification"
+    processor_type = _Processor
+    processor: _Processor
+    output, output_name = Embedding, "embedding"
+    call_forms = _CallForms()
+    options = _Options
+    tune_options: ClassVar[Mapping[str, Any]] = {"whole_gallery": False}
+    metrics = ("rank1", "mAP")
+    compares_answers = False
 
     def check(self) -> None:
         name = self.info.main_output.name
         output = read_cases(self.bundle.path)[0].outputs[name]
         if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) != 1:
-            raise self._unfit(name, "one embedding for each photo")
+            raise self.wrong_output(name, "one embedding for each image")
 
-    def _embedded(self, engine: Engine, photos: Examples, share: int) -> list[Prediction]:
-        """`share` is how many examples they count for in the progress."""
-        found = []
-        for rows, outputs in engine.outputs(self._batches(engine, photos), len(photos), share):
-            output = outputs[self.info.main_output.name][: len(rows)]
-            if np.isnan(output).any():
-                raise self._nan(photos.inputs[rows[0]])
-            pairs = zip(output, self._undecoded(engine, outputs, len(rows)), strict=True)
-            found += [{"embedding": own.ravel(), **others} for own, others in pairs]
-        return found
+    def _embed(self, runner: BatchRunner, images: Examples, counts_as: int) -> list[Prediction]:
+        return [
+            {"embedding": embedding.ravel(), **more}
+            for output, others in self.processor.run(runner, images, counts_as)
+            for embedding, more in zip(output, others, strict=False)
+        ]
 
-    def predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
-        return self._embedded(engine, examples, len(examples))
+    def predict(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
+        return self._embed(runner, examples, len(examples))
+
+    @classmethod
+    def describe(cls, prediction: Prediction) -> Iterator[str]:
+        yield summary(prediction["embedding"])
 
     def decoded_outputs(self) -> dict[str, Kind]:
         return {self.info.main_output.name: "embedding"}
@@ -59,33 +81,36 @@ class ReIdentification(PhotoTask):
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return list(map(int, given_labels(examples)))
 
-    def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
-        """For each query, the nearest photo's person, and the average precision of the ranking."""
+    def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
+        """Return for each query the person in the nearest image, and the average precision."""
         if not examples.labels:
-            return [[None, None] for _ in self.predict(engine, examples)]
+            return [[None, None] for _ in self.predict(runner, examples)]
         asked = list(map(person_and_camera, examples.inputs))
         gallery, wanted = examples.gallery, {person for person, _ in asked}
-        if not GalleryOptions.of(examples.options).whole_gallery:
-            gallery = tuple(photo for photo in gallery if person_and_camera(photo)[0] in wanted)
-        photos = replace(examples, inputs=(*examples.inputs, *gallery))
-        embedded = self._embedded(engine, photos, len(examples))
-        found = np.array([own["embedding"] for own in embedded], np.float64)
-        queries, known = found[: len(examples)], found[len(examples) :]
+        if not _Options.of(examples.options).whole_gallery:
+            gallery = tuple(image for image in gallery if person_and_camera(image)[0] in wanted)
+        images = replace(examples, inputs=(*examples.inputs, *gallery))
+        embedded = self._embed(runner, images, len(examples))
+        embeddings = np.array([own["embedding"] for own in embedded], np.float64)
+        queries, known = embeddings[: len(examples)], embeddings[len(examples) :]
         people, cameras = np.array(list(map(person_and_camera, gallery))).T
-        sizes, answers = np.einsum("ij,ij->i", known, known), []
+        squared_norms, answers = np.einsum("ij,ij->i", known, known), []
         for query, (person, camera) in zip(queries, asked, strict=True):
-            order = np.argsort(sizes - 2 * (known @ query), kind="stable")
-            # The same camera's photos of that person would be too easy, and count neither way.
+            order = np.argsort(squared_norms - 2 * (known @ query), kind="stable")
+            # Images of that person from the same camera would be too easy, so they do not count.
             ranked = people[order[(people[order] != person) | (cameras[order] != camera)]]
-            places = np.flatnonzero(ranked == person) + 1
-            answers.append([int(ranked[0]), float(np.mean(np.arange(1, len(places) + 1) / places))])
+            ranks = np.flatnonzero(ranked == person) + 1
+            answers.append([int(ranked[0]), float(np.mean(np.arange(1, len(ranks) + 1) / ranks))])
         return answers
 
     @classmethod
-    def marks(cls, answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Marks]:
+    def score(
+        cls, answers: Sequence[Answer], expected: Sequence[Answer]
+    ) -> dict[str, SampleScores]:
         nearest, precisions = np.array(answers).T
-        return {"rank1": Marks(nearest == np.array(expected)), "mAP": Marks(precisions)}
+        is_right = nearest == np.array(expected)
+        return {"rank1": SampleScores(is_right), "mAP": SampleScores(precisions)}
 
     @staticmethod
-    def brief(answer: Answer) -> Answer:
+    def as_expected(answer: Answer) -> Answer:
         return answer[0]

@@ -1,4 +1,4 @@
-"""Texts of any length in, their named entities out."""
+"""Token classification, which finds the named entities in texts of any length."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,24 +6,44 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, ClassVar, Literal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 
-from toolkit.data import Examples
+from toolkit.data import Columns, Examples, Feed
 from toolkit.data.columns import TAG_NAMES
 from toolkit.data.labels import given_labels
 from toolkit.data.text_files import excerpt
 from toolkit.errors import InputError, suggest
-from toolkit.tasks.base import Answer, LabelMap, Marks, Options, Prediction, softmax
-from toolkit.tasks.classify import Lowered, check_label_count
-from toolkit.tasks.encoding import Row, span_of, windows
-from toolkit.tasks.engine import Engine
-from toolkit.tasks.entities import Entity, Token, entities_in, spans_in, split_tag, without_overlaps
-from toolkit.tasks.raw_outputs import of_several_rows
-from toolkit.tasks.text import TextTask
+from toolkit.processors.base import IN_MEMORY
+from toolkit.processors.raw_outputs import of_several_rows
+from toolkit.processors.runner import BatchRunner
+from toolkit.processors.text import TextProcessor
+from toolkit.processors.tokenization import Row, span_of, windows
+from toolkit.tasks.common.call_forms import CallForms, Keywords
+from toolkit.tasks.common.classifier import Lowered, check_label_count
+from toolkit.tasks.common.entities import (
+    Entity,
+    Token,
+    entities_in,
+    spans_in,
+    split_tag,
+    without_overlaps,
+)
+from toolkit.tasks.common.heads import Head, float_outputs, write_config_labels
+from toolkit.tasks.common.task import (
+    Answer,
+    LabelMap,
+    Options,
+    Prediction,
+    SampleScores,
+    score_line,
+    softmax,
+)
+from toolkit.tasks.common.text_task import TextTask
 
 _Strategy = Literal["none", "simple", "first", "average", "max"]
 
@@ -31,64 +51,88 @@ _Strategy = Literal["none", "simple", "first", "average", "max"]
 class _Options(Options):
     aggregation_strategy: Annotated[_Strategy | None, Lowered] = None
     ignore_labels: tuple[str, ...] | None = None
-    # The tokens that one window of a long text shares with the next.
+    # The number of tokens that one window of a long text shares with the next.
     stride: NonNegativeInt | None = None
     # With these, each input is a list of words.
     is_split_into_words: bool = False
     delimiter: str | None = None
 
 
+class FoundEntity(TypedDict):
+    # An entity that was grouped from several tokens has its type under the other key.
+    entity: Annotated[str, "entity_group"]
+    word: str
+    start: int
+    end: int
+    score: float
+
+
+class Entities(TypedDict):
+    entities: list[FoundEntity]
+
+
+class _Head(Head):
+    loader = "AutoModelForTokenClassification"
+    architectures = ("ForTokenClassification",)
+
+    def describe(self, checkpoint: Path, folder: Path, config: Any) -> dict[str, Any]:
+        write_config_labels(folder, config)
+        return {"outputs": float_outputs(logits=("batch", "length", config.num_labels))}
+
+
 @dataclass(frozen=True)
 class _Text:
+    """A tokenized text, divided into windows that fit the model."""
+
     text: str
-    # With the special tokens; `span` has the others.
+    # `whole` has the special tokens too, and `span` says where the text's own tokens are in it.
     whole: Row
     span: range
     offsets: list[tuple[int, int]]
-    parts: list[range]
+    windows: list[range]
 
     def rows(self) -> Iterator[Row]:
         before, after = range(self.span.start), range(self.span.stop, len(self.whole.ids))
-        return (self.whole.keeping(before, part, after) for part in self.parts)
+        return (self.whole.keeping(before, window, after) for window in self.windows)
 
-    def stitched(self, scores: list[NDArray[Any]]) -> NDArray[Any]:
-        """Where two windows overlap, each answers for the half in which it sees more around."""
-        seams = [(before.stop + after.start) // 2 for before, after in pairwise(self.parts)]
-        edges = pairwise([self.span.start, *seams, self.span.stop])
+    def join(self, scores: list[NDArray[Any]]) -> NDArray[Any]:
+        """Join the windows' scores. Each half of an overlap comes from the nearer window."""
+        middles = [(before.stop + after.start) // 2 for before, after in pairwise(self.windows)]
+        edges = pairwise([self.span.start, *middles, self.span.stop])
         return np.concatenate(
             [
-                own[start - part.start : stop - part.start]
-                for own, part, (start, stop) in zip(scores, self.parts, edges, strict=True)
+                own[start - window.start : stop - window.start]
+                for own, window, (start, stop) in zip(scores, self.windows, edges, strict=True)
             ]
         )
 
 
-class TokenClassification(TextTask):
-    name = "token-classification"
-    metrics = ("f1", "precision", "recall")
-    options: ClassVar[type[Options]] = _Options
-    run_options: ClassVar[dict[str, Any]] = {"aggregation_strategy": "first"}
+class _Processor(TextProcessor):
     label_names = TAG_NAMES
+    reads_pairs = False
 
-    @cached_property
-    def _labels(self) -> tuple[str, ...]:
-        return self.bundle.labels() or tuple(map(str, range(self._class_count())))
+    @classmethod
+    def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
+        if not options.get("is_split_into_words"):
+            return super().from_memory(source, columns, options)
+        rows = list(source)
+        rows = [rows] if rows and all(isinstance(word, str) for word in rows) else rows
+        if not all(isinstance(row, list) and all(isinstance(w, str) for w in row) for row in rows):
+            raise InputError(
+                "With is_split_into_words, an input is a list of words.", "Split each."
+            )
+        return Feed.of(Examples(IN_MEMORY, tuple(rows)))
 
-    def _class_count(self) -> int:
-        name = self.info.main_output.name
-        if len(width := self._width_per_token(name, "classes' scores")) != 1:
-            raise self._unfit(name, "classes' scores for each token")
-        return width[0]
+    @classmethod
+    def is_one_input(cls, given: Any) -> bool:
+        return isinstance(given, str)
 
-    def check(self) -> None:
-        check_label_count(self.info.name, self.bundle.labels(), self._class_count())
-
-    def _texts(self, examples: Examples, options: _Options) -> Iterator[_Text]:
-        is_split, gap = options.is_split_into_words, options.delimiter
-        gap = " " if gap is None else gap
+    def texts(self, examples: Examples, options: _Options) -> Iterator[_Text]:
+        is_split = options.is_split_into_words
+        gap = " " if options.delimiter is None else options.delimiter
         encodings = self.encoder.encode(examples.inputs, offsets=True, is_pretokenized=is_split)
         for given, encoding, whole in zip(
-            examples.inputs, encodings, self.encoder.whole(encodings), strict=True
+            examples.inputs, encodings, self.encoder.whole_rows(encodings), strict=True
         ):
             span, offsets = span_of(encoding), encoding.offsets
             if is_split:
@@ -104,142 +148,197 @@ class TokenClassification(TextTask):
             text = gap.join(given) if is_split else given
             yield _Text(text, whole, span, offsets, list(windows(span, room, overlap)))
 
-    def _rows(self, examples: Examples) -> list[Row]:
-        return [row for text in self._texts(examples, _Options()) for row in text.rows()]
+    def rows(self, examples: Examples) -> list[Row]:
+        return [row for text in self.texts(examples, _Options()) for row in text.rows()]
 
-    def _scored(
-        self, engine: Engine, examples: Examples, options: _Options
+
+class _CallForms(CallForms):
+    default_model = "bert-ner"
+    own_options = ("grouped_entities", "ignore_subwords")
+
+    def task_options(self, options: Keywords) -> Keywords:
+        translated = super().task_options(options)
+        if options.get("grouped_entities"):
+            strategy = "first" if options.get("ignore_subwords") else "simple"
+            translated.setdefault("aggregation_strategy", strategy)
+        return translated
+
+    def result(self, given: Any, prediction: Prediction, options: Keywords) -> Any:
+        return prediction["entities"]
+
+
+class TokenClassification(TextTask):
+    name = "token-classification"
+    processor_type = _Processor
+    processor: _Processor
+    output = Entities
+    head = _Head()
+    call_forms = _CallForms()
+    options = _Options
+    run_options: ClassVar[Mapping[str, Any]] = {"aggregation_strategy": "first"}
+    metrics = ("f1", "precision", "recall")
+
+    @cached_property
+    def _labels(self) -> tuple[str, ...]:
+        return self.bundle.labels() or tuple(map(str, range(self._class_count())))
+
+    def _class_count(self) -> int:
+        name = self.info.main_output.name
+        shape = self.processor.shape_per_token(name)
+        if shape is None or len(shape) != 1:
+            raise self.wrong_output(name, "classes' scores for each token")
+        return shape[0]
+
+    def check(self) -> None:
+        check_label_count(self.info.name, self.bundle.labels(), self._class_count())
+
+    def _score_tokens(
+        self, runner: BatchRunner, examples: Examples, options: _Options
     ) -> Iterator[tuple[_Text, list[NDArray[Any]], Prediction]]:
-        """Each text, with the scores of the tokens in each of its windows and its other outputs."""
-        self._mind_pairs(engine, examples)
-        with engine.stage("preprocessing"):
-            texts = list(self._texts(examples, options))
+        """Yield each text, the scores of the tokens in each window, and its other outputs."""
+        self.warn_of_pairs(runner, examples)
+        with runner.stage("preprocessing"):
+            texts = list(self.processor.texts(examples, options))
             rows = [row for text in texts for row in text.rows()]
-        per_row, undecoded = self._per_token(engine, rows, examples)
+        per_row, undecoded = self.processor.run_per_token(runner, rows, len(examples))
         outputs, others = iter(per_row), iter(undecoded)
         decode = np.asarray if self.info.activations.get(self.info.main_output.name) else softmax
         for text in texts:
-            own = [next(outputs)[0][text.span.start :][: len(part)] for part in text.parts]
-            yield text, list(map(decode, own)), of_several_rows([next(others) for _ in own])
+            logits = [next(outputs)[0][text.span.start :][: len(own)] for own in text.windows]
+            yield text, list(map(decode, logits)), of_several_rows([next(others) for _ in logits])
 
-    def _predict(self, engine: Engine, examples: Examples) -> list[Prediction]:
+    def predict_part(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
         options = _Options.of(examples.options)
-        found = []
-        for text, scores, others in self._scored(engine, examples, options):
+        predictions = []
+        for text, scores, others in self._score_tokens(runner, examples, options):
             if options.stride is None or len(scores) == 1:
-                entities = self._entities(text, text.span, text.stitched(scores), options)
+                entities = self._entities(text, text.span, text.join(scores), options)
             else:
-                # As transformers does with a stride: each window's entities compete.
-                each = zip(text.parts, scores, strict=True)
+                # With a stride, transformers finds each window's entities and then merges them.
+                each = zip(text.windows, scores, strict=True)
                 entities = without_overlaps(
                     entity for own in each for entity in self._entities(text, *own, options)
                 )
-            found.append({"entities": entities, **others})
-        return found
+            predictions.append({"entities": entities, **others})
+        return predictions
 
     def _entities(
-        self, text: _Text, part: range, scores: NDArray[Any], options: _Options
+        self, text: _Text, window: range, scores: NDArray[Any], options: _Options
     ) -> list[Entity]:
-        tokenizer, tokens = self.encoder.tokenizer, []
-        unknown, has_prefix = self._spelling
-        for index, place in enumerate(part):
-            (start, end), piece = text.offsets[place], tokenizer.id_to_token(text.whole.ids[place])
+        tokenizer, tokens = self.processor.encoder.tokenizer, []
+        unknown, marks_subwords = self._tokenizer_style
+        for offset, index in enumerate(window):
+            (start, end), piece = text.offsets[index], tokenizer.id_to_token(text.whole.ids[index])
             if piece == unknown:
-                piece, continues = text.text[start:end], False
-            elif has_prefix:
-                continues = len(piece) != end - start
+                piece, is_subword = text.text[start:end], False
+            elif marks_subwords:
+                is_subword = len(piece) != end - start
             else:
-                continues = start > 0 and " " not in text.text[start - 1 : start + 1]
-            tokens.append(
-                Token(piece, scores[index], start, end, text.span.start + index, continues)
-            )
-        spell = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+                is_subword = start > 0 and " " not in text.text[start - 1 : start + 1]
+            position = text.span.start + offset
+            tokens.append(Token(piece, scores[offset], start, end, position, is_subword))
+        detokenize = tokenizer.decoder.decode if tokenizer.decoder else " ".join
         ignored = ("O",) if options.ignore_labels is None else options.ignore_labels
-        found = entities_in(tokens, self._labels, options.aggregation_strategy or "none", spell)
-        return [own for own in found if own.get("entity", own.get("entity_group")) not in ignored]
+        strategy = options.aggregation_strategy or "none"
+        entities = entities_in(tokens, self._labels, strategy, detokenize)
+        return [entity for entity in entities if _entity_type(entity) not in ignored]
 
     @cached_property
-    def _spelling(self) -> tuple[str, bool]:
-        """The unknown token, and whether a word's later pieces are marked."""
-        model = self.encoder.tokenizer.model
+    def _tokenizer_style(self) -> tuple[str, bool]:
+        """The unknown token, and whether the later pieces of a word have a prefix."""
+        model = self.processor.encoder.tokenizer.model
         unknown = getattr(model, "unk_token", None) or "<unk>"
         return unknown, bool(getattr(model, "continuing_subword_prefix", None))
 
-    def answers(self, engine: Engine, examples: Examples) -> list[Answer]:
-        """Spaces divide the words, and each word has the tag of its first token."""
-        found = []
-        for piece in examples.pieces():
-            for text, scores, _ in self._scored(engine, piece, _Options()):
+    @classmethod
+    def describe(cls, prediction: Prediction) -> Iterator[str]:
+        for entity in prediction["entities"]:
+            start, end = entity["start"], entity["end"]
+            text = f"{_entity_type(entity):<6} {prediction['input'][start:end]} ({start}:{end})"
+            yield score_line(entity["score"], text)
+        if not prediction["entities"]:
+            yield "(no entities)"
+
+    def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
+        """Spaces divide the words, and each word gets the tag of its first token."""
+        answers = []
+        for part in examples.pieces():
+            for text, scores, _ in self._score_tokens(runner, part, _Options()):
                 words = text.text.split(" ")
+                word_ends = np.cumsum([len(word) + 1 for word in words])
+                offsets = (text.offsets[index] for index in text.span)
+                last_characters = [max(end - 1, start) for start, end in offsets]
+                word_of_token = np.searchsorted(word_ends, last_characters, side="right").tolist()
                 tags: dict[int, str] = {}
-                ends = np.cumsum([len(word) + 1 for word in words])
-                lasts = [
-                    max(text.offsets[place][1] - 1, text.offsets[place][0]) for place in text.span
-                ]
-                owners = np.searchsorted(ends, lasts, side="right").tolist()
-                for word, index in zip(owners, text.stitched(scores).argmax(axis=1), strict=True):
-                    tags.setdefault(word, self._labels[index])
-                found.append(spans_in([tags.get(word, "O") for word in range(len(words))]))
-        return found
+                for word, best in zip(word_of_token, text.join(scores).argmax(1), strict=True):
+                    tags.setdefault(word, self._labels[best])
+                answers.append(spans_in([tags.get(word, "O") for word in range(len(words))]))
+        return answers
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
-        found = []
+        answers = []
         for text, label in zip(examples.inputs, given_labels(examples), strict=True):
-            place = examples.label_places.get(label, str(examples.source))
-            tags = [self._own_tag(tag, label_map or {}, place) for tag in _tags(label)]
+            where = examples.label_places.get(label, str(examples.source))
+            tags = [self._model_tag(tag, label_map or {}, where) for tag in _split_tags(label)]
             if len(tags) != (words := text.count(" ") + 1):
                 raise InputError(
-                    f"{excerpt(text)} has {words} words but {len(tags)} tags ({place}).",
+                    f"{excerpt(text)} has {words} words but {len(tags)} tags ({where}).",
                     "Give each word one tag, and put no space in a word.",
                 )
-            found.append(spans_in(tags))
-        return found
+            answers.append(spans_in(tags))
+        return answers
 
     @cached_property
-    def _kinds(self) -> dict[str, str]:
+    def _entity_types(self) -> dict[str, str]:
         return {kind.casefold(): kind for _, kind in map(split_tag, ("O", *self._labels))}
 
-    def _own_tag(self, tag: str, label_map: Mapping[str, str], where: str) -> str:
-        """`label_map` may rename a whole tag, or a kind of entity."""
+    def _model_tag(self, tag: str, label_map: Mapping[str, str], where: str) -> str:
+        """Spell a data set's tag as the model does. `label_map` may rename tags or entity types."""
         tag = label_map.get(tag, tag)
         if tag.isdecimal() and tag not in self._labels:
             raise InputError(
                 f"The tag {tag} ({where}) is a number, and each data set has its own order.",
                 "Name the tags with --label-map 0=O,1=B-PER,...",
             )
-        place, kind = split_tag(tag)
+        prefix, kind = split_tag(tag)
         kind = label_map.get(kind, kind)
-        if kind.casefold() not in self._kinds:
+        if kind.casefold() not in self._entity_types:
             raise InputError(
                 f"The tag {excerpt(tag)} (in the sentence at {where}) is not one of the model's.",
-                f"{suggest(kind, self._kinds.values())} --label-map {kind}=O ignores it.",
+                f"{suggest(kind, self._entity_types.values())} --label-map {kind}=O ignores it.",
             )
-        return f"{place}-{self._kinds[kind.casefold()]}"
+        return f"{prefix}-{self._entity_types[kind.casefold()]}"
 
     @classmethod
-    def marks(cls, answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Marks]:
-        """An entity is right if its words and its kind all are."""
-        counts = np.array(
+    def score(
+        cls, answers: Sequence[Answer], expected: Sequence[Answer]
+    ) -> dict[str, SampleScores]:
+        """An entity is right only if all its words and its type are."""
+        hits, found, wanted = np.array(
             [
                 [sum(span in right for span in ours), len(ours), len(right)]
                 for ours, right in zip(answers, expected, strict=True)
             ]
-        )
-        wholes = {
-            "f1": counts[:, 1:].mean(axis=1),
+        ).T
+        totals = {
+            "f1": (found + wanted) / 2,
             # A model that finds no entity where there are some has no precision, as in seqeval.
-            "precision": counts[:, 1] if counts[:, 1].any() else counts[:, 2],
-            "recall": counts[:, 2],
+            "precision": found if found.any() else wanted,
+            "recall": wanted,
         }
-        return {n: Marks(np.stack([counts[:, 0], whole], 1), _share) for n, whole in wholes.items()}
+        return {k: SampleScores(np.stack([hits, own], 1), _hit_rate) for k, own in totals.items()}
 
 
-def _share(rows: NDArray[Any]) -> float:
-    hits, whole = rows.sum(axis=0)
-    return float(hits / whole) if whole else 1.0
+def _entity_type(entity: Entity) -> str:
+    return str(entity.get("entity", entity.get("entity_group")))
 
 
-def _tags(label: str) -> list[str]:
+def _hit_rate(rows: NDArray[Any]) -> float:
+    hits, total = rows.sum(axis=0)
+    return float(hits / total) if total else 1.0
+
+
+def _split_tags(label: str) -> list[str]:
     with suppress(ValueError, RecursionError):
         if label.startswith("["):
             return list(map(str, json.loads(label)))

@@ -22,7 +22,7 @@ def backends_to_race(
     named: list[Backend], origin: Origin, cpus: Sequence[Machine], budget: float
 ) -> list[Backend]:
     """The others are judged against the first: scikit-learn for an estimator, or else ONNX."""
-    is_table = bool(origin.info.table) if origin.info else origin.native == "sklearn"
+    is_table = not origin.has_variants
     own = default_backend(origin.native or "onnx", [origin.variant])
     if is_table:
         usual = [b for b in table_backends() if origin.native != "onnx" or b.format == "onnx"]

@@ -8,7 +8,7 @@ from toolkit.agreement.recording import Recording
 from toolkit.evaluation.scoring import loss
 from toolkit.results.records import Score, usual_drop
 from toolkit.results.statistics import Z, paired_drop, proportion
-from toolkit.tasks.base import Answer, Task
+from toolkit.tasks import Answer, Task
 
 
 def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:
@@ -18,9 +18,9 @@ def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answe
     value, baseline = lost.agreement, 100.0
     if labels is not None:
         value, baseline = (
-            task.marks(own.answers, labels)[task.metrics[0]].points for own in (ours, floats)
+            task.score(own.answers, labels)[task.metrics[0]].points for own in (ours, floats)
         )
-    others = 100 - lost.agreement_marks.points if lost.agreement_marks else 0.0
+    others = 100 - lost.agreement_scores.points if lost.agreement_scores else 0.0
     return Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
 
 

@@ -13,6 +13,7 @@ from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.hardware import Machine
 from toolkit.models import building
+from toolkit.tasks import task_of
 from toolkit.tuning.sparsity_search import (
     FEW_CLASSES_SLOPE,
     MANY_CLASSES_SLOPE,
@@ -65,7 +66,7 @@ class Search:
         recipe: str | None = "fitted" if self._base.info.convolutional else "static"
         whole = plain
         tried: dict[float, Rung] = {}
-        if plain.search and self._base.info.image:
+        if plain.search and task_of(self._base).processor.has_one_size:
             whole = self._fit(0.0, recipe, tried)
             best = next(t for t in (whole, plain, self._trials[0]) if t.search and not t.refusal)
             if self._thin(best):

@@ -21,8 +21,6 @@ from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload
 
-_BATCHES = (1, 2, 4, 8, 16, 32, 64)
-_TABLE_BATCHES = (1, 16, 128, 1024, 8192)
 # So many are in memory at once, beside the reference and its copy.
 _HEAT = 5
 # Loading a candidate and giving it its fewest turns takes about this long, and this many calls.
@@ -135,11 +133,11 @@ class Track:
         ]
         self._time(settings)
         made = self._base.info.quantization
-        singly = not task_of(self._base).can_batch or (made and made.rows_singly)
+        singly = not task_of(self._base).processor.can_batch or (made and made.rows_singly)
         if goal.name == "latency" or singly:
             return
         peaks = {setting: self.timings[setting].speed for setting in settings}
-        batches = _TABLE_BATCHES if self._base.info.table else _BATCHES
+        batches = task_of(self._base).processor.batch_sizes
         for batch in batches[1:]:
             leading = goal.best(self.of(trial)).speed
             growing = [s for s in peaks if goal.allows(self.timings[s])]
@@ -200,7 +198,11 @@ class Track:
     def _candidate(self, setting: Setting) -> Candidate:
         trial, backend, batch = setting.trial, setting.backend, setting.batch
         # A table's rows are made up as it runs, since a few that repeat would flatter a tree.
-        inputs = None if self._base.info.table else self._folder / f"batch-{batch}"
+        inputs = (
+            None
+            if task_of(self._base).processor.varies_timed_inputs
+            else self._folder / f"batch-{batch}"
+        )
         if inputs and not inputs.exists():
             write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
         assert trial.bundle

@@ -58,7 +58,7 @@ def split(
 ) -> Parts:
     """Each part is in a random order, so its first rows are a fair draw too."""
     rows = data.random_order(seed)[:MAX_SAMPLES]
-    digests = dict(zip(rows, task_of(bundle).digests(data.take(rows)), strict=True))
+    digests = dict(zip(rows, task_of(bundle).processor.digests(data.take(rows)), strict=True))
     # Copies of one input stay together, or the search would have seen what confirms it.
     copies = defaultdict(list)
     for row in rows:
@@ -90,8 +90,8 @@ def _apart(
     """The calibration data without what is scored, and how much that was."""
     if holds_arrays(path) and bundle.info.task:
         return read_calibration(path, bundle, columns), 0
-    examples = task_of(bundle).read_for(path, columns, options).sample(sample_limit(bundle))
-    digests = task_of(bundle).digests(examples)
+    examples = task_of(bundle).read(path, columns, options).sample(sample_limit(bundle))
+    digests = task_of(bundle).processor.digests(examples)
     own = [row for row, digest in enumerate(digests) if digest not in scored]
     is_enough = len(own) >= min(len(examples), len(scored) // 3)
     if overlap := len(examples) - len(own):

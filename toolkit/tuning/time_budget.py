@@ -14,8 +14,8 @@ from toolkit.data import Examples
 from toolkit.execution.ready import run_job
 from toolkit.hardware import Machine, default_threads
 from toolkit.models.tuned import machine_kind
+from toolkit.processors.runner import BatchRunner
 from toolkit.tasks import task_of
-from toolkit.tasks.engine import Engine
 from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Parts
 
@@ -57,8 +57,8 @@ def _speeds(bundle: Bundle, backend_name: str, threads: int, few: Examples) -> l
     flops = 2 * _SIDE**3 / min(repeat(lambda: square @ square, 0.1, 3)[0])
     session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
-        task, engine = task_of(bundle), Engine(bundle.info, session)
-        task.answers(engine, few.take([0]))
+        task, runner = task_of(bundle), BatchRunner(bundle.info, session)
+        task.answers(runner, few.take([0]))
         began = time.perf_counter_ns()
-        task.answers(engine, few)
+        task.answers(runner, few)
     return [(time.perf_counter_ns() - began) // len(few), int(flops)]

@@ -19,8 +19,7 @@ from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
 from toolkit.results.records import Score
-from toolkit.tasks import task_of
-from toolkit.tasks.base import Answer
+from toolkit.tasks import Answer, task_of
 from toolkit.tuning.gate import Gate, score
 from toolkit.tuning.journal import remembered
 from toolkit.tuning.split import Part, Parts
@@ -158,10 +157,9 @@ class Judge:
                 job = worker.send(record, bundle, backend.name, threads, part.examples, kinds)
                 return [_RECORDING.dump_python(job.result(), mode="json")]
 
-        texts = part.examples
         inputs = (
             part.digest,
-            (texts.inputs, texts.pairs, texts.options) if bundle.info.text else None,
+            self._task.processor.exact_content(part.examples),
             kinds and [kind.model_dump(mode="json") for kind in kinds],
         )
         runtime = backend.name, dict(place.versions), cpu_kind(place.machine)

@@ -10,8 +10,8 @@ from toolkit.backends.checks.parity import Case, write_cases
 from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Examples
+from toolkit.processors.runner import fit_batch
 from toolkit.tasks import task_of
-from toolkit.tasks.engine import fit_batch
 
 _DRAWN = 200
 _FEWEST, _MOST = 3, 24
@@ -26,11 +26,12 @@ def write_workload(
 
     An axis for which `--shape` gave a size has that size instead.
     """
-    task, drawn = task_of(bundle), 1 if bundle.info.image else min(_DRAWN, len(examples))
+    task = task_of(bundle)
+    drawn = 1 if task.processor.has_one_size else min(_DRAWN, len(examples))
 
     def batch_at(index: int) -> Tensors:
         rows = [(index * batch + place) % len(examples) for place in range(batch)]
-        tensors = at_measured_size(bundle.info, task.together(examples.take(rows)))
+        tensors = at_measured_size(bundle.info, task.processor.batch(examples.take(rows)))
         return conform(bundle.info, fit_batch(bundle.info, tensors))
 
     batches = sorted(map(batch_at, range(drawn)), key=_size)

@@ -105,8 +105,9 @@ def test_the_inputs_of_run_check_the_conversion(capped, tmp_path, caplog):
     estimator, wanted = capped
 
     def values(backend):
-        chunks = run(estimator, [str(tmp_path / "far.csv")], {}, variant=None, backend=backend)
-        return [own["value"] for chunk in chunks for own in chunk]
+        inputs = [str(tmp_path / "far.csv")]
+        with run(estimator, inputs, {}, variant=None, backend=backend) as (_, chunks):
+            return [own["value"] for chunk in chunks for own in chunk]
 
     assert values(None) == pytest.approx(wanted)
     assert "line 302" in caplog.text

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NoReturn
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, Backend, Session, Settings
-from toolkit.backends.checks.parity import read_cases, replay
+from toolkit.backends import BACKENDS, Backend, Session, Settings, default_backend
+from toolkit.backends.checks.parity import read_cases, run_parity_check
 from toolkit.builds.environments import Environment, running
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
@@ -85,7 +86,38 @@ def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Sessio
     """Open a Bundle, with a parity check if this kind of CPU has not run it yet."""
     session = open_unchecked(bundle, backend, settings)
     _check(bundle, backend, None if backend.compiles else session)
-    return session
+    return with_components(session, bundle, backend, settings)
+
+
+class _SessionWithComponents:
+    """The session of a Bundle's main component, which opens the others on first use."""
+
+    def __init__(self, main: Session, bundle: Bundle, backend: Backend, settings: Settings) -> None:
+        self.infer = main.infer
+
+        @cache
+        def component(name: str) -> Session:
+            part = bundle.component(name)
+            return open_checked(part, backend_for_component(part, backend), settings)
+
+        self.component = component
+
+
+def with_components(
+    session: Session, bundle: Bundle, backend: Backend, settings: Settings
+) -> Session:
+    """Let a task reach a Bundle's other components, if it has any, through `session`."""
+    if not bundle.info.components:
+        return session
+    return _SessionWithComponents(session, bundle, backend, settings)
+
+
+def backend_for_component(component: Bundle, main: Backend) -> Backend:
+    """A component runs on the main one's backend if that takes it, and otherwise on the default."""
+    info = component.info
+    if info.format == main.format and info.variant in main.variants:
+        return main
+    return default_backend(info.format, [info.variant])
 
 
 def is_checked(bundle: Bundle, backend: Backend, environment: Environment | None) -> bool:
@@ -104,7 +136,7 @@ def reference_deviation(bundle: Bundle, backend_name: str) -> float:
 def _deviation(bundle: Bundle, backend: Backend, session: Session | None) -> float:
     session = session or open_unchecked(bundle, backend, Settings(default_threads(detect())))
     with blaming_the_model(f"run {bundle.info.name} on {backend.name}"):
-        return replay(session, read_cases(bundle.path))
+        return run_parity_check(session, read_cases(bundle.path))
 
 
 def _check(bundle: Bundle, backend: Backend, session: Session | None) -> None:

@@ -67,6 +67,6 @@ def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
     return worst
 
 
-def replay(session: Session, cases: Sequence[Case]) -> float:
+def run_parity_check(session: Session, cases: Sequence[Case]) -> float:
     """Run the cases, and return how far the outputs deviate from the recorded ones."""
     return deviation(cases, record_cases(session, (case.inputs for case in cases)))

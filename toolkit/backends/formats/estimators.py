@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.backends import Tensors
-from toolkit.bundle import TableRecipe
+from toolkit.bundle import TableSettings
 from toolkit.errors import InputError
 
 # These predict the class with the highest probability, so one call gives both outputs.
@@ -158,7 +158,7 @@ def _missing_text(step: Any, at: int) -> object:
     return next((own for own in known[::-1] if own in ("", None) or own != own), np.nan)
 
 
-def recipe_of(estimator: Any) -> TableRecipe:
+def recipe_of(estimator: Any) -> TableSettings:
     """Work out which columns a fitted estimator takes, and which classes it predicts."""
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
@@ -192,7 +192,7 @@ def recipe_of(estimator: Any) -> TableRecipe:
             if column in texts and (known_texts(step, at) or hasattr(step, "statistics_")):
                 markers.setdefault(column, _missing_text(step, at))
     names = getattr(estimator, "feature_names_in_", None)
-    return TableRecipe(
+    return TableSettings(
         width=width,
         names=None if names is None else tuple(map(str, names)),
         text_columns=tuple(sorted(texts)),
@@ -265,7 +265,7 @@ def outputs_of(estimator: Any) -> Callable[[Any], dict[str, NDArray[Any]]]:
     return with_probabilities if hasattr(estimator, "predict_proba") else label
 
 
-def as_table(recipe: TableRecipe, inputs: Tensors, estimator: Any) -> Any:
+def as_table(recipe: TableSettings, inputs: Tensors, estimator: Any) -> Any:
     """Convert tensors to the form that the estimator was fitted on. An empty text is missing."""
     if not (recipe.text_columns or recipe.unread_columns):
         table = inputs["X"]

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 
 from toolkit import progress
 from toolkit.backends import Tensors
@@ -14,12 +13,9 @@ from toolkit.data import Columns, Examples, count_arrays, holds_arrays, read_arr
 from toolkit.data.arrays import array_names, unread_arrays
 from toolkit.errors import InputError
 from toolkit.files import file_digest, value_digest
-from toolkit.tasks import task_of
-from toolkit.tasks.engine import fit_batch
-
-# More would cost time and gain little. A text brings far fewer rows than an image.
-MAX_SAMPLES, MAX_TEXTS = 1000, 6000
-_MIN_TO_JOIN, _SHORT_TEXT = 200, 80
+from toolkit.processors.arrays import ArraysProcessor
+from toolkit.processors.runner import fit_batch
+from toolkit.tasks import task_of, task_type_of
 
 
 @dataclass(frozen=True)
@@ -54,9 +50,9 @@ class Calibration:
         if (own := self.examples) is None:
             files = sorted(self.path.rglob("*.npz")) if self.path.is_dir() else [self.path]
             return value_digest([self.count, *map(file_digest, files)])
-        if bundle.info.text:
-            return value_digest([self.count, own.inputs, own.pairs, *sorted(own.options.items())])
-        return value_digest([self.count, *task_of(bundle).digests(own)])
+        processor = task_of(bundle).processor
+        content = processor.exact_content(own) or processor.digests(own)
+        return value_digest([self.count, *content])
 
     def sample_digests(self, bundle: Bundle) -> list[str]:
         """Return the digests of the user's samples, as `tune` computes them for its data."""
@@ -64,7 +60,7 @@ class Calibration:
         if own is None and bundle.info.task:
             # Ready-made arrays cannot be matched with images or texts.
             return []
-        return task.digests(own or task.read(self.path, Columns()))
+        return task.processor.digests(own or task.read(self.path, Columns()))
 
     def inputs(self, bundle: Bundle) -> Iterator[Tensors]:
         """Yield one sample at a time, in shuffled order unless they are ready-made arrays."""
@@ -74,7 +70,9 @@ class Calibration:
                 rows = (row for place, row in enumerate(rows) if place in wanted)
         else:
             examples = self.examples.shuffled()
-            rows = task_of(bundle).singly(examples.take(self.rows) if self.rows else examples)
+            rows = task_of(bundle).processor.single_rows(
+                examples.take(self.rows) if self.rows else examples
+            )
         return (
             conform(bundle.info, fit_batch(bundle.info, tensors))
             for tensors in islice(rows, self.count)
@@ -82,7 +80,7 @@ class Calibration:
 
 
 def sample_limit(bundle: Bundle) -> int:
-    return MAX_TEXTS if bundle.info.text else MAX_SAMPLES
+    return task_type_of(bundle.info).processor_type.max_calibration_samples
 
 
 def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibration:
@@ -95,22 +93,13 @@ def read_calibration(path: Path, bundle: Bundle, columns: Columns) -> Calibratio
             )
         if warning := unread_arrays(path, bundle.info.inputs):
             progress.warn(warning)
-        return Calibration(path, min(count_arrays(path), MAX_SAMPLES))
+        return Calibration(path, min(count_arrays(path), ArraysProcessor.max_calibration_samples))
     examples = task_of(bundle).read(path, columns)
     return calibration_of(examples, bundle)
 
 
 def calibration_of(examples: Examples, bundle: Bundle) -> Calibration:
     drawn = examples.sample(sample_limit(bundle))
-    used = _join_short_texts(drawn) if bundle.info.text else drawn
+    used = task_of(bundle).processor.for_calibration(drawn)
     originals = None if used is drawn else drawn
     return Calibration(examples.source, len(used), used, len(drawn), originals=originals)
-
-
-def _join_short_texts(texts: Examples) -> Examples:
-    """Join short texts in pairs. Alone, each gets a confident prediction, which hides errors."""
-    inputs = texts.shuffled().inputs
-    if texts.pairs or len(inputs) < _MIN_TO_JOIN or fmean(map(len, inputs)) > _SHORT_TEXT:
-        return texts
-    joined = tuple(" ".join(inputs[i : i + 2]) for i in range(0, len(inputs), 2))
-    return Examples(texts.source, joined, options=texts.options)

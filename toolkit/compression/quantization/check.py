@@ -15,8 +15,7 @@ from toolkit.compression.calibration.samples import Calibration
 from toolkit.graph.nodes import name_of
 from toolkit.graph.output_parts import before_selection, output_parts
 from toolkit.graph.runtime import evaluate, open_model
-from toolkit.tasks import task_of
-from toolkit.tasks.base import Marks
+from toolkit.tasks import SampleScores, task_of
 
 # The points that an output may lose. Close calls make classes and scores flip at little noise.
 DEFAULT_DROPS: dict[Kind, float] = {"values": 1, "embedding": 2, "classes": 5, "scores": 10}
@@ -101,16 +100,16 @@ class Reference:
         has_scores = any(own.kind.kind == "scores" for own in outputs)
         drops = _BESIDE_SCORES if has_scores else DEFAULT_DROPS
         for own, summaries in zip(outputs, self.recording.summaries, strict=True):
-            if own.marks is None:
+            if own.sample_scores is None:
                 continue
-            readings = {own.kind.kind: own.marks}
+            readings = {own.kind.kind: own.sample_scores}
             if summaries[0].channels < _MANY_CHANNELS:
                 readings |= own.alternatives
             faults = (
-                _over_limit(own, kind, marks, max_drop, 0)
+                _over_limit(own, kind, sample_scores, max_drop, 0)
                 if max_drop is not None
-                else _over_default(own, kind, marks, drops[kind], slack)
-                for kind, marks in readings.items()
+                else _over_default(own, kind, sample_scores, drops[kind], slack)
+                for kind, sample_scores in readings.items()
             )
             found += sorted(filter(None, faults), key=lambda fault: fault.allowed_share)[:1]
         return sorted(found, key=lambda fault: fault.allowed_share)
@@ -143,28 +142,30 @@ def _with_compared_outputs(bundle: Bundle, model: ir.Model, inputs: Tensors) -> 
 
 
 def _over_limit(
-    output: Compared, kind: Kind, marks: Marks, limit: float, chance: float
+    output: Compared, kind: Kind, sample_scores: SampleScores, limit: float, chance: float
 ) -> Fault | None:
-    drop = 100 - marks.points
+    drop = 100 - sample_scores.points
     if drop <= limit + chance + 1e-9:
         return None
     # The share of answers that flip grows with the error's size, which is its square root.
-    share = (limit / drop) ** (2 if _is_count(kind, marks) else 1)
+    share = (limit / drop) ** (2 if _is_count(kind, sample_scores) else 1)
     words = f"{output.kind.name} loses {drop:.3g} points as {kind}, and the limit is {limit:g}"
     return Fault(output, share, words, limit / 100 if kind == "values" else math.inf)
 
 
 def _over_default(
-    output: Compared, kind: Kind, marks: Marks, limit: float, slack: float
+    output: Compared, kind: Kind, sample_scores: SampleScores, limit: float, slack: float
 ) -> Fault | None:
     limit *= slack
-    if fault := _over_limit(output, kind, marks, limit, _by_chance(kind, marks, limit)):
+    if fault := _over_limit(
+        output, kind, sample_scores, limit, _by_chance(kind, sample_scores, limit)
+    ):
         return fault
     snr, least = output.snr_db, _MIN_SNR_DB - 10 * math.log10(slack)
     if (
         kind != "classes"
         or output.kind.channels
-        or _counted(marks) >= _FEW_POSITIONS
+        or _counted(sample_scores) >= _FEW_POSITIONS
         or snr is None
         or snr >= least
     ):
@@ -173,23 +174,29 @@ def _over_default(
     return Fault(output, 10 ** ((snr - least) / 10), words)
 
 
-def _is_count(kind: Kind, marks: Marks) -> bool:
+def _is_count(kind: Kind, sample_scores: SampleScores) -> bool:
     """Where float finds nothing, scores are compared as values, and then nothing is counted."""
-    return kind in ("classes", "scores") and (marks.rows.dtype == bool or marks.rows.ndim > 1)
+    return kind in ("classes", "scores") and (
+        sample_scores.rows.dtype == bool or sample_scores.rows.ndim > 1
+    )
 
 
-def _counted(marks: Marks) -> int:
-    return int(marks.rows[:, 1].sum()) if marks.rows.ndim > 1 else len(marks.rows)
+def _counted(sample_scores: SampleScores) -> int:
+    return (
+        int(sample_scores.rows[:, 1].sum())
+        if sample_scores.rows.ndim > 1
+        else len(sample_scores.rows)
+    )
 
 
-def _by_chance(kind: Kind, marks: Marks, limit: float) -> float:
+def _by_chance(kind: Kind, sample_scores: SampleScores, limit: float) -> float:
     """Return how far over the limit a count may be by chance alone."""
-    is_vectors = kind == "embedding" and marks.rows.ndim > 1
-    if _is_count(kind, marks):
-        counted = _counted(marks)
-    elif is_vectors and 100 - 100 * marks.rows[:, 0].mean() <= limit:
+    is_vectors = kind == "embedding" and sample_scores.rows.ndim > 1
+    if _is_count(kind, sample_scores):
+        counted = _counted(sample_scores)
+    elif is_vectors and 100 - 100 * sample_scores.rows[:, 0].mean() <= limit:
         # The cosine holds, so only the count of kept neighbours is in question.
-        counted = len(marks.rows)
+        counted = len(sample_scores.rows)
     else:
         return 0.0
     return _Z * math.sqrt(limit * max(100 - limit, 0) / max(counted, 1))

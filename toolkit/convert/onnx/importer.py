@@ -7,7 +7,13 @@ import onnx_ir as ir
 
 from toolkit.backends import Session, Tensors
 from toolkit.backends.checks.loading import ROUNDED_TOLERANCE, blaming_the_model
-from toolkit.backends.checks.parity import Case, read_cases, record_cases, replay, write_cases
+from toolkit.backends.checks.parity import (
+    Case,
+    read_cases,
+    record_cases,
+    run_parity_check,
+    write_cases,
+)
 from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.bundle import (
     MODEL_FILES,
@@ -42,6 +48,7 @@ from toolkit.graph.storage import load_model, release_weights, save_model
 from toolkit.graph.upgrade.half_precision import widen_to_float32
 from toolkit.graph.upgrade.old_opsets import MIN_OPSET
 from toolkit.graph.upgrade.tensor_outputs import has_only_tensor_outputs, make_outputs_tensors
+from toolkit.tasks import task_type_of
 
 _TRIAL_ERRORS: tuple[type[Exception], ...] = (InputError, *RUNTIME_ERRORS)
 # The size of these operators' outputs depends on their inputs' values.
@@ -143,7 +150,9 @@ def _inputs_that_run(
 ) -> tuple[BundleInfo, list[Tensors]]:
     """Try each choice of batch axes. If none works, the likeliest one's failure is raised."""
     info, failures = bundle.info, list[Exception]()
-    for specs in [info.inputs] if info.image or info.text else possible_inputs(info):
+    for specs in (
+        [info.inputs] if task_type_of(info).processor_type.defines_inputs else possible_inputs(info)
+    ):
         trial = info.model_copy(update={"inputs": specs})
         try:
             inputs = reference_inputs(Bundle(bundle.path, trial), expected)
@@ -164,7 +173,7 @@ def bundle_from_conversion(native: Bundle, converted: Path, folder: Path) -> Bun
     try:
         model = simplified(model, always=True) if info.is_exact else model
         save_model(model, bundle.model_path)
-        found = replay(open_model(model), cases)
+        found = run_parity_check(open_model(model), cases)
     except Exception as error:
         raise explain(error) or unconvertible(info, first_words(error)) from error
     if not found <= (CONVERSION_TOLERANCE if info.is_exact else ROUNDED_TOLERANCE):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from toolkit import progress
 from toolkit.backends import Session
-from toolkit.backends.checks.parity import Case, replay
+from toolkit.backends.checks.parity import Case, run_parity_check
 from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.convert.importing import CONVERSION_TOLERANCE
 from toolkit.errors import first_words
@@ -42,7 +42,7 @@ def in_recent_opset(model: ir.Model, cases: Sequence[Case], name: str) -> ir.Mod
         return model
     try:
         trial = upgraded(model)
-        if (found := replay(open_model(trial), cases)) <= CONVERSION_TOLERANCE:
+        if (found := run_parity_check(open_model(trial), cases)) <= CONVERSION_TOLERANCE:
             return trial
         cause = f"its outputs would be off by {found:.2g} of their spread"
     except _UPGRADE_ERRORS as error:

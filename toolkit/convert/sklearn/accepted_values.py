@@ -11,14 +11,14 @@ import numpy as np
 
 from toolkit.backends import Tensors
 from toolkit.backends.formats.estimators import first_readers, without_missing
-from toolkit.bundle import TableRecipe
+from toolkit.bundle import TableSettings
 
 # More than these would take long to try, or would fill bundle.json.
 _MAX_COLUMNS, _MAX_CHARACTERS = 2000, 100_000
 
 
 def needed_columns(
-    recipe: TableRecipe, rows: Tensors, run: Callable[[Tensors], Tensors]
+    recipe: TableSettings, rows: Tensors, run: Callable[[Tensors], Tensors]
 ) -> tuple[int, ...]:
     """Find by bisection the columns in which `run` refuses a missing value. It takes `rows`."""
 
@@ -41,7 +41,7 @@ def needed_columns(
         return tuple(needed_among(read)) if len(read) <= _MAX_COLUMNS else ()
 
 
-def categories_of(estimator: Any, recipe: TableRecipe) -> dict[int, tuple[str | float, ...]]:
+def categories_of(estimator: Any, recipe: TableSettings) -> dict[int, tuple[str | float, ...]]:
     """Return the known categories of each column whose encoder refuses unknown ones."""
     found: dict[int, tuple[str | float, ...]] = {}
     imputed: set[int] = set()

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
-from toolkit.tasks.tabular import alike
+from toolkit.tasks.tabular import rows_match
 
 USE_SKLEARN = "Use --backend sklearn, or --format sklearn with `get`."
 
@@ -18,7 +18,7 @@ def differing_rows(
     found: Tensors, wanted: Tensors, tolerance: float = TOLERANCE, *, allows_ties: bool = False
 ) -> NDArray[np.bool_]:
     """Say for each row whether any output differs. `allows_ties` excuses a tied class's label."""
-    same = {name: alike(found[name], values, tolerance) for name, values in wanted.items()}
+    same = {name: rows_match(found[name], values, tolerance) for name, values in wanted.items()}
     for name, values in wanted.items():
         if values.dtype.kind == "f" and found[name].shape == values.shape:
             # A column that is nearly zero has no size or spread of its own to judge by.

@@ -15,7 +15,7 @@ from toolkit.backends.formats.estimators import (
     known_texts,
     without_missing,
 )
-from toolkit.bundle import TableRecipe
+from toolkit.bundle import TableSettings
 
 _ROWS_OF_A_KIND = 48
 _AWKWARD_TEXTS = (
@@ -49,7 +49,7 @@ class CheckRows:
 
 
 def with_edge_cases(
-    estimator: Any, recipe: TableRecipe, ordinary: Tensors, run: Callable[[Tensors], Tensors]
+    estimator: Any, recipe: TableSettings, ordinary: Tensors, run: Callable[[Tensors], Tensors]
 ) -> CheckRows:
     """Append to `ordinary` the edge cases that the estimator accepts. `run` calls it."""
     columns_of = {"X": recipe.number_columns, "texts": list(recipe.text_columns)}
@@ -83,7 +83,9 @@ def with_edge_cases(
     return CheckRows(tensors_of(np.concatenate([cells for _, cells in parts])), kinds)
 
 
-def _edge_cases(estimator: Any, recipe: TableRecipe, table: _Cells) -> Iterator[tuple[str, _Cells]]:
+def _edge_cases(
+    estimator: Any, recipe: TableSettings, table: _Cells
+) -> Iterator[tuple[str, _Cells]]:
     random = np.random.default_rng(0)
 
     def changed(choices: dict[int, Sequence[Any]]) -> _Cells:

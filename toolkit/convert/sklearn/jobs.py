@@ -221,7 +221,7 @@ def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Exam
         reference = EstimatorSession(estimator)
         session = open_session(conversion.model_path, Settings(1))
         for start in range(0, len(rows), _BATCH):
-            inputs = task.together(rows.take(range(len(rows))[start : start + _BATCH]))
+            inputs = task.processor.batch(rows.take(range(len(rows))[start : start + _BATCH]))
             wanted = reference.infer(inputs)
             try:
                 found = session.infer(inputs)
@@ -231,9 +231,10 @@ def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Exam
         if not differing:
             return None
         step = fault_in(estimator, native, rows.take(differing[:_BATCH]))
+    first = task.processor.display_inputs(rows)[differing[0]]
     return (
         f"The ONNX form of {name} differs from scikit-learn on {len(differing):,} of "
-        f"{plural(len(rows), 'row')} checked (the first is {task.shown(rows)[differing[0]]})"
+        f"{plural(len(rows), 'row')} checked (the first is {first})"
         + (f", because of the step {step}." if step else ".")
     )
 
@@ -248,4 +249,6 @@ def fault_in(estimator: Any, native: Bundle, rows: Examples) -> str | None:
 
     assert native.info.table
     sample = _check_rows(estimator, native)
-    return step_at_fault(estimator, native.info.table, sample, task_of(native).together(rows))
+    return step_at_fault(
+        estimator, native.info.table, sample, task_of(native).processor.batch(rows)
+    )

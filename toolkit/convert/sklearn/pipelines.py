@@ -10,7 +10,7 @@ import onnx
 
 from toolkit.backends import Tensors
 from toolkit.backends.formats.estimators import as_table, dense, outputs_of, unwrapped
-from toolkit.bundle import TableRecipe
+from toolkit.bundle import TableSettings
 from toolkit.convert.sklearn.converters.meta_estimators import Members, Rows, combiner_of
 from toolkit.convert.sklearn.edge_cases import CheckRows
 from toolkit.convert.sklearn.graph_builder import GraphBuilder, Outputs
@@ -123,7 +123,7 @@ def _nested(name: str, key: str) -> str:
 
 
 def _assemble(
-    estimator: Any, recipe: TableRecipe, inputs: Tensors, convert: _StepConverter
+    estimator: Any, recipe: TableSettings, inputs: Tensors, convert: _StepConverter
 ) -> onnx.ModelProto:
     kinds: dict[int, str] = dict.fromkeys(recipe.number_columns, _NUMBERS)
     kinds |= dict.fromkeys(recipe.text_columns, _TEXTS)
@@ -133,13 +133,13 @@ def _assemble(
     return assembler.graph.to_model(outputs, outputs_of(estimator)(data))
 
 
-def to_onnx(estimator: Any, recipe: TableRecipe, rows: CheckRows) -> onnx.ModelProto:
+def to_onnx(estimator: Any, recipe: TableSettings, rows: CheckRows) -> onnx.ModelProto:
     """Convert an estimator, checking each of its steps on `rows`."""
     return _assemble(estimator, recipe, rows.tensors, partial(convert_step, rows=rows))
 
 
 def step_at_fault(
-    estimator: Any, recipe: TableRecipe, check_rows: CheckRows, rows: Tensors
+    estimator: Any, recipe: TableSettings, check_rows: CheckRows, rows: Tensors
 ) -> str | None:
     """Name the first step whose conversion is wrong on `rows`, given scikit-learn's own inputs."""
     models: dict[tuple[str, str | None], onnx.ModelProto] = {}

@@ -15,7 +15,7 @@ from toolkit.backends.formats.estimators import (
     known_texts,
     without_missing,
 )
-from toolkit.bundle import TableRecipe
+from toolkit.bundle import TableSettings
 from toolkit.convert.sklearn.converters.trees import rounds_to_float32, splits_in
 
 _ROWS = 256
@@ -25,7 +25,7 @@ _WEIGHTS = ("coef_", "components_", "cluster_centers_", "_fit_X")
 
 
 def synthetic_rows(
-    estimator: Any, recipe: TableRecipe, run: Callable[[Tensors], Tensors]
+    estimator: Any, recipe: TableSettings, run: Callable[[Tensors], Tensors]
 ) -> Tensors:
     """Draw sample rows. If `run` cannot take them, as with a logarithm, make them positive."""
     random = np.random.default_rng(0)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from toolkit.backends import Settings
-from toolkit.backends.checks.parity import Case, read_cases, replay, write_cases
+from toolkit.backends.checks.parity import Case, read_cases, run_parity_check, write_cases
 from toolkit.bundle import Bundle, seal
 from toolkit.convert.importing import CONVERSION_TOLERANCE, unconvertible
 from toolkit.convert.tensorflow.importer import write_saved_model
@@ -29,7 +29,7 @@ def to_tensorflow(bundle: Bundle, folder: Path) -> Bundle:
         converted.model_path.write_bytes(definition.SerializeToString())
         write_saved_model(folder, definition)
         cases = [_with_channels_last(case, moved) for case in read_cases(bundle.path)]
-        found = replay(
+        found = run_parity_check(
             open_session(converted.model_path, Settings(default_threads(detect()))), cases
         )
     except Exception as error:

@@ -1,7 +1,7 @@
 """A Hugging Face model folder -> a float Bundle. This runs in the torch build.
 
 The Bundle's reference outputs are the source model's own, at shapes that the trace never saw, so
-replaying them checks the export.
+a parity check on them checks the export.
 """
 
 import io
@@ -10,38 +10,26 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import record_cases, write_cases
 from toolkit.bundle import (
-    MODEL_FILES,
-    TOKENIZER_FILE,
-    TORCHSCRIPT,
     TORCHSCRIPT_FILE,
     Bundle,
     BundleInfo,
-    ImageRecipe,
-    Source,
+    ImageSettings,
     TensorSpec,
-    TextRecipe,
     seal,
     write_labels,
 )
 from toolkit.convert.importing import specs_found
 from toolkit.convert.torch.heads import (
-    LOCAL,
     load_model,
-    output_specs,
-    positions_of,
     with_named_tensors,
 )
-from toolkit.convert.torch.pooling import read_pooling
+from toolkit.convert.torch.request import ExportRequest
 from toolkit.errors import InputError, explain, first_words
-from toolkit.tasks import task_of
-from toolkit.tasks.image_recipes import apply_recipe, recipe_from_config
-from toolkit.tasks.photos import made_up_photo
+from toolkit.tasks import TASKS
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -51,29 +39,25 @@ _OPSET = 20
 _TRACE_BATCH, _TRACE_LENGTH = 2, 9
 
 
-def export(
-    checkpoint: Path, folder: Path, name: str, task: str, source: Source, model_format: str
-) -> Bundle:
+def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
+    """Export a Hugging Face checkpoint, as its task's processor and head describe it."""
     from toolkit.backends.torch import TorchSession
 
+    task = TASKS[request.task]
+    assert task.head
     try:
-        model = load_model(checkpoint, task, model_format)
-        is_image = task == "image-classification"
-        feeding = _image_parts(checkpoint) if is_image else _text_parts(checkpoint, folder, model)
-        if task == "feature-extraction":
-            feeding["pooling"] = read_pooling(checkpoint)
+        model = load_model(checkpoint, task, request.model_format)
+        fields = task.processor_type.from_checkpoint(checkpoint, folder, model)
+        fields |= task.head.describe(checkpoint, folder, model.config)
     except Exception as error:
         raise explain(error) or InputError(
-            f"{source.name} could not be loaded: {first_words(error)}",
+            f"{request.source.name} could not be loaded: {first_words(error)}",
             "It needs config.json, intact safetensors weights, and its tokenizer or "
             "preprocessor_config.json.",
         ) from error
-    outputs = output_specs(task, model.config)
-    names = [spec.name for spec in outputs]
-    if names == ["logits"]:
-        feeding |= _classes(folder, task, model.config)
-    draft = _draft(folder, name, task, source, model_format, outputs=outputs, **feeding)
-    inputs = task_of(draft).reference_inputs()
+    draft = request.unsealed(folder, fields)
+    names = [spec.name for spec in draft.info.outputs]
+    inputs = task.processor_type(draft).reference_inputs()
     source_model = TorchSession(with_named_tensors(model, names, to_trace=False))
     write_cases(folder, record_cases(source_model, inputs))
     return _written(with_named_tensors(model, names, to_trace=True), inputs, draft)
@@ -82,55 +66,33 @@ def export(
 def export_network(
     weights: Path,
     folder: Path,
-    name: str,
-    task: str,
-    source: Source,
-    model_format: str,
+    request: ExportRequest,
     architecture: str,
-    recipe: ImageRecipe,
+    image: ImageSettings,
     labels: tuple[str, ...],
 ) -> Bundle:
-    """The same for one of toolkit's own architectures."""
+    """Export one of toolkit's own architectures, with these weights."""
     from toolkit.backends.torch import TorchSession
     from toolkit.convert.torch.architectures import load_network
 
-    output = "logits" if task == "image-classification" else "embedding"
-    photos = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", 3, *recipe.size))
-    fields = {"image": recipe, "inputs": (photos,)}
-    inputs = task_of(
-        _draft(folder, name, task, source, model_format, outputs=(photos,), **fields)
-    ).reference_inputs()
+    task = TASKS[request.task]
+    pixels = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", 3, *image.size))
+    # The true outputs are known only once the network has run.
+    fields = {"image": image, "inputs": (pixels,), "outputs": (pixels,)}
+    inputs = task.processor_type(request.unsealed(folder, fields)).reference_inputs()
     try:
-        network = load_network(architecture, weights, output)
+        network = load_network(architecture, weights, task.output_name)
         cases = record_cases(TorchSession(network), inputs)
     except Exception as error:
         raise explain(error) or InputError(
-            f"{source.name} could not be loaded as {name}: {first_words(error)}",
+            f"{request.source.name} could not be loaded as {request.name}: {first_words(error)}",
             "Give --weights an intact checkpoint of that architecture.",
         ) from error
     write_cases(folder, cases)
     outputs = specs_found(cases)
     if len(labels) == outputs[0].fixed(1):
         write_labels(folder, labels)
-    return _written(
-        network, inputs, _draft(folder, name, task, source, model_format, outputs=outputs, **fields)
-    )
-
-
-def _draft(
-    folder: Path, name: str, task: str, source: Source, model_format: str, **fields: Any
-) -> Bundle:
-    is_script = model_format == TORCHSCRIPT
-    info = BundleInfo(
-        name=name,
-        variant="float",
-        format="torch" if is_script else model_format,
-        model_file=TORCHSCRIPT_FILE if is_script else MODEL_FILES[model_format],
-        source=source,
-        task=task,
-        **fields,
-    )
-    return Bundle(folder, info)
+    return _written(network, inputs, request.unsealed(folder, fields | {"outputs": outputs}))
 
 
 def _written(module: Any, inputs: list[Tensors], draft: Bundle) -> Bundle:
@@ -143,52 +105,6 @@ def _written(module: Any, inputs: list[Tensors], draft: Bundle) -> Bundle:
         else:
             info = info.model_copy(update={"convolutional": _write_onnx(module, example, draft)})
     return seal(draft.path, info)
-
-
-def _classes(folder: Path, task: str, config: Any) -> dict[str, Any]:
-    write_labels(folder, tuple(str(config.id2label[index]) for index in range(config.num_labels)))
-    if task == "token-classification":
-        return {}
-    if config.problem_type == "regression":
-        return {"activations": {"logits": "none"}}
-    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    return {"activations": {"logits": "sigmoid"} if independent else {}}
-
-
-def _image_parts(checkpoint: Path) -> dict[str, Any]:
-    from transformers import AutoImageProcessor
-
-    processor = AutoImageProcessor.from_pretrained(checkpoint, backend="pil", **LOCAL)
-    recipe = recipe_from_config(processor.to_dict(), "its preprocessor_config.json")
-    photo = made_up_photo(0)
-    theirs = np.asarray(processor(photo)["pixel_values"][0])
-    ours = apply_recipe(recipe, photo).transpose(2, 0, 1)
-    if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-4):
-        raise InputError(
-            f"{type(processor).__name__} does more to a photo than resize, crop and scale it.",
-            "Export the model to ONNX yourself, with those steps in the graph.",
-        )
-    spec = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", *ours.shape))
-    return {"image": recipe, "inputs": (spec,)}
-
-
-def _text_parts(checkpoint: Path, folder: Path, model: Any) -> dict[str, Any]:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, **LOCAL)
-    # Given no vocabulary file, transformers makes a tokenizer of only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise ValueError("its tokenizer's vocabulary is missing.")
-    tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE))
-    names = ["input_ids", "attention_mask"]
-    if "token_type_ids" in tokenizer.model_input_names and hasattr(model.config, "type_vocab_size"):
-        names.append("token_type_ids")
-    text = TextRecipe(
-        max_length=min(tokenizer.model_max_length, positions_of(model)),
-        pad_id=tokenizer.pad_token_id or 0,
-    )
-    specs = (TensorSpec(name=name, dtype="int64", shape=("batch", "length")) for name in names)
-    return {"text": text, "inputs": tuple(specs)}
 
 
 def _trace_example(padded_batch: Tensors) -> dict[str, Any]:

@@ -4,55 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import TensorSpec
-
-LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
-
-_LOADERS = {
-    "image-classification": "AutoModelForImageClassification",
-    "text-classification": "AutoModelForSequenceClassification",
-    "zero-shot-classification": "AutoModelForSequenceClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "token-classification": "AutoModelForTokenClassification",
-    "feature-extraction": "AutoModel",
-}
+from toolkit.tasks import Task
 
 
-def load_model(checkpoint: Path, task: str, model_format: str) -> Any:
+def load_model(checkpoint: Path, task: type[Task], model_format: str) -> Any:
     import torch
     import transformers
 
-    options = {**LOCAL, "use_safetensors": True, "dtype": torch.float32}
-    if model_format == "onnx":
-        # The fused attention operator is exported with guards against NaN that cost time.
-        options["attn_implementation"] = "eager"
-    loader = getattr(transformers, _LOADERS[task])
-    model, report = loader.from_pretrained(checkpoint, output_loading_info=True, **options)
-    unused = ["num_batches_tracked"] + ["pooler."] * (task == "feature-extraction")
-    # transformers fills what is missing with random numbers.
-    if missing := sorted(k for k in report["missing_keys"] if not any(u in k for u in unused)):
-        raise ValueError(f"its weights lack {missing[0]}, so it is not trained for {task}.")
+    assert task.head
+    options = {"local_files_only": True, "trust_remote_code": False, "use_safetensors": True}
+    # The fused attention operator is exported with guards against NaN that cost time.
+    attention = {"attn_implementation": "eager"} if model_format == "onnx" else {}
+    model, report = getattr(transformers, task.head.loader).from_pretrained(
+        checkpoint, output_loading_info=True, dtype=torch.float32, **options, **attention
+    )
+    # transformers fills the weights that are missing with random numbers.
+    optional = ("num_batches_tracked", *task.head.optional_weights)
+    if missing := [key for key in report["missing_keys"] if not any(o in key for o in optional)]:
+        raise ValueError(f"its weights lack {min(missing)}, so it is not trained for {task.name}.")
     return model.eval().requires_grad_(False)
-
-
-def output_specs(task: str, config: Any) -> tuple[TensorSpec, ...]:
-    tokens = ("batch", "length")
-    shapes: dict[str, tuple[int | str, ...]] = {"logits": ("batch", config.num_labels)}
-    if task == "question-answering":
-        shapes = {"start_logits": tokens, "end_logits": tokens}
-    elif task == "token-classification":
-        shapes = {"logits": (*tokens, config.num_labels)}
-    elif task == "feature-extraction":
-        shapes = {"last_hidden_state": (*tokens, config.hidden_size)}
-    return tuple(TensorSpec(name=name, dtype="float32", shape=own) for name, own in shapes.items())
-
-
-def positions_of(model: Any) -> int:
-    """The most tokens that it takes. RoBERTa counts its positions from past the padding's."""
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    total: int = getattr(model.config, "max_position_embeddings", 512)
-    return total if padding is None else total - int(padding) - 1
 
 
 def with_named_tensors(model: Any, names: list[str], *, to_trace: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, from the zoo, the Hub or a folder -> float Bundles."""
+"""Hugging Face checkpoints, from the zoo, the Hub or a folder, as float Bundles."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from toolkit.backends import BACKENDS, default_backend
 from toolkit.backends.checks.loading import reference_deviation
 from toolkit.bundle import Bundle, Source
-from toolkit.convert.torch.pooling import POOLING_PATTERN
+from toolkit.convert.torch.request import ExportRequest
 from toolkit.data import read_class_names
 from toolkit.errors import InputError, SystemFault
 from toolkit.execution.ready import run_job
@@ -15,64 +15,53 @@ from toolkit.files import file_digest
 from toolkit.models.sources import hub
 from toolkit.models.sources.manifests import Entry, entry_for
 from toolkit.models.store import making_models, stored
+from toolkit.tasks import TASKS, Task, task_name
+from toolkit.tasks.common.classifier import Classifier
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
 EXPORT_VERSION = 3
 EXPORT_TOLERANCE = 1e-3
 
-_FEATURES = "feature-extraction"
-# The tasks that each head can do, its own first. Any text model has features.
-_HEADS = {
-    "ForImageClassification": ("image-classification",),
-    "ForSequenceClassification": ("text-classification", "zero-shot-classification", _FEATURES),
-    "ForQuestionAnswering": ("question-answering", _FEATURES),
-    "ForTokenClassification": ("token-classification", _FEATURES),
-    "ForMaskedLM": (_FEATURES,),
-    "ForPreTraining": (_FEATURES,),
-    "Model": (_FEATURES,),
-}
-
 
 def from_entry(entry: Entry, wanted: str | None, weights: Path | None, model_format: str) -> Bundle:
-    """`weights` take the place of the entry's own."""
+    """Export a zoo entry for the task `wanted`. `weights` take the place of the entry's own."""
     origin = Source(name=str(entry.source), revision=entry.revision, license=entry.license)
     source = Source(name=weights.name) if weights else origin
 
     def fetch() -> Path:
         return hub.download_pinned(origin.name, str(entry.revision), entry.files)
 
-    if entry.architecture:
-        _exported_task(entry.name, (str(entry.task),), wanted)
-        return _from_network(entry, source, weights or fetch, model_format)
-    if weights:
+    if weights and not entry.architecture:
         return from_folder(weights, source, wanted or entry.task, model_format, entry.name)
-    if not entry.files:
+    if not (entry.files or entry.architecture):
         return from_hub(origin.name, entry.revision, wanted or entry.task, model_format, entry)
-    tasks = min((own for own in _HEADS.values() if entry.task in own), key=len, default=())
-    task = _exported_task(entry.name, (str(entry.task), *tasks), wanted)
-    return _exported(entry.name, task, source, entry.files, fetch, model_format)
+    task = _task_to_export(entry.name, TASKS[task_name(str(entry.task))], wanted)
+    request = ExportRequest(entry.name, task.name, source, model_format)
+    if entry.architecture:
+        return _export_network(entry, request, weights or fetch)
+    return _export_checkpoint(request, entry.files, fetch)
 
 
-def _from_network(
-    entry: Entry, source: Source, weights: Path | Callable[[], Path], model_format: str
+def _export_network(
+    entry: Entry, request: ExportRequest, weights: Path | Callable[[], Path]
 ) -> Bundle:
-    assert entry.image and entry.task and entry.architecture
-    job = entry.name, entry.task, source, model_format, entry.architecture, entry.image
+    architecture, image = entry.architecture, entry.image
+    assert architecture and image
 
-    def export(folder: Path, title: str) -> Bundle:
+    def run_export(folder: Path, title: str) -> Bundle:
         from toolkit.convert.torch.export import export_network
 
         file = weights if isinstance(weights, Path) else weights() / next(iter(entry.files))
-        names = imagenet_names() if entry.task == "image-classification" else ()
-        return run_job(title, BACKENDS["torch"], export_network, file, folder, *job, names)
+        labels = imagenet_names() if issubclass(TASKS[request.task], Classifier) else ()
+        job = file, folder, request, architecture, image, labels
+        return run_job(title, BACKENDS["torch"], export_network, *job)
 
     checksums = file_digest(weights) if isinstance(weights, Path) else entry.files
-    recipe = [source.model_dump(), checksums, entry.architecture, entry.image.model_dump()]
-    return _checked_export(entry.name, recipe, export, model_format)
+    return _stored_export(request, [checksums, architecture, image.model_dump()], run_export)
 
 
 def imagenet_names() -> tuple[str, ...]:
-    """As the zoo's ResNet-50 has them."""
+    """Return the names of ImageNet's classes, from the config of the zoo's ResNet-50."""
     entry = entry_for("microsoft/resnet-50", None)
     assert entry and entry.source and entry.revision
     pinned = {"config.json": entry.files["config.json"]}
@@ -90,10 +79,11 @@ def from_hub(
 ) -> Bundle:
     # Refuse a model of another kind before fetching its weights.
     config = hub.download_checkpoint(repository, revision, ("config.json",))
-    task = _task_of(config, repository, wanted)
+    head = _task_of_checkpoint(config, repository, wanted).head
+    assert head
     folder = hub.download_checkpoint(repository, revision, hub.CHECKPOINT_PATTERNS)
-    if task == _FEATURES and (folder / "modules.json").exists():
-        hub.download_checkpoint(repository, revision, (POOLING_PATTERN,))
+    if extra := head.files_to_fetch(folder):
+        hub.download_checkpoint(repository, revision, extra)
     source = Source(name=repository, revision=folder.name, license=entry.license if entry else None)
     return from_folder(folder, source, wanted, model_format, entry.name if entry else None)
 
@@ -101,8 +91,9 @@ def from_hub(
 def from_folder(
     folder: Path, source: Source, wanted: str | None, model_format: str, name: str | None = None
 ) -> Bundle:
-    task = _task_of(folder, source.name, wanted)
-    patterns = (*hub.CHECKPOINT_PATTERNS, POOLING_PATTERN)
+    task = _task_of_checkpoint(folder, source.name, wanted)
+    assert task.head
+    patterns = (*hub.CHECKPOINT_PATTERNS, *task.head.extra_files)
     files = {path for pattern in patterns for path in folder.glob(pattern)}
     if not any(path.suffix == ".safetensors" for path in files):
         raise InputError(
@@ -111,10 +102,11 @@ def from_folder(
         )
     checksums = {str(path.relative_to(folder)): file_digest(path) for path in files}
     name = name or source.name.rsplit("/", 1)[-1]
-    return _exported(name, task, source, checksums, lambda: folder, model_format)
+    request = ExportRequest(name, task.name, source, model_format)
+    return _export_checkpoint(request, checksums, lambda: folder)
 
 
-def _task_of(folder: Path, shown_name: str, wanted: str | None) -> str:
+def _task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> type[Task]:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         architecture = str(config["architectures"][0])
@@ -123,47 +115,47 @@ def _task_of(folder: Path, shown_name: str, wanted: str | None) -> str:
             f"{shown_name} has no config.json that names its architecture.",
             "Save it with transformers' save_pretrained, or export it to ONNX.",
         ) from None
-    tasks = next((own for head, own in _HEADS.items() if architecture.endswith(head)), ())
-    is_encoder = "vocab_size" in config and "LMHead" not in architecture
-    if not tasks or (tasks == (_FEATURES,) and not is_encoder):
-        raise InputError(
-            f"{shown_name} is a {architecture}, which does none of toolkit's tasks.",
-            "Export it to ONNX yourself, and give toolkit the .onnx file.",
-        )
-    return _exported_task(shown_name, tasks, wanted)
+    # The task that was asked for comes first, if a plug-in adds it.
+    names = [wanted, *TASKS] if wanted and wanted not in TASKS.built_in else TASKS
+    for task in (TASKS[name] for name in names):
+        if task.head and task.head.is_trained_for(architecture, config):
+            return _task_to_export(shown_name, task, wanted)
+    raise InputError(
+        f"{shown_name} is a {architecture}, which does none of toolkit's tasks.",
+        "Export it to ONNX yourself, and give toolkit the .onnx file.",
+    )
 
 
-def _exported_task(name: str, tasks: tuple[str, ...], wanted: str | None) -> str:
-    """Tasks that share a head share an export."""
-    if wanted not in (None, *tasks):
-        raise InputError(
-            f"{name} is trained for {tasks[0]}, not for {wanted}.",
-            f"Choose a model for {wanted}; `toolkit list` shows the zoo's.",
-        )
-    return _FEATURES if wanted == _FEATURES else tasks[0]
+def _task_to_export(name: str, trained_for: type[Task], wanted: str | None) -> type[Task]:
+    """Choose the task to export a model as. Tasks that share a head share an export."""
+    task, head = TASKS[wanted or trained_for.name], trained_for.head
+    if task is trained_for or (head and task.head is head):
+        return trained_for
+    if head and task.head and set(head.architectures) & set(task.head.other_architectures):
+        return task
+    raise InputError(
+        f"{name} is trained for {trained_for.name}, not for {wanted}.",
+        f"Choose a model for {wanted}; `toolkit list` shows the zoo's.",
+    )
 
 
-def _exported(
-    name: str,
-    task: str,
-    source: Source,
-    checksums: dict[str, str],
-    fetch: Callable[[], Path],
-    model_format: str,
+def _export_checkpoint(
+    request: ExportRequest, checksums: dict[str, str], fetch: Callable[[], Path]
 ) -> Bundle:
-    def export(folder: Path, title: str) -> Bundle:
+    def run_export(folder: Path, title: str) -> Bundle:
         from toolkit.convert.torch.export import export
 
-        job = fetch(), folder, name, task, source, model_format
-        return run_job(title, BACKENDS["torch"], export, *job)
+        return run_job(title, BACKENDS["torch"], export, fetch(), folder, request)
 
-    recipe = [source.model_dump(), checksums, *[task] * (task == _FEATURES)]
-    return _checked_export(name, recipe, export, model_format)
+    return _stored_export(request, [checksums], run_export)
 
 
-def _checked_export(
-    name: str, recipe: Sequence[object], export: Callable[[Path, str], Bundle], model_format: str
+def _stored_export(
+    request: ExportRequest, inputs: Sequence[object], export: Callable[[Path, str], Bundle]
 ) -> Bundle:
+    """Return the export from the store, or make it and check it against the source model."""
+    name, model_format = request.name, request.model_format
+
     def make(folder: Path) -> Bundle:
         with making_models():
             from toolkit.compression.techniques import optimize_graph
@@ -182,5 +174,13 @@ def _checked_export(
             )
         return bundle
 
-    key = ["export", EXPORT_VERSION, model_format, name, *recipe]
+    key = [
+        "export",
+        EXPORT_VERSION,
+        model_format,
+        name,
+        request.task,
+        request.source.model_dump(),
+        *inputs,
+    ]
     return stored(f"{name} float {model_format}", key, make)

@@ -80,7 +80,7 @@ def difference_on(
     """A sentence on how the conversion differs from scikit-learn on a sample of `rows`, if so."""
     rows = rows.sample(CHECKED_ROWS)
     # A cell that the estimator refuses is reported here, without the wait for a worker.
-    inputs = task_of(native).together(rows)
+    inputs = task_of(native).processor.batch(rows)
     digests = {name: sha256(own.tobytes()).hexdigest() for name, own in inputs.items()}
     check = ["conversion", native.checksum, conversion.checksum, len(rows), digests]
     if has_passed(check):

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from toolkit import progress
-from toolkit.bundle import VARIANTS, FileName, ImageRecipe, Record
+from toolkit.bundle import VARIANTS, FileName, ImageSettings, Record
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
@@ -58,7 +58,7 @@ class Entry(Record):
     ranges: FileName | None = None
     # One of toolkit's own networks, for weights that transformers cannot load.
     architecture: Literal["inception-v3", "vgg16", "reid-resnet50"] | None = None
-    image: ImageRecipe | None = None
+    image: ImageSettings | None = None
 
     # Or a scikit-learn class, which is fitted to so many seeded rows.
     estimator: str | None = None

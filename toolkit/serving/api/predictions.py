@@ -1,7 +1,9 @@
 """The `:predict` route, which takes texts, images or rows and returns a prediction for each."""
 
+import base64
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,11 @@ from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import sample_of
 from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
+from toolkit.processors.raw_outputs import as_given
 from toolkit.protocol.bodies import Document, check_nesting, member, parse_object
 from toolkit.protocol.tensors import DATATYPES, from_nested
-from toolkit.serving.api import task_rules
 from toolkit.serving.api.unused_keys import instance_warnings, predict_warnings
 from toolkit.serving.served_model import ServedModel
-from toolkit.tasks.raw_outputs import as_given
 
 MAX_INSTANCES = 100_000
 
@@ -29,7 +30,8 @@ async def predict(model: ServedModel, body: bytes, query: Mapping[str, str]) -> 
     """
     options = {name: _parse_query_value(text) for name, text in query.items()}
     check_nesting(options)
-    if task_rules.takes_files(model.info) and body and not re.match(rb"\s*[{\[]", body):
+    takes_files = model.task.processor.takes_files
+    if takes_files and body and not re.match(rb"\s*[{\[]", body):
         return {"predictions": await model.predict([body], options)}
     document = parse_object(body)
     check_nesting(document)
@@ -42,9 +44,24 @@ async def predict(model: ServedModel, body: bytes, query: Mapping[str, str]) -> 
     if model.info.task is None:
         predictions = await _predict_tensors(model, instances)
     else:
-        instances = task_rules.decode_instances(model.info, instances)
+        instances = list(map(_decode_file, instances)) if takes_files else instances
         predictions = await model.predict(instances, options)
     return {"predictions": predictions} | ({"warnings": warnings} if warnings else {})
+
+
+def _decode_file(instance: Any) -> Any:
+    """Return pixels or a file's bytes. Never return a string, which a pipeline would open."""
+    if isinstance(instance, list):
+        return from_nested("instances", "UINT8", instance)
+    while isinstance(instance, dict) and len(instance) == 1:
+        (instance,) = instance.values()
+    with suppress(ValueError):
+        if isinstance(instance, str):
+            return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", instance), validate=True)
+    raise InputError(
+        'An image must be {"b64": "..."} with its file in base64, or lists of pixels.',
+        "Or send the file itself as the body.",
+    )
 
 
 def _parse_query_value(text: str) -> Any:

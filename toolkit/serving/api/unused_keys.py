@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from toolkit.data.unused_names import is_option, listed
-from toolkit.serving.api import task_rules
+from toolkit.processors.base import MAX_COMPARED_KEYS
 from toolkit.serving.served_model import ServedModel
 
 # These include the keys that common clients add by themselves.
@@ -18,9 +18,9 @@ def predict_warnings(
 ) -> list[str]:
     """Return warnings about the top-level keys and the options of a `:predict` request."""
     unused = [key for key in keys if key not in _PREDICT_KEYS]
-    warnings = task_rules.check_request(model.info, unused, options)
+    warnings = model.task.check_request(unused, options)
     if unused:
-        has_option = any(map(is_option, unused[: task_rules.MAX_COMPARED_KEYS]))
+        has_option = any(map(is_option, unused[:MAX_COMPARED_KEYS]))
         hint = " Options go in 'parameters'." if has_option else ""
         warnings.insert(0, f"The request has {listed(unused)}, which is not used.{hint}")
     return warnings
@@ -29,7 +29,14 @@ def predict_warnings(
 def instance_warnings(model: ServedModel, instances: Iterable[Any]) -> list[str]:
     """Return warnings about the keys of those instances that are objects."""
     keys = {str(key): None for item in instances if isinstance(item, Mapping) for key in item}
-    return task_rules.check_instance_keys(model.info, list(keys), model.inputs) if keys else []
+    processor = model.task.processor
+    if model.info.task is None:
+        unused = [key for key in keys if key not in model.inputs]
+    elif processor.tokenizes and len(keys) > MAX_COMPARED_KEYS:
+        return [f"The instances have {len(keys):,} keys, of which at most two are used."]
+    else:
+        unused = processor.unused_keys(list(keys)) if keys else []
+    return [f"An instance has {listed(unused)}, which is not used."] if unused else []
 
 
 def infer_warning(keys: Iterable[str], parameters: Iterable[str]) -> str | None:

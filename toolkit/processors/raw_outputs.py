@@ -1,6 +1,7 @@
 """A model's outputs as `run` writes them where no task decodes them."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import sample_of
 from toolkit.bundle import BundleInfo, TensorSpec
+
+_SHOWN_VALUES = 4
 
 
 def as_given(spec: TensorSpec, value: NDArray[Any]) -> Any:
@@ -35,3 +38,19 @@ def of_several_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return {}
     names = rows[0]["outputs"]
     return {"outputs": {name: [row["outputs"][name] for row in rows] for name in names}}
+
+
+def summary(values: Any) -> str:
+    """Show the first values of an array, of a map, or of each in a list of them."""
+    if isinstance(values, list):
+        return " | ".join(map(summary, values))
+    if isinstance(values, dict):
+        size, count = str(len(values)), len(values)
+        shown = [f"{key} {value:.4f}" for key, value in islice(values.items(), _SHOWN_VALUES)]
+    else:
+        size, count = "x".join(map(str, values.shape)), values.size
+        form = ".4f" if values.dtype.kind == "f" else ""
+        shown = [format(value, form) for value in values.ravel()[:_SHOWN_VALUES].tolist()]
+    if count <= _SHOWN_VALUES:
+        return ", ".join(shown) or "(empty)"
+    return f"{size} values: {', '.join(shown)}, ... (--json or --output has them all)"

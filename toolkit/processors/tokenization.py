@@ -1,6 +1,6 @@
-"""Texts to rows of tokens, and rows to padded tensors.
+"""Turning texts into rows of tokens, and rows into padded tensors.
 
-The tokenizer itself never cuts or pads. So threads can share it, and every cut is known.
+The tokenizer itself never truncates or pads, so threads can share it and every truncation is known.
 """
 
 import re
@@ -15,9 +15,9 @@ import numpy as np
 from toolkit.backends import Tensors
 from toolkit.bundle import TOKENIZER_FILE, Bundle
 from toolkit.errors import InputError, first_words
-from toolkit.tasks.engine import Batch
+from toolkit.processors.runner import Batch
 
-# A model's input, and what fills it.
+# The names that models give their inputs, and what fills each.
 _ROLES = {
     "input_ids": "ids",
     "attention_mask": "mask",
@@ -25,7 +25,7 @@ _ROLES = {
     "input_mask": "mask",
     "segment_ids": "types",
 }
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _PAD_TOKENS = ("[PAD]", "<pad>")
 
 
@@ -83,19 +83,24 @@ class Encoder:
         return any(own == role for own, _ in self.inputs.values())
 
     def encode(
-        self, texts: Sequence[Any], pairs: Sequence[str] | None = None, **how: bool
+        self,
+        texts: Sequence[Any],
+        pairs: Sequence[str] | None = None,
+        *,
+        offsets: bool = False,
+        is_pretokenized: bool = False,
+        add_special_tokens: bool = True,
     ) -> list[Any]:
-        """The tokenizer's encodings, whole. With `offsets`, they know where each token stands."""
-        encode = self.tokenizer.encode_batch
-        if not how.pop("offsets", False):
-            encode = self.tokenizer.encode_batch_fast
+        """Return the tokenizer's encodings, untruncated. `offsets` adds each token's characters."""
+        encode = self.tokenizer.encode_batch if offsets else self.tokenizer.encode_batch_fast
+        how = {"is_pretokenized": is_pretokenized, "add_special_tokens": add_special_tokens}
         items = list(zip(texts, pairs, strict=True) if pairs else texts)
         try:
             return list(encode(items, **how))
         except TypeError:
             return list(encode(list(map(_without_surrogates, items)), **how))
 
-    def whole(self, encodings: Sequence[Any]) -> list[Row]:
+    def whole_rows(self, encodings: Sequence[Any]) -> list[Row]:
         if self.takes("types"):
             return [Row(encoding.ids, encoding.type_ids) for encoding in encodings]
         return [Row(encoding.ids) for encoding in encodings]
@@ -105,14 +110,14 @@ class Encoder:
         texts: Sequence[str],
         pairs: Sequence[str] | None = None,
         limit: int | None = None,
-        cutting: object = True,
+        truncation: object = True,
     ) -> tuple[list[Row], list[int]]:
-        """Rows of at most `limit` tokens, and the places of those that were cut."""
+        """Return rows of at most `limit` tokens, and the indices of those that were truncated."""
         limit, encodings = self.limit(limit), self.encode(texts, pairs)
-        rows = self.whole(encodings)
-        long = [place for place, row in enumerate(rows) if len(row.ids) > limit]
-        for place in long:
-            rows[place] = _cut(rows[place], encodings[place], limit, cutting)
+        rows = self.whole_rows(encodings)
+        long = [index for index, row in enumerate(rows) if len(row.ids) > limit]
+        for index in long:
+            rows[index] = _truncate(rows[index], encodings[index], limit, truncation)
         return rows, long
 
     def limit(self, asked: int | None) -> int:
@@ -126,34 +131,34 @@ class Encoder:
             if role == "mask":
                 tensors[name] = filled.astype(dtype)
                 continue
-            tensors[name] = np.full(filled.shape, self.pad_id * (role == "ids"), dtype)
+            tensors[name] = np.full(filled.shape, self.pad_id if role == "ids" else 0, dtype)
             values = chain.from_iterable(getattr(row, role) for row in rows)
             tensors[name][filled] = np.fromiter(values, dtype, sum(lengths))
         return tensors
 
     def batches(
-        self, rows: Sequence[Row], most_rows: int | None, most_tokens: int, may_pad: bool
+        self, rows: Sequence[Row], max_rows: int | None, max_tokens: int, may_pad: bool
     ) -> Iterator[Batch]:
-        """Rows of one length go together, or with `may_pad` rows of nearly one."""
+        """Group rows of equal length into batches, or with `may_pad` rows of similar length."""
         lengths = [self.fixed_length or len(row.ids) for row in rows]
         # With no mask, the model would read the padding.
-        slack = 0.25 * (may_pad and self.takes("mask"))
-        places: list[int] = []
-        for place in sorted(range(len(rows)), key=lengths.__getitem__):
-            if places and (
-                len(places) == most_rows
-                or (len(places) + 1) * lengths[place] > most_tokens
-                or lengths[place] - lengths[places[0]] > slack * (lengths[places[0]] + 16)
+        slack = 0.25 if may_pad and self.takes("mask") else 0
+        indices: list[int] = []
+        for index in sorted(range(len(rows)), key=lengths.__getitem__):
+            if indices and (
+                len(indices) == max_rows
+                or (len(indices) + 1) * lengths[index] > max_tokens
+                or lengths[index] - lengths[indices[0]] > slack * (lengths[indices[0]] + 16)
             ):
-                yield places, self.tensors([rows[own] for own in places])
-                places = []
-            places.append(place)
-        if places:
-            yield places, self.tensors([rows[own] for own in places])
+                yield indices, self.tensors([rows[own] for own in indices])
+                indices = []
+            indices.append(index)
+        if indices:
+            yield indices, self.tensors([rows[own] for own in indices])
 
 
 def span_of(encoding: Any, sequence: int = 0) -> range:
-    """Where the first or the second text's tokens are, among the special ones."""
+    """Return where the tokens of the first or the second text are, among the special ones."""
     owners = encoding.sequence_ids
     start = owners.index(sequence) if sequence in owners else len(owners)
     return range(start, start + owners.count(sequence))
@@ -164,16 +169,16 @@ def windows(span: range, room: int, overlap: int) -> Iterator[range]:
         yield span[start : start + room]
 
 
-def _cut(row: Row, encoding: Any, limit: int, cutting: object) -> Row:
-    """As transformers does: the longer of a pair loses first, unless one is named to."""
+def _truncate(row: Row, encoding: Any, limit: int, truncation: object) -> Row:
+    """Truncate as transformers does: the longer text of a pair first, unless one is named."""
     first, second = span_of(encoding), span_of(encoding, 1)
     sizes = [len(first), len(second)]
     room = max(limit - len(row.ids) + sum(sizes), 0)
-    loser = {"only_first": 0, "only_second": 1}.get(str(cutting))
-    if loser is None or sizes[1 - loser] >= room:
-        loser = int(sizes[0] <= sizes[1])
-        sizes[1 - loser] = min(sizes[1 - loser], room // 2)
-    sizes[loser] = room - sizes[1 - loser]
+    shortened = {"only_first": 0, "only_second": 1}.get(str(truncation))
+    if shortened is None or sizes[1 - shortened] >= room:
+        shortened = int(sizes[0] <= sizes[1])
+        sizes[1 - shortened] = min(sizes[1 - shortened], room // 2)
+    sizes[shortened] = room - sizes[1 - shortened]
     if not first:
         first = range(0)
     return row.keeping(
@@ -184,9 +189,9 @@ def _cut(row: Row, encoding: Any, limit: int, cutting: object) -> Row:
 
 
 def _without_surrogates(item: Any) -> Any:
-    """Half of a surrogate pair is no character. Its stand-in keeps the offsets as they are."""
+    """Replace each lone surrogate, which is not a character, without moving any offsets."""
     if isinstance(item, str):
-        return _HALF_A_PAIR.sub("\ufffd", item)
+        return _LONE_SURROGATE.sub("\ufffd", item)
     return type(item)(map(_without_surrogates, item))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.tasks.base import Marks
+from toolkit.tasks.common.task import SampleScores
 
 # Neighbours are looked for among this many vectors at a time.
 _BLOCK = 1000
@@ -13,36 +13,36 @@ _MIN_FOR_NEIGHBOURS, _MAX_NEIGHBOURS = 16, 10
 
 
 def unit_rows(vectors: NDArray[Any]) -> NDArray[np.float64]:
-    """Each row at length 1. A row that is zero or not finite becomes zero."""
+    """Scale each row to length 1. A row that is zero or not finite becomes zero."""
     rows = np.where(np.isfinite(vectors).all(axis=-1, keepdims=True), vectors, 0).astype(np.float64)
     units: NDArray[np.float64] = rows / np.maximum(np.linalg.norm(rows, axis=-1)[..., None], 1e-30)
     return units
 
 
 def cosines(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.float64]:
-    """The cosine of each pair of rows, from 0 to 1."""
+    """Return the cosine of each pair of rows, from 0 to 1."""
     found = (unit_rows(ours) * unit_rows(theirs)).sum(axis=-1).clip(0, 1)
     return np.where((ours == theirs).all(axis=-1), 1.0, found)
 
 
-def embedding_marks(
-    ours: NDArray[Any], theirs: NDArray[Any], alike: NDArray[Any] | None = None
-) -> Marks:
-    """The lower of the mean cosine and the share of vectors that keep their nearest neighbour.
+def embedding_agreement(
+    ours: NDArray[Any], theirs: NDArray[Any], similarity: NDArray[Any] | None = None
+) -> SampleScores:
+    """Score by the lower of the mean cosine and the share of unchanged nearest neighbours.
 
     The cosine alone stays high when all vectors share a large offset, however they are mixed up.
-    `alike` has the cosines, where a row is the mean of several vectors.
+    `similarity` has the cosines, where a row is the mean of several vectors.
     """
     if ours.shape != theirs.shape:
-        return Marks(np.zeros(len(theirs)))
+        return SampleScores(np.zeros(len(theirs)))
     blocks = np.array_split(np.arange(len(ours)), -(-len(ours) // _BLOCK))
     kept = np.concatenate([_keeps_neighbour(ours[rows], theirs[rows]) for rows in blocks])
-    rows = np.stack([cosines(ours, theirs) if alike is None else alike, kept], axis=1)
-    return Marks(rows, lambda drawn: drawn.mean(axis=0).min())
+    rows = np.stack([cosines(ours, theirs) if similarity is None else similarity, kept], axis=1)
+    return SampleScores(rows, lambda drawn: drawn.mean(axis=0).min())
 
 
 def _keeps_neighbour(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether our nearest is among their nearest few, since near ties change places harmlessly."""
+    """Whether our nearest neighbour is among their nearest few, since near ties may swap."""
     count = len(ours)
     if count < _MIN_FOR_NEIGHBOURS:
         return np.ones(count, bool)

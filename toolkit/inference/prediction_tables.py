@@ -1,0 +1,63 @@
+"""Turning predictions into plain values, and into the columns of a table."""
+
+import base64
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from typing import Any
+
+from toolkit.inference.kept_columns import WithKeptColumns, unused_name
+from toolkit.tasks import Prediction, Task
+
+
+def plain(value: Any) -> Any:
+    """Turn arrays into lists, and dates and other types that JSON lacks into texts."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+@dataclass(frozen=True)
+class PredictionTable:
+    """A chunk of predictions, column by column."""
+
+    cells: dict[str, list[Any]]
+    # The columns that hold the user's own values, and those that hold a model's raw outputs.
+    kept: Collection[str]
+    outputs: Collection[str]
+
+
+def as_table(chunk: list[Prediction], task: type[Task], top_k: int | None) -> PredictionTable:
+    """Put the runners-up in label_2, score_2 and so on, and give each raw output a column."""
+    first = chunk[0]
+    kept = first.kept if isinstance(first, WithKeptColumns) else ()
+    is_ranked = "top" in first and "top" not in kept
+    ranked = [key for key in first["top"][0] if key != "index"] if is_ranked else []
+    simple = [k for k in first if k in kept or k not in (*ranked, "top", "index", "outputs")]
+    columns = {key: [row[key] for row in chunk] for key in simple}
+    if is_ranked:
+        columns |= _ranks(chunk, ranked, top_k or 1 if task.has_ragged_top else len(first["top"]))
+    outputs = []
+    for name in first.get("outputs", ()) if "outputs" not in kept else ():
+        outputs.append(column := unused_name(name, columns, "output_"))
+        columns[column] = [row["outputs"][name] for row in chunk]
+    return PredictionTable(columns, kept, outputs)
+
+
+def _ranks(chunk: list[Prediction], keys: Sequence[str], count: int) -> dict[str, list[Any]]:
+    columns = {}
+    for rank in range(count):
+        entries: list[Prediction] = [
+            row["top"][rank] if rank < len(row["top"]) else {} for row in chunk
+        ]
+        for key in keys:
+            columns[f"{key}_{rank + 1}" if rank else key] = [entry.get(key) for entry in entries]
+    return columns

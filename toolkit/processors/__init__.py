@@ -1,0 +1,1 @@
+"""Processors, which read one kind of input and turn it into a model's tensors."""

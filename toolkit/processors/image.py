@@ -1,0 +1,196 @@
+"""The processor for images."""
+
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from toolkit.backends import Tensors
+from toolkit.bundle import Bundle, BundleInfo, TensorSpec
+from toolkit.data import Columns, Examples, Feed, as_image, read_images
+from toolkit.data.tables import in_chunks
+from toolkit.errors import InputError, first_words
+from toolkit.files import file_digest
+from toolkit.processors.base import FIRST_CHUNK, IN_MEMORY, Processor
+from toolkit.processors.image_transforms import PRESET_NAMES, settings_from_config, transform
+from toolkit.processors.raw_outputs import undecoded
+from toolkit.processors.runner import Batch, BatchRunner, index_ranges
+
+MAX_DOWNLOAD_BYTES = 64 * 2**20
+
+_BATCH = 4
+_GREY_PIXEL_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+)
+
+
+class ImageProcessor(Processor):
+    calibration_hint = "a folder with some hundreds of typical images"
+    defines_inputs = has_one_size = takes_files = True
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        info = bundle.info
+        if info.image is None:
+            raise InputError(
+                f"It is not known how to resize and scale images for {info.name}.",
+                f"Give --preprocess a preprocessor_config.json or one of: "
+                f"{', '.join(PRESET_NAMES)}.",
+            )
+        self._settings, self._input = info.image, info.main_input
+        self._channels_first = self._input.size(3) != 3
+        height, width = self._settings.size
+        axes = (1, 2, 3) if self._channels_first else (3, 1, 2)
+        fits = len(self._input.shape) == 4 and all(
+            self._input.fixed(axis) in (None, size)
+            for axis, size in zip(axes, (3, height, width), strict=True)
+        )
+        if not fits or len(info.inputs) > 1 or not self._input.dtype.startswith("float"):
+            raise InputError(
+                f"The preprocessing makes one float input of {height}x{width} RGB images, but "
+                f"{info.name} takes {', '.join(map(str, info.inputs))}.",
+                "Give the --task and --preprocess that the model was trained with.",
+            )
+
+    @classmethod
+    def read(cls, path: Path, columns: Columns) -> Examples:
+        return read_images(path)
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
+        parts = [read_images(Path(argument), columns.keep) for argument in arguments]
+        images = tuple(image for part in parts for image in part.inputs)
+        if without_columns := next((part for part in parts if not part.kept), None):
+            return Feed.of(Examples(without_columns.source, images))
+        kept = tuple(cells for part in parts for cells in part.kept or ())
+        return Feed.of(Examples(parts[0].source, images, kept=kept))
+
+    @classmethod
+    def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
+        def chunks() -> Iterator[Examples]:
+            for images in in_chunks(source, options.get("batch_size") or FIRST_CHUNK):
+                fetched = (_fetch_if_url(image, options.get("timeout")) for image in images)
+                yield Examples(IN_MEMORY, tuple(fetched))
+
+        return Feed(chunks(), len(source) if isinstance(source, Sized) else None)
+
+    @classmethod
+    def is_one_input(cls, given: Any) -> bool:
+        if hasattr(given, "ndim") and not hasattr(given, "iloc"):
+            return given.ndim in (2, 3) and given.dtype != object
+        return super().is_one_input(given)
+
+    def digests(self, examples: Examples) -> list[str]:
+        return [file_digest(Path(image)) for image in examples.inputs]
+
+    def with_paths(self, examples: Examples, convert: Callable[[Path], Path]) -> Examples:
+        inputs, gallery = (
+            tuple(str(convert(Path(image))) for image in images)
+            for images in (examples.inputs, examples.gallery)
+        )
+        return replace(examples, inputs=inputs, gallery=gallery)
+
+    def prepare(self, images: Iterable[Image.Image]) -> Tensors:
+        pixels = np.stack([transform(self._settings, image) for image in images])
+        pixels = pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels
+        return {self._input.name: np.ascontiguousarray(pixels, self._input.dtype)}
+
+    def batch(self, examples: Examples) -> Tensors:
+        return self.prepare(map(as_image, examples.inputs))
+
+    def run(
+        self, runner: BatchRunner, examples: Examples, counts_as: int | None = None
+    ) -> Iterator[tuple[NDArray[Any], list[dict[str, Any]]]]:
+        """Yield each batch's main output, and the other outputs of each image if they are kept.
+
+        A model with a fixed batch size may give more rows than there are images. `counts_as` is
+        the number of examples that the images stand for in the progress.
+        """
+        info, main = self.info, self.info.main_output.name
+        batches = self._batches(runner, examples)
+        for indices, outputs in runner.run(batches, len(examples), counts_as or len(examples)):
+            count = len(indices)
+            if outputs[main].dtype.kind == "f" and np.isnan(outputs[main]).any():
+                raise self.nan_error(examples.inputs[indices[0]])
+            others: list[dict[str, Any]] = [{}] * count
+            if runner.keeps_outputs and len(info.outputs) > 1:
+                rows = (undecoded(info, outputs, [main], row, count) for row in range(count))
+                others = [{"outputs": row} for row in rows]
+            yield outputs[main], others
+
+    def _batches(self, runner: BatchRunner, examples: Examples) -> Iterator[Batch]:
+        def read(index: int) -> Image.Image:
+            with runner.stage("reading"):
+                return as_image(examples.inputs[index])
+
+        for indices in index_ranges(len(examples), runner.max_rows or runner.tuned_batch or _BATCH):
+            yield indices, self.prepare(map(read, indices))
+
+    def reference_inputs(self) -> list[Tensors]:
+        return [self.prepare(map(made_up_image, seeds)) for seeds in ([0], [1, 2, 3])]
+
+    def write_sample(self, folder: Path, count: int, length: int | None) -> Path:
+        made_up_image(0).resize((500, 375)).save(folder / "image.jpg", quality=90)
+        (folder / "images.txt").write_text("image.jpg\n" * count)
+        return folder / "images.txt"
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Path, folder: Path, model: Any) -> dict[str, Any]:
+        from transformers import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(
+            checkpoint, backend="pil", local_files_only=True, trust_remote_code=False
+        )
+        settings = settings_from_config(processor.to_dict(), "its preprocessor_config.json")
+        image = made_up_image(0)
+        theirs = np.asarray(processor(image)["pixel_values"][0])
+        ours = transform(settings, image).transpose(2, 0, 1)
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-4):
+            raise InputError(
+                f"{type(processor).__name__} does more to an image than resize, crop and scale it.",
+                "Export the model to ONNX yourself, with those steps in the graph.",
+            )
+        spec = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", *ours.shape))
+        return {"image": settings, "inputs": (spec,)}
+
+    @classmethod
+    def with_shape(cls, info: BundleInfo, spec: TensorSpec) -> TensorSpec | None:
+        if info.image is None:
+            return None
+        size = info.image.size
+        shape = ("batch", *size, 3) if info.format == "tensorflow" else ("batch", 3, *size)
+        return spec.model_copy(update={"shape": shape})
+
+    def example_instance(self) -> Any:
+        return {"b64": _GREY_PIXEL_PNG}
+
+
+def made_up_image(seed: int) -> Image.Image:
+    """Return an image of random blotches, to compare two runs of a model. Never calibrate on it."""
+    random = np.random.default_rng(seed)
+    pixels = np.zeros((240, 320, 3))
+    for side, share in ((4, 0.5), (14, 0.3), (56, 0.2)):
+        coarse = Image.fromarray(random.integers(0, 256, (side, side, 3), dtype=np.uint8))
+        pixels += share * np.asarray(coarse.resize((320, 240), Image.Resampling.BICUBIC))
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def _fetch_if_url(image: Any, timeout: float | None) -> Any:
+    if not isinstance(image, str) or not image.startswith(("http://", "https://", "data:")):
+        return image
+    try:
+        with urllib.request.urlopen(image, timeout=timeout or 60) as response:
+            content = response.read(MAX_DOWNLOAD_BYTES + 1)
+        if len(content) > MAX_DOWNLOAD_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB")
+    except (OSError, ValueError, HTTPException) as error:
+        raise InputError(
+            f"{image[:100]} could not be fetched: {first_words(error)}.", "Check the address."
+        ) from error
+    return content

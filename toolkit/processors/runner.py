@@ -1,0 +1,139 @@
+"""Running a task's batches through a model, with progress, timing and warnings."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Self
+
+from toolkit import progress
+from toolkit.backends import Session, Tensors
+from toolkit.backends.batch_axes import with_batch_size
+from toolkit.bundle import BundleInfo
+
+# The indices of some rows, and their inputs or outputs.
+Batch = tuple[Sequence[int], Tensors]
+
+
+class BatchRunner:
+    """Runs the batches of one piece of work, for one thread.
+
+    As a context manager, it warns on exit of any texts that were truncated.
+    """
+
+    def __init__(
+        self,
+        info: BundleInfo,
+        session: Session,
+        advance: progress.Advance | None = None,
+        *,
+        max_rows: int | None = None,
+        parallel_calls: int = 1,
+        keeps_outputs: bool = False,
+    ) -> None:
+        """With `keeps_outputs`, predictions also hold the outputs that the task does not decode."""
+        self.keeps_outputs = keeps_outputs
+        self._info, self._session, self._advance = info, session, advance
+        self._parallel_calls = parallel_calls
+        needs_single_rows = info.quantization is not None and info.quantization.rows_singly
+        self.max_rows = 1 if needs_single_rows else info.fixed_batch or max_rows
+        tuning = info.tuning
+        self.tuned_batch = tuning.batch if tuning and tuning.goal == "throughput" else None
+        # Padding changes the last bit of a sum. Only in float32 does the change stay that small.
+        self.may_pad = info.is_exact
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._stage, self._stage_began = "decoding", time.perf_counter()
+        self._truncated: Counter[tuple[str, int]] = Counter()
+        self._example_count = 0
+        self._warned: set[str] = set()
+
+    def run(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
+        """Yield each batch's outputs. In all, the batches hold `rows` rows of `examples` inputs."""
+        self._example_count += examples
+        run = self._run_in_parallel if self._parallel_calls > 1 else self._run_in_turn
+        for indices, outputs in run(self._timed_inputs(batches)):
+            # ONNX Runtime gives texts as arrays of Python objects.
+            yield (
+                indices,
+                {k: v.astype(str) if v.dtype == object else v for k, v in outputs.items()},
+            )
+            if self._advance:
+                self._advance(len(indices) * examples / rows)
+
+    def run_component(self, name: str, inputs: Tensors) -> Tensors:
+        """Run one batch through another of the Bundle's components."""
+        session: Any = self._session
+        with self.stage("inference"):
+            return dict(session.component(name).infer(inputs))
+
+    def _timed_inputs(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        remaining = iter(batches)
+        while True:
+            with self.stage("preprocessing"):
+                if (batch := next(remaining, None)) is None:
+                    return
+            yield batch[0], fit_batch(self._info, batch[1])
+
+    def _run_in_turn(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for indices, inputs in batches:
+            with self.stage("inference"):
+                outputs = self._session.infer(inputs)
+            yield indices, outputs
+
+    def _run_in_parallel(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        pool = ThreadPoolExecutor(self._parallel_calls)
+        waiting: deque[tuple[Sequence[int], Future[Tensors]]] = deque()
+        try:
+            for indices, inputs in batches:
+                waiting.append((indices, pool.submit(self._session.infer, inputs)))
+                if len(waiting) > 2 * self._parallel_calls:
+                    indices, future = waiting.popleft()
+                    yield indices, future.result()
+            yield from ((indices, future.result()) for indices, future in waiting)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Count the time under this name, except for the time of any stage inside."""
+        outer = self._switch_stage(name)
+        try:
+            yield
+        finally:
+            self._switch_stage(outer)
+
+    def _switch_stage(self, name: str) -> str:
+        last, now = self._stage, time.perf_counter()
+        self.seconds[last] += now - self._stage_began
+        self._stage, self._stage_began = name, now
+        return last
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            progress.warn(text)
+
+    def note_truncated(self, count: int, length: int, what: str = "texts") -> None:
+        if count:
+            self._truncated[what, length] += count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._switch_stage(self._stage)
+        total = self._example_count
+        for (what, length), count in self._truncated.items():
+            progress.warn(f"{count:,} of {total:,} {what} were cut to {length} tokens.")
+
+
+def fit_batch(info: BundleInfo, inputs: Tensors) -> Tensors:
+    """Repeat or drop rows for a model that takes only one batch size."""
+    size = info.fixed_batch
+    return inputs if size is None else with_batch_size(info, inputs, size)
+
+
+def index_ranges(count: int, size: int) -> Iterator[range]:
+    """Divide the indices below `count` into runs of at most `size`."""
+    return (range(start, min(start + size, count)) for start in range(0, count, size))

@@ -1,0 +1,1 @@
+"""The Task interface, and the parts that several tasks are built from."""

@@ -1,0 +1,42 @@
+"""How a task's models are exported from Hugging Face checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from toolkit.bundle import TensorSpec, write_labels
+
+
+class Head(ABC):
+    """The transformers head of a task. Tasks that share a Head object share their exports."""
+
+    # The transformers class that loads the model, such as "AutoModelForQuestionAnswering".
+    loader: ClassVar[str]
+    # How the names of the architectures that are trained for the task end.
+    architectures: ClassVar[tuple[str, ...]]
+    # Architectures that are trained for another task, but can do this one too.
+    other_architectures: ClassVar[tuple[str, ...]] = ()
+    # Parts of the names of weights that a checkpoint may lack.
+    optional_weights: ClassVar[tuple[str, ...]] = ()
+    # Patterns for the files that are needed beside the model's and the processor's own.
+    extra_files: ClassVar[tuple[str, ...]] = ()
+
+    def is_trained_for(self, architecture: str, config: Mapping[str, Any]) -> bool:
+        return architecture.endswith(self.architectures)
+
+    def files_to_fetch(self, checkpoint: Path) -> tuple[str, ...]:
+        """Return those of `extra_files` that a checkpoint from the Hub needs."""
+        return self.extra_files
+
+    @abstractmethod
+    def describe(self, checkpoint: Path, folder: Path, config: Any) -> dict[str, Any]:
+        """Return `outputs` and any other BundleInfo fields. Write any labels into `folder`."""
+
+
+def float_outputs(**shapes: tuple[int | str, ...]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name=name, dtype="float32", shape=own) for name, own in shapes.items())
+
+
+def write_config_labels(folder: Path, config: Any) -> None:
+    write_labels(folder, tuple(str(config.id2label[index]) for index in range(config.num_labels)))

@@ -1,0 +1,221 @@
+"""The Task interface. `run`, `eval`, `tune`, `serve` and pipelines know a model only by it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from toolkit.bundle import Bundle
+from toolkit.bundle.output_kinds import Kind
+from toolkit.data import Columns, Examples
+from toolkit.errors import InputError, suggest
+from toolkit.processors.base import Processor
+from toolkit.processors.raw_outputs import summary
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks.common.call_forms import CallForms
+from toolkit.tasks.common.heads import Head
+
+# One example's result, as `run --json` shows it. `Task.output` gives the types of its keys.
+Prediction = dict[str, Any]
+# The part of a prediction that is scored, or the right value for it. JSON can hold it.
+Answer = Any
+LabelMap = Mapping[str, str] | None
+
+
+class Options(BaseModel):
+    """The options of a task, under the names that transformers' pipelines use."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            near = get_close_matches(name, cls.model_fields, n=1, cutoff=0.75)
+            raise InputError(
+                f"This task has no option {name!r}.",
+                suggest(name, near) if near else f"It has {', '.join(cls.model_fields) or 'none'}.",
+            )
+        raise InputError(
+            f"{name} cannot be {str(given.get(name))[:80]!r}.",
+            f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.",
+        )
+
+    @classmethod
+    def validated(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the given options as plain values of their declared types."""
+        return cls.of(given).model_dump(exclude_unset=True)
+
+
+@dataclass(frozen=True)
+class SampleScores:
+    """A metric's raw values, with a row for each example.
+
+    `overall` turns any resampling of the rows into one figure up to 1, which gives the intervals.
+    """
+
+    rows: NDArray[Any]
+    overall: Callable[[NDArray[Any]], Any] = np.mean
+
+    @property
+    def points(self) -> float:
+        if self.rows.dtype == bool:
+            return 100 * int(self.rows.sum()) / len(self.rows)
+        return 100 * float(self.overall(self.rows))
+
+
+class Task(ABC):
+    """One kind of model: how to feed it, export it, decode its outputs and score them."""
+
+    name: ClassVar[str]
+    processor_type: ClassVar[type[Processor]]
+    # A TypedDict with the keys that a prediction can have. It types the columns of a Parquet file.
+    output: ClassVar[type]
+    # The names of the metrics. `--max-drop` applies to the first.
+    metrics: ClassVar[tuple[str, ...]]
+    options: ClassVar[type[Options]] = Options
+    call_forms: ClassVar[CallForms] = CallForms()
+    # How to export a Hugging Face checkpoint, or None if the task has no such checkpoints.
+    head: ClassVar[Head | None] = None
+    # The name that the main output gets in an export of one of the zoo's own networks.
+    output_name: ClassVar[str] = "logits"
+
+    # The options that `run`, `tune` and made-up inputs use, where these are not the defaults.
+    run_options: ClassVar[Mapping[str, Any]] = {}
+    tune_options: ClassVar[Mapping[str, Any]] = {}
+    sample_options: ClassVar[Mapping[str, Any]] = {}
+    # Whether `agreement` compares two models. If not, each output is compared as its kind.
+    compares_answers: ClassVar[bool] = True
+    # Whether int8 and pruned variants are made. If not, the model is kept exact: `tune` only
+    # compares runtimes, for which made-up inputs will do, and `eval` lists each row that differs.
+    has_variants: ClassVar[bool] = True
+    # Whether a prediction's `top` can be shorter for one example than for another.
+    has_ragged_top: ClassVar[bool] = False
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.info = bundle, bundle.info
+        self.processor = self.processor_type(bundle)
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a model whose outputs or labels do not fit the task."""
+
+    def wrong_output(self, output: str, wanted: str) -> InputError:
+        """Return the error for an output that is not what the task needs."""
+        return InputError(
+            f"The output {output} of {self.info.name} is not {wanted}, as {self.name} needs.",
+            f"Check --task, or name another with --output-name. It has "
+            f"{', '.join(map(str, self.info.outputs))}.",
+        )
+
+    # Predicting.
+
+    @classmethod
+    def read(
+        cls, path: Path, columns: Columns, options: Mapping[str, Any] | None = None
+    ) -> Examples:
+        """Read a data set, whose examples are to be run with these options."""
+        validated = cls.options.validated(options or {})
+        return replace(cls.processor_type.read(path, columns), options=validated)
+
+    @classmethod  # noqa: B027
+    def check_examples(cls, examples: Examples) -> None:
+        """Refuse examples or options that lack something, before any model is loaded."""
+
+    @abstractmethod
+    def predict(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
+        """Return a prediction for each example, in order."""
+
+    @classmethod
+    def describe(cls, prediction: Prediction) -> Iterator[str]:
+        """Yield the lines that `run` prints for a prediction."""
+        for key, value in prediction.items():
+            if key not in ("input", "pair", "outputs"):
+                yield f"{key}: {summary(value) if isinstance(value, np.ndarray) else value}"
+
+    # Scoring.
+
+    def for_scoring(self, examples: Examples, label_map: LabelMap) -> Examples:
+        """Check examples that are to be scored, and add any options that their labels imply."""
+        return examples
+
+    @abstractmethod
+    def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
+        """Return the right answers that the labels give, or name a label that cannot be used."""
+
+    @abstractmethod
+    def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
+        """Return the model's answer for each example."""
+
+    @classmethod
+    @abstractmethod
+    def score(
+        cls, answers: Sequence[Answer], expected: Sequence[Answer]
+    ) -> dict[str, SampleScores]:
+        """Return each of `metrics` for these answers."""
+
+    @classmethod
+    def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
+        """Score without labels: by default the first metric, if `others` count as right."""
+        return cls.score(answers, list(map(cls.as_expected, others)))[cls.metrics[0]]
+
+    @staticmethod
+    def as_expected(answer: Answer) -> Answer:
+        """Reduce an answer to the form of an expected one, which is what a Result keeps."""
+        return answer
+
+    def display_answer(self, answer: Answer) -> Answer:
+        """Return an answer as a user would write it, such as a class by its name."""
+        return answer
+
+    def decoded_outputs(self) -> dict[str, Kind]:
+        """Return the outputs that answers are made from, with their kinds."""
+        return {self.info.main_output.name: "classes"}
+
+    @property
+    def takes_labels(self) -> bool:
+        """Whether labels can score this model at all."""
+        return True
+
+    @property
+    def labels_judge_outputs(self) -> bool:
+        """Whether a labelled metric shows all that matters about the decoded outputs."""
+        return True
+
+    def answer_space(self) -> object:
+        """Return a value that is equal for two models whose answers can be compared."""
+        return self.name
+
+    # Serving.
+
+    def example_request(self) -> dict[str, Any] | None:
+        """Return a short `:predict` body that works for this model, if there is one."""
+        instance = self.processor.example_instance()
+        return None if instance is None else {"instances": [instance]}
+
+    def check_request(self, unused_keys: Sequence[str], options: Collection[str]) -> list[str]:
+        """Return warnings about a request's options. Raise if one of its unused keys is needed."""
+        return []
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the softmax along the last axis."""
+    values = logits.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        powers: NDArray[np.float64] = np.exp(values - values.max(axis=-1, keepdims=True))
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return powers
+
+
+def score_line(score: float, text: str) -> str:
+    """Return a line for `describe`, with a probability as a percentage."""
+    return f"{score:{'6.1%' if 0 <= score <= 1.01 else '6.2f'}}  {text}"
