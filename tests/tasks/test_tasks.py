@@ -83,4 +83,4 @@ def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
     for path in ("missing.tsv", "missing/rows.jsonl", "good/"):
         with pytest.raises(InputError, match=path.strip("/")):
-            TextClassification.from_arguments([path], Columns())
+            TextClassification.processor_type.from_arguments([path], Columns())
