@@ -13,10 +13,12 @@ def print_fleet(
     result: Any, headings: Sequence[str], figures: Callable[[Any], Sequence[str]]
 ) -> None:
     """Print one table for all the nodes, with the settings that tell its rows apart."""
-    good = [row for row in result.rows if not row.error]
-    varied = [name for name in _SETTINGS if len({getattr(row, name, None) for row in good}) > 1]
-    if good:
-        print_text(f"{good[0].model} from {result.image}\n")
+    succeeded = [row for row in result.rows if not row.error]
+    varied = [
+        name for name in _SETTINGS if len({getattr(row, name, None) for row in succeeded}) > 1
+    ]
+    if succeeded:
+        print_text(f"{succeeded[0].model} from {result.image}\n")
     lines = []
     for index, row in enumerate(result.rows):
         if row.error:
@@ -34,4 +36,4 @@ def print_fleet(
 def fail_if_every_job_failed(result: Any) -> None:
     if all(row.error for row in result.rows):
         first = result.rows[0]
-        raise SystemFault(f"No Job gave a Result. {first.node}: {first.error}")
+        raise SystemFault(f"Every Job failed. {first.node}: {first.error}")

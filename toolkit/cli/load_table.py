@@ -18,19 +18,19 @@ _HEADINGS = (
     "items/s",
     "sent",
     "failed",
-    "own CPU",
+    "client CPU",
 )
 _MIN_REQUESTS_FOR_P99 = 300
 
 
 def print_load(result: "BenchResult") -> None:
     rows = result.rows
-    print_text(f"Over {rows[0].backend}, from {result.machine.summary()}\n")
+    print_text(f"Requests over {rows[0].backend}, sent from {result.machine.summary()}\n")
     lines = (
         [f"{i}*" if i == result.winner else str(i), *_cells(row)] for i, row in enumerate(rows)
     )
     print_table(_HEADINGS, lines, text_columns=4)
-    print_text("\nOwn CPU is the load generator's, as a share of one core.")
+    print_text("\nClient CPU is what the load generator used, as a share of one core.")
     if result.max_rate:
         print_text(
             f"* The highest rate with p99 within {result.max_p99_ms:g} ms: "
@@ -40,7 +40,10 @@ def print_load(result: "BenchResult") -> None:
     if result.max_p99_ms and any(
         load.within_limit and load.requests < _MIN_REQUESTS_FOR_P99 for load in loads
     ):
-        print_text(f"A p99 of under {_MIN_REQUESTS_FOR_P99} requests is rough: raise --duration.")
+        print_text(
+            f"A p99 from fewer than {_MIN_REQUESTS_FOR_P99} requests is imprecise. "
+            "Raise --duration."
+        )
     for cause in dict.fromkeys(load.first_failure for load in loads if load.first_failure):
         print_text(f"Failed: {cause}")
 

@@ -44,12 +44,12 @@ _debug_option = click.Option(
     is_flag=True,
     expose_value=False,
     callback=_remember_debug,
-    help="Show a traceback on failure.",
+    help="Show a traceback if the command fails.",
 )
 
 
 class _Toolkit(click.Group):
-    """Imports a subcommand only when it is needed, and reports its errors."""
+    """The command group, which imports a subcommand only when needed and reports its errors."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -95,7 +95,8 @@ class _Toolkit(click.Group):
 def cli() -> None:
     """Find the fastest accurate way to run a model on this CPU.
 
-    Every command does the earlier steps that it needs. Start with `toolkit bench resnet50`.
+    Each command downloads, installs and converts whatever it needs, so you can start with any of
+    them. Try `toolkit bench resnet50`, and see `toolkit COMMAND --help` for a command's options.
     """
 
 
@@ -104,6 +105,6 @@ def _exit_cleanly(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
-    # Unwinding stops the workers and removes half-written files.
+    # Raising SystemExit unwinds the stack, which stops workers and removes half-written files.
     signal.signal(signal.SIGTERM, _exit_cleanly)
     cli(prog_name="toolkit")

@@ -1,4 +1,4 @@
-"""Options and option groups, each declared once."""
+"""The options and option groups that several commands share."""
 
 import re
 from collections.abc import Callable
@@ -14,12 +14,13 @@ from toolkit.cli.help import SectionOption
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 VARIANT_NAMES = "float, bf16, int8, pruned or pruned-int8"
+DEFAULT_VARIANT_HELP = "Default: the Bundle's own variant, or else float."
 # Help does not look for plug-ins, which would slow every command's start.
 _BACKEND_NAMES = f"{', '.join(BACKENDS.built_in)} or a plug-in"
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """`a,b,c`. With `numbers`, each is a whole number from 1 up, or one of `words`."""
+    """A comma-separated list. With `numbers`, each item is a positive integer or in `words`."""
 
     name = "list"
 
@@ -40,6 +41,8 @@ class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A time with a unit, such as `30s`, which is converted to seconds."""
+
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -49,7 +52,7 @@ class Duration(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
 
 
-def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+def _parse_shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
     shapes = {}
     for value in filter(None, ",".join(values).split(",")):
         name, _equals, sizes = value.rpartition("=")
@@ -59,7 +62,9 @@ def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> d
     return shapes
 
 
-def _output_kinds(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+def _parse_output_kinds(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> dict[str, str]:
     kinds: dict[str, str] = {}
     for value in values:
         name, _equals, kind = value.rpartition("=")
@@ -71,6 +76,8 @@ def _output_kinds(_: click.Context, __: click.Parameter, values: tuple[str, ...]
 
 
 def _group(*options: Decorator) -> Decorator:
+    """Combine options into one decorator, which keeps their order in --help."""
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             function = option(function)
@@ -79,20 +86,24 @@ def _group(*options: Decorator) -> Decorator:
     return decorate
 
 
-def _prices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
+def _parse_prices(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> dict[str, float]:
     try:
-        pairs = (own.rsplit("=", 1) for own in ",".join(values).split(",") if own)
-        return {kind: float(dollars.lstrip("$")) for kind, dollars in pairs}
+        pairs = (pair.rsplit("=", 1) for pair in ",".join(values).split(",") if pair)
+        return {node_type: float(dollars.lstrip("$")) for node_type, dollars in pairs}
     except ValueError:
-        raise click.BadParameter("write it as in m7a.large=0.116.") from None
+        raise click.BadParameter(
+            "a price has the form TYPE=DOLLARS, as in m7a.large=0.116."
+        ) from None
 
 
-def _completing(names: Callable[[], list[str]]) -> Callable[..., list[str]]:
-    """For the last item of a list."""
+def _list_completer(names: Callable[[], list[str]]) -> Callable[..., list[str]]:
+    """Return a shell completer for the last item of a comma-separated list."""
 
     def complete(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
         start, comma, last = typed.rpartition(",")
-        return [start + comma + own for own in names() if own.startswith(last)]
+        return [start + comma + name for name in names() if name.startswith(last)]
 
     return complete
 
@@ -110,167 +121,223 @@ def model_argument(name: str = "model", **more: Any) -> Decorator:
     return click.argument(name, shell_complete=_complete_model, **more)
 
 
-_making = partial(click.option, cls=SectionOption, heading="Making int8 and pruned variants")
-_model = partial(click.option, cls=SectionOption, heading="Describing a model")
-_data = partial(click.option, cls=SectionOption, heading="Reading a table")
-_task = partial(click.option, cls=SectionOption, heading="For some tasks")
-_where = partial(click.option, cls=SectionOption, heading="Where to run")
+_compression_option = partial(click.option, cls=SectionOption, heading="Quantization and pruning")
+_model_option = partial(click.option, cls=SectionOption, heading="Describing the model")
+_table_option = partial(click.option, cls=SectionOption, heading="Reading the data")
+_task_option = partial(click.option, cls=SectionOption, heading="Task options")
+_executor_option = partial(click.option, cls=SectionOption, heading="Where to run")
 
-complete_variant = _completing(lambda: re.split(", | or ", VARIANT_NAMES))
+complete_variant = _list_completer(lambda: re.split(", | or ", VARIANT_NAMES))
 json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON document on stdout."
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON document."
 )
 api_key_option = click.option(
-    "--api-key", envvar="TOOLKIT_API_KEY", metavar="KEY", help="The server's; or TOOLKIT_API_KEY."
+    "--api-key",
+    envvar="TOOLKIT_API_KEY",
+    metavar="KEY",
+    help="The key that the server requires of its clients. Default: TOOLKIT_API_KEY.",
 )
 target_option = click.option(
-    "--target", metavar="CAPTURE", help="Choose for this CPU: a capture, or a name such as zen4."
+    "--target",
+    metavar="CAPTURE",
+    help="The CPU to optimize for: a file from `toolkit detect --save`, or a name such as "
+    "zen4. Default: this machine's.",
 )
 backends_option = click.option(
     "--backend",
     type=CommaList(),
     metavar="NAME,...",
-    shell_complete=_completing(BACKENDS.names),
-    help=f"Any of {_BACKEND_NAMES}.",
+    shell_complete=_list_completer(BACKENDS.names),
+    help=f"The runtimes to use: any of {_BACKEND_NAMES}.",
 )
 backend_option = click.option(
     "--backend",
     metavar="NAME",
-    shell_complete=_completing(BACKENDS.names),
-    help=f"One of {_BACKEND_NAMES}.",
+    shell_complete=_list_completer(BACKENDS.names),
+    help=f"The runtime to use: {_BACKEND_NAMES}.",
 )
 variant_option = click.option(
     "--variant",
     metavar="NAME",
     shell_complete=complete_variant,
-    help=f"{VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
+    help=f"The variant to use: {VARIANT_NAMES}. {DEFAULT_VARIANT_HELP}",
 )
-_BASE_IMAGE = "What to build on. By default TOOLKIT_BASE_IMAGE, or the slim Python image."
-calibration_option = _making(
+_BASE_IMAGE_HELP = "The image to build on. Default: TOOLKIT_BASE_IMAGE, or the slim Python image."
+calibration_option = _compression_option(
     "--calibration",
     metavar="PATH",
-    help="Unlabelled photos, texts or an .npz file, to fit int8 and pruning to.",
+    help="Sample inputs to calibrate quantization and pruning on: images, texts or an .npz "
+    "file. They need no labels.",
 )
 
-# These groups reach the Python API unchanged, as keyword arguments.
-making_options = _group(
+# The values of these groups are passed to the public functions as keyword arguments.
+compression_options = _group(
     calibration_option,
-    _making(
+    _compression_option(
         "--prune",
         type=float,
         metavar="RATIO",
-        help="The share of the compute that a pruned variant removes (0.25).",
+        help="The share of the compute that a pruned variant removes. Default: 0.25.",
     ),
-    _making(
+    _compression_option(
         "--prune-by",
         metavar="PART",
-        help="weights (the default), or a vision model's positions: pixels or tokens.",
+        help="What to prune: weights (the default), or positions, which gives a vision model a "
+        "lower resolution or fewer tokens.",
     ),
-    _making(
+    _compression_option(
         "--recipe",
         metavar="NAME",
-        help="For int8: plain, fitted (the default with --calibration) or static.",
+        help="How to quantize to int8: plain (round-to-nearest), fitted (GPTQ) or static (GPTQ "
+        "with fixed activation scales). Default: fitted with --calibration, or else plain.",
     ),
 )
 image_options = _group(
     variant_option,
     backend_option,
     target_option,
-    click.option("--base-image", metavar="REF", help=_BASE_IMAGE),
-    making_options,
+    click.option("--base-image", metavar="REF", help=_BASE_IMAGE_HELP),
+    compression_options,
 )
-where_options = _group(
-    _where("--container", is_flag=True, help="Run in an image, building it if need be."),
-    _where("--image", metavar="REF", help="Run in this image, made by `toolkit build`."),
-    _where("--base-image", metavar="REF", help=_BASE_IMAGE),
-    _where("--cpus", type=float, metavar="N", help="Use no more than this many CPUs."),
-    _where("--cpuset", metavar="0-3,8", help="Use only these CPUs."),
-    _where("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
-    _where("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
+executor_options = _group(
+    _executor_option(
+        "--container", is_flag=True, help="Run in a container, and build its image if necessary."
+    ),
+    _executor_option(
+        "--image", metavar="REF", help="Run in this image, which `toolkit build` made."
+    ),
+    _executor_option("--base-image", metavar="REF", help=_BASE_IMAGE_HELP),
+    _executor_option("--cpus", type=float, metavar="N", help="Use no more than this many CPUs."),
+    _executor_option("--cpuset", metavar="0-3,8", help="Use only these CPUs."),
+    _executor_option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
+    _executor_option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
 )
 kube_options = _group(
-    _where("--kube", is_flag=True, help="Run --image on each kind of node in the cluster."),
-    _where("--namespace", metavar="NAME", help="With --kube: by default the context's own."),
-    _where("--data-volume", metavar="PVC:PATH", help="With --kube: where the data is."),
+    _executor_option(
+        "--kube", is_flag=True, help="Run --image on each kind of node in the Kubernetes cluster."
+    ),
+    _executor_option(
+        "--namespace",
+        metavar="NAME",
+        help="With --kube: the namespace for the Jobs. Default: that of kubectl's context.",
+    ),
+    _executor_option(
+        "--data-volume",
+        metavar="PVC:PATH",
+        help="With --kube: the PersistentVolumeClaim that holds the data, and the path in it.",
+    ),
 )
-price_option = _where(
+price_option = _executor_option(
     "--price",
     multiple=True,
-    callback=_prices,
+    callback=_parse_prices,
     metavar="TYPE=DOLLARS",
-    help="With --kube: a node's price for an hour.",
+    help="With --kube: the hourly price of a node type. Can be repeated.",
 )
-trust_option = _model(
-    "--trust-pickle", is_flag=True, help="Load a pickled model, which can run code."
+trust_option = _model_option(
+    "--trust-pickle",
+    is_flag=True,
+    help="Allow a pickled model, although loading it can run any code.",
 )
 describing_options = _group(
-    _model("--revision", help="A Hugging Face model's commit, tag or branch."),
-    _model("--task", help="What the model does, such as text-classification or ner."),
-    _model("--labels", metavar="FILE", help="The classes' names, one a line; or imagenet."),
-    _model("--input-name", metavar="NAME", help="The input or layer that takes the data."),
-    _model("--output-name", metavar="NAME", help="The output or layer that holds the scores."),
-    _model(
+    _model_option("--revision", help="A Hugging Face model's commit, tag or branch."),
+    _model_option("--task", help="What the model does, such as text-classification or ner."),
+    _model_option(
+        "--labels",
+        metavar="FILE",
+        help="A file with one class name on each line, or the word imagenet.",
+    ),
+    _model_option("--input-name", metavar="NAME", help="The input or layer that takes the data."),
+    _model_option(
+        "--output-name", metavar="NAME", help="The output or layer that holds the scores."
+    ),
+    _model_option(
         "--output-kind",
         "output_kinds",
         multiple=True,
-        callback=_output_kinds,
+        callback=_parse_output_kinds,
         metavar="NAME=KIND",
-        help="How to compare an output with float's: classes[:AXIS], scores, values, embedding "
-        "or ignore.",
+        help="How to compare an output with the float model's: classes[:AXIS], scores, values, "
+        "embedding or ignore. Can be repeated.",
     ),
-    _model(
+    _model_option(
         "--shape",
         "shapes",
         multiple=True,
-        callback=_shapes,
+        callback=_parse_shapes,
         metavar="NAME=1x3x224x224",
-        help="An input's size, where the model leaves it free.",
+        help="The shape to measure an input at, if the model does not fix it. Can be repeated.",
     ),
-    _model(
+    _model_option(
         "--preprocess",
-        metavar="RECIPE",
-        help="imagenet, imagenet-bicubic, crop, cropwithmeansub, bilinear, a "
-        "preprocessor_config.json or a tokenizer.json.",
+        metavar="NAME|FILE",
+        help="How to preprocess inputs: imagenet, imagenet-bicubic, crop, cropwithmeansub, "
+        "bilinear, or the path of a preprocessor_config.json or a tokenizer.json.",
     ),
-    _model(
-        "--max-length", type=click.IntRange(4, 1 << 20), metavar="N", help="Cut texts to N tokens."
+    _model_option(
+        "--max-length",
+        type=click.IntRange(4, 1 << 20),
+        metavar="N",
+        help="Truncate texts to N tokens.",
     ),
     trust_option,
-    _model("--weights", metavar="PATH", help="A checkpoint for a zoo entry's network."),
+    _model_option(
+        "--weights", metavar="PATH", help="A checkpoint of your own to load into a zoo model."
+    ),
 )
 model_options = _group(
     describing_options,
-    _model("--features", type=int, metavar="N", help="Columns for a zoo estimator (10)."),
+    _model_option(
+        "--features",
+        type=int,
+        metavar="N",
+        help="The number of columns that a zoo estimator is fitted on. Default: 10.",
+    ),
 )
 
 
 _TASK_OPTIONS = {
-    "candidate_labels": _task(
-        "--candidate-labels", metavar="A,B,...", help="For zero-shot: the labels to choose among."
+    "candidate_labels": _task_option(
+        "--candidate-labels",
+        metavar="A,B,...",
+        help="For zero-shot classification: the labels to choose among.",
     ),
-    "hypothesis_template": _task(
-        "--hypothesis-template", metavar="TEXT", help="For zero-shot: 'This example is {}.'"
+    "hypothesis_template": _task_option(
+        "--hypothesis-template",
+        metavar="TEXT",
+        help="For zero-shot classification: the sentence that each label is put into. Default: "
+        "'This example is {}.'",
     ),
-    "multi_label": _task(
-        "--multi-label", is_flag=True, default=None, help="For zero-shot: score each label alone."
+    "multi_label": _task_option(
+        "--multi-label",
+        is_flag=True,
+        default=None,
+        help="For zero-shot classification: score each label independently.",
     ),
-    "top_k": _task(
-        "--top-k", type=click.IntRange(1), metavar="N", help="Classes (5) or answers (1) to show."
+    "top_k": _task_option(
+        "--top-k",
+        type=click.IntRange(1),
+        metavar="N",
+        help="How many classes or answers to show. Default: 5 classes, or 1 answer.",
     ),
-    "aggregation_strategy": _task(
+    "aggregation_strategy": _task_option(
         "--aggregation-strategy",
         metavar="NAME",
-        help="For entities: none, simple, first (the default), average or max.",
+        help="For token classification: how to group tokens into entities. One of none, simple, "
+        "first (the default), average and max.",
     ),
-    "pooling": _task(
+    "pooling": _task_option(
         "--pooling/--no-pooling",
         default=None,
-        help="For features: one embedding (the default), or each token's state.",
+        help="For feature extraction: give one embedding for each text (the default), or the "
+        "hidden state of each token.",
     ),
 }
 
 
-def _named_values(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+def _parse_task_options(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> dict[str, Any]:
     import json
 
     options: dict[str, Any] = {}
@@ -285,17 +352,21 @@ def _named_values(_: click.Context, __: click.Parameter, values: tuple[str, ...]
     return options
 
 
-_any_task_option = _task(
+_any_task_option = _task_option(
     "--task-option",
     multiple=True,
-    callback=_named_values,
+    callback=_parse_task_options,
     metavar="NAME=VALUE",
-    help="Any other option of the task's pipeline. Write a list as JSON.",
+    help="Set any option of the task's pipeline, such as stride=64. Write a list as JSON. Can "
+    "be repeated.",
 )
 
 
 def task_options(*, shaping: bool) -> Decorator:
-    """Give the command `task_options`. `shaping` adds those that only change how results look."""
+    """Add the task options to a command, which receives them as one `task_options` dict.
+
+    `shaping` includes the options that only change the form of a prediction, such as --top-k.
+    """
     names = list(_TASK_OPTIONS)[: None if shaping else 3]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -313,14 +384,20 @@ def task_options(*, shaping: bool) -> Decorator:
 
 
 def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hands the command `columns` and `label_map`, if it has a use for that."""
+    """Add the data options to a command, which receives `columns`, and `label_map` if wanted."""
 
     @_group(
-        _data("--text-column", metavar="NAME", help="A table's column of texts."),
-        _data("--text-pair-column", metavar="NAME", help="The second text of each pair."),
-        _data("--label-column", metavar="NAME", help="A table's column of labels."),
-        _data(
-            "--label-map", metavar="A=B,...", help="The model's class for each label in the data."
+        _table_option("--text-column", metavar="NAME", help="The column that holds the texts."),
+        _table_option(
+            "--text-pair-column",
+            metavar="NAME",
+            help="The column that holds the second text of each pair.",
+        ),
+        _table_option("--label-column", metavar="NAME", help="The column that holds the labels."),
+        _table_option(
+            "--label-map",
+            metavar="A=B,...",
+            help="Map the data's labels to the model's classes, as in neg=NEGATIVE,pos=POSITIVE.",
         ),
     )
     @wraps(function)

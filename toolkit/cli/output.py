@@ -18,7 +18,7 @@ _PIPE_WIDTH = 100
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    # A pod's log mixes stdout with stderr, so a Job keeps its Result whole by printing one line.
+    # A pod's log mixes stdout with stderr, so a Job prints its Result on one line to keep it whole.
     indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
     click.echo(strict_json({"schema": 1, **document}, indent))
 
@@ -27,15 +27,15 @@ def print_result_json(result: Any) -> None:
     """Print a Result, and the command that made it without its API key or a URL's password."""
     words = sys.argv[1:]
     pairs = zip(["", *words], words, strict=False)
-    kept = [
+    safe_words = [
         word for before, word in pairs if before != "--api-key" and not word.startswith("--api-key")
     ]
-    command = ["toolkit", *(re.sub(r"(?<=://)[^/@]+@", "", word) for word in kept)]
+    command = ["toolkit", *(re.sub(r"(?<=://)[^/@]+@", "", word) for word in safe_words)]
     print_json({**result.to_json(), "command": command})
 
 
 def printable(text: str) -> str:
-    """Spell out the control characters in users' text, so that it cannot steer a terminal."""
+    """Escape the control characters in a text, so that a terminal does not act on them."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

@@ -14,12 +14,12 @@ def print_outputs(rows: Sequence[tuple[str, Sequence["OutputAgreement"]]]) -> No
     lines = [
         [
             name,
-            own.output_kind.name,
-            str(own.output_kind),
-            *map(_figure, (own.agreement, own.snr_db)),
+            output.output_kind.name,
+            str(output.output_kind),
+            *map(_one_decimal, (output.agreement, output.snr_db)),
         ]
         for name, outputs in rows
-        for own in outputs
+        for output in outputs
     ]
     if not lines:
         return
@@ -28,10 +28,10 @@ def print_outputs(rows: Sequence[tuple[str, Sequence["OutputAgreement"]]]) -> No
     print_text("")
     headings = ["variant", "output", "kind", "agreement", "SNR dB"]
     print_table(headings[first:], [line[first:] for line in lines], text_columns=3 - first)
-    for note in dict.fromkeys(own.uncertainty for _, outputs in rows for own in outputs):
+    for note in dict.fromkeys(output.uncertainty for _, outputs in rows for output in outputs):
         if note:
             print_text(note)
 
 
-def _figure(value: float | None) -> str:
+def _one_decimal(value: float | None) -> str:
     return "" if value is None else f"{value:.1f}"

@@ -28,9 +28,9 @@ class _Step:
     started: float = field(default_factory=time.monotonic)
 
     def status(self) -> str:
-        share = f"{self.done / self.total:.0%}, " if self.total else ""
+        percent = f"{self.done / self.total:.0%}, " if self.total else ""
         detail = f" ({self.detail})" if self.detail else ""
-        return f"  {self.title}: {share}{time.monotonic() - self.started:.0f} s{detail}"
+        return f"  {self.title}: {percent}{time.monotonic() - self.started:.0f} s{detail}"
 
 
 def _note_line(text: str, warning: bool) -> str:

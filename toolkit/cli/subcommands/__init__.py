@@ -1,1 +1,1 @@
-"""One click command a file. Each parses its options, calls a public function and prints."""
+"""One file for each command. Each parses its options, calls a public function and prints."""

@@ -1,3 +1,5 @@
+"""`toolkit bench`."""
+
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from toolkit.results.records import BatchWinner, BenchResult, BenchRow, Share
 
 _COUNTS = CommaList(numbers=True)
-# What can tell rows apart: each one's heading in the table, and how it reads outside it.
+# The settings in which rows can differ, each with its column heading and its form in a sentence.
 _SETTINGS = {
     "model": ("model", "{}"),
     "backend": ("backend", "{}"),
@@ -35,7 +37,7 @@ _SETTINGS = {
     "batch": ("batch", "batch {}"),
     "layout": ("layout", "layout {} (instances x threads)"),
 }
-# The settings that change how the work is done, and not what the work is.
+# These settings change how the work is done and not the work itself, so they compete for fastest.
 _ALTERNATIVES = ("backend", "variant", "layout")
 _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load s")
 
@@ -48,41 +50,77 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
     type=CommaList(),
     shell_complete=options.complete_variant,
     metavar="NAME,...",
-    help="By default float,int8.",
+    help="The variants to time. Default: float,int8.",
 )
 @click.option(
-    "--batch", type=_COUNTS, metavar="N,...", help="Items a call (1; for estimators 1 to 10,000)."
+    "--batch",
+    type=_COUNTS,
+    metavar="N,...",
+    help="The batch sizes to time. Default: 1, or five sizes up to 10,000 for an estimator.",
 )
-@click.option("--seq-len", type=_COUNTS, metavar="N,...", help="Tokens an item, for text (128).")
 @click.option(
-    "--threads", type=_COUNTS, metavar="N,...", help="For each instance. By default, fit the CPU."
+    "--seq-len",
+    type=_COUNTS,
+    metavar="N,...",
+    help="The text lengths to time, in tokens. Default: 128.",
+)
+@click.option(
+    "--threads",
+    type=_COUNTS,
+    metavar="N,...",
+    help="The number of threads for each instance. Default: as many as fit the CPU.",
 )
 @click.option(
     "--instances",
     type=CommaList(numbers=True, words=("auto",)),
     metavar="N,...",
-    help="Processes that run at once (1), or auto.",
-)
-@click.option("--features", type=_COUNTS, metavar="N,...", help="Columns for a zoo estimator (10).")
-@click.option("--duration", type=Duration(), help="Timing for each row (5s; for estimators 1s).")
-@click.option("--timeout", type=Duration(), default="2m", help="When a row counts as hung (2m).")
-@click.option("--profile", is_flag=True, help="Show where each row's time goes.")
-@click.option("--data", metavar="PATH", help="Inputs for the profile. By default, made-up ones.")
-@click.option(
-    "--url", metavar="URL", help="Load a server instead: http://HOST:PORT or grpc://HOST:PORT."
+    help="The number of processes that run the model at once, or auto. Default: 1.",
 )
 @click.option(
-    "--concurrency", type=_COUNTS, metavar="N,...", help="With --url: clients at once (1)."
+    "--features",
+    type=_COUNTS,
+    metavar="N,...",
+    help="The number of columns that a zoo estimator is fitted on. Default: 10.",
 )
 @click.option(
-    "--rate", type=_COUNTS, metavar="N,...", help="With --url: requests a second, at random."
+    "--duration",
+    type=Duration(),
+    help="How long to time each row. Default: 5s, or 1s for an estimator.",
 )
 @click.option(
-    "--max-p99-ms", type=float, metavar="N", help="With --url: find the highest rate within it."
+    "--timeout",
+    type=Duration(),
+    default="2m",
+    help="Fail a row that gives no answer for this long. Default: 2m.",
+)
+@click.option("--profile", is_flag=True, help="Show each row's time by stage and by operator.")
+@click.option(
+    "--data", metavar="PATH", help="With --profile: the inputs to use. Default: synthetic inputs."
+)
+@click.option(
+    "--url", metavar="URL", help="Load-test the server at http://HOST:PORT or grpc://HOST:PORT."
+)
+@click.option(
+    "--concurrency",
+    type=_COUNTS,
+    metavar="N,...",
+    help="With --url: the number of concurrent clients. Default: 1.",
+)
+@click.option(
+    "--rate",
+    type=_COUNTS,
+    metavar="N,...",
+    help="With --url: send this many requests per second, at random times.",
+)
+@click.option(
+    "--max-p99-ms",
+    type=float,
+    metavar="N",
+    help="With --url: find the highest rate whose p99 latency is within this limit.",
 )
 @options.api_key_option
-@options.making_options
-@options.where_options
+@options.compression_options
+@options.executor_options
 @options.kube_options
 @options.price_option
 @options.describing_options
@@ -90,10 +128,11 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @options.task_options(shaping=False)
 @options.json_option
 def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Time models, variants, backends and thread layouts against each other.
+    """Measure and compare the speed of models, variants and backends.
 
-    Every combination of the comma-separated lists is one row. With --image and no MODEL, it is
-    the image's own model. With --url, MODEL is a name on that server.
+    Options that take a comma-separated list give one row of results for each combination. With
+    --image and no MODEL, the model in the image is timed. With --url, MODEL is a model's name on
+    that server.
     """
     from toolkit.commands.bench import bench
 
@@ -107,7 +146,7 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     elif result.runner == "kube":
         headings = ["p50 ms", "items/s", "speed-up (95%)"]
         if arguments["price"]:
-            headings.append("$ a million")
+            headings.append("$ per million")
         print_fleet(result, headings, lambda row: _fleet_figures(row)[: len(headings)])
     elif result.runner == "url":
         print_load(result)
@@ -116,7 +155,7 @@ def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     fail_if_every_job_failed(result)
     if result.max_p99_ms is not None and result.winner is None:
         raise GateError(
-            f"No load that was tried keeps within --max-p99-ms {result.max_p99_ms:g}.",
+            f"None of the loads that were tried stays within --max-p99-ms {result.max_p99_ms:g}.",
             "Raise the limit, or serve a faster variant.",
         )
 
@@ -134,7 +173,7 @@ def print_result(result: "BenchResult") -> None:
         print_text(note)
     for index, row in enumerate(rows):
         if profile := row.profile:
-            name = _phrase(row, varied)
+            name = _describe(row, varied)
             print_text(f"\nRow {index}, {name}: the time for one item, on {profile.data}\n")
             _print_shares("stage", profile.stages)
             print_text()
@@ -157,7 +196,7 @@ def _print_tables(result: "BenchResult", varied: list[str]) -> None:
     headings, *body = table(columns)
     sections: dict[str, list[list[str]]] = {}
     for row, line in zip(result.rows, body, strict=True):
-        title = _phrase(row, [name for name in _SETTINGS if name not in columns])
+        title = _describe(row, [name for name in _SETTINGS if name not in columns])
         sections.setdefault(title, []).append(line)
     for title, lines in sections.items():
         print_text(f"{title}\n")
@@ -175,8 +214,8 @@ def _print_verdict(result: "BenchResult", varied: list[str]) -> None:
         print_text("No winner: the fastest rows are too close to tell apart.")
     elif timed > 1:
         among = " at the first length" if "seq_len" in varied else ""
-        name = _phrase(result.rows[result.winner], varied)
-        print_text(f"* Most items a second{among}: row {result.winner}, {name}.")
+        name = _describe(result.rows[result.winner], varied)
+        print_text(f"* Highest throughput{among}: row {result.winner}, {name}.")
 
 
 def _print_winners(result: "BenchResult", settings: list[str]) -> None:
@@ -186,16 +225,16 @@ def _print_winners(result: "BenchResult", settings: list[str]) -> None:
         return winner.model, winner.seq_len or 0, winner.features or 0
 
     def label(winner: "BatchWinner") -> str:
-        return _phrase(result.rows[winner.row], settings) + ("" if winner.is_clear else "~")
+        return _describe(result.rows[winner.row], settings) + ("" if winner.is_clear else "~")
 
-    print_text("Fastest at each batch size (~ is too close to tell from the next):")
+    print_text("Fastest at each batch size (~ marks a lead too small to be sure of):")
     for _, group in groupby(sorted(result.winners, key=workload), key=workload):
-        winners, spans = list(group), []
+        winners, ranges = list(group), []
         for name, run in groupby(winners, key=label):
             first, *others = (f"{winner.batch:,}" for winner in run)
-            spans.append(f"{name} at {' to '.join([first, *others[-1:]])}")
-        title = _phrase(result.rows[winners[0].row], ["model", "seq_len", "features"])
-        print_text(f"  {title}: {'; '.join(spans)}")
+            ranges.append(f"{name} at {' to '.join([first, *others[-1:]])}")
+        title = _describe(result.rows[winners[0].row], ["model", "seq_len", "features"])
+        print_text(f"  {title}: {'; '.join(ranges)}")
 
 
 def _notes(result: "BenchResult") -> Iterator[str]:
@@ -203,13 +242,13 @@ def _notes(result: "BenchResult") -> Iterator[str]:
     if result.control:
         yield (
             f"Control: an identical copy of the reference ran at {result.control} its speed. "
-            "The intervals allow for that."
+            "The intervals allow for that noise."
         )
     if result.contention and result.contention.is_busy:
         yield f"These timings are unreliable, as the machine was busy: {result.contention}."
     for row in result.rows:
         if row.variant != "float" and not row.error:
-            accuracy = row.accuracy or "accuracy not measured; `toolkit eval` does that"
+            accuracy = row.accuracy or "accuracy not measured; run `toolkit eval` to measure it"
             yield f"{row.model} {row.variant}: {accuracy}."
     for row in result.rows:
         if row.plugin:
@@ -217,19 +256,19 @@ def _notes(result: "BenchResult") -> Iterator[str]:
     failures: dict[str, list[str]] = {}
     for index, row in enumerate(result.rows):
         if row.error:
-            how = "is unsupported" if row.unsupported else "failed"
-            failures.setdefault(f"{how}: {row.error}", []).append(str(index))
+            outcome = "is unsupported" if row.unsupported else "failed"
+            failures.setdefault(f"{outcome}: {row.error}", []).append(str(index))
     for reason, indices in failures.items():
         yield f"Row {', '.join(indices)} {reason}"
 
 
 def _print_shares(heading: str, shares: "Sequence[Share]") -> None:
-    lines = [[own.name[:48], f"{own.ms:.3f}", f"{own.percent:.1f}%"] for own in shares]
+    lines = [[share.name[:48], f"{share.ms:.3f}", f"{share.percent:.1f}%"] for share in shares]
     print_table([heading, "ms", "share"], lines, text_columns=1)
 
 
-def _phrase(row: "BenchRow", names: list[str]) -> str:
-    """Put these settings of a row into words."""
+def _describe(row: "BenchRow", names: list[str]) -> str:
+    """Describe the named settings of a row in words."""
     return ", ".join(_SETTINGS[n][1].format(text) for n in names if (text := _setting(row, n)))
 
 

@@ -1,3 +1,5 @@
+"""`toolkit build`."""
+
 import shlex
 from typing import Any
 
@@ -11,17 +13,26 @@ from toolkit.cli.output import human_size, print_fields, print_json
 @click.command("build", cls=Command)
 @options.model_argument(required=False)
 @options.image_options
-@click.option("--tag", "tags", multiple=True, metavar="NAME", help="The image's name. Repeatable.")
-@click.option("--push", is_flag=True, help="Push each tag, with Docker's own credentials.")
 @click.option(
-    "--context", "--output", metavar="DIR", help="Only write the files, for another builder."
+    "--tag", "tags", multiple=True, metavar="NAME", help="The image's name. Can be repeated."
 )
-@click.option("--force", is_flag=True, help="Replace a --context folder that exists.")
+@click.option("--push", is_flag=True, help="Push each tag, with the credentials of `docker login`.")
+@click.option(
+    "--context",
+    "--output",
+    metavar="DIR",
+    help="Write the build context to this folder for another builder, and build nothing.",
+)
+@click.option("--force", is_flag=True, help="Replace the --context folder if it exists.")
 @options.model_options
 @options.data_options
 @options.json_option
 def command(model: str | None, as_json: bool, **arguments: Any) -> None:
-    """Build an image for a backend, a CPU and perhaps a model."""
+    """Build a container image that serves a model.
+
+    The image is for one backend and one kind of CPU. With no MODEL, it holds only the backend and
+    toolkit.
+    """
     from toolkit.commands.build import build
 
     result = build(model, **arguments)
@@ -36,7 +47,7 @@ def command(model: str | None, as_json: bool, **arguments: Any) -> None:
     fields = [
         ("Image", ", ".join(result.tags) + (" (pushed)" if result.pushed else "")),
         ("Context", result.context),
-        ("Holds", f"{result.backend} for {result.target}, on {result.base_image}"),
+        ("Contents", f"{result.backend} for {result.target}, on {result.base_image}"),
         ("Platform", result.platform),
         ("Size", human_size(result.size_bytes)),
         ("Digest", result.digest),

@@ -1,3 +1,5 @@
+"""`toolkit clean`."""
+
 import click
 
 from toolkit.cli.options import json_option
@@ -5,9 +7,9 @@ from toolkit.cli.output import human_size, print_json, print_text
 
 
 @click.command("clean")
-@click.option("--models", is_flag=True, help="Only downloads and stored Bundles.")
-@click.option("--builds", is_flag=True, help="Only the frameworks' environments.")
-@click.option("--dry-run", is_flag=True, help="Say what would be deleted, and stop.")
+@click.option("--models", is_flag=True, help="Delete only downloads and stored Bundles.")
+@click.option("--builds", is_flag=True, help="Delete only the installed framework builds.")
+@click.option("--dry-run", is_flag=True, help="Show what would be deleted, and delete nothing.")
 @json_option
 def command(models: bool, builds: bool, dry_run: bool, as_json: bool) -> None:
     """Delete downloads, stored Bundles and installed builds."""

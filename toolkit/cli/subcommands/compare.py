@@ -1,3 +1,5 @@
+"""`toolkit compare`."""
+
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,25 +19,39 @@ _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 @click.argument("old", type=click.Path())
 @click.argument("new", type=click.Path())
 @click.option(
-    "--max-slowdown", type=float, default=5, metavar="PERCENT", help="More time allowed (5)."
+    "--max-slowdown",
+    type=float,
+    default=5,
+    metavar="PERCENT",
+    help="How much more time NEW may take. Default: 5.",
 )
 @click.option(
-    "--max-drop", type=float, default=0.5, metavar="POINTS", help="Accuracy that may be lost (0.5)."
+    "--max-drop",
+    type=float,
+    default=0.5,
+    metavar="POINTS",
+    help="How much accuracy NEW may lose, in percentage points. Default: 0.5.",
 )
 @click.option(
-    "--duration", type=options.Duration(), default="3s", help="Timing for each Bundle (3s)."
+    "--duration",
+    type=options.Duration(),
+    default="3s",
+    help="How long to time each model. Default: 3s.",
 )
-@click.option("--data", metavar="PATH", help="To score the Bundles on.")
+@click.option(
+    "--data", metavar="PATH", help="The data on which to compare the two models' accuracy."
+)
 @options.trust_option
 @options.data_options
 @options.json_option
 def command(
     old: str, new: str, as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any
 ) -> None:
-    """Exit 1 if NEW is surely slower or less accurate than OLD.
+    """Fail if NEW is slower or less accurate than OLD.
 
-    They are two saved Results of bench or eval, or two Bundles, which are timed in turns. A row
-    fails only if the whole of its 95% interval is past the limit.
+    OLD and NEW are either two saved results of bench or eval, or two models, which are then timed
+    in alternating rounds. The exit code is 1 if the whole 95% confidence interval of a row is past
+    its limit.
     """
     from toolkit.commands.compare import compare
 
@@ -45,16 +61,18 @@ def command(
     else:
         print_table(
             ("row", "verdict", "measure", "old", "new", "worse by (95%)"),
-            (_cells(own, result) for own in result.rows),
+            (_cells(row, result) for row in result.rows),
             text_columns=3,
         )
-        for row in (own for own in result.rows if own.note):
-            print_text(f"{row.name}: {row.note}")
+        for row in result.rows:
+            if row.note:
+                print_text(f"{row.name}: {row.note}")
     if result.regressed:
         raise GateError(
             f"{plural(sum(row.regressed for row in result.rows), 'row')} regressed past "
             f"--max-slowdown {result.max_slowdown:g} or --max-drop {result.max_drop:g}.",
-            "A shared machine drifts between saved Results; two Bundles are timed in turns.",
+            "A shared machine's speed drifts between saved Results. To rule that out, compare two "
+            "Bundles, which are timed in alternating rounds.",
         )
 
 

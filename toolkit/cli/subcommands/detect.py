@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     "--from",
     "capture",
     metavar="CAPTURE",
-    help="Describe another machine: /proc/cpuinfo or lscpu text, a folder or .tar.gz with proc/ "
-    "and sys/, a file from --save, or a name such as zen3 or genoa.",
+    help="Describe another machine. Give a file from --save, the text of /proc/cpuinfo or lscpu, "
+    "a folder or .tar.gz with proc/ and sys/, or a name such as zen3 or genoa.",
 )
-@click.option("--save", metavar="FILE", help="Also write a capture, for --from and --target.")
+@click.option(
+    "--save", metavar="FILE", help="Also save the description, for use with --from and --target."
+)
 @json_option
 def command(capture: str | None, save: str | None, as_json: bool) -> None:
     """Show the CPU's identity, features, topology and limits."""
@@ -56,12 +58,12 @@ def _fields(machine: "Machine") -> Iterator[tuple[str, object]]:
     yield "Architecture", machine.arch
     yield "Microarchitecture", machine.microarch or "unknown"
     yield "EPYC generation", machine.generation
-    yield "Features", ", ".join(feature_families(machine)) or "none of note"
+    yield "Features", ", ".join(feature_families(machine)) or "none that matter to inference"
     yield "Sockets", machine.sockets
     yield "NUMA nodes", machine.numa_nodes
     yield "L3 groups", machine.l3_groups
     yield "Physical cores", machine.physical_cores and f"{machine.physical_cores}{kinds}"
-    yield "SMT", threads and (f"{threads} threads a core" if threads > 1 else "off")
+    yield "SMT", threads and (f"{threads} threads per core" if threads > 1 else "off")
     yield "Logical CPUs", machine.logical_cpus
     yield "Usable CPUs", f"{machine.usable_cpus}{limits}" if machine.usable_cpus else "unknown"
     for name, size in (

@@ -1,3 +1,5 @@
+"""`toolkit dockerfile`."""
+
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,16 @@ from toolkit.cli.help import Command
 @click.command("dockerfile", cls=Command)
 @options.model_argument(required=False)
 @options.image_options
-@click.option("--output", type=Path, metavar="PATH", help="A file or a folder; by default stdout.")
+@click.option(
+    "--output",
+    type=Path,
+    metavar="PATH",
+    help="Write to this file, or to a Dockerfile in this folder. Default: print it.",
+)
 @options.model_options
 @options.data_options
 def command(model: str | None, output: Path | None, **arguments: Any) -> None:
-    """Print the Dockerfile for a backend, a CPU and perhaps a model."""
+    """Print the Dockerfile that `toolkit build` would use."""
     from toolkit.commands.build import dockerfile
     from toolkit.files import write_atomically
 

@@ -1,3 +1,5 @@
+"""`toolkit eval`."""
+
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,31 +23,50 @@ _SHOWN_ROWS = 10
 @click.option(
     "--data",
     metavar="PATH",
-    help="Class folders, a `path label` list, a file of texts or rows, or an .npz file.",
+    help="The data to score on: a folder with a sub-folder of images for each class, a list of "
+    "`path label` lines, a file of texts or rows, or an .npz file.",
 )
 @click.option(
     "--variant",
     type=options.CommaList(),
     shell_complete=options.complete_variant,
     metavar="NAME,...",
-    help=f"{options.VARIANT_NAMES}. By default a Bundle's own, otherwise float.",
+    help=f"The variants to score: any of {options.VARIANT_NAMES}. {options.DEFAULT_VARIANT_HELP}",
 )
 @options.backends_option
-@click.option("--limit", type=click.IntRange(1), metavar="N", help="Score a seeded sample of N.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if a row loses more.")
-@click.option("--baseline", metavar="MODEL", help="What to compare with. By default, float.")
-@options.making_options
-@options.where_options
+@click.option(
+    "--limit",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Score only N examples, drawn at random with a fixed seed.",
+)
+@click.option(
+    "--max-drop",
+    type=float,
+    metavar="POINTS",
+    help="Exit with code 1 if a variant loses more accuracy than this, in percentage points.",
+)
+@click.option(
+    "--baseline", metavar="MODEL", help="The model to compare with. Default: the float variant."
+)
+@options.compression_options
+@options.executor_options
 @options.kube_options
-@click.option("--timeout", type=options.Duration(), default="2m", help="For a Job to start (2m).")
+@click.option(
+    "--timeout",
+    type=options.Duration(),
+    default="2m",
+    help="With --kube: how long a Job may take to start. Default: 2m.",
+)
 @options.model_options
 @options.data_options
 @options.task_options(shaping=False)
 @options.json_option
 def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any) -> None:
-    """Measure accuracy, and what a variant loses against float.
+    """Measure accuracy, and how much of it each variant loses.
 
-    With --image and no MODEL, it is the image's own model.
+    Data without labels is scored by its agreement with the baseline's outputs. With --image and no
+    MODEL, the model in the image is scored.
     """
     from toolkit.commands.evaluate import evaluate
 
@@ -84,12 +105,12 @@ def _print_result(result: "EvalResult") -> None:
     baseline, first = result.baseline, result.rows[0]
     shown = [baseline, *result.rows] if baseline and baseline not in result.rows else result.rows
     print_text(f"{first.model} on {first.samples:,} samples of {result.data}")
-    print_text("In points, with 95% intervals.\n")
+    print_text("Figures are in percentage points, with 95% confidence intervals.\n")
     names = ["backend", "variant"]
     if len({row.model for row in shown}) > 1:
         names.insert(0, "model")
     headings = [*names, *_headings(first)]
-    # Where they do not fit, only the gate's metric keeps its interval.
+    # If the table is too wide, only the metric that --max-drop checks keeps its interval.
     for intervals in (len(first.metrics), 1):
         table = [
             [*(getattr(r, n) for n in names), *_figures(r, baseline, intervals)] for r in shown
@@ -98,8 +119,8 @@ def _print_result(result: "EvalResult") -> None:
             break
     print_table(headings, table, text_columns=len(names))
     print_outputs([(f"{r.backend} {r.variant}", r.outputs) for r in result.rows if r != baseline])
-    for own in result.unsupported:
-        print_text(f"{own.backend} {own.variant} is unsupported: {own.reason}")
+    for skipped in result.unsupported:
+        print_text(f"{skipped.backend} {skipped.variant} is unsupported: {skipped.reason}")
     for row in result.rows:
         _print_disagreements(row, baseline)
     if result.passed:
@@ -114,7 +135,7 @@ def _print_disagreements(row: "EvalRow", baseline: "EvalRow | None") -> None:
     print_text(
         f"\n{row.backend} differs from {baseline.backend} on {plural(count, 'row')}.{fault}\n"
     )
-    lines = [[str(own.line), str(own.baseline)[:40], str(own.found)[:40]] for own in shown]
+    lines = [[str(case.line), str(case.baseline)[:40], str(case.found)[:40]] for case in shown]
     print_table(["line", baseline.backend, row.backend], lines)
     if count > len(shown):
         print_text("--json lists them all.")

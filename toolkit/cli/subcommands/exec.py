@@ -1,3 +1,5 @@
+"""`toolkit exec`."""
+
 import sys
 from typing import Any
 
@@ -9,17 +11,23 @@ from toolkit.cli.help import Command
 
 @click.command("exec", cls=Command, context_settings={"allow_interspersed_args": False})
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
-@click.option("--model", metavar="MODEL", help="Its paths go in TOOLKIT_MODEL, TOOLKIT_MODEL_FILE.")
+@click.option(
+    "--model",
+    metavar="MODEL",
+    help="Prepare this model. The command finds its Bundle in TOOLKIT_MODEL, and its model "
+    "file in TOOLKIT_MODEL_FILE.",
+)
 @options.variant_option
 @options.backend_option
-@options.making_options
-@options.where_options
+@options.compression_options
+@options.executor_options
 @options.model_options
 @options.data_options
 def command(words: tuple[str, ...], **arguments: Any) -> None:
-    """Run any command with a build, its settings and a model.
+    """Run any command in a backend's environment.
 
-    `python` is the interpreter of the backend's build. toolkit exits with the command's exit code.
+    In COMMAND, `python` is the interpreter that has the backend's packages. toolkit exits with the
+    command's exit code.
     """
     from toolkit.commands.execute import execute
 

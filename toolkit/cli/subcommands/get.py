@@ -1,3 +1,5 @@
+"""`toolkit get`."""
+
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,27 +20,38 @@ _SHOWN_REPAIRS = 6
 @options.model_argument("words", nargs=-1, required=True, metavar="[model] MODEL")
 @click.option(
     "--variant",
+    metavar="NAME",
     shell_complete=options.complete_variant,
-    help=f"{options.VARIANT_NAMES}. By default, the one that suits the CPU.",
+    help=f"The variant to make: {options.VARIANT_NAMES}. Default: the one that suits the CPU.",
 )
-@click.option("--format", help="onnx (the default), torch, torchscript, tensorflow or sklearn.")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="The model's format: onnx (the default), torch, torchscript, tensorflow or sklearn.",
+)
 @options.target_option
-@options.making_options
+@options.compression_options
 @click.option(
     "--max-drop",
     type=float,
     metavar="POINTS",
-    help="What int8 may lose against float on --calibration samples.",
+    help="How much agreement with the float model int8 may lose on the --calibration samples, "
+    "in percentage points.",
 )
-@click.option("--output", metavar="PATH", help="Copy it to a folder, a .zip or a bare model file.")
-@click.option("--force", is_flag=True, help="Replace an --output that exists.")
+@click.option(
+    "--output",
+    metavar="PATH",
+    help="Write the Bundle to a folder or a .zip, or write only its model file.",
+)
+@click.option("--force", is_flag=True, help="Replace --output if it exists.")
 @options.model_options
 @options.data_options
 @options.json_option
 def command(words: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Fetch, export, quantize and prune a model.
 
-    MODEL is a zoo name, a model's file or folder, a Bundle, or a Hugging Face folder or id.
+    The result is a Bundle: a folder with the model and all that is needed to run it. MODEL is a
+    name from `toolkit list`, a model's file or folder, a Bundle, or a Hugging Face folder or id.
     """
     names = words[1:] if words[0] == "model" else words
     if len(names) != 1:
@@ -56,24 +69,29 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
     from toolkit.models.store import has_only_weak_evidence
 
     info = result.bundle.info
-    source, made = info.source, info.quantization
+    source, quantization = info.source, info.quantization
     origin = [source.name, source.revision and source.revision[:10], source.license]
     fields: list[tuple[str, str | None]] = [
         ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
         ("Why", result.reason),
         ("Source", ", ".join(filter(None, origin))),
-        ("Outputs", None if made and made.check else _outputs(result)),
-        ("Savings", ", ".join(info.savings)),
+        ("Outputs", None if quantization and quantization.check else _describe_outputs(result)),
+        ("Optimizations", ", ".join(info.savings)),
         ("Pruned", str(info.pruning or "")),
     ]
-    if made:
+    if quantization:
         weights = {
-            7: "7 bits, as 8 could overflow without VNNI; right on any CPU",
+            7: "7 bits, which are safe on any CPU; 8 bits could overflow without VNNI",
             8: f"8 bits, which {info.target and info.target.name} sums without overflow",
         }
-        fields += [("Recipe", made.recipe), ("Weights", weights.get(made.weight_bits or 0))]
-        if made.check:
-            fields += _check_fields(made.check, bool(info.pruning and info.pruning.positions))
+        fields += [
+            ("Recipe", quantization.recipe),
+            ("Weights", weights.get(quantization.weight_bits or 0)),
+        ]
+        if quantization.check:
+            fields += _check_fields(
+                quantization.check, bool(info.pruning and info.pruning.positions)
+            )
     if info.variant != "float":
         unmeasured = "not measured; `toolkit eval` compares it with float on your data"
         if has_only_weak_evidence(result.bundle):
@@ -81,32 +99,33 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
                 "not proven, as the stored figure did not judge every output in a way that suits "
                 "it; `toolkit eval` measures it again"
             )
+        steps = (quantization, info.pruning)
         fields += [
-            ("Calibration", next((c.calibration for c in (made, info.pruning) if c), None)),
+            ("Calibration", next((step.calibration for step in steps if step), None)),
             ("Accuracy", str(result.accuracy or unmeasured)),
         ]
     return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]
 
 
-def _outputs(result: "GetResult") -> str:
-    kinds = "; ".join(f"{own.name} as {own}" for own in result.outputs)
-    if result.bundle.info.task or all(own.is_given for own in result.outputs):
+def _describe_outputs(result: "GetResult") -> str:
+    kinds = "; ".join(f"{kind.name} as {kind}" for kind in result.outputs)
+    if result.bundle.info.task or all(kind.is_given for kind in result.outputs):
         return kinds
-    return kinds and f"{kinds}. `toolkit eval` checks this guess; --output-kind overrules it."
+    return kinds and f"{kinds}. `toolkit eval` checks this guess; --output-kind overrides it."
 
 
 def _check_fields(check: "SelfCheck", is_before_pruning: bool) -> list[tuple[str, str | None]]:
     when = ", before pruning" if is_before_pruning else ""
     lines = [f"{check}{when}", *map(str, check.outputs)]
-    worst_first = sorted(check.repairs, key=lambda own: own.snr_db or 0)
+    worst_first = sorted(check.repairs, key=lambda repair: repair.snr_db or 0)
     repairs = list(map(str, worst_first[:_SHOWN_REPAIRS]))
     if others := worst_first[_SHOWN_REPAIRS:]:
-        count = plural(sum(len(own.layers) for own in others), "more layer")
+        count = plural(sum(len(repair.layers) for repair in others), "more layer")
         repairs.append(f"--json lists {count}.")
-    if any(own.remedy == "float" for own in check.repairs):
+    if any(repair.remedy == "float" for repair in check.repairs):
         repairs.append(f"{check.int8_share:.0%} of the layers' work is in int8.")
     return [
-        (name if place == 0 else "", line)
-        for name, own in (("Self-check", lines), ("Repairs", repairs))
-        for place, line in enumerate(own)
+        (heading if index == 0 else "", line)
+        for heading, section in (("Self-check", lines), ("Repairs", repairs))
+        for index, line in enumerate(section)
     ]

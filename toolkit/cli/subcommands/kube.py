@@ -1,3 +1,5 @@
+"""`toolkit kube`."""
+
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,34 @@ from toolkit.cli.help import Command
 
 @click.command("kube", cls=Command)
 @options.model_argument()
-@click.option("--image", required=True, metavar="REF", help="The image that `build` made.")
-@click.option("--replicas", type=int, default=1, metavar="N", help="The number of pods (1).")
+@click.option("--image", required=True, metavar="REF", help="The image that `toolkit build` made.")
+@click.option(
+    "--replicas", type=int, default=1, metavar="N", help="The number of pods. Default: 1."
+)
 @click.option("--max-replicas", type=int, metavar="N", help="Autoscale up to this many pods.")
-@click.option("--cpus", type=int, metavar="N", help="CPUs per pod. By default as tuned, or 2.")
-@click.option("--name", metavar="NAME", help="The objects' name. By default the model's.")
-@click.option("--namespace", metavar="NAME", help="By default that of kubectl's context.")
-@click.option("--output", type=Path, metavar="FILE", help="Write to this file, not to stdout.")
+@click.option(
+    "--cpus",
+    type=int,
+    metavar="N",
+    help="The number of CPUs for each pod. Default: the tuned number, or else 2.",
+)
+@click.option(
+    "--name",
+    metavar="NAME",
+    help="The name of the Deployment and the Service. Default: the model's name.",
+)
+@click.option(
+    "--namespace",
+    metavar="NAME",
+    help="The namespace to deploy to. Default: that of kubectl's context.",
+)
+@click.option(
+    "--output", type=Path, metavar="FILE", help="Write to this file. Default: print the manifests."
+)
 @options.variant_option
 @options.backend_option
 @options.target_option
-@options.making_options
+@options.compression_options
 @options.model_options
 @options.data_options
 def command(model: str, output: Path | None, **arguments: Any) -> None:

@@ -1,3 +1,5 @@
+"""`toolkit list`."""
+
 import click
 
 from toolkit.cli.options import VARIANT_NAMES, json_option
@@ -5,10 +7,10 @@ from toolkit.cli.output import print_json, print_table, print_text
 
 
 @click.command("list")
-@click.option("--task", help="Only the models for this task.")
+@click.option("--task", metavar="NAME", help="List only the models for this task.")
 @json_option
 def command(task: str | None, as_json: bool) -> None:
-    """List the models in the zoo."""
+    """List the models in the zoo, which commands take by name."""
     from toolkit.models.sources.manifests import entries
     from toolkit.tasks import task_name
 
@@ -19,16 +21,16 @@ def command(task: str | None, as_json: bool) -> None:
         return
     rows = [
         (
-            m["name"] + "*" * (not m["verified"]),
-            m["task"] or "",
-            m["license"] or "",
-            m["description"],
+            model["name"] if model["verified"] else f"{model['name']}*",
+            model["task"] or "",
+            model["license"] or "",
+            model["description"],
         )
-        for m in models
+        for model in models
     ]
     print_table(("name", "task", "licence", "description"), rows)
-    print_text(f"\nEach network comes as {VARIANT_NAMES}; an estimator as float.")
+    print_text(f"\nA network can be {VARIANT_NAMES}. An estimator is always float.")
     if not all(model["verified"] for model in models):
         print_text(
-            "* Unverified: tested on that architecture with seeded weights, not the real ones."
+            "* Unverified: its architecture is tested with random weights, not the real ones."
         )

@@ -1,3 +1,5 @@
+"""`toolkit report`."""
+
 import click
 
 from toolkit import progress
@@ -10,12 +12,12 @@ from toolkit.cli.output import printable
     "--output",
     type=click.Path(),
     metavar="FILE",
-    help="An .html, .md, .csv or .png. By default, Markdown on stdout.",
+    help="Write an .html, .md, .csv or .png file. Default: print Markdown.",
 )
 def command(results: tuple[str, ...], output: str | None) -> None:
-    """Turn saved Results into a page with charts.
+    """Turn saved results into a report with charts.
 
-    A RESULT is a file of what bench, eval or tune printed with --json.
+    A RESULT is a file that holds the output of bench, eval or tune with --json.
     """
     from toolkit.commands.report import write_report
 

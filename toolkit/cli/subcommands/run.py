@@ -1,3 +1,5 @@
+"""`toolkit run`."""
+
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,18 @@ from toolkit.errors import plural
 @options.variant_option
 @options.backend_option
 @click.option(
-    "--output", type=Path, metavar="FILE", help="Write a .json, .jsonl, .csv, .tsv or .parquet."
+    "--output",
+    type=Path,
+    metavar="FILE",
+    help="Write the predictions to a .json, .jsonl, .csv, .tsv or .parquet file.",
 )
 @click.option(
-    "--keep-columns", metavar="A,B,...", help="Input columns to carry into the result, or `all`."
+    "--keep-columns",
+    metavar="A,B,...",
+    help="The input columns to copy into each prediction, or `all`.",
 )
 @options.task_options(shaping=True)
-@options.making_options
+@options.compression_options
 @options.model_options
 @options.data_options
 @options.json_option
@@ -34,10 +41,11 @@ def command(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Print or save what a model makes of images, texts or rows.
+    """Print or save a model's predictions for images, texts or rows.
 
     An INPUT is an image, a folder of images, a text, or a CSV, TSV, JSON Lines, Parquet, SQuAD,
-    CoNLL, .txt or .npz file. Questions come first, and then their context or its file.
+    CoNLL, .txt or .npz file. For question answering, give the questions first, and then their
+    context as a text or a file.
     """
     from toolkit.commands.run import run
     from toolkit.inference import outputs
@@ -52,6 +60,6 @@ def command(
     if output:
         progress.note(f"Wrote {plural(count, 'prediction')} to {output}.")
     if as_json:
-        print_json({"predictions": [plain(own) for chunk in chunks for own in chunk]})
+        print_json({"predictions": [plain(row) for chunk in chunks for row in chunk]})
     elif not output:
-        print_text("\n\n".join(outputs.as_text(own, task) for chunk in chunks for own in chunk))
+        print_text("\n\n".join(outputs.as_text(row, task) for chunk in chunks for row in chunk))

@@ -1,3 +1,5 @@
+"""`toolkit serve`."""
+
 import signal
 from typing import Any
 
@@ -11,12 +13,12 @@ from toolkit.cli.options import CommaList, Duration
 
 def _port_option(name: str, default: int) -> options.Decorator:
     return click.option(
-        f"--{name}-port",
+        f"--{name.lower()}-port",
         type=click.IntRange(0, 65535),
         default=default,
         envvar=f"TOOLKIT_{name.upper()}_PORT",
         metavar="N",
-        help=f"{default} by default; 0 takes any free one.",
+        help=f"The {name} port; 0 takes any free port. Default: {default}.",
     )
 
 
@@ -31,28 +33,59 @@ def _count_option(name: str, help_text: str, default: int | None = None) -> opti
     type=CommaList(),
     shell_complete=options.complete_variant,
     metavar="NAME,...",
-    help="By default a Bundle's own, otherwise float.",
+    help=f"The variant of each model. {options.DEFAULT_VARIANT_HELP}",
 )
 @options.backends_option
-@click.option("--name", multiple=True, metavar="NAME,...", help="What clients call each model.")
-@click.option("--repository", metavar="DIR", help="Serve its Bundles and NAME/1/FILE folders.")
-@click.option("--allow-load", is_flag=True, help="Let clients load and unload its models.")
 @click.option(
-    "--preload/--no-preload", default=True, help="Load the repository at the start (yes)."
+    "--name", multiple=True, metavar="NAME,...", help="The name under which each model is served."
 )
-@click.option("--host", metavar="ADDRESS", help="127.0.0.1 by default; in an image, 0.0.0.0.")
-@_port_option("http", 8998)
-@_port_option("grpc", 50051)
+@click.option(
+    "--repository",
+    metavar="DIR",
+    help="Serve the models in this folder, which are Bundles or have the form NAME/VERSION/FILE.",
+)
+@click.option(
+    "--allow-load", is_flag=True, help="Let clients load and unload the repository's models."
+)
+@click.option(
+    "--preload/--no-preload",
+    default=True,
+    help="Whether to load the repository's models at start-up. Default: load them.",
+)
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    help="The address to listen on. Default: 127.0.0.1, or 0.0.0.0 in an image.",
+)
+@_port_option("HTTP", 8998)
+@_port_option("gRPC", 50051)
 @options.api_key_option
-@click.option("--tls-cert", metavar="FILE", help="A PEM certificate, for both ports.")
-@click.option("--tls-key", metavar="FILE", help="Its PEM key.")
-@_count_option("--threads", "Threads for each worker. By default as tuned, or to fit the CPU.")
-@_count_option("--instances", "Workers for each model. By default as tuned, or to fit the CPU.")
-@_count_option("--max-batch", "The most rows in a dynamic batch; 1 turns batching off.")
-@_count_option("--max-queue", "Requests that may wait for each model (128).", default=128)
-@click.option("--max-body", default="64m", metavar="SIZE", help="The largest request (64m).")
-@click.option("--timeout", type=Duration(), default="2m", help="When a worker counts as hung (2m).")
-@options.making_options
+@click.option(
+    "--tls-cert", metavar="FILE", help="A PEM certificate, which turns on TLS for both ports."
+)
+@click.option("--tls-key", metavar="FILE", help="The certificate's private key, as PEM.")
+@_count_option(
+    "--threads", "The number of threads for each worker. Default: as tuned, or to fit the CPU."
+)
+@_count_option(
+    "--instances", "The number of workers for each model. Default: as tuned, or to fit the CPU."
+)
+@_count_option(
+    "--max-batch", "The largest number of rows in a dynamic batch; 1 turns batching off."
+)
+@_count_option(
+    "--max-queue", "How many requests may wait for each model. Default: 128.", default=128
+)
+@click.option(
+    "--max-body", default="64m", metavar="SIZE", help="The size limit for a request. Default: 64m."
+)
+@click.option(
+    "--timeout",
+    type=Duration(),
+    default="2m",
+    help="Restart a worker that gives no answer for this long. Default: 2m.",
+)
+@options.compression_options
 @options.model_options
 @options.data_options
 def command(
@@ -61,7 +94,8 @@ def command(
     """Serve models over HTTP and gRPC.
 
     The server speaks the Open Inference Protocol. --variant and --backend take one value for all
-    the models, or one for each. SIGTERM or Ctrl-C ends it once the accepted requests are answered.
+    the models, or one for each. After SIGTERM or Ctrl-C, the server answers the requests that it
+    has accepted, and then stops.
     """
     from toolkit.execution.limits import parse_size
     from toolkit.protocol.memory import keep_freed_memory
@@ -77,5 +111,5 @@ def command(
             while True:
                 signal.pause()
         except (KeyboardInterrupt, SystemExit):
-            # A second SIGTERM must not cut the answers short, though a second Ctrl-C may.
+            # A second SIGTERM must not interrupt the last requests, though a second Ctrl-C may.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)

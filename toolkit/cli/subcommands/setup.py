@@ -15,9 +15,15 @@ if TYPE_CHECKING:
 @click.command("setup")
 @backends_option
 @target_option
-@click.option("--python", metavar="PATH", help="Make the environments from this interpreter.")
-@click.option("--wheels", metavar="DIR", help="Install from this folder alone, with no network.")
-@click.option("--dry-run", is_flag=True, help="Say what would be installed, and stop.")
+@click.option(
+    "--python", metavar="PATH", help="Create the virtual environments with this Python interpreter."
+)
+@click.option(
+    "--wheels",
+    metavar="DIR",
+    help="Install only from the wheels in this folder, without using the network.",
+)
+@click.option("--dry-run", is_flag=True, help="Show what would be installed, and install nothing.")
 @json_option
 def command(
     backend: list[str] | None,
@@ -27,7 +33,10 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Install and test the framework builds that suit this CPU."""
+    """Install and test the framework builds that suit this CPU.
+
+    Other commands install what they need, so use this to install ahead of time or offline.
+    """
     from toolkit.commands.setup import setup
 
     result = setup(backend or (), target=target, python=python, wheels=wheels, dry_run=dry_run)
@@ -44,7 +53,7 @@ def command(
 def _version(build: "BuildChoice") -> str:
     package, _, pinned = build.packages[0].partition("==")
     package, version = next(iter(build.versions.items()), (package, pinned))
-    # Name the package where the number could be mistaken for another's, as onnx's for NumPy's.
+    # Name the package if it is not the build's namesake: the numpy build shows onnx's version.
     return version if package.startswith(build.name) else f"{package} {version}".strip()
 
 
