@@ -357,7 +357,7 @@ _any_task_option = _task_option(
     multiple=True,
     callback=_parse_task_options,
     metavar="NAME=VALUE",
-    help="Set any option of the task's pipeline, such as stride=64. Write a list as JSON. Can "
+    help="Set any option of the model's task, such as stride=64. Write a list as JSON. Can "
     "be repeated.",
 )
 
