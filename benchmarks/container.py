@@ -15,7 +15,7 @@ from harness import heading, report
 import toolkit
 from toolkit.backends import BACKENDS
 from toolkit.benchmark.rounds import Candidate, measure
-from toolkit.deploy.executors import ExecutorOptions, open_executor
+from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.execution.engine import connect
 from toolkit.hardware import plan_layout
 
@@ -26,8 +26,8 @@ def latency() -> bool:
     heading("resnet50 int8, in a container against outside")
     bundle, backend = toolkit.get("resnet50", variant="int8").bundle, BACKENDS["onnxruntime"]
     with (
-        open_executor(ExecutorOptions()) as local,
-        open_executor(ExecutorOptions(container=True)) as contained,
+        open_executor(RuntimeSpec()) as local,
+        open_executor(RuntimeSpec(container=True)) as contained,
     ):
         sides = {"outside": local, "copy": local, "inside": contained}
         layout = plan_layout(local.machine)

@@ -7,7 +7,7 @@ import pytest
 from toolkit.backends import BACKENDS
 from toolkit.benchmark.rounds import Candidate, Measurement
 from toolkit.benchmark.speedups import speedup_over, winner_among
-from toolkit.deploy.executors import ExecutorOptions, open_executor
+from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.hardware import Layout
 from toolkit.hardware.contention import Contention, ContentionMeter
 from toolkit.hardware.counters import Counters, CpuTime, parse_proc_stat
@@ -75,7 +75,7 @@ BUSY = Noise(Contention(50, 0, 0, is_busy=True))
 )
 def test_a_lead_that_noise_can_explain_wins_nothing(colour_bundle, noise, changes, winner):
     backend = BACKENDS["onnxruntime"]
-    with open_executor(ExecutorOptions()) as runner:
+    with open_executor(RuntimeSpec()) as runner:
         first = Candidate(
             "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
         )
@@ -91,7 +91,7 @@ def test_under_load_a_lead_must_show_in_the_median_call(
     colour_bundle, text_bundle, noise, seconds, is_faster
 ):
     backend = BACKENDS["onnxruntime"]
-    with open_executor(ExecutorOptions()) as runner:
+    with open_executor(RuntimeSpec()) as runner:
         first = Candidate(
             "", colour_bundle, backend, runner.launcher(backend), Layout(1, 2), 1, None
         )

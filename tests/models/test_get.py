@@ -129,12 +129,13 @@ def test_a_zip_stays_in_its_folder_and_within_its_size(text_bundle, tmp_path, ho
 
 
 def test_a_zoo_name_comes_first_and_a_dot_forces_the_path(text_bundle, tmp_path, monkeypatch):
-    from toolkit.models.resolve import ModelOptions, resolve
+    from toolkit.models.resolve import resolve
+    from toolkit.models.spec import ModelSpec
 
     monkeypatch.chdir(tmp_path)
     shutil.copytree(text_bundle.path, "resnet50")
     names = ["resnet50", "./resnet50", "microsoft/resnet-50"]
-    assert [resolve(n, ModelOptions()).name for n in names] == ["resnet50", "words", "resnet50"]
+    assert [resolve(ModelSpec(model=n)).name for n in names] == ["resnet50", "words", "resnet50"]
 
 
 def test_zoo_entries_are_pinned_and_their_ranges_are_for_that_revision():

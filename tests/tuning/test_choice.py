@@ -7,12 +7,12 @@ import pytest
 from toolkit.backends import BACKENDS
 from toolkit.hardware import Layout, detect
 from toolkit.hardware.contention import Contention
+from toolkit.models.steps.quantize import int8_target
 from toolkit.results.noise import Control, Noise
 from toolkit.results.records import Percentiles, Score
 from toolkit.results.statistics import Estimate
 from toolkit.tuning.choice import choose
-from toolkit.tuning.search import int8_target
-from toolkit.tuning.settings import Goal, Setting, Timing
+from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 
 RUNTIME = BACKENDS["onnxruntime"]
@@ -36,7 +36,7 @@ class FakeMeasurements:
 
     explore = time_trials
 
-    def of(self, trial):
+    def timings_of(self, trial):
         return [timing(trial, 1 + (trial.prune or 0))]
 
     def confirm(self, trial, _):
@@ -94,7 +94,7 @@ def test_float_is_chosen_unless_int8_is_surely_faster(low, variant):
     base, int8 = Trial("float"), Trial("int8", search=Score(100, 100, 100, Estimate(0, 0, 1), 100))
     measurements = FakeMeasurements(confirmable={None})
     timings = {base: timing(base, 1), int8: replace(timing(int8, 1), speedup=Estimate(1.3, low, 2))}
-    measurements.of = lambda trial: [timings[trial]]
+    measurements.timings_of = lambda trial: [timings[trial]]
     best = choose([base, int8], measurements, measurements, Goal("latency", None))
     assert best.setting.trial.variant == variant
 
@@ -102,4 +102,4 @@ def test_float_is_chosen_unless_int8_is_surely_faster(low, variant):
 def test_weights_are_8_bits_only_if_both_cpus_can_sum_them():
     old, new = detect("zen3"), detect("zen4")
     pairs = [(old, new), (new, old), (new, new)]
-    assert [int8_target(*pair).suits(old.features) for pair in pairs] == [True, True, False]
+    assert [int8_target(pair).suits(old.features) for pair in pairs] == [True, True, False]

@@ -9,7 +9,7 @@ from toolkit.bundle import OutputKind
 from toolkit.tasks import task_of
 from toolkit.tuning import gate as gates
 from toolkit.tuning.gate import Gate
-from toolkit.tuning.sparsity_search import Ladder, Rung, ratios_up_to
+from toolkit.tuning.sparsity_search import Outcome, SparsitySearch, ratios_up_to
 
 
 @pytest.fixture
@@ -40,8 +40,8 @@ def scored(score):
 def test_strict_gates_on_the_upper_bound(scored):
     found = scored(lost=12, gained=7, total=1000)
     assert (found.baseline, found.value, found.agreement) == (90, 89.5, 98.1)
-    assert Gate(1, False, 1000).gated(found) == 0.5
-    assert Gate(1, True, 1000).gated(found) == found.drop.high > 1
+    assert Gate(1, False, 1000).gated_drop(found) == 0.5
+    assert Gate(1, True, 1000).gated_drop(found) == found.drop.high > 1
 
 
 def test_without_labels_every_changed_answer_is_lost(score):
@@ -64,11 +64,11 @@ def test_strict_needs_enough_data_to_pass_anything():
 
 def search_ratios(limit, slope):
     """The ratios tried on a model that passes up to `limit`."""
-    search = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    search = SparsitySearch(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
     tried = {}
     while (ratio := search.next_ratio(tried)) is not None:
         assert ratio not in tried
-        tried[ratio] = Rung(math.hypot(0.5, slope * (0.3 * ratio**3) ** 0.5), ratio <= limit)
+        tried[ratio] = Outcome(math.hypot(0.5, slope * (0.3 * ratio**3) ** 0.5), ratio <= limit)
     return tried
 
 
@@ -81,9 +81,9 @@ def test_a_few_trials_find_the_highest_ratio_and_lower_ones_to_fall_back_to(limi
 
 
 def test_the_last_trial_that_there_is_time_for_takes_a_lower_ratio():
-    search = Ladder(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    search = SparsitySearch(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
     assert 0 < search.last_ratio({}) < search.next_ratio({})
-    passed = {0.1: Rung(0.5, True)}
+    passed = {0.1: Outcome(0.5, True)}
     assert search.last_ratio(passed) == search.next_ratio(passed)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import redundant
-from toolkit.data import Columns, Examples, read_images
+from toolkit.data import DatasetSpec, Examples, read_images
 from toolkit.errors import InputError
 from toolkit.tuning.split import split
 
@@ -12,7 +12,8 @@ TEXTS = redundant.sentences(90, 0)
 
 
 def parts_of(bundle, texts, calibration=None, seed=0):
-    return split(bundle, Examples(Path("data.txt"), tuple(texts)), calibration, Columns(), seed)
+    given = calibration and DatasetSpec.of(calibration)
+    return split(bundle, Examples(Path("data.txt"), tuple(texts)), given, seed)
 
 
 def test_three_parts_cover_the_data_once_and_follow_the_seed(text_bundle):
@@ -43,7 +44,7 @@ def test_renamed_images_are_still_overlap(colours, colour_bundle, tmp_path, capl
     data = read_images(colours.data)
     for index, image in enumerate(data.inputs):
         shutil.copy(image, tmp_path / f"copy-{index}.png")
-    parts = split(colour_bundle, data, tmp_path, Columns(), 0)
+    parts = split(colour_bundle, data, DatasetSpec.of(tmp_path), 0)
     assert parts.overlap == 20
     assert "A third of --data" in caplog.text
     assert len(parts.calibration_rows) == 6

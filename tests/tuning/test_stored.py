@@ -39,7 +39,7 @@ def test_only_variants_that_the_data_can_confirm_are_offered(colours, home, capl
     caplog.set_level(logging.INFO)
     base = toolkit.get(colours.model, variant="float", **colours.description).bundle
     int8 = toolkit.get(base.path, variant="int8", calibration=colours.data).bundle
-    parts = split(base, task_of(base).read(colours.data, Columns()), None, Columns(), 0)
+    parts = split(base, task_of(base).read(colours.data, Columns()), None, 0)
 
     def offered(model=base):
         return [make().checksum for _, make in stored_trials(model, parts, [detect()], 1)]
@@ -65,7 +65,7 @@ def test_a_variant_that_get_calibrated_is_offered_on_other_data(tmp_path, home, 
         np.savez(file, x=normal(40, 3, 8, 8, seed=seed))
     int8 = toolkit.get(base.path, variant="int8", calibration=seen, recipe=recipe).bundle
     for file, want in ((other, [int8.checksum]), (seen, [])):
-        parts = split(base, task_of(base).read(file, Columns()), None, Columns(), 0)
+        parts = split(base, task_of(base).read(file, Columns()), None, 0)
         assert [make().checksum for _, make in stored_trials(base, parts, [detect()], 1)] == want
 
 

@@ -15,11 +15,11 @@ from toolkit.cli.main import cli
 from toolkit.results.records import Percentiles
 from toolkit.results.statistics import Estimate
 from toolkit.tuning.search import Search
-from toolkit.tuning.settings import Timing, Track
+from toolkit.tuning.timing import Timer, Timing
 
 AMPLE_BUDGET = 3600
 
-_really_time = Track._heat
+_really_time = Timer._time_together
 
 
 def run_in_this_process(*arguments):
@@ -33,13 +33,13 @@ def without_search():
     return patch.object(Search, "run", lambda _: None)
 
 
-def _time_briefly(track, settings, _seconds):
-    return _really_time(track, settings, 0.02)
+def _time_briefly(timer, settings, _seconds):
+    return _really_time(timer, settings, 0.02)
 
 
 def brief_timings():
     """Every setting is really timed, but too briefly to tell which is the fastest."""
-    return patch.object(Track, "_heat", _time_briefly)
+    return patch.object(Timer, "_time_together", _time_briefly)
 
 
 def scripted_latency_ms(setting, reference):
@@ -56,9 +56,9 @@ def scripted_latency_ms(setting, reference):
 def scripted_timings(*, also_run=False):
     """Timings come from `scripted_latency_ms`. With `also_run`, each setting must really run."""
 
-    def time_by_script(track, settings, seconds):
+    def time_by_script(timer, settings, seconds):
         if also_run:
-            assert not any(timing.error for timing in _time_briefly(track, settings, seconds))
+            assert not any(timing.error for timing in _time_briefly(timer, settings, seconds))
         reference = settings[0]
         for setting in settings:
             latency = scripted_latency_ms(setting, reference)
@@ -70,5 +70,5 @@ def scripted_timings(*, also_run=False):
                 Estimate(speedup, speedup, speedup),
             )
 
-    with patch.object(Track, "_heat", time_by_script):
+    with patch.object(Timer, "_time_together", time_by_script):
         yield

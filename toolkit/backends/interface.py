@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from toolkit.backends import BACKENDS
 from toolkit.builds.catalog import Build
-from toolkit.bundle import variant_named
 from toolkit.errors import Unsupported, plural
+from toolkit.techniques import variant_named
 
 Tensors = Mapping[str, NDArray[Any]]
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Backend, Settings, Tensors
 from toolkit.builds.catalog import ONNX_TOOLS, Build
-from toolkit.bundle import VARIANTS
 from toolkit.hardware import Machine
 from toolkit.hardware.features import int8_kernels
+from toolkit.techniques import VARIANTS
 
 
 def session_options(settings: Settings) -> Any:

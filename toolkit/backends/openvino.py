@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Backend, Settings, Tensors
 from toolkit.builds.catalog import Build
-from toolkit.bundle import VARIANTS
 from toolkit.hardware import Machine
 from toolkit.hardware.features import int8_kernels
+from toolkit.techniques import VARIANTS
 
 
 def _import_openvino() -> Any:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from toolkit.backends import Backend, backend_named
-from toolkit.bundle import variant_named
-from toolkit.deploy.executors import Executor
 from toolkit.errors import InputError
+from toolkit.techniques import variant_named
 
 Names = str | Sequence[str] | None
 
@@ -30,11 +29,6 @@ def variants_named(names: Names) -> list[str]:
 
 def backends_named(names: Names) -> list[Backend]:
     return [backend_named(name) for name in split_names(names)]
-
-
-def backends_asked(names: Names, executor: Executor) -> list[Backend]:
-    """Return the backends that were named, or else the one in the executor's image, if any."""
-    return backends_named(names or executor.image_backend)
 
 
 def refuse_given(options: Mapping[str, Any], cause: str, hint: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from toolkit import progress
 from toolkit.benchmark.choices import refuse_given
 from toolkit.benchmark.planning import Sweep
-from toolkit.benchmark.profile import ProfileData
+from toolkit.data import DatasetSpec
 from toolkit.deploy.fleet import Fleet, column_flags, cpu_name, run_on_each_kind
 from toolkit.hardware import Machine, detect
 from toolkit.results.noise import widen_across_runs
@@ -24,16 +24,18 @@ def check_fleet_options(models: Sequence[object], local_options: Mapping[str, An
     )
 
 
-def bench_fleet(fleet: Fleet, sweep: Sweep, data: ProfileData, profile: bool) -> BenchResult:
+def bench_fleet(
+    fleet: Fleet, backends: Sequence[str], sweep: Sweep, data: DatasetSpec, profile: bool
+) -> BenchResult:
     """Run the sweep on each kind of node. A Job that fails is one row with an `error`."""
     flags = {
-        "backend": sweep.backends,
+        "backend": backends,
         "variant": sweep.variants,
         "profile": profile,
         **sweep.sizes(),
         "duration": sweep.duration and f"{sweep.duration:f}s",
         "timeout": f"{sweep.timeout:f}s",
-        "data": fleet.on_volume(data.path) if profile and fleet.data_volume else None,
+        "data": fleet.on_volume(data.source) if profile and fleet.data_volume else None,
         **column_flags(data.columns),
         **data.task_options,
     }

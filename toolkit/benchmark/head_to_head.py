@@ -12,8 +12,9 @@ from toolkit.errors import InputError
 from toolkit.hardware import plan_layout
 from toolkit.hardware.contention import ContentionMeter, worst_contention
 from toolkit.models.origin import Origin
+from toolkit.models.prepare import prepare_for
+from toolkit.models.recipes import Recipe
 from toolkit.models.tuned import tuned_settings
-from toolkit.models.variants import VariantOptions
 from toolkit.results.noise import Noise
 from toolkit.results.records import CompareRow
 from toolkit.results.regressions import Tolerance
@@ -52,7 +53,7 @@ def compare_speed(
 def _as_served(label: str, origin: Origin, executor: Executor) -> Candidate:
     """Set a model up as it would be served: on its own backend, and as it was tuned."""
     backend, machine = origin.backend(None, []), executor.machine
-    bundle = origin.on(backend, None, VariantOptions())
+    bundle = prepare_for(origin, Recipe(), backend)
     tuned = tuned_settings(bundle.info, machine)
     layout = plan_layout(machine, tuned.threads, tuned.instances) if tuned else plan_layout(machine)
     batch = bundle.info.fixed_batch or (tuned.batch if tuned else 1)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.benchmark.choices import backends_asked, variants_named
+from toolkit.benchmark.choices import variants_named
 from toolkit.benchmark.rounds import Candidate
 from toolkit.benchmark.timing import is_token_input
 from toolkit.bundle import Bundle
@@ -16,9 +16,10 @@ from toolkit.deploy.executors import Executor, Launcher
 from toolkit.errors import InputError, ToolkitError
 from toolkit.hardware import Machine, plan_layout
 from toolkit.models.origin import Origin
+from toolkit.models.prepare import check_conversion, prepare_for
+from toolkit.models.recipes import Recipes
 from toolkit.models.store import accuracy_of
 from toolkit.models.tuned import TunedSettings, tuned_settings
-from toolkit.models.variants import VariantOptions
 from toolkit.results.records import BenchRow
 from toolkit.tasks import task_type_of
 
@@ -36,7 +37,6 @@ _ESTIMATOR_SECONDS = 1.0
 class Sweep:
     """The settings to combine. An empty list of names, or a None, stands for the default."""
 
-    backends: Sequence[str]
     variants: Sequence[str]
     lengths: Sequence[int | None]
     batches: Sequence[int | None]
@@ -80,13 +80,15 @@ class PreparedModel:
 
 
 def plan_sweep(
-    origins: Sequence[Origin], sweep: Sweep, options: VariantOptions, executor: Executor
+    origins: Sequence[Origin], sweep: Sweep, recipes: Recipes, executor: Executor
 ) -> tuple[list[PreparedModel], Sweep]:
     """Make each variant and backend ready, and fill in the defaults that depend on the models."""
-    variants, asked = variants_named(sweep.variants), backends_asked(sweep.backends, executor)
+    variants, asked = variants_named(sweep.variants), executor.backends
     for origin in origins:
-        origin.check_calibration(options, [backend.name for backend in asked])
-    pairs = [(origin, own) for origin in origins for own in asked or origin.rivals(variants)]
+        check_conversion(origin, recipes[None], [backend.name for backend in asked])
+    pairs = [
+        (origin, own) for origin in origins for own in asked or origin.backends_to_compare(variants)
+    ]
     are_estimators = all(map(_is_untuned_estimator, origins))
     if are_estimators:
         batches = _ESTIMATOR_BATCHES if list(sweep.batches) == [None] else sweep.batches
@@ -94,7 +96,7 @@ def plan_sweep(
     variant_count = len(variants) or (1 if are_estimators else 2)
     if not 0 < len(pairs) * variant_count * math.prod(map(len, sweep.sizes().values())) <= MAX_ROWS:
         raise InputError(f"A bench has from 1 to {MAX_ROWS} rows.", "Change the lists.")
-    models = [own for pair in pairs for own in _prepare(*pair, variants, options, executor)]
+    models = [own for pair in pairs for own in _prepare(*pair, variants, recipes, executor)]
     if not asked and len(pairs) > len(origins):
         # Among the default backends, each is listed only with the variants that it can run.
         models = [own for own in models if not own.origin.refusal(own.backend, own.variant)]
@@ -109,7 +111,7 @@ def _prepare(
     origin: Origin,
     backend: Backend,
     variants: Sequence[str],
-    options: VariantOptions,
+    recipes: Recipes,
     executor: Executor,
 ) -> Iterator[PreparedModel]:
     """Yield the variants that were asked for. By default, yield the model's own, and int8."""
@@ -123,13 +125,14 @@ def _prepare(
     prepared = partial(PreparedModel, origin, backend)
     for variant in [*wanted, *extra]:
         try:
-            bundle = origin.on(backend, variant, options)
+            bundle = prepare_for(origin, recipes[variant], backend)
             launcher = executor.launcher(backend)
             yield prepared(
                 variant, (bundle, launcher), tuned_settings(bundle.info, launcher.machine)
             )
         except ToolkitError as error:
-            if variant in extra and not options.calibration and isinstance(error, InputError):
+            lacks_data = recipes[variant].calibration is None
+            if variant in extra and lacks_data and isinstance(error, InputError):
                 progress.note(f"{variant} is left out. {error}")
             else:
                 yield prepared(variant, error)

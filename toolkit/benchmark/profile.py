@@ -2,10 +2,9 @@
 
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from toolkit.backends import BACKENDS, Session, Settings
 from toolkit.backends.checks.loading import (
@@ -15,7 +14,7 @@ from toolkit.backends.checks.loading import (
     with_components,
 )
 from toolkit.benchmark.timing import TimingJob, repeat, timing_inputs
-from toolkit.data import Columns
+from toolkit.data import Columns, DatasetSpec
 from toolkit.processors.runner import BatchRunner
 from toolkit.results.records import Profile, Share
 from toolkit.tasks import Task, task_of
@@ -26,23 +25,15 @@ _SECONDS = 1.0
 _TOP_OPERATORS = 8
 
 
-@dataclass(frozen=True)
-class ProfileData:
-    """The inputs that the stages are timed on. With no `path`, they are made up."""
-
-    path: Path | None
-    columns: Columns
-    task_options: dict[str, Any]
-
-    def check(self, task: type[Task]) -> None:
-        """Refuse data or options that do not suit a task, so that no time is spent first."""
-        task.options.of(self.task_options)
-        if self.path:
-            task.read(self.path, self.columns)
+def check_profile_data(data: DatasetSpec, task: type[Task]) -> None:
+    """Refuse data or options that do not suit a task, before any time is spent."""
+    task.options.of(data.task_options)
+    if data.source is not None:
+        task.read(data.path, data.columns)
 
 
-def profile_model(job: TimingJob, data: ProfileData) -> Profile:
-    """Measure where the time for one item goes."""
+def profile_model(job: TimingJob, data: DatasetSpec) -> Profile:
+    """Measure where the time for one item goes. With no data, the inputs are made up."""
     bundle, backend, batch = job.bundle, BACKENDS[job.backend], job.batch
     inputs = timing_inputs(bundle, batch, job.length)
     with blaming_the_model(f"profile {bundle.info.name} on {job.backend}"):
@@ -64,17 +55,19 @@ def profile_model(job: TimingJob, data: ProfileData) -> Profile:
 
 
 def _time_stages(
-    job: TimingJob, session: Session, data: ProfileData, count: int
+    job: TimingJob, session: Session, data: DatasetSpec, count: int
 ) -> tuple[dict[str, float], str]:
     """Return each stage's seconds an example, and in words what it was timed on."""
     task = task_of(job.bundle)
     with tempfile.TemporaryDirectory() as folder:
-        path, options = data.path, {**task.run_options, **data.task_options}
-        if path is None:
+        options = {**task.run_options, **data.task_options}
+        if data.source:
+            path = data.path
+        else:
             path = task.processor.write_sample(Path(folder), count, job.length)
             options = {**task.sample_options, **options}
         began = perf_counter()
-        examples = task.read(path, data.columns if data.path else Columns())
+        examples = task.read(path, data.columns if data.source else Columns())
         listing = (perf_counter() - began) / len(examples)
         examples = task.for_scoring(replace(examples, options=options), None).sample(count)
         task.predict(BatchRunner(task.info, session), examples.take([0]))
@@ -82,7 +75,7 @@ def _time_stages(
             task.predict(runner, examples)
     seconds = {name: runner.seconds[name] / len(examples) for name in STAGES}
     seconds["reading"] += listing
-    return seconds, f"{len(examples):,} " + (f"of {path.name}" if data.path else "made-up inputs")
+    return seconds, f"{len(examples):,} " + (f"of {path.name}" if data.source else "made-up inputs")
 
 
 def _as_shares(seconds: dict[str, float]) -> tuple[Share, ...]:

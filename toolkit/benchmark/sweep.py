@@ -6,13 +6,14 @@ from itertools import product
 
 from toolkit import progress
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Sweep, plan_row, plan_sweep
-from toolkit.benchmark.profile import ProfileData, profile_model
+from toolkit.benchmark.profile import profile_model
 from toolkit.benchmark.rounds import Candidate, Measurement, measure_with_control
 from toolkit.benchmark.speedups import speedup_over, winner_among
+from toolkit.data import DatasetSpec
 from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError, Unsupported
 from toolkit.models.origin import Origin
-from toolkit.models.variants import VariantOptions
+from toolkit.models.recipes import Recipes
 from toolkit.results.noise import Noise
 from toolkit.results.records import (
     BatchWinner,
@@ -28,12 +29,12 @@ from toolkit.results.statistics import fastest
 def run_sweep(
     origins: Sequence[Origin],
     sweep: Sweep,
-    options: VariantOptions,
+    recipes: Recipes,
     executor: Executor,
-    profile: ProfileData | None,
+    profile: DatasetSpec | None,
 ) -> BenchResult:
     """Time each combination. If every row fails, raise the first error."""
-    models, sweep = plan_sweep(origins, sweep, options, executor)
+    models, sweep = plan_sweep(origins, sweep, recipes, executor)
     machine, seconds = executor.machine, sweep.duration or DEFAULT_SECONDS
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
@@ -94,16 +95,17 @@ def _with_figures(
     )
 
 
-def _run_profile(candidate: Candidate, data: ProfileData) -> Profile:
+def _run_profile(candidate: Candidate, data: DatasetSpec) -> Profile:
     """Profile a candidate in a new worker, as a profiler would have slowed the timing."""
     bundle, layout = candidate.bundle, candidate.layout
-    folders = [bundle.path, data.path.parent] if data.path else [bundle.path]
+    path = data.path.resolve() if data.source is not None else None
+    folders = [bundle.path, path.parent] if path else [bundle.path]
     cpus = layout.cpus[0] if layout.cpus else None
     with (
         progress.step(f"Profiling {candidate.label}"),
         candidate.launcher.start(layout.threads, folders, cpus) as worker,
     ):
-        data = replace(data, path=data.path and worker.inside(data.path))
+        data = replace(data, source=str(worker.inside(path)) if path else None)
         return worker.send(profile_model, candidate.job_for(worker), data).result()
 
 

@@ -23,15 +23,12 @@ from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, Tex
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TEXT, TensorSpec
 from toolkit.bundle.variants import (
-    VARIANTS,
     Pruning,
     Quantization,
     Repair,
     SelfCheck,
     Target,
     quantized_elsewhere,
-    variant_named,
-    variant_that_is,
 )
 
 __all__ = [
@@ -46,7 +43,6 @@ __all__ = [
     "TOKENIZER_FILE",
     "TORCHSCRIPT",
     "TORCHSCRIPT_FILE",
-    "VARIANTS",
     "WEIGHTS_SUFFIX",
     "Accuracy",
     "Bundle",
@@ -70,8 +66,6 @@ __all__ = [
     "open_bundle",
     "quantized_elsewhere",
     "seal",
-    "variant_named",
-    "variant_that_is",
     "write_info",
     "write_labels",
 ]

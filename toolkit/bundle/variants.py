@@ -1,13 +1,11 @@
-"""The variants of a model, and the records of how one was made."""
+"""The records of how a variant was made."""
 
 from collections.abc import Collection
 from typing import Literal
 
 from toolkit.bundle.output_kinds import OutputAgreement
 from toolkit.bundle.record import Record
-from toolkit.errors import InputError, plural, suggest
-
-VARIANTS = ("float", "bf16", "int8", "pruned", "pruned-int8")
+from toolkit.errors import plural
 
 
 class Target(Record):
@@ -25,7 +23,7 @@ class Repair(Record):
 
     layers: tuple[str, ...]
     remedy: Literal["float", "unclipped", "per-row"]
-    # The output that they harmed most, and its SNR when they alone were int8.
+    # The output that they changed most, and its SNR when they alone were int8.
     output: str
     snr_db: float | None = None
 
@@ -39,13 +37,13 @@ class Repair(Record):
             "per-row": "given a scale for each row",
         }
         if self.snr_db is None:
-            return f"{names}: {done[self.remedy]}, as fixed scales harmed {self.output}"
-        harm = f"int8 here alone left {self.output} at {self.snr_db:.0f} dB"
-        return f"{names}: {done[self.remedy]}, as {harm}"
+            return f"{names}: {done[self.remedy]}, as fixed scales changed {self.output} too much"
+        cause = f"int8 here alone left {self.output} at {self.snr_db:.0f} dB"
+        return f"{names}: {done[self.remedy]}, as {cause}"
 
 
 def _short(layer: str) -> str:
-    """A layer that TensorFlow's converters fused has all its parts' names, joined by semicolons."""
+    """Shorten a name. TensorFlow's converters join the names of fused layers with semicolons."""
     return layer.partition(";")[0]
 
 
@@ -85,7 +83,7 @@ class Pruning(Record):
     parameters_before: int
     parameters_after: int
     shape: tuple[int, ...]
-    # What went, in words.
+    # What was removed, in words.
     removed: str
     calibration: str
     # What is left of the pixels or the tokens, if those were pruned.
@@ -97,16 +95,5 @@ class Pruning(Record):
         return f"{self.ratio:.0%} of the compute: {flops}, {size} parameters; {self.removed}"
 
 
-def variant_named(name: str) -> str:
-    if name not in VARIANTS:
-        raise InputError(f"There is no variant named {name!r}.", suggest(name, VARIANTS))
-    return name
-
-
 def quantized_elsewhere(rows_singly: bool = False) -> Quantization:
     return Quantization(recipe="quantized elsewhere", rows_singly=rows_singly)
-
-
-def variant_that_is(*, pruned: object, int8: object) -> str:
-    """The name of a changed variant. At least one of the two is true."""
-    return "-".join(["pruned"] * bool(pruned) + ["int8"] * bool(int8))

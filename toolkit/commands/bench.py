@@ -8,17 +8,18 @@ from typing import Any
 from toolkit.benchmark.choices import Names, as_list, refuse_given, split_names, variants_named
 from toolkit.benchmark.fleet import bench_fleet, check_fleet_options
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Instances, Sweep
-from toolkit.benchmark.profile import ProfileData
+from toolkit.benchmark.profile import check_profile_data
 from toolkit.benchmark.sweep import run_sweep
 from toolkit.commands.build import origin_in_image
-from toolkit.data import Columns
-from toolkit.deploy.executors import ExecutorOptions, open_executor
+from toolkit.data import Columns, DatasetSpec
+from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.deploy.fleet import Fleet
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import detect
-from toolkit.models.resolve import ModelName, ModelOptions, resolve_all
-from toolkit.models.variants import VariantOptions
+from toolkit.models.recipes import take_recipes
+from toolkit.models.resolve import resolve_all
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.results.records import BenchResult
 
 
@@ -54,7 +55,6 @@ def bench(
     is given. With `url`, `models` are the names of a server's models.
     """
     sweep = Sweep(
-        backends=split_names(backend),
         variants=split_names(variant),
         lengths=as_list(seq_len),
         batches=as_list(batch),
@@ -63,12 +63,12 @@ def bench(
         duration=duration,
         timeout=timeout,
     )
-    path = None if data is None else Path(data)
-    inputs = ProfileData(path, columns or Columns(), dict(task_options or {}))
+    inputs = DatasetSpec.of(data, columns, task_options)
+    has_inputs = data is not None or task_options
 
     if fleet := Fleet.taken_from(other_options):
         check_fleet_options(as_list(models), {"url": url, "features": features, **other_options})
-        return bench_fleet(fleet, sweep, inputs, profile)
+        return bench_fleet(fleet, split_names(backend), sweep, inputs, profile)
 
     if url is not None:
         from toolkit.benchmark.load.server import Demand, bench_url
@@ -84,25 +84,24 @@ def bench(
 
     if (concurrency, rate, max_p99_ms) != (None, None, None):
         raise InputError("--concurrency, --rate and --max-p99-ms load a server.", "Add --url.")
-    if (path or task_options) and not profile:
+    if has_inputs and not profile:
         raise InputError("Data and a task's options are for the profile.", "Add --profile.")
-    where = ExecutorOptions.taken_from(other_options)
-    options = VariantOptions.taken_from(other_options, variants_named(variant or "int8"), detect())
-    options = replace(options, columns=inputs.columns)
-    described = ModelOptions(**other_options)
-    inputs = replace(inputs, path=path and path.resolve())
+    runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
+    other_options["columns"] = columns
+    recipes = take_recipes(other_options, variants_named(variant or "int8"), detect())
+    spec = ModelSpec(model=None, **other_options)
 
     origins = [
         origin
         for width in as_list(features)
         for model in as_list(models)
-        for origin in resolve_all(model, replace(described, features=width))
+        for origin in resolve_all(replace(spec, model=model, features=width))
     ]
-    if path or task_options:
+    if has_inputs:
         for origin in origins:
-            inputs.check(origin.task_type())
-    with open_executor(where) as executor:
+            check_profile_data(inputs, origin.task_type())
+    with open_executor(runtime) as executor:
         if not origins:
             origins = [origin_in_image(executor)]
             sweep = replace(sweep, variants=sweep.variants or [origins[0].bundle().info.variant])
-        return run_sweep(origins, sweep, options, executor, inputs if profile else None)
+        return run_sweep(origins, sweep, recipes, executor, inputs if profile else None)

@@ -20,19 +20,19 @@ from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
 from toolkit.models.archives import check_output
 from toolkit.models.origin import Origin
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.prepare import check_conversion, prepare_for
+from toolkit.models.recipes import Recipe, take_recipes
+from toolkit.models.resolve import origin_of, resolve
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of, stored
-from toolkit.models.variants import VariantOptions
 
 
 @dataclass(frozen=True)
 class ImageOptions:
     """What an image is to hold, from the options of `dockerfile`, `build` and `kube`."""
 
-    model: ModelName | None
-    model_options: ModelOptions
-    variant: str | None
-    variant_options: VariantOptions
+    model: ModelSpec
+    recipe: Recipe
     backend: str | None
     base_image: str
 
@@ -44,8 +44,8 @@ class ImageOptions:
             raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
         base_image = base_image_named(rest.pop("base_image", None))
         target = detect(rest.pop("target", None))
-        variant_options = VariantOptions.taken_from(rest, [variant], target)
-        return cls(model, ModelOptions(**rest), variant, variant_options, backend, base_image)
+        recipe = take_recipes(rest, [variant], target)[variant]
+        return cls(ModelSpec(model=model, **rest), recipe, backend, base_image)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,14 +123,14 @@ def _result(spec: ImageSpec, size_bytes: int) -> BuildResult:
 
 def image_spec(options: ImageOptions) -> ImageSpec:
     """Choose the image's backend, and prepare its Bundle if it has a model."""
-    target = options.variant_options.machine
-    if options.model is None:
+    recipe, target = options.recipe, options.recipe.machine
+    if options.model.model is None:
         return ImageSpec(backend_or_default(options.backend), target, options.base_image)
-    origin = resolve(options.model, options.model_options)
-    origin.check_calibration(options.variant_options, [options.backend])
+    origin = resolve(options.model)
+    check_conversion(origin, recipe, [options.backend])
     # This refuses a backend that does not suit the target, before the Bundle is made.
-    spec = ImageSpec(origin.backend(options.backend, [options.variant]), target, options.base_image)
-    bundle = origin.on(spec.backend, options.variant, options.variant_options)
+    spec = ImageSpec(origin.backend(options.backend, [recipe.variant]), target, options.base_image)
+    bundle = prepare_for(origin, recipe, spec.backend)
     info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
     return replace(spec, bundle=Bundle(bundle.path, info))
 
@@ -144,4 +144,4 @@ def origin_in_image(executor: Executor) -> Origin:
             "Name one, such as resnet50.",
         )
     copy = partial(copy_bundle_out, executor.engine, str(image.id))
-    return Origin.of(stored("image model", ["image", image.id], copy))
+    return origin_of(stored("image model", ["image", image.id], copy))

@@ -11,11 +11,12 @@ from toolkit.benchmark.head_to_head import compare_speed
 from toolkit.bundle import INFO_FILE
 from toolkit.commands.evaluate import evaluate
 from toolkit.data import Columns
-from toolkit.deploy.executors import ExecutorOptions, open_executor
+from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.errors import InputError
 from toolkit.evaluation.scoring import no_verdict
 from toolkit.files import using_home
-from toolkit.models.resolve import ModelOptions, resolve
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelSpec
 from toolkit.results.noise import worst_noise
 from toolkit.results.records import CompareResult, CompareRow, EvalResult
 from toolkit.results.regressions import Tolerance, compare_rows, comparison_warnings
@@ -44,10 +45,7 @@ def compare(
     for option, value in numbers.items():
         if not 0 <= value < math.inf:
             raise InputError(f"{option} cannot be {value}.", "Give a number from 0 up.")
-    tolerance, described = (
-        Tolerance(max_slowdown, max_drop),
-        ModelOptions(trust_pickle=trust_pickle),
-    )
+    tolerance = Tolerance(max_slowdown, max_drop)
     if _is_result(old) != _is_result(new) or (data and _is_result(old)):
         raise InputError(
             "Give two Results, or two Bundles. --data is for Bundles.", "A Result is a .json file."
@@ -59,9 +57,9 @@ def compare(
         warnings = list(comparison_warnings(before, after))
         noise = worst_noise([before.noise, after.noise])
     else:
-        origins = resolve(old, described), resolve(new, described)
-        with open_executor(ExecutorOptions()) as executor:
-            speed, noise = compare_speed(*origins, duration, tolerance, executor)
+        first, second = (resolve(ModelSpec(model=m, trust_pickle=trust_pickle)) for m in (old, new))
+        with open_executor(RuntimeSpec()) as executor:
+            speed, noise = compare_speed(first, second, duration, tolerance, executor)
         rows, warnings = [speed], list(filter(None, [noise.warning()]))
         if data:
             scored = evaluate(

@@ -17,9 +17,9 @@ from toolkit.bundle import Bundle
 from toolkit.deploy.dockerfile import ROOT
 from toolkit.deploy.executors import (
     ContainerExecutor,
-    ExecutorOptions,
     Launcher,
     ProcessLauncher,
+    RuntimeSpec,
     check_parity,
     open_executor,
 )
@@ -28,8 +28,10 @@ from toolkit.execution.container import STDOUT, ContainerSpec, Mount, start_cont
 from toolkit.execution.process import build_settings
 from toolkit.files import PACKAGE, home, using_home, value_digest
 from toolkit.hardware import default_threads, detect, pin, thread_settings
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
-from toolkit.models.variants import VariantOptions
+from toolkit.models.prepare import prepare_for
+from toolkit.models.recipes import take_recipes
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelName, ModelSpec
 
 _MODEL_MOUNT = Path("/mnt/model")
 # Mounting one of this machine's folders over these would break the image.
@@ -46,22 +48,22 @@ def execute(
     **options: Any,
 ) -> int:
     """Run `command` on this process's stdin, stdout and stderr, and return its exit code."""
-    executor_options = ExecutorOptions.taken_from(options)
-    variant_options = VariantOptions.taken_from(options, [variant], detect())
-    model_options = ModelOptions(**options)
+    runtime = RuntimeSpec.taken_from(options, [backend] if backend else [])
+    recipe = take_recipes(options, [variant], detect())[variant]
+    spec = ModelSpec(model=model, **options)
     if model is None and variant:
         raise InputError("--variant needs a model.", "Add --model, such as --model resnet50.")
-    origin = None if model is None else resolve(model, model_options)
-    with open_executor(executor_options) as executor:
+    origin = None if model is None else resolve(spec)
+    with open_executor(runtime) as executor:
         name = backend or executor.image_backend
-        runtime = origin.backend(name, [variant]) if origin else backend_or_default(name)
-        bundle = origin.on(runtime, variant, variant_options) if origin else None
+        chosen = origin.backend(name, [variant]) if origin else backend_or_default(name)
+        bundle = prepare_for(origin, recipe, chosen) if origin else None
         if bundle:
             # The command may open the model file itself, so this cannot be left to `load`.
-            check_parity(executor.launcher(runtime), bundle, runtime)
+            check_parity(executor.launcher(chosen), bundle, chosen)
         if isinstance(executor, ContainerExecutor):
-            return _run_in_container(executor, runtime, bundle, command)
-        return _run_locally(executor.launcher(runtime), bundle, command)
+            return _run_in_container(executor, chosen, bundle, command)
+        return _run_locally(executor.launcher(chosen), bundle, command)
 
 
 def _model_settings(bundle: Bundle | None) -> dict[str, str]:

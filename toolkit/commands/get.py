@@ -1,19 +1,21 @@
-"""`toolkit get model`."""
+"""`toolkit get model`, which makes a Bundle of any model."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind, variant_named
+from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
-from toolkit.hardware.features import int8_kernels
 from toolkit.models import archives
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.default_variant import choose_variant
+from toolkit.models.prepare import check_conversion, prepare
+from toolkit.models.recipes import Recipe, take_recipes
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of
-from toolkit.models.variants import VariantOptions, choose_variant
 from toolkit.tasks import task_of
 
 
@@ -24,7 +26,7 @@ class GetResult:
     variant: str
     format: str
     size_bytes: int
-    # Why this variant, when the caller left the choice open.
+    # Why this variant was chosen, if the caller left the choice open.
     reason: str | None
     accuracy: Accuracy | None
     bundle: Bundle
@@ -47,6 +49,7 @@ class GetResult:
             "task",
             "source",
             "savings",
+            "recipe",
             "quantization",
             "pruning",
             "target",
@@ -86,25 +89,19 @@ def get(
     `max_drop` is how many points of agreement int8 may lose in its self-check.
     """
     paths = [model, target, *other_options.values()]
-    options = VariantOptions.taken_from(other_options, [variant], detect(target))
-    options = replace(options, max_drop=max_drop)
+    recipes = take_recipes(other_options, [variant], detect(target), max_drop=max_drop)
     if max_drop is not None:
-        _check_max_drop(variant, options)
-    origin = resolve(model, ModelOptions(**other_options))
+        _check_max_drop(recipes["int8" if variant is None else variant])
+    origin = resolve(ModelSpec(model=model, **other_options))
     destination = None if output is None else Path(output).absolute()
     if destination:
         archives.check_output(destination, force, paths)
     wanted, reason = _format(format, destination), None
-    origin.check_calibration(options, [wanted])
-    if variant is None and "int8" in origin.supplied and int8_kernels(options.machine):
-        variant, reason = (
-            "int8",
-            f"It came with the model, and {options.machine.name} runs int8 faster.",
-        )
+    check_conversion(origin, recipes[variant], [wanted])
     if variant is None:
-        bundle, reason = choose_variant(origin.bundle(wanted), options)
+        bundle, reason = choose_variant(origin, recipes, wanted)
     else:
-        bundle = origin.in_variant(wanted, variant, options)
+        bundle = prepare(origin, recipes[variant], wanted)
 
     path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
     if destination:
@@ -124,14 +121,14 @@ def get(
     return GetResult(path, model_file, info.variant, info.format, size, reason, accuracy, bundle)
 
 
-def _check_max_drop(variant: str | None, options: VariantOptions) -> None:
-    if variant is not None and "int8" not in variant_named(variant):
+def _check_max_drop(recipe: Recipe) -> None:
+    if "int8" not in str(recipe.variant):
         raise InputError("--max-drop is for int8 variants.", "Measure others with `toolkit eval`.")
-    if options.calibration is None:
+    if recipe.calibration is None:
         raise InputError(
             "--max-drop needs sample inputs to measure the drop on.", "Add --calibration."
         )
-    if options.prune_by == "positions":
+    if recipe.steps and recipe.steps[-1].technique != "int8":
         raise InputError(
             "--max-drop cannot check a model that is pruned by its positions.",
             "Measure it with `toolkit eval`.",

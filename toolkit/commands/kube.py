@@ -14,7 +14,7 @@ from toolkit.errors import ToolkitError
 from toolkit.execution.limits import Limits
 from toolkit.files import using_home
 from toolkit.hardware import Layout
-from toolkit.models.resolve import ModelName
+from toolkit.models.spec import ModelName
 
 DEFAULT_CPUS = 2
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.data import Examples
+from toolkit.data import Columns, Examples
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
 from toolkit.inference.kept_columns import checked, column_names, with_kept_columns
-from toolkit.inference.model import Model, prepared, runs_here, threads_allowed
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.inference.model import Model, runs_here, threads_allowed
+from toolkit.models.prepare import prepare_with_backend
+from toolkit.models.recipes import take_recipes
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
-from toolkit.models.variants import VariantOptions
 from toolkit.processors.runner import BatchRunner
 from toolkit.tasks import Prediction, Task, task_of
 
@@ -39,10 +41,11 @@ def run(
     `keep_columns` names the input's columns to carry into each prediction, or is "all".
     """
     with using_home():
-        options = VariantOptions.taken_from(other_options, [variant], detect())
-        origin = resolve(model, ModelOptions(**other_options))
+        columns = other_options.get("columns") or Columns()
+        recipe = take_recipes(other_options, [variant], detect())[variant]
+        origin = resolve(ModelSpec(model=model, **other_options))
         task_type = origin.task_type()
-        processor_type, columns = task_type.processor_type, options.columns
+        processor_type = task_type.processor_type
         task_type.options.of(asked := {**task_type.run_options, **task_options})
         with progress.step("Reading the inputs"):
             keep = column_names(keep_columns)
@@ -50,9 +53,9 @@ def run(
             chunks = (replace(chunk, options=asked) for chunk in checked(feed.chunks, keep))
             task_type.check_examples(first := next(chunks))
         origin.check_conversion(first, [backend])
-        bundle, runtime = prepared(origin, variant, backend, options)
+        bundle, runtime = prepare_with_backend(origin, recipe, backend)
         info, task = bundle.info, task_of(bundle)
-        threads, calls = _threads_and_calls(task, runtime, options.machine, feed.count or 0)
+        threads, calls = _threads_and_calls(task, runtime, recipe.machine, feed.count or 0)
         if (columns.text or columns.text_pair) and not processor_type.tokenizes:
             progress.warn(f"{info.name} reads no texts, so the columns of texts are not used.")
         with (

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases, write_cases
 from toolkit.backends.onnxruntime import open_session
-from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, seal, variant_that_is
+from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, seal
 from toolkit.convert.importing import steady_cases
 from toolkit.graph.runtime import exact_settings
 from toolkit.graph.storage import save_model
+from toolkit.techniques import variant_that_is
 
 
 def save_variant(source: Bundle, folder: Path, model: ir.Model, info: BundleInfo) -> Bundle:

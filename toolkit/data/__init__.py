@@ -2,6 +2,7 @@
 
 from toolkit.data.arrays import count_arrays, holds_arrays, read_arrays
 from toolkit.data.columns import Columns
+from toolkit.data.dataset_spec import DatasetSpec
 from toolkit.data.examples import Examples, Feed
 from toolkit.data.images.decoding import as_image, open_image, to_rgb
 from toolkit.data.images.listing import read_images
@@ -11,6 +12,7 @@ from toolkit.data.texts import feed_texts, read_texts
 
 __all__ = [
     "Columns",
+    "DatasetSpec",
     "Examples",
     "Feed",
     "as_image",

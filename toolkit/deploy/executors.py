@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from toolkit.backends import Backend
+from toolkit.backends import BACKENDS, Backend
 from toolkit.backends.checks.loading import check, is_checked
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import variables
@@ -33,9 +33,11 @@ _INSPECTION_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class ExecutorOptions:
-    """The options that choose an executor and its limits, as the user gave them."""
+class RuntimeSpec:
+    """Where a command runs its models: on which backends, in which executor, within what limits."""
 
+    # With no names, each model runs on its default backend.
+    backends: Sequence[str] = ()
     container: bool = False
     image: str | None = None
     base_image: str | None = None
@@ -45,9 +47,10 @@ class ExecutorOptions:
     memory: str | int | None = None
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Self:
-        """Remove these options from a function's keyword arguments."""
-        return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
+    def taken_from(cls, arguments: dict[str, Any], backends: Sequence[str]) -> Self:
+        """Remove the executor's options from a function's keyword arguments."""
+        names = [own.name for own in fields(cls)[1:] if own.name in arguments]
+        return cls(backends, **{name: arguments.pop(name) for name in names})
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,8 @@ class Executor(ABC):
     # The image that the user named with --image, if any.
     image: "Image | None" = None
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, backends: Sequence[str] = ()) -> None:
+        self.limits, self._named = limits, backends
         self._launchers: dict[str, Launcher] = {}
 
     @property
@@ -119,6 +122,11 @@ class Executor(ABC):
     def image_backend(self) -> str | None:
         """The backend in the image that the user named, which is then the only one."""
         return self.image.labels[BACKEND_LABEL] if self.image else None
+
+    @property
+    def backends(self) -> list[Backend]:
+        """The backends that the user named, or else the one in their image, if any."""
+        return [BACKENDS[name] for name in self._named or filter(None, [self.image_backend])]
 
     def launcher(self, backend: Backend) -> Launcher:
         if backend.name not in self._launchers:
@@ -141,11 +149,11 @@ class ProcessExecutor(Executor):
 class ContainerExecutor(Executor):
     name = "container"
 
-    def __init__(self, limits: Limits, engine: Engine, options: ExecutorOptions) -> None:
-        super().__init__(limits)
+    def __init__(self, limits: Limits, engine: Engine, runtime: RuntimeSpec) -> None:
+        super().__init__(limits, runtime.backends)
         self.engine = engine
-        self._base_image = base_image_named(options.base_image)
-        self.image = find_built_image(engine, options.image) if options.image else None
+        self._base_image = base_image_named(runtime.base_image)
+        self.image = find_built_image(engine, runtime.image) if runtime.image else None
 
     def image_id(self, backend: Backend) -> str:
         """Return the id of the image that runs `backend`, building one if none was named."""
@@ -179,18 +187,18 @@ class ContainerExecutor(Executor):
 
 
 @contextmanager
-def open_executor(options: ExecutorOptions) -> Iterator[Executor]:
-    limits = parse_limits(options.cpus, options.cpuset, options.numa_node, options.memory)
-    if options.image is not None:
-        checked_reference(options.image, "--image")
-    if options.container or options.image:
+def open_executor(runtime: RuntimeSpec) -> Iterator[Executor]:
+    limits = parse_limits(runtime.cpus, runtime.cpuset, runtime.numa_node, runtime.memory)
+    if runtime.image is not None:
+        checked_reference(runtime.image, "--image")
+    if runtime.container or runtime.image:
         with connect() as engine:
-            yield ContainerExecutor(limits, engine, options)
-    elif options.memory or options.base_image:
-        option = "--memory" if options.memory else "--base-image"
+            yield ContainerExecutor(limits, engine, runtime)
+    elif runtime.memory or runtime.base_image:
+        option = "--memory" if runtime.memory else "--base-image"
         raise InputError(f"{option} is for containers.", "Add --container.")
     else:
-        yield ProcessExecutor(limits)
+        yield ProcessExecutor(limits, runtime.backends)
 
 
 def check_parity(

@@ -7,7 +7,6 @@ import numpy as np
 
 from toolkit.data import Examples
 from toolkit.models.origin import Origin
-from toolkit.models.sources.estimators import step_at_fault
 from toolkit.results.records import Disagreement, EvalRow
 from toolkit.tasks import Answer, Task
 
@@ -34,8 +33,5 @@ def with_disagreements(
     found = tuple(
         Disagreement(lines[at], shown(baseline[at]), shown(answers[at])) for at in indices
     )
-    step = None
-    if source and source.native == "sklearn":
-        rows = examples.take(indices[:_TRACED_ROWS])
-        step = step_at_fault(source.estimator, source.bundle("sklearn"), rows)
+    step = source.step_at_fault(examples.take(indices[:_TRACED_ROWS])) if source else None
     return replace(row, disagreements=found, step_at_fault=step)

@@ -8,28 +8,32 @@ from toolkit.errors import InputError
 from toolkit.evaluation.scoring import no_verdict
 from toolkit.evaluation.variants import EvalRequest
 from toolkit.hardware import detect
-from toolkit.models.resolve import ModelName
+from toolkit.models.spec import ModelName
 from toolkit.results.records import EvalResult, EvalRow
 
 
 def eval_fleet(
-    fleet: Fleet, request: EvalRequest, baseline: ModelName | None, timeout: float
+    fleet: Fleet,
+    backends: Sequence[str],
+    request: EvalRequest,
+    baseline: ModelName | None,
+    timeout: float,
 ) -> EvalResult:
     """Score on each kind of node, with the data and the baseline read from the volume."""
-    max_drop = request.max_drop
+    data, max_drop = request.data, request.max_drop
     if max_drop is not None and baseline is None:
         raise InputError(
             "On a cluster, --max-drop needs a --baseline.", "Give a Bundle's path on the volume."
         )
     flags = {
-        "data": fleet.on_volume(request.data),
-        "limit": request.limit,
-        "label_map": request.label_map,
-        "backend": request.backends,
+        "data": fleet.on_volume(data.source),
+        "limit": data.limit,
+        "label_map": data.label_map,
+        "backend": backends,
         "variant": request.variants,
         "baseline": baseline and fleet.on_volume(baseline, from_root=True),
-        **column_flags(request.columns),
-        **request.task_options,
+        **column_flags(data.columns),
+        **data.task_options,
     }
     rows, results = [], {}
     for kind, result in run_on_each_kind(fleet, "eval", flags, EvalResult, timeout):

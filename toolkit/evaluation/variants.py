@@ -1,39 +1,33 @@
 """Scoring a model's variants on some backends, against labels and against a baseline."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from toolkit import progress
 from toolkit.backends import Backend
-from toolkit.benchmark.choices import backends_asked, variants_named
+from toolkit.benchmark.choices import variants_named
 from toolkit.bundle import Accuracy, Bundle
-from toolkit.data import Columns, Examples
+from toolkit.data import DatasetSpec, Examples
 from toolkit.deploy.executors import Executor, Launcher
 from toolkit.errors import InputError
 from toolkit.evaluation.disagreements import with_disagreements
 from toolkit.evaluation.runs import Run, choose_baseline, record_runs
 from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in, loss
 from toolkit.models.origin import Origin
+from toolkit.models.prepare import check_conversion, prepare_for
+from toolkit.models.recipes import Recipes
 from toolkit.models.store import record_accuracy
-from toolkit.models.variants import VariantOptions
 from toolkit.results.records import EvalResult, EvalRow, Skipped
 from toolkit.results.statistics import NO_DROP
-from toolkit.tasks import Answer, LabelMap, Task, task_of, task_type_of
+from toolkit.tasks import Answer, Task, task_of, task_type_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalRequest:
     """The data to score on, what to score, and the gate. An empty list stands for the default."""
 
-    data: str
-    columns: Columns
-    label_map: LabelMap
-    task_options: Mapping[str, Any]
-    limit: int | None
-    backends: Sequence[str]
+    data: DatasetSpec
     variants: Sequence[str]
     max_drop: float | None
 
@@ -48,20 +42,20 @@ def evaluate_variants(
     origin: Origin,
     named_baseline: Origin | None,
     request: EvalRequest,
-    options: VariantOptions,
+    recipes: Recipes,
     executor: Executor,
 ) -> EvalResult:
     """Score each variant on each backend, and store in each variant what it lost against float."""
-    path, max_drop = Path(request.data).resolve(), request.max_drop
-    is_calibration_data = bool(options.calibration and Path(options.calibration).resolve() == path)
+    data, max_drop, calibration = request.data, request.max_drop, recipes[None].calibration
+    is_calibration_data = bool(calibration and calibration.path.resolve() == data.path.resolve())
     if is_calibration_data:
         progress.warn("--calibration and --data are the same, which flatters the result.")
-    variants, asked = variants_named(request.variants), backends_asked(request.backends, executor)
-    origin.check_calibration(options, [backend.name for backend in asked])
+    variants, asked = variants_named(request.variants), executor.backends
+    check_conversion(origin, recipes[None], [backend.name for backend in asked])
     pairs, skipped = _supported_pairs(origin, asked or [origin.backend(None, variants)], variants)
-    task, examples, expected = _read_data(origin, pairs[0][0], request)
+    task, examples, expected = _read_data(origin, pairs[0][0], data)
 
-    runs = [Run(origin.on(backend, variant, options), backend) for backend, variant in pairs]
+    runs = [Run(prepare_for(origin, recipes[name], backend), backend) for backend, name in pairs]
     baseline = choose_baseline(runs, origin, named_baseline, in_image=bool(executor.image))
     if baseline is None and (max_drop is not None or expected is None):
         if max_drop is None and task.takes_labels and task.metrics != ("agreement",):
@@ -85,12 +79,12 @@ def evaluate_variants(
     for run, row in zip(runs, rows, strict=True):
         is_proof = not is_calibration_data and all(output.is_certain for output in row.outputs)
         if baseline and is_proof and _is_made_from(run.bundle, baseline.bundle):
-            record_accuracy(run.bundle, Accuracy.of("/".join(path.parts[-2:]), row.metric, row))
+            record_accuracy(run.bundle, Accuracy.of(data.short_name, row.metric, row))
     return EvalResult(
         machine=executor.machine,
         runner=executor.name,
         image=rows[0].image,
-        data=request.data,
+        data=str(data.source),
         max_drop=max_drop,
         passed=None if max_drop is None else all_within([losses[r.key] for r in runs], max_drop),
         baseline=row_for(baseline) if baseline else None,
@@ -117,16 +111,15 @@ def _supported_pairs(
 
 
 def _read_data(
-    origin: Origin, backend: Backend, request: EvalRequest
+    origin: Origin, backend: Backend, data: DatasetSpec
 ) -> tuple[Task, Examples, list[Answer] | None]:
     """Return the model's task, the examples, and their right answers if they have labels."""
     # The data is read first, so that a fault in it is reported before a long export.
-    path, label_map = Path(request.data), request.label_map
-    examples = origin.task_type().read(path, request.columns, request.task_options)
+    examples = origin.task_type().read(data.path, data.columns, data.task_options)
     task = task_of(origin.bundle(origin.native or backend.format))
-    examples = task.for_scoring(examples, label_map).sample(request.limit)
-    has_labels = examples.labels or label_map or request.columns.label
-    return task, examples, labels_in(task, examples, label_map) if has_labels else None
+    examples = task.for_scoring(examples, data.label_map).sample(data.limit)
+    has_labels = examples.labels or data.names_labels
+    return task, examples, labels_in(task, examples, data.label_map) if has_labels else None
 
 
 def _scored_row(

@@ -18,7 +18,8 @@ from toolkit.data.tables import LABEL_NAMES, in_chunks
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.inference.reporting import bar, warning_the_caller
-from toolkit.models.resolve import ModelOptions, resolve
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelSpec
 from toolkit.processors.tokenization import Encoder, Row, pad_id_of, read_tokenizer
 from toolkit.processors.vocabulary import Vocabulary, whitespace_tokenizer
 from toolkit.progress import warn
@@ -144,7 +145,7 @@ def batches(
         encoder = Encoder(own, _INPUTS, max_length or _NO_LIMIT, pad_id_of(own))
     else:
         bundle = getattr(model, "bundle", None)
-        bundle = bundle if isinstance(bundle, Bundle) else resolve(model, ModelOptions()).bundle()
+        bundle = bundle if isinstance(bundle, Bundle) else resolve(ModelSpec(model=model)).bundle()
         encoder = Encoder.of(bundle)
         encoder = replace(encoder, max_length=encoder.limit(max_length))
         info = bundle.info

@@ -1,4 +1,4 @@
-"""`toolkit.load`."""
+"""`toolkit.load`, and the loaded model that it returns."""
 
 import os
 import threading
@@ -17,10 +17,11 @@ from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
-from toolkit.models.origin import Origin
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.prepare import prepare_with_backend
+from toolkit.models.recipes import take_recipes
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import TunedSettings, tuned_settings
-from toolkit.models.variants import VariantOptions
 
 
 class Model:
@@ -92,7 +93,7 @@ class Model:
 
 
 def runs_here(backend: Backend) -> bool:
-    """Whether this process has the build, and would be sure to run it with its own settings."""
+    """Return whether this process has the backend's build, and the settings that it needs."""
     needed = variables(backend.build, detect()) if backend.is_set_at_import else {}
     return environments.running(backend.build) is not None and needed.items() <= os.environ.items()
 
@@ -112,25 +113,16 @@ def load(
     """
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"A model cannot run on {threads!r} threads.", "Use 1 or more.")
-    options = VariantOptions.taken_from(other_options, [variant], detect())
-    origin = resolve(model, ModelOptions(**other_options))
-    bundle, runtime = prepared(origin, variant, backend, options)
-    tuned = tuned_settings(bundle.info, options.machine)
-    allowed = threads_allowed(options.machine)
+    recipe = take_recipes(other_options, [variant], machine := detect())[variant]
+    origin = resolve(ModelSpec(model=model, **other_options))
+    bundle, runtime = prepare_with_backend(origin, recipe, backend)
+    tuned, allowed = tuned_settings(bundle.info, machine), threads_allowed(machine)
     return Model(
         bundle, runtime, threads or min(tuned.threads if tuned else allowed, allowed), tuned
     )
 
 
-def prepared(
-    origin: Origin, variant: str | None, backend: str | None, options: VariantOptions
-) -> tuple[Bundle, Backend]:
-    origin.check_calibration(options, [backend])
-    runtime = origin.backend(backend, [variant])
-    return origin.on(runtime, variant, options), runtime
-
-
 def threads_allowed(machine: Machine) -> int:
-    """`toolkit exec --cpus` has no quota to show its limit by, so it names the count."""
+    """Return the most threads to use. `toolkit exec --cpus` passes its limit in a variable."""
     named, fitted = os.environ.get("TOOLKIT_THREADS", ""), default_threads(machine)
     return min(int(named), fitted) if named.isdecimal() and int(named) else fitted

@@ -9,8 +9,9 @@ from toolkit.data import Columns
 from toolkit.errors import InputError
 from toolkit.inference.model import Model, load
 from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
-from toolkit.models.resolve import ModelName, ModelOptions
+from toolkit.models.recipes import step_options
 from toolkit.models.sources.estimators import Estimator
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.processors.base import unknown_task
 from toolkit.processors.runner import BatchRunner
 from toolkit.tasks import TASKS, Task, task_name, task_of
@@ -19,14 +20,6 @@ from toolkit.tasks.common.call_forms import Call, Keywords
 _COLUMNS = ("text_column", "text_pair_column")
 # What any call takes, beside its task's options. `num_workers` is accepted and has no effect.
 _GENERAL = ("batch_size", "num_workers", "progress", *_COLUMNS)
-_FOR_LOAD = (
-    "threads",
-    "calibration",
-    "prune",
-    "prune_by",
-    "recipe",
-    *(f.name for f in fields(ModelOptions)),
-)
 # transformers' options that change nothing here, and the values for which that is so.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "device": ("cpu", "-1"),
@@ -154,9 +147,8 @@ def pipeline(
             shown = name if name == "token" else f"{name}={value!r}"
             raise InputError(f"toolkit does not take {shown}.", _INSTEAD.get(name, "Leave it out."))
     # As a call's option, max_length changes no Bundle.
-    loading = {
-        name: options.pop(name) for name in _FOR_LOAD if name in options and name != "max_length"
-    }
+    for_load = {"threads", *step_options(), *(f.name for f in fields(ModelSpec))} - {"max_length"}
+    loading = {name: options.pop(name) for name in for_load & options.keys()}
     if task:
         _task_options(TASKS[task], options)
     if isinstance(model, Model):

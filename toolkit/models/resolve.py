@@ -1,19 +1,19 @@
-"""What a MODEL argument names."""
+"""Finding the model that a MODEL argument names."""
 
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
+from toolkit.backends import BACKENDS
 from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
 from toolkit.errors import InputError, Unsupported, suggest
-from toolkit.files import home, write_atomically
 from toolkit.models.archives import from_zip, holds_a_bundle
 from toolkit.models.conversions import converted
+from toolkit.models.estimator_origin import EstimatorOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.sources import checkpoints, estimators
 from toolkit.models.sources.estimators import Estimator
@@ -21,60 +21,32 @@ from toolkit.models.sources.manifests import Entry, entries, entry_for, entry_na
 from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
+from toolkit.models.spec import IMAGENET, ModelSpec
 from toolkit.models.store import stored
 from toolkit.processors.image_transforms import PRESET_NAMES
-
-ModelName = str | os.PathLike[str] | Estimator
+from toolkit.tasks import TASKS, task_name
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 _FILE_SUFFIXES = (*SUFFIXES, ".zip", ".json")
-_IMAGENET = "imagenet"
 
 
-@dataclass(frozen=True)
-class ModelOptions(Description):
-    """Everything, beside its name, that says which model is meant and what it is."""
-
-    revision: str | None = None
-    trust_pickle: bool = False
-    # For a zoo entry: a checkpoint in place of its own, or an estimator's number of columns.
-    weights: str | Path | None = None
-    features: int | None = None
-
-    def description(self) -> Description:
-        given = {name: getattr(self, name) for name in vars(Description())}
-        if self.labels == _IMAGENET and not Path(_IMAGENET).is_file():
-            given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
-            if not file.is_file():
-                write_atomically(file, "\n".join(checkpoints.imagenet_names()))
-        return Description(**given)
-
-    def for_baseline(self, model: ModelName) -> "ModelOptions":
-        """A bare file needs describing as the model was. Any other baseline describes itself."""
-        if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
-            return replace(self, weights=None, features=None)
-        entry = entry_named(model) if isinstance(model, str) else None
-        own: dict[str, Any] = {"trust_pickle": self.trust_pickle}
-        if entry:
-            own |= {"features": self.features} if entry.estimator else {"weights": self.weights}
-        return ModelOptions(**own)
-
-
-def resolve(model: ModelName, options: ModelOptions) -> Origin:
-    first, *others = resolve_all(model, options)
+def resolve(spec: ModelSpec) -> Origin:
+    """Find the one model that `spec` names."""
+    first, *others = resolve_all(spec)
     if others:
         raise InputError(
-            f"{model} holds several models that are not variants of one: "
+            f"{spec.model} holds several models that are not variants of one: "
             f"{', '.join(own.name for own in (first, *others)[:8])}.",
-            "Give the path of one. `toolkit bench` races them all.",
+            "Give the path of one. `toolkit bench` times them all.",
         )
     return first
 
 
-def resolve_all(model: ModelName, options: ModelOptions) -> list[Origin]:
-    """A zoo name, else a local model or Bundle, else a Hugging Face id. A folder may hold many."""
+def resolve_all(spec: ModelSpec) -> list[Origin]:
+    """Look in the zoo, then on disk, then on the Hugging Face Hub. A folder may hold many."""
+    model = spec.model
     if not isinstance(model, str | os.PathLike):
-        return [_from_object(model, options)]
+        return [_from_object(model, spec)]
     text, is_name = os.fspath(model), isinstance(model, str)
     path = Path(text).expanduser()
     is_local = bool(text) and os.path.exists(path)  # noqa: PTH110  (it never raises)
@@ -83,34 +55,53 @@ def resolve_all(model: ModelName, options: ModelOptions) -> list[Origin]:
         entry
         and entry.source
         and not entry.architecture
-        and options.revision not in (None, entry.revision)
+        and spec.revision not in (None, entry.revision)
     ):
         text, entry, is_local = entry.source, None, False
     elif entry is None and is_name and not is_local:
-        entry = entry_for(text, options.revision)
+        entry = entry_for(text, spec.revision)
     if entry:
-        return _from_entry(entry, options)
-    _refuse_zoo_options(text, options)
+        return _from_entry(entry, spec)
+    _refuse_zoo_options(text, spec)
     if is_local:
-        return _from_path(path, options)
+        return _from_path(path, spec)
     if not is_name or not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
-        raise _unknown(text)
-    export = partial(checkpoints.from_hub, text, options.revision, _task(options))
-    return [_exportable(text, None, export, options)]
+        raise _unknown_model(text)
+    export = partial(checkpoints.from_hub, text, spec.revision, _task_named(spec))
+    return [_exportable(text, None, export, spec)]
 
 
-def _task(options: ModelOptions) -> str | None:
-    return Description(task=options.task).identity().get("task")
+def origin_of(bundle: Bundle) -> Origin:
+    """Return a Bundle as a model, if its task and a backend for its format are installed."""
+    info = bundle.info
+    if info.task:
+        # This refuses a task that is not installed, and makes a plug-in known to workers.
+        TASKS.plugin(task_name(info.task))
+    if not any(backend.format == info.format for backend in BACKENDS.values()):
+        raise Unsupported(
+            f"{info.name} is in the format {info.format!r}, which no installed backend takes.",
+            "Install the package that adds a backend for it.",
+        )
+    make = partial(converted, bundle)
+    return _origin_type(info.format)(info.name, info.task, make, info.format, info.variant, info)
 
 
-def _refuse_zoo_options(name: str, options: ModelOptions, allowed: str = "") -> None:
+def _origin_type(model_format: str) -> type[Origin]:
+    return EstimatorOrigin if model_format == "sklearn" else Origin
+
+
+def _task_named(spec: ModelSpec) -> str | None:
+    return Description(task=spec.task).identity().get("task")
+
+
+def _refuse_zoo_options(name: str, spec: ModelSpec, allowed: str = "") -> None:
     kinds = {"weights": "the zoo's networks", "features": "the zoo's estimators"}
     for option, kind in kinds.items():
-        if option != allowed and getattr(options, option) is not None:
+        if option != allowed and getattr(spec, option) is not None:
             raise InputError(f"--{option} is for {kind}, not for {name}.", "Leave it out.")
 
 
-def _unknown(text: str) -> InputError:
+def _unknown_model(text: str) -> InputError:
     if "/" in text or text.endswith(_FILE_SUFFIXES):
         return InputError(f"There is no file or folder {text}.", "Check the path.")
     return InputError(
@@ -120,7 +111,7 @@ def _unknown(text: str) -> InputError:
     )
 
 
-def _untrusted(path: Path) -> InputError:
+def _untrusted_pickle(path: Path) -> InputError:
     return InputError(
         f"{path} is pickled, and loading it can run any code.",
         "Add --trust-pickle if you trust where it came from.",
@@ -128,45 +119,46 @@ def _untrusted(path: Path) -> InputError:
 
 
 def _exportable(
-    name: str, task: str | None, export: Callable[[str], Bundle], options: ModelOptions
+    name: str, task: str | None, export: Callable[[str], Bundle], spec: ModelSpec
 ) -> Origin:
-    description = options.description()
+    description = spec.description()
+    # This reads the description's files, so that a fault in one is reported before the export.
     description.identity()
 
     def make(wanted: str) -> Bundle:
         if wanted == "sklearn":
-            raise Unsupported(f"{name} is no scikit-learn estimator.", "Use another --backend.")
+            raise Unsupported(f"{name} is not a scikit-learn estimator.", "Use another --backend.")
         exported = wanted if wanted in ("torch", TORCHSCRIPT) else "onnx"
-        return converted(_described(export(exported), description), wanted)
+        return converted(_with_description(export(exported), description), wanted)
 
-    return Origin(name, _task(options) or task, make)
+    return Origin(name, _task_named(spec) or task, make)
 
 
-def _from_entry(entry: Entry, options: ModelOptions) -> list[Origin]:
+def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
     _refuse_zoo_options(
-        entry.name, options, "features" if entry.estimator else "" if entry.path else "weights"
+        entry.name, spec, "features" if entry.estimator else "" if entry.path else "weights"
     )
-    said = {
+    defaults = {
         name: getattr(entry, name) for name in vars(Description()) if name != "task" or entry.path
     }
     for name in ("labels", "preprocess"):
-        if said[name] not in (None, _IMAGENET, *PRESET_NAMES):
-            said[name] = entry.folder / said[name]
-    options = replace(options, **{k: v for k, v in said.items() if not getattr(options, k)})
+        if defaults[name] not in (None, IMAGENET, *PRESET_NAMES):
+            defaults[name] = entry.folder / defaults[name]
+    spec = replace(spec, **{k: v for k, v in defaults.items() if not getattr(spec, k)})
     if entry.path:
         if not (path := entry.folder / Path(entry.path).expanduser()).exists():
             raise InputError(
-                f"There is no file or folder {path}.", f"Mend `path` in {entry.name}.toml."
+                f"There is no file or folder {path}.", f"Correct `path` in {entry.name}.toml."
             )
-        found = _from_path(path, options)
+        found = _from_path(path, spec)
         return found if found[1:] else [_renamed(found[0], entry)]
     if entry.estimator:
-        features = estimators.DEFAULT_FEATURES if options.features is None else options.features
+        features = estimators.DEFAULT_FEATURES if spec.features is None else spec.features
         native = cache(
-            lambda: _described(estimators.fitted(entry, features), options.description())
+            lambda: _with_description(estimators.fitted(entry, features), spec.description())
         )
         return [
-            Origin(
+            EstimatorOrigin(
                 entry.name,
                 entry.task,
                 lambda f: converted(native(), f),
@@ -174,8 +166,8 @@ def _from_entry(entry: Entry, options: ModelOptions) -> list[Origin]:
                 features=features,
             )
         ]
-    export = partial(checkpoints.from_entry, entry, _task(options), _weights(entry, options))
-    return [_exportable(entry.name, entry.task, export, options)]
+    export = partial(checkpoints.from_entry, entry, _task_named(spec), _weights(entry, spec))
+    return [_exportable(entry.name, entry.task, export, spec)]
 
 
 def _renamed(origin: Origin, entry: Entry) -> Origin:
@@ -190,87 +182,88 @@ def _renamed(origin: Origin, entry: Entry) -> Origin:
     return replace(origin, name=entry.name, make=make, supplied=supplied)
 
 
-def _weights(entry: Entry, options: ModelOptions) -> Path | None:
-    if options.weights is None:
+def _weights(entry: Entry, spec: ModelSpec) -> Path | None:
+    if spec.weights is None:
         if entry.source is None:
             raise InputError(
                 f"{entry.name} has no weights of its own.",
                 "Give --weights a torchreid checkpoint of resnet50 or resnet50_fc512.",
             )
         return None
-    path = Path(options.weights).expanduser().absolute()
+    path = Path(spec.weights).expanduser().absolute()
     if not (path.is_file() if entry.architecture else path.is_dir()):
         wanted = "a .safetensors or .pth file" if entry.architecture else "a Hugging Face folder"
-        raise InputError(f"--weights {options.weights} is not {wanted}.", "Check the path.")
-    if path.is_file() and path.suffix != ".safetensors" and not options.trust_pickle:
-        raise _untrusted(path)
+        raise InputError(f"--weights {spec.weights} is not {wanted}.", "Check the path.")
+    if path.is_file() and path.suffix != ".safetensors" and not spec.trust_pickle:
+        raise _untrusted_pickle(path)
     return path
 
 
-def _from_object(estimator: object, options: ModelOptions) -> Origin:
+def _from_object(estimator: object, spec: ModelSpec) -> Origin:
     name = type(estimator).__name__
     if not isinstance(estimator, Estimator) or isinstance(estimator, type):
         raise InputError(
             f"A {name} is not a model's name, its path, or a scikit-learn estimator.",
             "Save it, and give the path.",
         )
-    _refuse_zoo_options(name, options)
-    native = _described(estimators.from_object(estimator), options.description())
+    _refuse_zoo_options(name, spec)
+    native = _with_description(estimators.from_object(estimator), spec.description())
     make = partial(estimators.object_in, estimator, native)
-    return Origin(name, native.info.task, make, "sklearn", estimator=estimator)
+    return EstimatorOrigin(name, native.info.task, make, "sklearn", estimator=estimator)
 
 
-def _from_path(path: Path, options: ModelOptions) -> list[Origin]:
-    if options.revision:
+def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
+    if spec.revision:
         raise InputError(f"{path} is local, so it has no revisions.", "Leave out --revision.")
     is_zip = path.suffix.lower() == ".zip" and path.is_file()
     if holds_a_bundle(path) if is_zip else path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)
-        if bundle.info.is_pickled and not options.trust_pickle:
-            raise _untrusted(path)
-        return [Origin.of(_described(bundle, options.description()))]
+        if bundle.info.is_pickled and not spec.trust_pickle:
+            raise _untrusted_pickle(path)
+        return [origin_of(_with_description(bundle, spec.description()))]
     files = models_at(unpacked(path) if is_zip else path, path)
     if len(files) == 1:
-        if files[0].is_pickled and not options.trust_pickle:
-            raise _untrusted(path if is_zip else files[0].path)
-        return [_from_files(files, options)]
+        if files[0].is_pickled and not spec.trust_pickle:
+            raise _untrusted_pickle(path if is_zip else files[0].path)
+        return [_from_files(files, spec)]
     if len({(file.variant, file.format) for file in files}) < len(files):
-        return [replace(_from_files([file], options), name=file.name) for file in files]
+        return [replace(_from_files([file], spec), name=file.name) for file in files]
     variants = sorted({file.variant for file in files}, key=lambda name: (name != "float", name))
     name = path.resolve().stem
     origins = {
-        v: replace(_from_files([f for f in files if f.variant == v], options), name=name)
+        v: replace(_from_files([f for f in files if f.variant == v], spec), name=name)
         for v in variants
     }
     return [replace(origins.pop(variants[0]), supplied=origins)]
 
 
-def _from_files(files: Sequence[ModelFile], options: ModelOptions) -> Origin:
-    """One model in one variant, in one format or several."""
+def _from_files(files: Sequence[ModelFile], spec: ModelSpec) -> Origin:
+    """Return the origin of one variant of a model, which may be there in several formats."""
     first = min(files, key=lambda file: (file.kind != "checkpoint", file.kind != "onnx"))
-    description = options.description()
+    description = spec.description()
     if first.kind == "checkpoint":
         name = first.path.resolve().name
-        export = partial(checkpoints.from_folder, first.path, Source(name=name), _task(options))
-        return _exportable(name, None, export, options)
+        export = partial(checkpoints.from_folder, first.path, Source(name=name), _task_named(spec))
+        return _exportable(name, None, export, spec)
 
     @cache
     def native(file: ModelFile) -> Bundle:
-        if file.is_pickled and not options.trust_pickle:
-            raise _untrusted(file.path)
+        if file.is_pickled and not spec.trust_pickle:
+            raise _untrusted_pickle(file.path)
         if file.kind == "sklearn":
-            return _described(imported_estimator(file.path, options.trust_pickle), description)
-        return imported(file, description, options.trust_pickle)
+            return _with_description(imported_estimator(file.path, spec.trust_pickle), description)
+        return imported(file, description, spec.trust_pickle)
 
     def make(wanted: str) -> Bundle:
         return converted(native(next((f for f in files if f.format == wanted), first)), wanted)
 
-    # For a lone ONNX file, reading it tells.
+    # The variant of a single ONNX file is known only once it has been read.
     variant = "float" if first.kind == "onnx" and not first.name else first.variant
-    return Origin(first.path.stem, description.identity().get("task"), make, first.format, variant)
+    task = description.identity().get("task")
+    return _origin_type(first.format)(first.path.stem, task, make, first.format, variant)
 
 
-def _described(bundle: Bundle, description: Description) -> Bundle:
+def _with_description(bundle: Bundle, description: Description) -> Bundle:
     given = description.identity()
     if given.get("task") == bundle.info.task:
         given.pop("task", None)

@@ -13,10 +13,11 @@ from toolkit.bundle import Bundle
 from toolkit.errors import InputError
 from toolkit.execution.ready import ready_environment
 from toolkit.hardware import Layout, detect, plan_layout
-from toolkit.inference.model import prepared
-from toolkit.models.resolve import ModelName, ModelOptions, resolve
+from toolkit.models.prepare import prepare_with_backend
+from toolkit.models.recipes import Recipes
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
-from toolkit.models.variants import VariantOptions
 
 MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
@@ -51,8 +52,9 @@ class ModelList:
     names: Sequence[str]
     variants: Sequence[str]
     backends: Sequence[str]
-    model_options: ModelOptions
-    variant_options: VariantOptions
+    # The options that describe each of the models.
+    spec: ModelSpec
+    recipes: Recipes
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,11 @@ def plan_models(given: ModelList, sizing: Sizing) -> list[Plan]:
 
 
 def _build_bundles(given: ModelList, count: int) -> list[tuple[Bundle, Backend]]:
-    origins = islice(cycle([resolve(model, given.model_options) for model in given.models]), count)
+    found = [resolve(replace(given.spec, model=model)) for model in given.models]
+    origins = islice(cycle(found), count)
     variants, backends = cycle([*given.variants] or [None]), cycle([*given.backends] or [None])
     return [
-        prepared(origin, variant, backend, given.variant_options)
+        prepare_with_backend(origin, given.recipes[variant], backend)
         for origin, variant, backend in zip(origins, variants, backends, strict=False)
     ]
 

@@ -13,8 +13,10 @@ from toolkit.backends import Backend, default_backend
 from toolkit.bundle import INFO_FILE, Bundle, TensorSpec
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
-from toolkit.models.resolve import ModelOptions, resolve
-from toolkit.models.variants import VariantOptions
+from toolkit.models.prepare import prepare_for
+from toolkit.models.recipes import Recipe
+from toolkit.models.resolve import resolve
+from toolkit.models.spec import ModelSpec
 from toolkit.serving.errors import Forbidden, NotFound
 from toolkit.serving.plans import MODEL_NAME, Plan, Sizing, plan_model
 
@@ -81,16 +83,16 @@ class Repository:
         return plan_model(name, version, bundle, backend, aliases, self.sizing)
 
     def _build_bundle(self, path: Path, config: _Config) -> tuple[Bundle, Backend]:
-        options = ModelOptions(trust_pickle=self.trust_pickle)
-        origin = resolve(path, options)
+        spec = ModelSpec(model=path, trust_pickle=self.trust_pickle)
+        origin = resolve(spec)
         if origin.info:
             backend = origin.backend(None, [])
         else:
-            origin = resolve(path, _with_config(options, config, origin.native))
+            origin = resolve(_with_config(spec, config, origin.native))
             backend = default_backend(origin.native or "onnx")
         if self.backend and self.backend.format in (backend.format, "onnx"):
             backend = self.backend
-        return origin.on(backend, None, VariantOptions()), backend
+        return prepare_for(origin, Recipe(), backend), backend
 
     def _check_inside(self, path: Path) -> None:
         for inner in (path, *(path.rglob("*") if path.is_dir() else ())):
@@ -105,7 +107,7 @@ def _numbered_versions(path: Path) -> dict[str, Path]:
     return {str(int(sub.name)): sub for sub in sorted(folders, key=lambda sub: int(sub.name))}
 
 
-def _with_config(options: ModelOptions, config: _Config, model_format: str | None) -> ModelOptions:
+def _with_config(spec: ModelSpec, config: _Config, model_format: str | None) -> ModelSpec:
     """Add the input shapes and the output name that a configuration gives for a bare model file."""
     # In these cases the configuration's names need not be the model's own.
     by_position = model_format == "torch" or (model_format == "onnx" and config.inputs)
@@ -116,7 +118,7 @@ def _with_config(options: ModelOptions, config: _Config, model_format: str | Non
     }
     outputs = config.output_names()
     output_name = outputs[0] if model_format == "tensorflow" and len(outputs) == 1 else None
-    return replace(options, shapes=shapes, output_name=output_name)
+    return replace(spec, shapes=shapes, output_name=output_name)
 
 
 def _aliases(configured: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, str]:

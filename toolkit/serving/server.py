@@ -21,8 +21,8 @@ from toolkit.builds.environments import in_image
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import detect
-from toolkit.models.resolve import ModelName, ModelOptions
-from toolkit.models.variants import VariantOptions
+from toolkit.models.recipes import take_recipes
+from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.serving.api.ports import GRPC_PORT, HTTP_PORT, MAX_BODY_BYTES, Ports, PortSettings
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.errors import Unavailable
@@ -75,8 +75,8 @@ class Server:
             split_names(name),
             variants,
             split_names(backend),
-            variant_options=VariantOptions.taken_from(other_options, variants, detect()),
-            model_options=ModelOptions(**other_options),
+            recipes=take_recipes(other_options, variants, detect()),
+            spec=ModelSpec(model=None, **other_options),
         )
         self._catalog = Catalog(_open_repository(repository, given, sizing, allow_load))
         self._ports = Ports(self._settings)
@@ -206,4 +206,4 @@ def _open_repository(
             "--name and --variant are for a MODEL.", "A repository's models are served as they are."
         )
     backend = backend_named(given.backends[0]) if len(given.backends) == 1 else None
-    return Repository(Path(folder).absolute(), sizing, given.model_options.trust_pickle, backend)
+    return Repository(Path(folder).absolute(), sizing, given.spec.trust_pickle, backend)

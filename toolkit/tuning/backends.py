@@ -1,4 +1,4 @@
-"""Which backends a run races, and the forms of the model that they need."""
+"""Choosing the backends that `tune` compares, and the forms of the model that they need."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,68 +9,73 @@ from toolkit.builds import environments
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, Unsupported
 from toolkit.hardware import Machine
-from toolkit.models import building
 from toolkit.models.origin import Origin
-from toolkit.models.variants import VariantOptions
+from toolkit.models.prepare import prepare, prepare_for
+from toolkit.models.recipes import Recipe
+from toolkit.models.steps.bf16 import Bf16, has_bf16
 from toolkit.tuning.trials import Trial
 
-# With less, a runtime that is not installed yet is not worth the wait.
+# With a budget of fewer seconds, a runtime that is not installed yet is not worth the wait.
 _BUDGET_TO_INSTALL = 300
 
 
-def backends_to_race(
+def backends_to_try(
     named: list[Backend], origin: Origin, cpus: Sequence[Machine], budget: float
 ) -> list[Backend]:
-    """The others are judged against the first: scikit-learn for an estimator, or else ONNX."""
-    is_table = not origin.has_variants
-    own = default_backend(origin.native or "onnx", [origin.variant])
-    if is_table:
-        usual = [b for b in table_backends() if origin.native != "onnx" or b.format == "onnx"]
-    else:
-        is_left_alone = origin.variant != "float" and own.format != "onnx"
-        usual = [] if is_left_alone else [b for b in BACKENDS.values() if b.is_usual]
-        usual += [own] * (own not in usual)
-    first = "sklearn" if is_table else "onnx"
+    """Return the backends that can run the model on `cpus`, with the baseline's first.
+
+    The baseline is scikit-learn for an estimator, and an ONNX runtime for any other model.
+    """
+    is_estimator = not origin.has_variants
+    first_format = "sklearn" if is_estimator else "onnx"
     chosen: list[Backend] = []
-    objections = []
-    for backend in sorted(named or usual, key=lambda b: b.format != first):
-        is_worth = (
-            named or not chosen or budget >= _BUDGET_TO_INSTALL or environments.find(backend.build)
-        )
-        if not is_worth:
+    refusals = []
+    for backend in sorted(named or _defaults(origin), key=lambda b: b.format != first_format):
+        is_optional = not named and chosen
+        if is_optional and budget < _BUDGET_TO_INSTALL and not environments.find(backend.build):
             continue
         try:
             if reason := next(filter(None, (backend.build.unsuited(cpu) for cpu in cpus)), None):
                 raise Unsupported(reason)
-            # Only a model that the run starts from is worth making before its clock is set.
-            if not chosen or backend.format == chosen[0].format or is_table:
-                origin.on(backend, None, VariantOptions())
+            # An export to another format waits until the search, where the deadline can stop it.
+            if not chosen or backend.format == chosen[0].format or is_estimator:
+                prepare_for(origin, Recipe(), backend)
             elif refusal := origin.refusal(backend, None):
                 raise refusal
             chosen.append(backend)
         except Unsupported as error:
-            objections.append(f"{origin.name} cannot be tuned on {backend.name}. {error.message}")
-    if objections and (named or not chosen):
-        raise InputError(objections[0], "Choose another --backend or --target.")
-    for objection in objections if origin.variant == "float" else ():
-        progress.note(objection)
+            refusals.append(f"{origin.name} cannot be tuned on {backend.name}. {error.message}")
+    if refusals and (named or not chosen):
+        raise InputError(refusals[0], "Choose another --backend or --target.")
+    for message in refusals if origin.variant == "float" else ():
+        progress.note(message)
     return chosen
 
 
-def given_forms(
+def _defaults(origin: Origin) -> list[Backend]:
+    if not origin.has_variants:
+        return [b for b in table_backends() if origin.native != "onnx" or b.format == "onnx"]
+    native = default_backend(origin.native or "onnx", [origin.variant])
+    # A model that was compressed in another framework is not converted.
+    if origin.variant != "float" and native.format != "onnx":
+        return [native]
+    return list(dict.fromkeys([*(b for b in BACKENDS.values() if b.is_usual), native]))
+
+
+def ready_made_trials(
     origin: Origin, backends: Sequence[Backend], cpus: Sequence[Machine]
 ) -> Iterator[tuple[Trial, Callable[[], Bundle]]]:
-    """Those that take no search: the model in other formats, and variants that came with it."""
-    first = backends[0].format
-    for own in dict.fromkeys(backend.format for backend in backends):
-        form, able = None if own == first else own, [b for b in backends if b.format == own]
-        if form:
-            yield Trial(origin.variant, form=form), partial(origin.bundle, own)
-        for variant, other in origin.supplied.items():
-            if other.format == own and any(not origin.refusal(b, variant) for b in able):
-                yield Trial(variant, "as given", form=form), partial(other.bundle, own)
-        if own == "torch" and origin.variant == "float" and all(map(building.has_bf16, cpus)):
-            yield (
-                Trial("bf16", form=form),
-                partial(origin.in_variant, own, "bf16", VariantOptions(cpus[1])),
-            )
+    """Yield the trials that need no search: other formats, and variants that came with it."""
+    for model_format in dict.fromkeys(backend.format for backend in backends):
+        other_format = None if model_format == backends[0].format else model_format
+        runtimes = [backend for backend in backends if backend.format == model_format]
+        if other_format:
+            yield Trial(origin.variant, format=other_format), partial(origin.bundle, model_format)
+        for variant, model in origin.supplied.items():
+            can_run = any(not origin.refusal(backend, variant) for backend in runtimes)
+            if model.format == model_format and can_run:
+                trial = Trial(variant, "as given", format=other_format)
+                yield trial, partial(model.bundle, model_format)
+        if model_format == "torch" and origin.variant == "float" and all(map(has_bf16, cpus)):
+            make = partial(prepare, origin, Recipe((Bf16(),), cpus[0]), model_format)
+            yield Trial("bf16", format=other_format), make

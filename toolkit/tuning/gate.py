@@ -1,4 +1,4 @@
-"""What a candidate lost against float, and whether that is within the budget."""
+"""The accuracy gate: what a candidate lost against float, and whether that is allowed."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from toolkit.tasks import Answer, Task
 
 
 def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:
-    """An output of uncertain kind must hold as every kind that it could be."""
+    """Compare a candidate with float. An output of uncertain kind counts as its worst kind."""
     lost = loss(task, ours, floats, labels, strictly=True)
     outputs = tuple(own.summary() for own in lost.outputs)
     value, baseline = lost.agreement, 100.0
@@ -26,36 +26,41 @@ def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answe
 
 @dataclass(frozen=True)
 class Gate:
+    """Allows a drop of `max_drop` points. If `strict`, the drop's upper bound must be within it."""
+
     max_drop: float
     strict: bool
-    # The size of the part that confirms.
+    # The number of samples in the part to confirm on.
     samples: int
 
-    def gated(self, confirmed: Score) -> float:
+    def gated_drop(self, confirmed: Score) -> float:
+        """Return the figure that is compared with `max_drop`."""
         return confirmed.drop.high if self.strict else confirmed.drop.value
 
-    def outlook(self, lost: float, changed: float) -> float:
-        """What `gated` is likely to be for a candidate that truly has these figures."""
+    def predicted_drop(self, lost: float, changed: float) -> float:
+        """Predict `gated_drop` for a candidate with this true drop and share of changed answers."""
         return lost + self.strict * Z * math.sqrt(100 * changed / self.samples)
 
     def is_promising(self, searched: Score) -> bool:
-        return self.outlook(searched.expected_drop, searched.changed) <= self.max_drop
+        return self.predicted_drop(searched.expected_drop, searched.changed) <= self.max_drop
 
-    def is_hopeless(self, glimpse: Score) -> bool:
-        """Even if the changed answers are as few as their interval allows."""
-        changed = proportion(round(glimpse.changed * glimpse.samples / 100), glimpse.samples).low
-        least = max(usual_drop(changed, 100 - glimpse.baseline), glimpse.drop.low)
+    def is_hopeless(self, screened: Score) -> bool:
+        """Return whether it would fail even with as few changed answers as the interval allows."""
+        changed = proportion(round(screened.changed * screened.samples / 100), screened.samples).low
+        least = max(usual_drop(changed, 100 - screened.baseline), screened.drop.low)
         return least > self.max_drop
 
     @property
     def can_pass(self) -> bool:
-        """Whether even a candidate that changes no answer could."""
+        """Whether there are enough samples for a candidate that changes no answer to pass."""
         return not self.strict or paired_drop(0, 0, self.samples).high <= self.max_drop
 
     def samples_to_tell(self, changed: float) -> int | None:
-        """How many must confirm, for a true drop of half the budget to be shown within it."""
+        """Estimate the samples needed to show that a true drop of half the limit is within it."""
         if not self.max_drop:
             return None
-        for_none = 100 * Z**2 / self.max_drop
-        needed = max(for_none, 100 * changed * (2 * Z / self.max_drop) ** 2, 2 * self.samples)
+        if_none_changed = 100 * Z**2 / self.max_drop
+        needed = max(
+            if_none_changed, 100 * changed * (2 * Z / self.max_drop) ** 2, 2 * self.samples
+        )
         return int(float(f"{needed:.2g}"))

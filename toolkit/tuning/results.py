@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from toolkit.results.records import TuneRow
-from toolkit.tuning.settings import Goal, Setting, Timing
+from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 
 
@@ -63,7 +63,7 @@ def _untimed_row(trial: Trial) -> TuneRow:
     return TuneRow(
         name=str(trial),
         variant=trial.variant,
-        recipe=trial.recipe,
+        recipe=trial.method,
         prune=trial.prune,
         positions=trial.positions,
         status="refused" if trial.refusal else "untimed",
@@ -78,6 +78,7 @@ def _untimed_row(trial: Trial) -> TuneRow:
 
 
 def _with_frontier(fastest_first: Sequence[TuneRow]) -> Iterator[TuneRow]:
+    """Mark the Pareto frontier: each row that loses less than all the faster ones."""
     least = float("inf")
     for row in fastest_first:
         drop = max(row.expected_drop or 0, 0)

@@ -1,166 +1,178 @@
-"""Trying variants, recipes and pruning ratios: the cheap ones first."""
+"""The search over Recipes: the cheap ones first, and then pruning at several ratios."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 
 from toolkit import progress
-from toolkit.bundle import Bundle, Target, variant_that_is
-from toolkit.compression.calibration.samples import Calibration
-from toolkit.compression.techniques import target_for
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
-from toolkit.hardware import Machine
-from toolkit.models import building
+from toolkit.models.recipes import apply_steps, step_type, variant_of
+from toolkit.models.steps.prune import Prune, sensitivity_analysis
+from toolkit.models.steps.quantize import Method, Quantize, shipped_ranges
+from toolkit.models.steps.step import Step, StepContext
 from toolkit.tasks import task_of
+from toolkit.techniques import TECHNIQUES
 from toolkit.tuning.sparsity_search import (
     FEW_CLASSES_SLOPE,
     MANY_CLASSES_SLOPE,
-    Ladder,
-    Rung,
+    Outcome,
+    SparsitySearch,
     ratios_up_to,
 )
-from toolkit.tuning.trials import Judge, Trial
+from toolkit.tuning.trials import Scorer, Trial
 
-# Enough for the plain recipe's ranges.
+# So many samples are enough to measure the activation ranges for round-to-nearest int8.
 _RANGE_SAMPLES = 128
 # The shares of the compute to save by positions. The first is tried only if the second fails.
 _POSITION_RATIOS = (0.1, 0.2, 0.3, 0.4, 0.5)
-# Where positions can be pruned, the weights get this share of what may be lost.
+# Where positions can be pruned, the weights get this share of the accuracy budget.
 _WEIGHTS_SHARE = 0.25
 _MANY_CLASSES = 50
 
 
-def int8_target(here: Machine, target: Machine) -> Target:
-    """8 bits only if both CPUs can sum them, so that what is measured here is what runs there."""
-    wanted = target_for(target)
-    return wanted if target_for(here).any_features else Target(name=wanted.name)
-
-
 class Search:
-    """Adds to `trials` as it goes, so that they outlast the end of its time."""
+    """Tries Recipes, and adds each to `trials` at once, so that a timeout loses none of them."""
 
-    def __init__(
-        self,
-        trials: list[Trial],
-        judge: Judge,
-        calibration: Calibration,
-        cpus: tuple[Machine, Machine],
-    ) -> None:
-        """`trials` holds float. `cpus` are this machine and the target."""
-        assert trials[0].bundle
-        self._base: Bundle = trials[0].bundle
-        self._trials, self._judge, self._calibration = trials, judge, calibration
-        self._cpus, self._target = cpus, int8_target(*cpus)
+    def __init__(self, trials: list[Trial], scorer: Scorer, context: StepContext) -> None:
+        """`trials` starts with the float model, which is the `original` of `context`."""
+        self._trials, self._scorer, self._context = trials, scorer, context
+        self._base = context.original
+        # How long the last refit took, which is the estimate for the next.
         self._fit_seconds = 0.0
 
     def run(self) -> None:
-        plain = self._add(Trial("int8", "plain"))
-        self._judge.attempt(plain, self._plain)
-        runs_bf16 = any(b.format == "onnx" and "bf16" in b.variants for b in self._judge.backends)
-        if runs_bf16 and all(map(building.has_bf16, self._cpus)):
-            bf16 = partial(building.as_bf16, self._base, self._cpus[1])
-            self._judge.attempt(self._add(Trial("bf16")), bf16)
+        plain = self._try([Quantize("plain")], self._context_for_ranges())
+        self._try_other_techniques()
 
-        recipe: str | None = "fitted" if self._base.info.convolutional else "static"
-        whole = plain
-        tried: dict[float, Rung] = {}
+        method: Method = "fitted" if self._base.info.convolutional else "static"
+        unpruned = plain
+        outcomes: dict[float, Outcome] = {}
         if plain.search and task_of(self._base).processor.has_one_size:
-            whole = self._fit(0.0, recipe, tried)
-            best = next(t for t in (whole, plain, self._trials[0]) if t.search and not t.refusal)
-            if self._thin(best):
-                self._prune_both(recipe, whole, tried)
+            unpruned = self._try_ratio(0.0, method, outcomes)
+            best = next(t for t in (unpruned, plain, self._trials[0]) if t.search and not t.refusal)
+            if self._search_positions(best):
+                self._search_weights_and_positions(method, unpruned, outcomes)
                 return
-        ladder = self._ladder(whole)
-        if plain.search and self._climb(ladder, recipe, tried):
+        sparsity = self._sparsity_search(unpruned)
+        if plain.search and self._search_weights(sparsity, method, outcomes):
             return
         # Scales for each row cost time, but no outlier can spoil them. Float is safer still.
-        if plain.search and recipe == "static" and self._climb(ladder, "fitted", {}):
+        if plain.search and method == "static" and self._search_weights(sparsity, "fitted", {}):
             return
-        self._climb(replace(ladder, floor=0, ratios=ladder.ratios[1:]), None, {})
+        in_float = replace(sparsity, int8_changed=0, ratios=sparsity.ratios[1:])
+        self._search_weights(in_float, None, {})
 
-    def _add(self, trial: Trial) -> Trial:
+    def _try(self, steps: Sequence[Step], context: StepContext) -> Trial:
+        """Apply the Steps to the float model, and score the result."""
+        trial = Trial(variant_of(steps))
+        for step in steps:
+            if isinstance(step, Quantize):
+                trial.method = step.method
+            elif isinstance(step, Prune):
+                trial.prune = step.ratio
         self._trials.append(trial)
+        self._scorer.evaluate(trial, partial(apply_steps, self._base, steps, context))
         return trial
 
-    def _plain(self) -> Bundle:
-        few = self._calibration.first(_RANGE_SAMPLES)
-        is_shipped = building.shipped_ranges(self._base) is not None
-        return building.plain_int8(self._base, self._target, None if is_shipped else few)
+    def _context_for_ranges(self) -> StepContext:
+        samples = None if shipped_ranges(self._base) else self._context.samples
+        return replace(self._context, calibration=samples and samples.first(_RANGE_SAMPLES))
 
-    def _ladder(self, unpruned: Trial) -> Ladder:
-        floats = self._trials[0].search
-        assert floats
-        floor = unpruned.search.changed if unpruned.search else 0
-        output = self._base.info.main_output
-        is_many = len(output.shape) == 2 and (output.fixed(1) or 0) >= _MANY_CLASSES
-        slope = MANY_CLASSES_SLOPE if is_many else FEW_CLASSES_SLOPE
-        ladder = Ladder(self._judge.gate, [0.0], lambda _: 0, floor, 100 - floats.baseline, slope)
+    def _try_other_techniques(self) -> None:
+        """Try each technique that has no search of its own once, with its default settings."""
+        backends = [backend for backend in self._scorer.backends if backend.format == "onnx"]
+        for technique in TECHNIQUES:
+            step = step_type(technique)()
+            if (
+                not isinstance(step, Quantize | Prune)
+                and any(technique in backend.variants for backend in backends)
+                and step.applies_to(self._base, self._context)
+            ):
+                self._try([step], self._context)
+
+    def _sparsity_search(self, unpruned: Trial) -> SparsitySearch:
+        """Analyse the model's sensitivity. If that fails, the only ratio to try is 0."""
+        float_score, output = self._trials[0].search, self._base.info.main_output
+        assert float_score
+        has_many_classes = len(output.shape) == 2 and (output.fixed(1) or 0) >= _MANY_CLASSES
+        search = SparsitySearch(
+            self._scorer.gate,
+            ratios=[0.0],
+            estimated_error=lambda _: 0,
+            int8_changed=unpruned.search.changed if unpruned.search else 0,
+            float_wrong=100 - float_score.baseline,
+            prior_slope=MANY_CLASSES_SLOPE if has_many_classes else FEW_CLASSES_SLOPE,
+        )
         began = time.monotonic()
         try:
-            survey = building.surveyed(self._base, self._calibration)
+            analysis = sensitivity_analysis(self._base, self._context)
         except ToolkitError as error:
-            self._add(Trial("pruned", refusal=error.message))
+            self._trials.append(Trial("pruned", refusal=error.message))
             progress.warn(f"{error.message} Tuning goes on without pruning its weights.")
-            return ladder
-        # Until one has been timed, this is the best guess at what a fit takes.
+            return search
+        # Until a refit has been timed, the analysis is the best guess at how long one takes.
         self._fit_seconds = self._fit_seconds or time.monotonic() - began
-        return replace(
-            ladder, ratios=ratios_up_to(survey.max_ratio), harm=cache(survey.estimated_error)
-        )
+        ratios = ratios_up_to(analysis.max_ratio)
+        return replace(search, ratios=ratios, estimated_error=cache(analysis.estimated_error))
 
-    def _climb(self, ladder: Ladder, recipe: str | None, tried: dict[float, Rung]) -> bool:
-        """Returns whether any ratio passed. With no `recipe`, the model stays in float."""
-        while (ratio := ladder.next_ratio(tried)) is not None:
+    def _search_weights(
+        self, sparsity: SparsitySearch, method: Method | None, outcomes: dict[float, Outcome]
+    ) -> bool:
+        """Try pruning ratios, and return whether any passed. With no `method`, they stay float."""
+        while (ratio := sparsity.next_ratio(outcomes)) is not None:
             if seconds_left() < 2.2 * self._fit_seconds:
-                ratio = ladder.last_ratio(tried) or ladder.ratios[0]
-            if ratio in tried or self._fit(ratio, recipe, tried).search is None:
+                ratio = sparsity.last_ratio(outcomes) or sparsity.ratios[0]
+            if ratio in outcomes or self._try_ratio(ratio, method, outcomes).search is None:
                 break
-        return any(rung.passed for rung in tried.values())
+        return any(outcome.passed for outcome in outcomes.values())
 
-    def _fit(self, ratio: float, recipe: str | None, tried: dict[float, Rung]) -> Trial:
+    def _try_ratio(
+        self, ratio: float, method: Method | None, outcomes: dict[float, Outcome]
+    ) -> Trial:
         if seconds_left() < 0.8 * self._fit_seconds:
             raise OutOfTime
-        variant = variant_that_is(pruned=ratio, int8=recipe)
-        trial, began = self._add(Trial(variant, recipe, ratio or None)), time.monotonic()
-        target = self._target if recipe else None
-        change = self._base, self._calibration, ratio, target, recipe == "static"
-        self._judge.attempt(trial, partial(building.fitted, *change))
+        steps: list[Step] = [Prune(ratio)] if ratio else []
+        if method:
+            steps.append(Quantize(method))
+        began = time.monotonic()
+        trial = self._try(steps, self._context)
         self._fit_seconds = time.monotonic() - began
         if trial.search:
-            tried[ratio] = Rung(trial.search.changed, trial.refusal is None)
+            outcomes[ratio] = Outcome(trial.search.changed, trial.refusal is None)
         return trial
 
-    def _prune_both(self, recipe: str | None, whole: Trial, tried: dict[float, Rung]) -> None:
-        """A few weights cost next to nothing, and leave the positions less to save."""
+    def _search_weights_and_positions(
+        self, method: Method, unpruned: Trial, outcomes: dict[float, Outcome]
+    ) -> None:
+        """Prune a few weights, which costs little accuracy, and then the positions again."""
         if seconds_left() < 1.6 * self._fit_seconds:
             raise OutOfTime
-        if ratio := self._ladder(whole).aimed_at(_WEIGHTS_SHARE).next_ratio(tried):
-            pruned = self._fit(ratio, recipe, tried)
+        if ratio := self._sparsity_search(unpruned).aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes):
+            pruned = self._try_ratio(ratio, method, outcomes)
             if not pruned.refusal:
-                self._thin(pruned)
+                self._search_positions(pruned)
 
-    def _thin(self, whole: Trial) -> bool:
-        """Returns whether any passed. These take no fit, so they are simply tried in turn."""
-        seen: set[str | None] = set()
+    def _search_positions(self, source: Trial) -> bool:
+        """Try each ratio in turn, as they need no refit, and return whether any passed."""
+        try_ratio = partial(self._try_positions, source, set[str | None]())
         smallest, *others = _POSITION_RATIOS
-        passed = list(takewhile(partial(self._passes_thinned, whole, seen), others))
-        return bool(passed) or self._passes_thinned(whole, seen, smallest)
+        return bool(list(takewhile(try_ratio, others))) or try_ratio(smallest)
 
-    def _passes_thinned(self, whole: Trial, seen: set[str | None], ratio: float) -> bool:
-        """Two ratios may come to one size, which is scored once and noted in `seen`."""
-        assert whole.bundle
+    def _try_positions(self, source: Trial, sizes: set[str | None], ratio: float) -> bool:
+        """Return whether a ratio passed. Two ratios may give one size, which is scored once."""
+        assert source.bundle
         try:
-            bundle = building.thinned(whole.bundle, self._base, ratio)
+            bundle = apply_steps(source.bundle, [Prune(ratio, "positions")], self._context)
         except ToolkitError:
             return False
         pruning = bundle.info.pruning
         assert pruning
-        if pruning.positions not in seen:
-            seen.add(pruning.positions)
-            trial = Trial(
-                bundle.info.variant, whole.recipe, round(pruning.ratio, 2), pruning.positions
-            )
-            self._judge.attempt(self._add(trial), lambda: bundle)
+        if pruning.positions not in sizes:
+            sizes.add(pruning.positions)
+            ratio = round(pruning.ratio, 2)
+            self._trials.append(Trial(bundle.info.variant, source.method, ratio, pruning.positions))
+            self._scorer.evaluate(self._trials[-1], lambda: bundle)
         return self._trials[-1].refusal is None

@@ -1,4 +1,4 @@
-"""Which pruning ratio to try next. Each try is dear, so it is aimed rather than halved towards."""
+"""Choosing the next pruning ratio. A trial is slow, so the ratio is predicted, not bisected."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,66 +7,82 @@ from dataclasses import dataclass, replace
 from toolkit.results.records import usual_drop
 from toolkit.tuning.gate import Gate
 
-STEP = 0.05
-# Before any is measured: the points of answers that change, for each unit of the root of the harm.
-# Among many classes, more of the calls are close.
+RATIO_STEP = 0.05
+# The percentage of answers that pruning changes is about a slope times the square root of its
+# estimated error. These are the slopes to assume before any trial. With many classes, more of the
+# answers are near a tie.
 FEW_CLASSES_SLOPE, MANY_CLASSES_SLOPE = 13.0, 30.0
-# That guess counts as much as this many changed answers.
+# The assumed slope has as much weight as this many changed answers that were observed.
 _PRIOR_CHANGES = 8
-# Below the best, as places to fall back to if that fails to be confirmed.
-_SPARE_STEPS = (1, 3)
+# Ratios this many steps below the best are tried too, in case the best is not confirmed.
+_FALLBACK_STEPS = (1, 3)
 
 
 @dataclass(frozen=True)
-class Rung:
+class Outcome:
+    """The percentage of answers that one ratio changed, and whether it passed the gate."""
+
     changed: float
     passed: bool
 
 
+Outcomes = Mapping[float, Outcome]
+
+
 @dataclass(frozen=True)
-class Ladder:
+class SparsitySearch:
+    """Predicts which of `ratios` is the highest to pass the gate, from the trials so far."""
+
     gate: Gate
     ratios: Sequence[float]
-    # The survey's error in the answers at a ratio.
-    harm: Callable[[float], float]
-    # In points: the answers that int8 alone changes, and those that float gets wrong.
-    floor: float
-    wrong: float
-    usual_slope: float = FEW_CLASSES_SLOPE
+    # The error in the model's outputs at a ratio, from the sensitivity analysis.
+    estimated_error: Callable[[float], float]
+    # The percentages of answers that int8 alone changes, and that float gets wrong.
+    int8_changed: float
+    float_wrong: float
+    prior_slope: float = FEW_CLASSES_SLOPE
 
-    def next_ratio(self, tried: Mapping[float, Rung]) -> float | None:
-        """0 is the model unpruned. None ends the climb."""
-        best = max((ratio for ratio, rung in tried.items() if rung.passed), default=-1.0)
+    def next_ratio(self, tried: Outcomes) -> float | None:
+        """Return the ratio to try next, where 0 is the unpruned model, or None to stop."""
+        best = max((ratio for ratio, outcome in tried.items() if outcome.passed), default=-1.0)
         ceiling = min((ratio for ratio in tried if ratio > best), default=1.0)
         if between := [ratio for ratio in self.ratios if best < ratio < ceiling]:
-            likely = [ratio for ratio in between if self._is_likely(ratio, tried)]
+            likely = [ratio for ratio in between if self._is_likely_to_pass(ratio, tried)]
             if likely or best < 0:
                 return max(likely, default=between[0])
-        spares = [round(best - STEP * steps, 2) for steps in _SPARE_STEPS]
-        untried = [ratio for ratio in spares if ratio in self.ratios and ratio not in tried]
+        fallbacks = [round(best - RATIO_STEP * steps, 2) for steps in _FALLBACK_STEPS]
+        untried = [ratio for ratio in fallbacks if ratio in self.ratios and ratio not in tried]
         return next(iter(untried + between[:1]), None)
 
-    def aimed_at(self, share: float) -> "Ladder":
-        """At this share of what may be lost."""
+    def aimed_at(self, share: float) -> "SparsitySearch":
+        """Return a search that aims to use only this share of the accuracy budget."""
         return replace(self, gate=replace(self.gate, max_drop=share * self.gate.max_drop))
 
-    def last_ratio(self, tried: Mapping[float, Rung]) -> float | None:
-        """For a last try. With nothing to fall back to, it aims at half of what may be lost."""
-        if any(rung.passed for rung in tried.values()):
+    def last_ratio(self, tried: Outcomes) -> float | None:
+        """Return the ratio for a last trial. If none has passed, it aims at half the budget."""
+        if any(outcome.passed for outcome in tried.values()):
             return self.next_ratio(tried)
         return self.aimed_at(0.5).next_ratio(tried)
 
-    def _is_likely(self, ratio: float, tried: Mapping[float, Rung]) -> bool:
-        changed = math.hypot(self.floor, self._slope(tried) * math.sqrt(self.harm(ratio)))
-        return self.gate.outlook(usual_drop(changed, self.wrong), changed) <= self.gate.max_drop
+    def _is_likely_to_pass(self, ratio: float, tried: Outcomes) -> bool:
+        by_pruning = self._slope(tried) * math.sqrt(self.estimated_error(ratio))
+        changed = math.hypot(self.int8_changed, by_pruning)
+        drop = usual_drop(changed, self.float_wrong)
+        return self.gate.predicted_drop(drop, changed) <= self.gate.max_drop
 
-    def _slope(self, tried: Mapping[float, Rung]) -> float:
-        """The usual one, corrected as far as the changed answers counted so far can bear."""
-        usual = sum(self.usual_slope * math.sqrt(self.harm(ratio)) for ratio in tried)
-        added = (max(rung.changed**2 - self.floor**2, 0) for ratio, rung in tried.items() if ratio)
+    def _slope(self, tried: Outcomes) -> float:
+        """Correct the assumed slope by the ratio of observed to predicted changes."""
+        predicted = sum(self.prior_slope * math.sqrt(self.estimated_error(r)) for r in tried)
+        observed = sum(
+            math.sqrt(max(outcome.changed**2 - self.int8_changed**2, 0))
+            for ratio, outcome in tried.items()
+            if ratio
+        )
         prior = 100 * _PRIOR_CHANGES / self.gate.samples
-        return self.usual_slope * (sum(map(math.sqrt, added)) + prior) / (usual + prior)
+        return self.prior_slope * (observed + prior) / (predicted + prior)
 
 
 def ratios_up_to(limit: float) -> list[float]:
-    return [round(STEP * steps, 2) for steps in range(20) if STEP * steps < limit - 1e-6]
+    """Return the ratios from 0 to below `limit`, in steps of RATIO_STEP."""
+    ratios = (RATIO_STEP * steps for steps in range(round(1 / RATIO_STEP)))
+    return [round(ratio, 2) for ratio in ratios if ratio < limit - 1e-6]

@@ -1,9 +1,8 @@
-"""Dividing the user's data, so that nothing is judged on what it was fitted to or chosen on."""
+"""Splitting the user's data, so that no candidate is confirmed on data that made or chose it."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from toolkit import progress
@@ -14,7 +13,7 @@ from toolkit.compression.calibration.samples import (
     read_calibration,
     sample_limit,
 )
-from toolkit.data import Columns, Examples, holds_arrays
+from toolkit.data import DatasetSpec, Examples, holds_arrays
 from toolkit.errors import InputError
 from toolkit.files import value_digest
 from toolkit.tasks import task_of
@@ -26,16 +25,16 @@ MIN_SAMPLES = 6
 @dataclass(frozen=True)
 class Part:
     examples: Examples
-    # Where they stand in the data, counting from 0.
+    # The examples' row numbers in the data, counting from 0.
     rows: tuple[int, ...]
     digests: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, places: slice) -> "Part":
-        taken = self.examples.take(range(len(self))[places])
-        return Part(taken, self.rows[places], self.digests[places])
+    def __getitem__(self, indices: slice) -> "Part":
+        taken = self.examples.take(range(len(self))[indices])
+        return Part(taken, self.rows[indices], self.digests[indices])
 
     @property
     def digest(self) -> str:
@@ -44,6 +43,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Parts:
+    """The data to search on, to confirm on and to calibrate on. No sample is in two parts."""
+
     search: Part
     confirm: Part
     calibration: Calibration
@@ -53,10 +54,8 @@ class Parts:
     overlap: int
 
 
-def split(
-    bundle: Bundle, data: Examples, calibration: str | Path | None, columns: Columns, seed: int
-) -> Parts:
-    """Each part is in a random order, so its first rows are a fair draw too."""
+def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed: int) -> Parts:
+    """Split `data` at random. Each part is shuffled, so its first rows are a fair sample too."""
     rows = data.random_order(seed)[:MAX_SAMPLES]
     digests = dict(zip(rows, task_of(bundle).processor.digests(data.take(rows)), strict=True))
     # Copies of one input stay together, or the search would have seen what confirms it.
@@ -71,7 +70,7 @@ def split(
         )
     given, overlap = None, 0
     if calibration is not None:
-        given, overlap = _apart(bundle, Path(calibration), columns, data.options, set(copies))
+        given, overlap = _without_overlap(bundle, calibration, data.options, set(copies))
     groups, count = list(copies.values()), 2 if given else 3
 
     def part(index: int) -> Part:
@@ -84,10 +83,11 @@ def split(
     return Parts(part(1), part(0), calibration_of(third.examples, bundle), third.rows, overlap)
 
 
-def _apart(
-    bundle: Bundle, path: Path, columns: Columns, options: Mapping[str, Any], scored: set[str]
+def _without_overlap(
+    bundle: Bundle, data: DatasetSpec, options: Mapping[str, Any], scored: set[str]
 ) -> tuple[Calibration | None, int]:
-    """The calibration data without what is scored, and how much that was."""
+    """Return the calibration samples that are not also scored, and how many were left out."""
+    path, columns = data.path, data.columns
     if holds_arrays(path) and bundle.info.task:
         return read_calibration(path, bundle, columns), 0
     examples = task_of(bundle).read(path, columns, options).sample(sample_limit(bundle))

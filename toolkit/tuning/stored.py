@@ -20,7 +20,7 @@ _MAX_STORED = 3
 def stored_trials(
     base: Bundle, parts: Parts, cpus: Sequence[Machine], max_drop: float
 ) -> Iterator[tuple[Trial, Callable[[], Bundle]]]:
-    """The most promising stored variants that suit `cpus` and that `parts` can confirm."""
+    """Yield the most promising stored variants that suit `cpus` and that `parts` can confirm."""
     usable, reasons = {}, []
     for variant in stored_variants(base):
         target, samples = variant.info.target, calibration_samples(variant)
@@ -42,12 +42,12 @@ def stored_trials(
             trial.prune, trial.positions = round(pruning.ratio, 2), pruning.positions
         names.append(str(trial))
         if (count := names.count(str(trial))) > 1:
-            trial.recipe = f"{STORED} {count}"
+            trial.method = f"{STORED} {count}"
         yield trial, partial(open_bundle, variant.path)
 
 
 def without_repeats(trials: Sequence[Trial], stored: Sequence[Trial]) -> list[Trial]:
-    """Leave out each of the `stored` trials whose very Bundle the search has scored too."""
+    """Leave out each `stored` trial whose Bundle the search has made and scored too."""
     made = {
         own.bundle.checksum for own in trials if own not in stored and own.bundle and own.search
     }
@@ -55,7 +55,7 @@ def without_repeats(trials: Sequence[Trial], stored: Sequence[Trial]) -> list[Tr
 
 
 def _rank(max_drop: float, variant: Bundle) -> tuple[int, float]:
-    """Those measured within `max_drop` come first, smallest first; then the least changed."""
+    """Put first the most pruned of those measured within `max_drop`, then the unmeasured ones."""
     accuracy, pruning = accuracy_of(variant), variant.info.pruning
     ratio = pruning.ratio if pruning else 0.0
     if accuracy is None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from toolkit.hardware import Machine, default_threads
 from toolkit.models.tuned import machine_kind
 from toolkit.processors.runner import BatchRunner
 from toolkit.tasks import task_of
-from toolkit.tuning.journal import remembered
+from toolkit.tuning.resuming import cached
 from toolkit.tuning.split import Parts
 
 # The share of the budget that float may take to answer both parts.
@@ -24,37 +24,34 @@ _FLOAT_SHARE = 0.15
 _MIN_PART = 32
 # Fitting at full effort suits a budget in which the machine can do this many float operations.
 _FULL_EFFORT_FLOPS = 1.2e14
-_SIDE = 1024
+_MATRIX_SIDE = 1024
 
 
-@dataclass(frozen=True)
-class Pace:
-    parts: Parts
-    # What float takes for one sample.
-    sample_seconds: float
+def fit_to_budget(
+    bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float
+) -> tuple[Parts, float]:
+    """Return the parts cut down to suit the budget, and the seconds that float takes a sample."""
 
-
-def paced(bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float) -> Pace:
     def measure() -> list[int]:
         job = (bundle, backend.name, default_threads(machine), parts.search[:8].examples)
-        return run_job("Sizing the work", backend, _speeds, *job)
+        return run_job("Sizing the work", backend, _measure_speeds, *job)
 
     # A resumed run must come to the same sizes, or it would find none of its trials.
-    key = ["pace", bundle.checksum, parts.search.digest, machine_kind(machine)]
-    (nanoseconds, flops), _ = remembered(key, measure)
+    key = ["speed", bundle.checksum, parts.search.digest, machine_kind(machine)]
+    (nanoseconds, flops), _ = cached(key, measure)
     size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
     halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
     calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
     cut = replace(
         parts, search=parts.search[:size], confirm=parts.confirm[:size], calibration=calibration
     )
-    return Pace(cut, nanoseconds / 1e9)
+    return cut, nanoseconds / 1e9
 
 
-def _speeds(bundle: Bundle, backend_name: str, threads: int, few: Examples) -> list[int]:
-    """Nanoseconds a sample, and float operations a second."""
-    square = np.ones((_SIDE, _SIDE), np.float32)
-    flops = 2 * _SIDE**3 / min(repeat(lambda: square @ square, 0.1, 3)[0])
+def _measure_speeds(bundle: Bundle, backend_name: str, threads: int, few: Examples) -> list[int]:
+    """Measure the model's nanoseconds a sample, and the CPU's float operations a second."""
+    square = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), np.float32)
+    flops = 2 * _MATRIX_SIDE**3 / min(repeat(lambda: square @ square, 0.1, 3)[0])
     session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
     with blaming_the_model(f"run {bundle.info.name} on {backend_name}"):
         task, runner = task_of(bundle), BatchRunner(bundle.info, session)

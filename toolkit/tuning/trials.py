@@ -1,4 +1,4 @@
-"""Making one changed model, and scoring it against float."""
+"""A trial of one candidate: making it, and scoring it against float."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,65 +21,69 @@ from toolkit.hardware import default_threads
 from toolkit.results.records import Score
 from toolkit.tasks import Answer, task_of
 from toolkit.tuning.gate import Gate, score
-from toolkit.tuning.journal import remembered
+from toolkit.tuning.resuming import cached
 from toolkit.tuning.split import Part, Parts
 
-_GLIMPSE = 100
+# A candidate is scored on so many samples first, which is enough to drop a very poor one.
+_SCREENING_SAMPLES = 100
 _RECORDING = TypeAdapter(Recording)
 
 
 @dataclass(eq=False)
 class Trial:
-    """One form of the model, and what has been learnt of it so far."""
+    """One candidate, and what has been measured of it so far."""
 
     variant: str
-    recipe: str | None = None
+    # The int8 method, or a word for where a ready-made candidate came from.
+    method: str | None = None
     prune: float | None = None
-    # What is left of the pixels or the tokens, if `prune` took from those.
+    # What is left of the pixels or the tokens, if those were pruned.
     positions: str | None = None
     bundle: Bundle | None = None
+    # Its scores on the part of the data to search on, and on the part to confirm on.
     search: Score | None = None
     confirmed: Score | None = None
-    # Why it is out of the running.
+    # Why it cannot be chosen.
     refusal: str | None = None
+    # Whether its answers were found by an earlier run.
     resumed: bool = False
-    # Its format, where that is not the one of the model that it is judged against.
-    form: str | None = None
+    # Its format, if that differs from the baseline's.
+    format: str | None = None
 
     def runs_on(self, backend: Backend) -> bool:
         assert self.bundle
-        own = self.bundle.info.format
-        return backend.format == own and not backend.refusal(self.variant, own)
+        model_format = self.bundle.info.format
+        return backend.format == model_format and not backend.refusal(self.variant, model_format)
 
     def __str__(self) -> str:
-        parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.recipe]
-        parts += [f"as {self.form}"] if self.form else []
-        return " ".join(filter(None, parts)) + f", {self.positions}" * bool(self.positions)
+        parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.method]
+        name = " ".join(filter(None, [*parts, self.format and f"as {self.format}"]))
+        return f"{name}, {self.positions}" if self.positions else name
 
 
-class Judge:
-    """Only `confirm` shows a changed model the part that confirms."""
+class Scorer:
+    """Scores candidates against float. Only `confirm` runs one on the part to confirm on."""
 
     def __init__(
         self,
         base: Bundle,
         backends: Sequence[Backend],
-        runner: Executor,
+        executor: Executor,
         parts: Parts,
         labels: Sequence[Answer] | None,
         gate: Gate,
     ) -> None:
         """`labels` has the right answer for each row of the data."""
         self.gate, self.backends, self._task = gate, backends, task_of(base)
-        self._base, self._runner, self._parts, self._labels = base, runner, parts, labels
+        self._base, self._executor, self._parts, self._labels = base, executor, parts, labels
 
-    def prepare(self, trial: Trial) -> None:
-        """Have float answer both parts, which keeps the last steps short."""
+    def evaluate_baseline(self, trial: Trial) -> None:
+        """Run float on both parts now, so that a confirmation near the deadline is quick."""
         trial.search, trial.resumed = self._score(self._base, self.backends[0], self._stages())
         trial.confirmed, _ = self._score(self._base, self.backends[0], [self._parts.confirm])
 
-    def attempt(self, trial: Trial, make: Callable[[], Bundle]) -> None:
-        """Fill in `trial`. If it cannot be made or run, that is its refusal."""
+    def evaluate(self, trial: Trial, make: Callable[[], Bundle]) -> None:
+        """Make and score a candidate. If that fails, the error becomes the trial's refusal."""
         try:
             trial.bundle = bundle = make()
             backend = next(b for b in self.backends if trial.runs_on(b))
@@ -95,52 +99,55 @@ class Judge:
         except OutOfTime:
             trial.search, trial.refusal = None, "The time ran out before it was ready."
             raise
-        found = trial.search
-        assert found
+        result = trial.search
+        assert result
         figures = (
-            f"changed {found.changed:.1f}% of {found.samples:,} answers in the search, for an "
-            f"expected drop of {found.expected_drop:.1f}"
+            f"changed {result.changed:.1f}% of {result.samples:,} answers in the search, for an "
+            f"expected drop of {result.expected_drop:.1f}"
         )
-        if output := _worst_output(found):
+        if output := _worst_output(result):
             figures = (
-                f"lost {found.expected_drop:.1f} points on {found.samples:,} samples in the "
+                f"lost {result.expected_drop:.1f} points on {result.samples:,} samples in the "
                 f"search, in {output}"
             )
-        if self.gate.is_hopeless(found) or not self.gate.is_promising(found):
+        if self.gate.is_hopeless(result) or not self.gate.is_promising(result):
             bound = "its upper bound would be" if self.gate.strict else "that is"
             trial.refusal = f"It {figures}; {bound} over {self.gate.max_drop:g}."
-        progress.note(f"{trial} {figures}{' (resumed from an earlier run)' * trial.resumed}.")
+        source = " (resumed from an earlier run)" if trial.resumed else ""
+        progress.note(f"{trial} {figures}{source}.")
 
     def confirm(self, trial: Trial, backend: Backend) -> bool:
+        """Score a candidate on the unseen part, and return whether it passes the gate."""
         assert trial.bundle
-        trial.confirmed = found = self._score(trial.bundle, backend, [self._parts.confirm])[0]
-        if self.gate.gated(found) > self.gate.max_drop:
+        trial.confirmed = result = self._score(trial.bundle, backend, [self._parts.confirm])[0]
+        if self.gate.gated_drop(result) > self.gate.max_drop:
             what = "the upper bound" if self.gate.strict else "that"
             trial.refusal = (
-                f"On {found.samples:,} unseen samples it lost {found.drop.value:.1f} "
-                f"({found.drop.low:.1f} to {found.drop.high:.1f}); {what} is over "
+                f"On {result.samples:,} unseen samples it lost {result.drop.value:.1f} "
+                f"({result.drop.low:.1f} to {result.drop.high:.1f}); {what} is over "
                 f"{self.gate.max_drop:g}."
             )
         return trial.refusal is None
 
     def _stages(self) -> list[Part]:
-        """A first glimpse is enough to drop a bad loser."""
-        part = self._parts.search
-        return [part[:_GLIMPSE], part[_GLIMPSE:]] if len(part) >= 2 * _GLIMPSE else [part]
+        """Split the search part into the screening samples and the rest, if it is large enough."""
+        part, first = self._parts.search, _SCREENING_SAMPLES
+        return [part[:first], part[first:]] if len(part) >= 2 * first else [part]
 
     def _score(self, bundle: Bundle, backend: Backend, parts: list[Part]) -> tuple[Score, bool]:
+        """Return the score on `parts`, and whether the answers came from an earlier run."""
         base, first = self._base, self._stages()[0]
         # Float's answers to the first samples decide what kind each output is, for all the parts.
-        opening, was_known = self._recording(base, self.backends[0], first, None)
+        first_answers, was_cached = self._recording(base, self.backends[0], first, None)
 
         def of_float(part: Part) -> tuple[Recording, bool]:
             if part.rows == first.rows:
-                return opening, was_known
-            return self._recording(base, self.backends[0], part, opening.kinds)
+                return first_answers, was_cached
+            return self._recording(base, self.backends[0], part, first_answers.kinds)
 
         floats = ours = list(map(of_float, parts))
         if bundle is not base or backend is not self.backends[0]:
-            kinds = kinds_for(bundle.info, base.info, opening.kinds)
+            kinds = kinds_for(bundle.info, base.info, first_answers.kinds)
             ours = [self._recording(bundle, backend, part, kinds) for part in parts]
         labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
         mine, theirs = (reduce(add, (own for own, _ in side)) for side in (ours, floats))
@@ -149,11 +156,11 @@ class Judge:
     def _recording(
         self, bundle: Bundle, backend: Backend, part: Part, kinds: Kinds | None
     ) -> tuple[Recording, bool]:
-        place = self._runner.launcher(backend)
+        launcher = self._executor.launcher(backend)
 
         def work() -> list[Any]:
-            threads = default_threads(place.machine)
-            with place.start(threads, [bundle.path]) as worker:
+            threads = default_threads(launcher.machine)
+            with launcher.start(threads, [bundle.path]) as worker:
                 job = worker.send(record, bundle, backend.name, threads, part.examples, kinds)
                 return [_RECORDING.dump_python(job.result(), mode="json")]
 
@@ -162,14 +169,14 @@ class Judge:
             self._task.processor.exact_content(part.examples),
             kinds and [kind.model_dump(mode="json") for kind in kinds],
         )
-        runtime = backend.name, dict(place.versions), cpu_kind(place.machine)
-        (found,), was_known = remembered(["answers", bundle.checksum, runtime, inputs], work)
-        return _RECORDING.validate_python(found), was_known
+        runtime = backend.name, dict(launcher.versions), cpu_kind(launcher.machine)
+        (result,), was_cached = cached(["answers", bundle.checksum, runtime, inputs], work)
+        return _RECORDING.validate_python(result), was_cached
 
 
-def _worst_output(found: Score) -> OutputAgreement | None:
-    """The output that the drop comes from, where that is not simply a changed answer."""
-    judged = [own for own in found.outputs if own.agreement is not None]
+def _worst_output(result: Score) -> OutputAgreement | None:
+    """Return the output that causes the drop, unless the model's only output is its classes."""
+    judged = [own for own in result.outputs if own.agreement is not None]
     worst = min(judged, key=lambda own: own.agreement or 0, default=None)
-    is_plain = len(found.outputs) == 1 and found.outputs[0].kind == "classes"
-    return worst if found.unlabelled_drop and not is_plain else None
+    is_plain = len(result.outputs) == 1 and result.outputs[0].kind == "classes"
+    return worst if result.unlabelled_drop and not is_plain else None

@@ -35,23 +35,33 @@ _HEADINGS = (
     "--data", metavar="PATH", help="Typical inputs, best with labels. An estimator needs none."
 )
 @options.calibration_option
-@click.option("--max-drop", type=float, default=1.0, metavar="POINTS", help="What may be lost (1).")
-@click.option("--strict", is_flag=True, help="Gate on the drop's upper 95% bound.")
+@click.option(
+    "--max-drop",
+    type=float,
+    default=1.0,
+    metavar="POINTS",
+    help="The accuracy that may be lost. Default: 1.",
+)
+@click.option("--strict", is_flag=True, help="Apply --max-drop to the drop's upper 95% bound.")
 @click.option(
     "--goal", default="latency", metavar="NAME", help="latency (the default) or throughput."
 )
-@click.option("--max-p99-ms", type=float, metavar="N", help="A limit on a call's latency.")
 @click.option(
-    "--budget", type=options.Duration(), default="15m", help="The time to take at most (15m)."
+    "--max-p99-ms", type=float, metavar="N", help="A limit on the 99th percentile of latency."
+)
+@click.option(
+    "--budget", type=options.Duration(), default="15m", help="The most time to take. Default: 15m."
 )
 @options.target_option
 @click.option(
     "--backend",
     type=options.CommaList(),
     metavar="NAME,...",
-    help="By default onnxruntime, openvino and the model's own framework.",
+    help="The backends to try. Default: onnxruntime, openvino and the model's own framework.",
 )
-@click.option("--seed", type=int, default=0, metavar="N", help="For dividing the data (0).")
+@click.option(
+    "--seed", type=int, default=0, metavar="N", help="The seed for splitting the data. Default: 0."
+)
 @click.option("--output", metavar="PATH", help="Write the Bundle to a folder or a .zip.")
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
@@ -68,7 +78,8 @@ def command(
     """Find the fastest way to run a model within an accuracy budget.
 
     It searches variant, pruning ratio, recipe, backend, threads, instances and batch, and confirms
-    its choice on data that the search never saw. Run again, it resumes from its finished trials.
+    its choice on data that the search never saw. If you run it again, it resumes from its
+    finished trials.
     """
     from toolkit.commands.tune import tune
 
@@ -94,16 +105,16 @@ def _print_result(result: "TuneResult") -> None:
         f"{split.data}, seed {split.seed}: {len(split.search):,} samples to choose on, "
         f"{len(split.confirm):,} to confirm on. Calibration: {split.calibrated_on}.\n"
     )
-    shown = _shown(result)
+    shown = _rows_to_show(result)
     if shown:
-        thinned = ", ^ fewer pixels or tokens" * any(row.positions for row in shown)
+        key = ", ^ fewer pixels or tokens" if any(row.positions for row in shown) else ""
         print_table(_HEADINGS, map(_cells, shown), text_columns=4)
         print_text(
-            f"\n* chosen, + on the frontier{thinned}. Layout is instances x threads, and batch. "
+            f"\n* chosen, + on the frontier{key}. Layout is instances x threads, and batch. "
             "In the search, `same` is the agreement with float and `drop` the drop to expect, in "
             "points.\n"
         )
-    print_text(f"Chosen: {_described(chosen)}.")
+    print_text(f"Chosen: {_describe(chosen)}.")
     if chosen.speedup and chosen.throughput:
         rate = f"{short_number(chosen.throughput)} items a second"
         if chosen.speedup.low > 1:
@@ -131,8 +142,8 @@ def _print_result(result: "TuneResult") -> None:
     print_text(f"Bundle: {result.path}")
 
 
-def _shown(result: "TuneResult") -> list["TuneRow"]:
-    """Each form of the model at its fastest, and the chosen one at every setting."""
+def _rows_to_show(result: "TuneResult") -> list["TuneRow"]:
+    """Return each candidate at its fastest setting, and the chosen one at every setting."""
     rows: dict[object, TuneRow] = {}
     for index, row in enumerate(result.candidates):
         if row.speedup:
@@ -146,8 +157,8 @@ def _shown(result: "TuneResult") -> list["TuneRow"]:
 def _cells(row: "TuneRow") -> list[str]:
     assert row.latency_ms and row.speedup
     return [
-        "*" if row.status == "chosen" else "+" * row.frontier,
-        row.name.partition(",")[0] + "^" * bool(row.positions),
+        "*" if row.status == "chosen" else "+" if row.frontier else "",
+        row.name.partition(",")[0] + ("^" if row.positions else ""),
         row.backend or "",
         f"{row.instances}x{row.threads} b{row.batch}",
         short_number(row.latency_ms.p50),
@@ -158,16 +169,16 @@ def _cells(row: "TuneRow") -> list[str]:
     ]
 
 
-def _described(row: "TuneRow") -> str:
+def _describe(row: "TuneRow") -> str:
     return f"{row.name} on {row.backend}, {row.instances}x{row.threads}, batch {row.batch}"
 
 
 def _refusals(result: "TuneResult") -> list[str]:
-    """For those that are faster, or might have been."""
+    """Explain each refused candidate that is faster than the choice, or was never timed."""
     speed = result.chosen.speedup.value if result.chosen.speedup else 0
     lines: dict[tuple[str, str], str] = {}
     for row in result.candidates:
         if row.reason and (row.speedup is None or row.speedup.value > speed):
-            who = _described(row) if row.name == result.chosen.name else row.name
+            who = _describe(row) if row.name == result.chosen.name else row.name
             lines.setdefault((who, row.reason), f"Refused {who}: {row.reason}")
     return list(lines.values())

@@ -15,16 +15,7 @@ from toolkit.backends.checks.parity import (
     write_cases,
 )
 from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
-from toolkit.bundle import (
-    MODEL_FILES,
-    Bundle,
-    BundleInfo,
-    Source,
-    TensorSpec,
-    seal,
-    variant_that_is,
-    write_labels,
-)
+from toolkit.bundle import MODEL_FILES, Bundle, BundleInfo, Source, TensorSpec, seal, write_labels
 from toolkit.convert.describe import Description, apply_description
 from toolkit.convert.importing import CONVERSION_TOLERANCE, steady_cases, unconvertible
 from toolkit.convert.onnx.find_batch_axes import possible_inputs, with_batch_axes
@@ -49,6 +40,7 @@ from toolkit.graph.upgrade.half_precision import widen_to_float32
 from toolkit.graph.upgrade.old_opsets import MIN_OPSET
 from toolkit.graph.upgrade.tensor_outputs import has_only_tensor_outputs, make_outputs_tensors
 from toolkit.tasks import task_type_of
+from toolkit.techniques import variant_that_is
 
 _TRIAL_ERRORS: tuple[type[Exception], ...] = (InputError, *RUNTIME_ERRORS)
 # The size of these operators' outputs depends on their inputs' values.
@@ -75,7 +67,7 @@ def bundle_from_file(path: Path, folder: Path, description: Description, variant
     quantization = existing_quantization(model)
     info = BundleInfo(
         name=path.stem,
-        variant=variant_that_is(pruned="pruned" in variant, int8=quantization) or "float",
+        variant=variant_that_is(pruned="pruned" in variant, int8=quantization),
         format="onnx",
         model_file=MODEL_FILES["onnx"],
         source=Source(name=path.name),

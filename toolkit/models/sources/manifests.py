@@ -18,10 +18,11 @@ from pydantic import (
 )
 
 from toolkit import progress
-from toolkit.bundle import VARIANTS, FileName, ImageSettings, Record
+from toolkit.bundle import FileName, ImageSettings, Record
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
+from toolkit.techniques import VARIANTS
 
 FOLDER = shipped_folder("model_zoo")
 MAX_MANIFEST_BYTES = 1 << 20

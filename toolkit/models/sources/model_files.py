@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from toolkit.bundle import SAVED_MODEL_FILE, TORCHSCRIPT, variant_that_is
+from toolkit.bundle import SAVED_MODEL_FILE, TORCHSCRIPT
 from toolkit.errors import InputError
 from toolkit.models.sources.zips import opened_zip
+from toolkit.techniques import variant_that_is
 
 MAX_DEPTH, MAX_ENTRIES = 4, 10_000
 
@@ -55,7 +56,7 @@ class ModelFile:
         if self.kind in ("checkpoint", "sklearn"):
             return "float"
         is_pruned = re.search(r"(?<!un)prun", self.name, re.IGNORECASE)
-        return variant_that_is(pruned=is_pruned, int8=self._is_quantized()) or "float"
+        return variant_that_is(pruned=is_pruned, int8=self._is_quantized())
 
     def _is_quantized(self) -> bool:
         if self.format == "torch" or self.path.suffix.lower() == ".keras":

@@ -21,18 +21,20 @@ from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.workload import write_workload
 
-# So many are in memory at once, beside the reference and its copy.
-_HEAT = 5
-# Loading a candidate and giving it its fewest turns takes about this long, and this many calls.
-_ENTRANT_SECONDS, _ENTRANT_CALLS = 3.0, 30
+# So many candidates are in memory at once, beside the reference and its copy.
+_GROUP_SIZE = 5
+# Loading a candidate and timing it for the fewest rounds takes these seconds and these calls.
+_CANDIDATE_SECONDS, _CANDIDATE_CALLS = 3.0, 30
 _MAX_LAYOUTS = 5
-# A backend that is further behind than this at the first settings is dropped.
-_CONTENDING = 0.8
+# A setting with less than this share of the best speed is not explored further.
+_MIN_RELATIVE_SPEED = 0.8
 _TIMEOUT = 120.0
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One way to run a candidate."""
+
     trial: Trial
     backend: Backend
     layout: Layout
@@ -41,14 +43,16 @@ class Setting:
 
 @dataclass(frozen=True)
 class Timing:
+    """The speed of one setting, or the error that kept it from running."""
+
     setting: Setting
     latency_ms: Percentiles | None = None
     throughput: float = 0.0
-    # Against float at the first settings, in the same rounds.
+    # The speed relative to float at the default settings, which was timed in the same rounds.
     speedup: Estimate | None = None
     peak_rss_bytes: int | None = None
     error: str | None = None
-    # Of the race that it was in.
+    # The noise in those rounds.
     noise: Noise = field(default_factory=Noise)
 
     @property
@@ -60,29 +64,31 @@ class Timing:
         return self.latency_ms.p99 if self.latency_ms else float("inf")
 
     def beats(self, other: "Timing") -> bool:
-        """Whether it is faster than `other` by more than noise or load can explain."""
+        """Return whether it is faster than `other` by more than noise or load can explain."""
         if self.speedup is None or other.speedup is None:
             return self.speedup is not None
         if other.speedup == NO_CHANGE:
-            # They took turns, so the interval allows for the noise already.
+            # They were timed in the same rounds, so the interval allows for the noise already.
             return self.speedup.low > 1 and self.speed > WINNING_MARGIN
         if self.is_distorted_against(other):
             return False
-        races = self.noise, other.noise
-        margin = max(WINNING_MARGIN, *(own.deviation for own in races))
+        noises = self.noise, other.noise
+        margin = max(WINNING_MARGIN, *(own.deviation for own in noises))
         if self.setting.backend != other.setting.backend:
-            margin *= max(own.possible_slowdown() for own in races)
+            margin *= max(own.possible_slowdown() for own in noises)
         is_surely_faster = self.speedup.low > 1 or other.speed < 1
         return is_surely_faster and self.speed > other.speed * margin
 
     def is_distorted_against(self, other: "Timing") -> bool:
-        """Whether their layouts differ and the machine was busy, which favours fewer threads."""
+        """Return whether the layouts differ and other load, which favours few threads, was high."""
         is_busy = self.noise.is_busy or (other.noise.is_busy and other.speedup != NO_CHANGE)
         return is_busy and self.setting.layout.shape != other.setting.layout.shape
 
 
 @dataclass(frozen=True)
 class Goal:
+    """Latency or throughput, with an optional limit on the 99th percentile of latency."""
+
     name: str
     max_p99_ms: float | None
 
@@ -90,20 +96,26 @@ class Goal:
         return timing.speedup is not None and timing.p99 <= (self.max_p99_ms or float("inf"))
 
     def best(self, timings: Sequence[Timing]) -> Timing:
-        """Past the limit, the nearest to it. A later one must win by more than noise."""
+        """Return the fastest timing within the limit, or else the one nearest to the limit.
+
+        A later timing replaces an earlier one only if it is faster by more than the noise.
+        """
         best, *others = list(filter(self.allows, timings)) or [min(timings, key=lambda t: t.p99)]
         for other in others:
             best = other if other.beats(best) else best
         return best
 
 
-class Track:
-    """Every race has float in it, so that races can be compared, and a copy of it as a control."""
+class Timer:
+    """Times settings in groups. Each group includes float, and a copy of float as a control.
+
+    Speed-ups over float can therefore be compared between groups, even if the machine drifts.
+    """
 
     def __init__(
         self,
         reference: Setting,
-        runner: Executor,
+        executor: Executor,
         examples: Examples,
         sample_seconds: float,
         folder: Path,
@@ -111,10 +123,10 @@ class Track:
         assert reference.trial.bundle
         self.timings: dict[Setting, Timing] = {}
         self._reference, self._base = reference, reference.trial.bundle
-        self._runner, self._examples = runner, examples
+        self._executor, self._examples = executor, examples
         self._sample_seconds, self._folder = sample_seconds, folder
 
-    def of(self, trial: Trial) -> list[Timing]:
+    def timings_of(self, trial: Trial) -> list[Timing]:
         return [t for setting, t in self.timings.items() if setting.trial is trial and t.speedup]
 
     def time_trials(self, trials: Sequence[Trial], backend: Backend) -> None:
@@ -122,29 +134,29 @@ class Track:
         self._time([replace(self._reference, trial=t, backend=backend) for t in runnable])
 
     def explore(self, trial: Trial, goal: Goal) -> None:
-        """Batches grow for as long as that pays and keeps within the limit."""
-        first = self.of(trial)
+        """Time other layouts, then larger batches while they are faster and within the limit."""
+        first = self.timings_of(trial)
         leading = max(timing.speed for timing in first)
-        backends = [t.setting.backend for t in first if t.speed >= _CONTENDING * leading]
+        backends = [t.setting.backend for t in first if t.speed >= _MIN_RELATIVE_SPEED * leading]
         settings = [
             replace(self._reference, trial=trial, backend=backend, layout=layout)
             for backend in backends
             for layout in self._layouts(goal)
         ]
         self._time(settings)
-        made = self._base.info.quantization
-        singly = not task_of(self._base).processor.can_batch or (made and made.rows_singly)
-        if goal.name == "latency" or singly:
+        int8 = self._base.info.quantization
+        can_batch = task_of(self._base).processor.can_batch and not (int8 and int8.rows_singly)
+        if goal.name == "latency" or not can_batch:
             return
         peaks = {setting: self.timings[setting].speed for setting in settings}
         batches = task_of(self._base).processor.batch_sizes
         for batch in batches[1:]:
-            leading = goal.best(self.of(trial)).speed
+            leading = goal.best(self.timings_of(trial)).speed
             growing = [s for s in peaks if goal.allows(self.timings[s])]
-            growing = [s for s in growing if peaks[s] >= _CONTENDING * leading]
+            growing = [s for s in growing if peaks[s] >= _MIN_RELATIVE_SPEED * leading]
             larger = {replace(s, batch=batch): peaks[s] for s in growing}
             self._time(list(larger))
-            # Batches of 2 pad much and share little, so one step that does not pay is forgiven.
+            # Batches of 2 pad much and share little, so the search goes on even if they are slower.
             peaks = {
                 setting: max(peak, self.timings[setting].speed)
                 for setting, peak in larger.items()
@@ -152,7 +164,7 @@ class Track:
             }
 
     def _layouts(self, goal: Goal) -> list[Layout]:
-        machine = self._runner.machine
+        machine = self._executor.machine
         if goal.name == "throughput":
             layouts = propose_layouts(machine)
         else:
@@ -160,22 +172,24 @@ class Track:
             widths = {max(widest >> halvings, 1) for halvings in range(8)}
             widths.add(plan_layout(machine, instances="auto").threads)
             layouts = [plan_layout(machine, width) for width in sorted(widths, reverse=True)]
-        places = np.linspace(0, len(layouts) - 1, min(len(layouts), _MAX_LAYOUTS)).round()
-        return [layouts[int(place)] for place in places]
+        indices = np.linspace(0, len(layouts) - 1, min(len(layouts), _MAX_LAYOUTS)).round()
+        return [layouts[int(index)] for index in indices]
 
     def _time(self, settings: Sequence[Setting]) -> None:
         new = [s for s in settings if s not in self.timings and s != self._reference]
         if not new and self._reference in self.timings:
             return
         seconds = min(max(seconds_left() / 6 / (len(new) + 2), 0.2), 2.0)
-        # A race that the deadline stops gives nothing, so little time means small races.
-        each = _ENTRANT_SECONDS + _ENTRANT_CALLS * self._sample_seconds
-        size = int(min(max(seconds_left() / each - 2, 1), _HEAT))
+        # A group that the deadline stops gives no result, so groups shrink as time runs out.
+        each = _CANDIDATE_SECONDS + _CANDIDATE_CALLS * self._sample_seconds
+        size = int(min(max(seconds_left() / each - 2, 1), _GROUP_SIZE))
         for start in range(0, max(len(new), 1), size):
-            for timing in self._heat([self._reference, *new[start : start + size]], seconds):
+            for timing in self._time_together(
+                [self._reference, *new[start : start + size]], seconds
+            ):
                 self.timings.setdefault(timing.setting, timing)
 
-    def _heat(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
+    def _time_together(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
         measurements, noise = measure_with_control(
             list(map(self._candidate, settings)), seconds, _TIMEOUT
         )
@@ -197,7 +211,7 @@ class Track:
 
     def _candidate(self, setting: Setting) -> Candidate:
         trial, backend, batch = setting.trial, setting.backend, setting.batch
-        # A table's rows are made up as it runs, since a few that repeat would flatter a tree.
+        # A table's rows are made up as it runs, since a tree is too fast on rows that repeat.
         inputs = (
             None
             if task_of(self._base).processor.varies_timed_inputs
@@ -206,5 +220,7 @@ class Track:
         if inputs and not inputs.exists():
             write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
         assert trial.bundle
-        label, place = f"{backend.name} {trial}", self._runner.launcher(backend)
-        return Candidate(label, trial.bundle, backend, place, setting.layout, batch, None, inputs)
+        label, launcher = f"{backend.name} {trial}", self._executor.launcher(backend)
+        return Candidate(
+            label, trial.bundle, backend, launcher, setting.layout, batch, None, inputs
+        )

@@ -1,4 +1,4 @@
-"""The winner as a Bundle that carries its settings and its evidence."""
+"""Saving the chosen candidate as a Bundle that carries its settings and its evidence."""
 
 from pathlib import Path
 from typing import Literal, cast
@@ -9,11 +9,11 @@ from toolkit.models.archives import write_output
 from toolkit.models.store import record_accuracy, stored
 from toolkit.models.tuned import machine_kind
 from toolkit.results.records import TuneResult
-from toolkit.tuning.settings import Setting
+from toolkit.tuning.timing import Setting
 
 
 def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
-    """With no `output`, in the store."""
+    """Write the Bundle to `output`, or else to the store, and return its path."""
     bundle, layout, machine = setting.trial.bundle, setting.layout, result.machine
     assert bundle
     tuning = Tuning(

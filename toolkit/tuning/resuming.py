@@ -1,4 +1,4 @@
-"""Finished pieces of work, kept by what went into them, so that a run can be resumed."""
+"""A cache of finished work, keyed by its inputs, so that a run can be resumed."""
 
 import json
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from toolkit.files import home, value_digest, write_atomically
 FORMAT_VERSION = 4
 
 
-def remembered(inputs: object, work: Callable[[], list[Any]]) -> tuple[list[Any], bool]:
-    """What `work` gives, and whether an earlier run had found it."""
+def cached(inputs: object, work: Callable[[], list[Any]]) -> tuple[list[Any], bool]:
+    """Return the result of `work`, and whether it came from the cache."""
     file = home() / "trials" / f"{value_digest([FORMAT_VERSION, inputs])[:32]}.json"
     with suppress(OSError, ValueError, TypeError, RecursionError):
         checksum, found = json.loads(file.read_bytes())

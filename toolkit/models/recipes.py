@@ -1,0 +1,185 @@
+"""Recipes: the Steps that make a variant, and how a command's options become them."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from toolkit import progress
+from toolkit.bundle import Bundle, write_info
+from toolkit.data import Columns, DatasetSpec
+from toolkit.errors import InputError, Unsupported
+from toolkit.hardware import Machine, detect
+from toolkit.models.steps.step import Step, StepContext
+from toolkit.models.store import stored
+from toolkit.models.stored_variants import calibration_samples, record_calibration
+from toolkit.tasks import task_type_of
+from toolkit.techniques import TECHNIQUES, VARIANTS, techniques_in, variant_made_by, variant_named
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The Steps that make a variant of a float model, with the CPU and the data that they use."""
+
+    # No Steps ask for the float model. None leaves a model in the variant that it comes in.
+    steps: tuple[Step, ...] | None = None
+    machine: Machine = field(default_factory=detect)
+    calibration: DatasetSpec | None = None
+    # A command that measures the loss itself wants a variant even if it failed its self-check.
+    is_verified: bool = True
+    # The options that the user set, which must not be ignored in silence.
+    given: tuple[str, ...] = ()
+
+    @property
+    def variant(self) -> str | None:
+        return None if self.steps is None else variant_of(self.steps)
+
+
+# The Recipe that each variant's name stands for under one command's options, and one for None.
+Recipes = Mapping[str | None, Recipe]
+
+
+def step_type(technique: str) -> type[Step]:
+    """Return the Step class of a technique, given its word in a variant's name."""
+    found: type[Step] = resolve_name(TECHNIQUES[technique])
+    return found
+
+
+def step_options() -> list[str]:
+    """Return the keyword arguments that configure Steps."""
+    return ["calibration", *(name for word in TECHNIQUES for name in step_type(word).options)]
+
+
+def variant_of(steps: Sequence[Step]) -> str:
+    return variant_made_by([step.technique for step in steps])
+
+
+def take_recipes(
+    arguments: dict[str, Any],
+    variants: Collection[str | None],
+    machine: Machine,
+    *,
+    max_drop: float | None = None,
+    is_verified: bool = True,
+) -> Recipes:
+    """Remove the Steps' options from a function's keyword arguments, and build the Recipes.
+
+    An option is refused if none of the `variants` that the user asked for has its Step.
+    """
+    columns = arguments.pop("columns", None)
+    taken = {name: arguments.pop(name, None) for name in step_options()}
+    given = {name: value for name, value in taken.items() if value is not None}
+    calibration = calibration_data(given.get("calibration"), columns)
+    steps = {w: step_type(w).from_options({**given, "max_drop": max_drop}) for w in TECHNIQUES}
+    names = [variant_named(name) for name in variants if name is not None]
+    asked = {word for name in names for word in techniques_in(name)}
+    for word, step in steps.items():
+        if word not in asked and (unused := [name for name in step.options if name in given]):
+            fullest = [name for name in VARIANTS if name in (word, f"{word}-int8")][-1]
+            raise InputError(
+                f"{_flag(unused[0])} is for {word} variants.", f"Add --variant {fullest}."
+            )
+
+    def recipe_for(variant: str | None) -> Recipe:
+        own = sorted(map(steps.__getitem__, techniques_in(variant or "float")), key=_runs_last)
+        return Recipe(
+            tuple(own) if variant else None, machine, calibration, is_verified, tuple(given)
+        )
+
+    return {variant: recipe_for(variant) for variant in (None, *VARIANTS)}
+
+
+def calibration_data(path: str | Path | None, columns: Columns | None) -> DatasetSpec | None:
+    """Return the data that --calibration names, or raise an InputError if it does not exist."""
+    if path is None:
+        return None
+    if not os.path.exists(path):  # noqa: PTH110  (to Path, '' is '.')
+        raise InputError(
+            f"There is no file or folder {str(path)!r}.", "Check the --calibration path."
+        )
+    return DatasetSpec.of(path, columns)
+
+
+def apply_recipe(bundle: Bundle, recipe: Recipe) -> Bundle:
+    """Return `bundle` in the Recipe's variant. Steps that it has already had are skipped."""
+    info, variant = bundle.info, recipe.variant
+    if recipe.steps is None or variant == info.variant:
+        for name in recipe.given if info.variant != "float" else ():
+            progress.warn(f"{info.name} is {info.variant} already, so {_flag(name)} is not used.")
+        return bundle
+    if info.variant != "float" and not str(variant).startswith(f"{info.variant}-"):
+        raise InputError(
+            f"{info.name} is {info.variant}, and {variant} cannot be made from that.",
+            "Leave out --variant, or start from the float model.",
+        )
+    if refusal := refusal_of(bundle, recipe):
+        raise refusal
+    context = StepContext(bundle, (recipe.machine,), recipe.calibration)
+    return apply_steps(bundle, _remaining(bundle, recipe), context, verify=recipe.is_verified)
+
+
+def refusal_of(bundle: Bundle, recipe: Recipe) -> InputError | None:
+    """Return the reason, if one is known without trying, why `bundle` cannot take a Recipe."""
+    if not task_type_of(bundle.info).has_variants:
+        return Unsupported(
+            f"An estimator has no {recipe.variant} variant: it is kept exact.",
+            "Use --variant float.",
+        )
+    context = StepContext(bundle, (recipe.machine,), recipe.calibration)
+    refusals = (step.refusal(bundle, context) for step in _joined(_remaining(bundle, recipe)))
+    return next(filter(None, refusals), None)
+
+
+def apply_steps(
+    bundle: Bundle, steps: Sequence[Step], context: StepContext, *, verify: bool = False
+) -> Bundle:
+    """Apply the Steps in order. The result of each is kept in the store, and found there again."""
+    for step in _joined(steps):
+        bundle = _apply_stored(bundle, step, context)
+        if verify:
+            step.verify(bundle)
+    return bundle
+
+
+def _apply_stored(source: Bundle, step: Step, context: StepContext) -> Bundle:
+    info, saved = source.info, [part.to_json() for part in step.parts]
+    variant = variant_made_by([*techniques_in(info.variant), *(p.technique for p in step.parts)])
+
+    def make(folder: Path) -> Bundle:
+        changes = {"variant": variant, "recipe": (*info.recipe, *saved)}
+        described = step.apply(source, folder, context).info.model_copy(update=changes)
+        write_info(folder, described)
+        return Bundle(folder, described)
+
+    key = [source.checksum, saved, step.cache_key(source, context)]
+    result = stored(f"{info.name} {variant}", key, make)
+    # `tune` reads this record, so that it never confirms a variant on samples that calibrated it.
+    if (earlier := calibration_samples(source)) is not None:
+        samples = context.samples if step.uses_calibration else None
+        record_calibration(result, [*earlier, *(samples.sample_digests(source) if samples else ())])
+    return result
+
+
+def _remaining(bundle: Bundle, recipe: Recipe) -> list[Step]:
+    done = techniques_in(bundle.info.variant)
+    return [step for step in recipe.steps or () if step.technique not in done]
+
+
+def _joined(steps: Sequence[Step]) -> Iterator[Step]:
+    waiting = list(steps)
+    while waiting:
+        step = waiting.pop(0)
+        if waiting and (both := step.joined_with(waiting[0])):
+            waiting[0] = both
+        else:
+            yield step
+
+
+def _runs_last(step: Step) -> bool:
+    return step.runs_last
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

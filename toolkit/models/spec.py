@@ -1,0 +1,50 @@
+"""The record that says which model is meant, and what the user says about it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolkit.convert.describe import Description
+from toolkit.files import home, write_atomically
+from toolkit.models.sources.checkpoints import imagenet_names
+from toolkit.models.sources.estimators import Estimator
+from toolkit.models.sources.manifests import entry_named
+from toolkit.models.sources.model_files import SUFFIXES
+
+ModelName = str | os.PathLike[str] | Estimator
+
+# The value of --labels that stands for ImageNet's thousand class names.
+IMAGENET = "imagenet"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(Description):
+    """A MODEL argument, with the options that choose among its versions and describe it."""
+
+    # A zoo name, a path, a Hugging Face id or an estimator. Some commands can do without one.
+    model: ModelName | None = None
+    revision: str | None = None
+    trust_pickle: bool = False
+    # For a zoo entry: a checkpoint in place of its own, or an estimator's number of columns.
+    weights: str | Path | None = None
+    features: int | None = None
+
+    def description(self) -> Description:
+        """Return only the options that describe the model."""
+        given = {name: getattr(self, name) for name in vars(Description())}
+        if self.labels == IMAGENET and not Path(IMAGENET).is_file():
+            given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
+            if not file.is_file():
+                write_atomically(file, "\n".join(imagenet_names()))
+        return Description(**given)
+
+    def for_baseline(self, model: ModelName) -> "ModelSpec":
+        """Return the spec of a baseline. A bare file is described as this model is."""
+        if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
+            return replace(self, model=model, weights=None, features=None)
+        spec = ModelSpec(model=model, trust_pickle=self.trust_pickle)
+        if isinstance(model, str) and (entry := entry_named(model)):
+            if entry.estimator:
+                return replace(spec, features=self.features)
+            return replace(spec, weights=self.weights)
+        return spec

@@ -1,0 +1,45 @@
+"""The registry of compression techniques, and the names of the variants that they make.
+
+A technique is one module with a Step; docs/add-a-technique.md shows how to write one. This module
+imports none of them, so every layer can read the names.
+"""
+
+from collections.abc import Collection
+
+from toolkit.errors import InputError, suggest
+
+# Each technique's Step, under the word that stands for it in a variant's name.
+TECHNIQUES = {
+    "pruned": "toolkit.models.steps.prune:Prune",
+    "int8": "toolkit.models.steps.quantize:Quantize",
+    "bf16": "toolkit.models.steps.bf16:Bf16",
+}
+
+_PRECISIONS = ("float", "bf16", "int8")
+# Every technique that leaves a model in float can be followed by int8.
+VARIANTS = (
+    *_PRECISIONS,
+    *(name for word in TECHNIQUES if word not in _PRECISIONS for name in (word, f"{word}-int8")),
+)
+
+
+def variant_named(name: str) -> str:
+    """Return `name` if it is a variant's, or raise an InputError that suggests a similar one."""
+    if name not in VARIANTS:
+        raise InputError(f"There is no variant named {name!r}.", suggest(name, VARIANTS))
+    return name
+
+
+def techniques_in(variant: str) -> list[str]:
+    """Return the words of the techniques that make a variant, in the order of its name."""
+    return [] if variant == "float" else variant.split("-")
+
+
+def variant_made_by(techniques: Collection[str]) -> str:
+    """Return the name of the variant that these techniques make."""
+    return "-".join(sorted(set(techniques), key=lambda word: word in _PRECISIONS)) or "float"
+
+
+def variant_that_is(*, pruned: object, int8: object) -> str:
+    """Return the name of the variant that is pruned or not, and int8 or not."""
+    return variant_made_by([word for word, is_so in (("pruned", pruned), ("int8", int8)) if is_so])
