@@ -13,7 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from tests import tiny
-from toolkit.files import PACKAGE
+from toolkit.files import PACKAGE, shipped_folder
 
 PAGE = Path(__file__).parents[2] / "docs" / "add-a-technique.md"
 PROGRAM = """
@@ -26,6 +26,7 @@ for variant in ("clustered", "clustered-int8"):
 def test_one_module_and_one_line_add_two_variants(tmp_path, home):
     module, line = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     package = shutil.copytree(PACKAGE, tmp_path / "toolkit")
+    (tmp_path / "templates").symlink_to(shipped_folder("templates"))
     (package / "models" / "steps" / "cluster.py").write_text(module)
     registry = package / "techniques.py"
     registry.write_text(registry.read_text().replace("TECHNIQUES = {", "TECHNIQUES = {" + line))

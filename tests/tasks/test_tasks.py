@@ -84,3 +84,11 @@ def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     for path in ("missing.tsv", "missing/rows.jsonl", "good/"):
         with pytest.raises(InputError, match=path.strip("/")):
             TextClassification.processor_type.from_arguments([path], Columns())
+
+
+@pytest.mark.parametrize(
+    ("scores", "shown"), [((0.75, 0.25), ["75.0%", "25.0%"]), ((7.4, 0.72), ["7.40", "0.72"])]
+)
+def test_scores_are_percentages_only_if_all_can_be_probabilities(scores, shown):
+    prediction = {"top": [{"label": "a", "score": score} for score in scores]}
+    assert [line.split()[0] for line in TextClassification.describe(prediction)] == shown

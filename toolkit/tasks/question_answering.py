@@ -34,7 +34,7 @@ from toolkit.tasks.common.task import (
     Options,
     Prediction,
     SampleScores,
-    score_line,
+    score_lines,
     softmax,
 )
 from toolkit.tasks.common.text_task import TextTask
@@ -256,7 +256,7 @@ class QuestionAnswering(TextTask):
     def describe(cls, prediction: Prediction) -> Iterator[str]:
         for span in prediction["top"]:
             text = f"{span['answer'] or '(no answer)'} ({span['start']}:{span['end']})"
-            yield score_line(span["score"], text)
+            yield from score_lines([(span["score"], text)])
 
     def for_scoring(self, examples: Examples, label_map: LabelMap) -> Examples:
         self.check_examples(examples)

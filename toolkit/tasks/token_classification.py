@@ -40,7 +40,7 @@ from toolkit.tasks.common.task import (
     Options,
     Prediction,
     SampleScores,
-    score_line,
+    score_lines,
     softmax,
 )
 from toolkit.tasks.common.text_task import TextTask
@@ -255,7 +255,7 @@ class TokenClassification(TextTask):
         for entity in prediction["entities"]:
             start, end = entity["start"], entity["end"]
             text = f"{_entity_type(entity):<6} {prediction['input'][start:end]} ({start}:{end})"
-            yield score_line(entity["score"], text)
+            yield from score_lines([(entity["score"], text)])
         if not prediction["entities"]:
             yield "(no entities)"
 

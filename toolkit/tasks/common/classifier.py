@@ -23,7 +23,7 @@ from toolkit.tasks.common.task import (
     Prediction,
     SampleScores,
     Task,
-    score_line,
+    score_lines,
     softmax,
 )
 
@@ -141,7 +141,7 @@ class Classifier(Task):
 
     @classmethod
     def describe(cls, prediction: Prediction) -> Iterator[str]:
-        return (score_line(entry["score"], entry["label"]) for entry in prediction["top"])
+        return score_lines([(entry["score"], entry["label"]) for entry in prediction["top"]])
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return class_indices(examples, self.labels, self.class_count, label_map)

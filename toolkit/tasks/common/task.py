@@ -216,6 +216,7 @@ def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
     return powers
 
 
-def score_line(score: float, text: str) -> str:
-    """Return a line for `describe`, with a probability as a percentage."""
-    return f"{score:{'6.1%' if 0 <= score <= 1.01 else '6.2f'}}  {text}"
+def score_lines(entries: Sequence[tuple[float, str]]) -> Iterator[str]:
+    """Yield a line for each score and its text. If all are probabilities, they are percentages."""
+    style = "6.1%" if all(0 <= score <= 1.01 for score, _ in entries) else "6.2f"
+    return (f"{score:{style}}  {text}" for score, text in entries)
