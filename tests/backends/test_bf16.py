@@ -4,7 +4,7 @@ import pytest
 import toolkit
 from tests import redundant
 from toolkit.errors import InputError, SystemFault
-from toolkit.models.building import has_bf16
+from toolkit.models.steps.bf16 import has_bf16
 
 
 @pytest.fixture(scope="module")

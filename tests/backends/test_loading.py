@@ -27,14 +27,14 @@ def test_float_is_refused_past_its_tolerance(text_bundle, tmp_path):
 
 
 def test_the_parity_check_runs_once_for_each_kind_of_cpu(text_bundle, home, monkeypatch):
-    replays, real = [], loading.replay
-    monkeypatch.setattr(loading, "replay", lambda *a: replays.append(1) or real(*a))
+    checks, real = [], loading.run_parity_check
+    monkeypatch.setattr(loading, "run_parity_check", lambda *a: checks.append(1) or real(*a))
     toolkit.load(text_bundle.path)
     toolkit.load(text_bundle.path)
-    assert len(replays) == 1
+    assert len(checks) == 1
     monkeypatch.setattr(loading, "detect", lambda: toolkit.detect("zen5"))
     toolkit.load(text_bundle.path)
-    assert len(replays) == 2
+    assert len(checks) == 2
 
 
 @without_vnni
