@@ -39,10 +39,10 @@ class TableSettings(Record):
     """How a table's rows become the inputs `X`, for numbers, and `texts`."""
 
     width: PositiveInt
-    # With none, columns count by their order.
+    # Without names, columns are matched by their order.
     names: tuple[str, ...] | None = None
     text_columns: tuple[int, ...] = ()
-    # The estimator gets an empty text as NaN, but in these columns as it is.
+    # The estimator gets an empty text as NaN, except in these columns, where it stays empty.
     empty_text_columns: tuple[int, ...] = ()
     # In these it gets an empty text as None.
     none_columns: tuple[int, ...] = ()
@@ -50,7 +50,7 @@ class TableSettings(Record):
     has_vectorizer: bool = False
     # No step reads these, so they are in neither input.
     unread_columns: tuple[int, ...] = ()
-    # The estimator takes no gap in these.
+    # The estimator allows no missing value in these.
     needed_columns: tuple[int, ...] = ()
     # All that a column may hold, where the estimator takes nothing else.
     categories: dict[int, tuple[str | float, ...]] = Field(default={})
@@ -73,5 +73,5 @@ class Pooling(Record):
     normalize: bool = False
     max_length: PositiveInt | None = None
     lower_case: bool = False
-    # A further step of the model's own, which toolkit cannot take.
+    # A further step of the model's own, which toolkit does not support.
     unsupported: str | None = None

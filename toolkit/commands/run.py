@@ -11,7 +11,7 @@ from toolkit.backends import Backend
 from toolkit.data import Columns, Examples
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
-from toolkit.inference.kept_columns import checked, column_names, with_kept_columns
+from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
 from toolkit.inference.model import Model, runs_here, threads_allowed
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import take_recipes
@@ -50,7 +50,9 @@ def run(
         with progress.step("Reading the inputs"):
             keep = column_names(keep_columns)
             feed = processor_type.from_arguments(inputs, replace(columns, keep=keep))
-            chunks = (replace(chunk, options=asked) for chunk in checked(feed.chunks, keep))
+            chunks = (
+                replace(chunk, options=asked) for chunk in check_kept_columns(feed.chunks, keep)
+            )
             task_type.check_examples(first := next(chunks))
         origin.check_conversion(first, [backend])
         bundle, runtime = prepare_with_backend(origin, recipe, backend)

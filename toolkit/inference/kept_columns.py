@@ -9,12 +9,12 @@ from toolkit.data.unused_names import listed
 from toolkit.errors import InputError
 from toolkit.tasks import Prediction
 
-# In a table, the runners-up take these columns.
-_RUNNERS_UP = re.compile(r"(label|score|answer|start|end)_\d+")
+# In a table, the second-best and later answers take these columns.
+_RANKED_COLUMN = re.compile(r"(label|score|answer|start|end)_\d+")
 
 
 class WithKeptColumns(dict[str, Any]):
-    """A prediction, of whose keys `kept` are the input's own columns."""
+    """A prediction together with columns of its input, whose keys are in `kept`."""
 
     kept: tuple[str, ...]
 
@@ -31,8 +31,10 @@ def column_names(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
     return tuple(names) or None
 
 
-def checked(chunks: Iterable[Examples], keep: Sequence[str] | None) -> Iterator[Examples]:
-    """Pass the chunks on, if all their rows have the same columns to keep."""
+def check_kept_columns(
+    chunks: Iterable[Examples], keep: Sequence[str] | None
+) -> Iterator[Examples]:
+    """Yield the chunks, and raise an InputError unless all rows have the same columns to keep."""
     first = None
     for chunk in chunks:
         if keep and chunk.kept is None:
@@ -51,10 +53,10 @@ def checked(chunks: Iterable[Examples], keep: Sequence[str] | None) -> Iterator[
 
 
 def with_kept_columns(prediction: Prediction, cells: Mapping[str, Any]) -> WithKeptColumns:
-    """The columns come first. One whose name the prediction uses gets the prefix `input_`."""
+    """Put the cells before the prediction. A name that both have gets the prefix `input_`."""
     taken, renamed = {*prediction}, dict[str, Any]()
     if "top" in prediction:
-        taken.update(filter(_RUNNERS_UP.fullmatch, cells))
+        taken.update(filter(_RANKED_COLUMN.fullmatch, cells))
     for name, cell in cells.items():
         own = unused_name(name, {*taken, *cells, *renamed}, "input_") if name in taken else name
         renamed[own] = cell

@@ -34,9 +34,9 @@ class Batch(Mapping[str, NDArray[Any]]):
     """A mapping of a model's inputs, which `Model.infer` takes as it is."""
 
     inputs: Tensors
-    # Where its rows stand in the source, counting from 0.
+    # The numbers of its rows in the source, counting from 0.
     rows: NDArray[np.int64]
-    # As they are written; None if the source has none.
+    # The rows' labels as they are written, or None if the source has none.
     labels: tuple[str, ...] | None
 
     def __getitem__(self, name: str) -> NDArray[Any]:
@@ -51,7 +51,7 @@ class Batch(Mapping[str, NDArray[Any]]):
 
 @dataclass(frozen=True)
 class Batches:
-    """Each pass reads the source anew, and holds only a chunk of it in memory."""
+    """An iterable of batches. Each pass reads the source again, a chunk at a time."""
 
     _source: object
     _columns: Columns
@@ -79,11 +79,11 @@ class Batches:
                             f"Texts are cut to {encoder.max_length} tokens; the first is row "
                             f"{done + cut[0]:,}."
                         )
-                for places, inputs in self._grouped(rows):
-                    labels = piece.labels and tuple(piece.labels[place] for place in places)
-                    yield Batch(inputs, np.array(places) + done, labels)
+                for indices, inputs in self._grouped(rows):
+                    labels = piece.labels and tuple(piece.labels[index] for index in indices)
+                    yield Batch(inputs, np.array(indices) + done, labels)
                     if shown is not None:
-                        shown.update(len(places))
+                        shown.update(len(indices))
                 done += len(piece)
 
     def _grouped(self, rows: list[Row]) -> Iterator[tuple[Sequence[int], Tensors]]:
@@ -93,11 +93,11 @@ class Batches:
         order = list(range(len(rows)))
         if self._is_grouped:
             order.sort(key=[len(row.ids) for row in rows].__getitem__)
-        for places in in_chunks(order, self._size if self._may_pad else 1):
-            yield places, self._encoder.tensors([rows[place] for place in places])
+        for indices in in_chunks(order, self._size if self._may_pad else 1):
+            yield indices, self._encoder.tensors([rows[index] for index in indices])
 
     def map(self, function: Callable[[Batch], Sequence[Any]]) -> Iterator[Any]:
-        """`function` gives a result for each row of a batch. They come in the source's order."""
+        """Yield `function`'s result for each row of each batch, in the source's order."""
         waiting: dict[int, Any] = {}
         due = 0
         for batch in self:
@@ -157,7 +157,7 @@ def batches(
 
 
 def _copy_of(tokenizer: Any) -> Any:
-    """The caller's own keeps its padding and truncation."""
+    """Read or copy a tokenizer, so that the caller's own keeps its padding and truncation."""
     if isinstance(tokenizer, str | os.PathLike):
         path = Path(tokenizer)
         return read_tokenizer(path / "tokenizer.json" if path.is_dir() else path)

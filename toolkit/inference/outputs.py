@@ -46,13 +46,13 @@ def write_predictions(
             yield chunk
 
     tables = (as_table(chunk, task, top_k) for chunk in counted())
-    with staged(path) as spare:
+    with staged(path) as temporary:
         if suffix == ".parquet":
-            with spare.open("wb") as binary:
+            with temporary.open("wb") as binary:
                 write_parquet(binary, tables, task.output)
                 _to_disk(binary)
             return count
-        with spare.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+        with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
             if suffix in (".csv", ".tsv"):
                 _write_table(stream, tables, "," if suffix == ".csv" else "\t")
             else:
@@ -102,7 +102,7 @@ def as_cell(value: Any) -> Any:
 
 
 def _as_kept_cell(value: Any) -> Any:
-    """A number keeps all its digits, and a negative one that was read as text is no formula."""
+    """Format a kept cell. A number keeps all its digits, and a minus sign is not escaped."""
     value = plain(value)
     is_number = isinstance(value, float) or (isinstance(value, str) and _NEGATIVE.fullmatch(value))
     return value if is_number else as_cell(value)

@@ -17,7 +17,7 @@ _ROW_GROUP_BYTES = 2**23
 
 
 def write_parquet(stream: IO[bytes], chunks: Iterable[PredictionTable], output_type: type) -> None:
-    """`output_type` is the task's TypedDict, since a chunk of empty cells shows no types."""
+    """Write the chunks. The types come from the task's TypedDict, as empty cells show none."""
     arrow = import_arrow()
     batches = _record_batches(arrow, chunks, get_type_hints(output_type))
     first, waiting = next(batches), []
@@ -48,7 +48,7 @@ def _record_batches(
 
 
 def _kept_column(arrow: Any, name: str, cells: list[Any], earlier: Any) -> Any:
-    """The first chunk decides the type. Where it is empty or mixed, the column holds texts."""
+    """Convert a kept column to the type of its first chunk, or to text if that is mixed."""
     if earlier != arrow.string():
         try:
             found = arrow.array(cells)
@@ -68,7 +68,7 @@ def _kept_column(arrow: Any, name: str, cells: list[Any], earlier: Any) -> Any:
 
 
 def _output_column(arrow: Any, cells: list[Any]) -> Any:
-    """A tensor becomes nested lists of its own type, and a map becomes a struct."""
+    """Convert a raw output. A tensor becomes nested lists, and a map becomes a struct."""
     if isinstance(first := cells[0], dict):
         return arrow.array(cells)
     if isinstance(first, list):

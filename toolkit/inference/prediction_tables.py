@@ -36,7 +36,7 @@ class PredictionTable:
 
 
 def as_table(chunk: list[Prediction], task: type[Task], top_k: int | None) -> PredictionTable:
-    """Put the runners-up in label_2, score_2 and so on, and give each raw output a column."""
+    """Put lower-ranked answers in label_2, score_2 and so on, and each raw output in a column."""
     first = chunk[0]
     kept = first.kept if isinstance(first, WithKeptColumns) else ()
     is_ranked = "top" in first and "top" not in kept

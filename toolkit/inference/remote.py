@@ -17,7 +17,7 @@ from toolkit.execution.shared_memory import Location, SharedBuffer
 
 
 class RemoteSession:
-    """Threads may share it: their calls run one at a time."""
+    """A model in a worker. Threads may share it, and their calls run one at a time."""
 
     def __init__(self, bundle: Bundle, backend: Backend, settings: Settings) -> None:
         environment = ready_environment(backend)

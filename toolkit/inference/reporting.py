@@ -1,4 +1,4 @@
-"""What a Python caller expects: a tqdm bar, the `warnings` module, and ValueError."""
+"""Reporting as Python callers expect it: by tqdm, the `warnings` module and ValueError."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ from toolkit.files import PACKAGE
 
 
 class CallError(InputError, ValueError):
-    """Code that was written for transformers catches ValueError."""
+    """An InputError that code written for transformers can catch as a ValueError."""
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def _callers_depth() -> int:
 
 @contextmanager
 def bar(is_shown: bool) -> Iterator[Any]:
-    """A bar of rows, on stderr, or None. Its `total` can be set once that is known."""
+    """Yield a progress bar that counts rows on stderr, or None if it is not to be shown."""
     if not is_shown:
         yield None
         return
@@ -52,7 +52,7 @@ def bar(is_shown: bool) -> Iterator[Any]:
 
 
 def advancing(shown: Any) -> progress.Advance | None:
-    """An example may be several rows of several batches, so a step may be a fraction."""
+    """Return a function that advances a bar. It takes fractions, as an input may span batches."""
     if shown is None:
         return None
     done = 0.0

@@ -1,4 +1,4 @@
-"""A Bundle -> the same model in another format, each made by a job and kept in the store."""
+"""Converting a Bundle to another format. Each conversion is a job, and its result is stored."""
 
 import tempfile
 from pathlib import Path
@@ -16,6 +16,7 @@ CONVERSION_VERSION = 4
 
 
 def converted(bundle: Bundle, wanted: str) -> Bundle:
+    """Return the same model in the `wanted` format, or raise Unsupported."""
     info = bundle.info
     if wanted == info.format or (wanted, info.model_file) == (TORCHSCRIPT, TORCHSCRIPT_FILE):
         return bundle
@@ -30,7 +31,7 @@ def converted(bundle: Bundle, wanted: str) -> Bundle:
     )
 
 
-def _key(bundle: Bundle, wanted: str) -> tuple[str, list[object]]:
+def _label_and_key(bundle: Bundle, wanted: str) -> tuple[str, list[object]]:
     label = f"{bundle.info.name} {bundle.info.variant} {wanted}"
     return label, ["convert", CONVERSION_VERSION, bundle.checksum, wanted]
 
@@ -43,7 +44,7 @@ def _to_tensorflow(bundle: Bundle) -> Bundle:
         title = f"Rebuilding {bundle.info.name} in TensorFlow"
         return run_job(title, BACKENDS["tensorflow"], to_tensorflow, bundle, folder)
 
-    return stored(*_key(bundle, "tensorflow"), make)
+    return stored(*_label_and_key(bundle, "tensorflow"), make)
 
 
 def _from_framework(bundle: Bundle) -> Bundle:
@@ -61,7 +62,7 @@ def _from_framework(bundle: Bundle) -> Bundle:
             title = "Checking the conversion against the source model"
             return run_job(title, BACKENDS["onnxruntime"], adopt_onnx, bundle, file, folder)
 
-    return stored(*_key(bundle, "onnx"), make)
+    return stored(*_label_and_key(bundle, "onnx"), make)
 
 
 def _from_estimator(bundle: Bundle) -> Bundle:
@@ -74,16 +75,16 @@ def _from_estimator(bundle: Bundle) -> Bundle:
         title = f"Converting {bundle.info.name} to ONNX"
         return run_job(title, BACKENDS["sklearn"], convert_estimator, bundle, folder)
 
-    label, recipe = _key(bundle, "onnx")
+    label, key = _label_and_key(bundle, "onnx")
     # The user's own code, or its converter, may have changed since the last time.
     is_changeable = bundle.info.table and bundle.info.table.has_own_code
     if is_changeable:
         return stored_by_content(label, make)
 
     def make_or_refuse(folder: Path) -> Bundle:
-        """A refusal is remembered, so that later commands need not convert again to learn it."""
+        """Convert the estimator. A refusal is recorded, so that later commands need not retry."""
         versions = dict(ready_environment(BACKENDS["sklearn"]).versions)
-        if known := finding(check := ["refusal", recipe, versions]):
+        if known := finding(check := ["refusal", key, versions]):
             raise Unsupported(*known)
         try:
             return make(folder)
@@ -91,4 +92,4 @@ def _from_estimator(bundle: Bundle) -> Bundle:
             record_pass(check, [error.message, error.hint])
             raise
 
-    return stored(label, recipe, make_or_refuse)
+    return stored(label, key, make_or_refuse)

@@ -16,12 +16,12 @@ from toolkit.files import home, locked, remove, staged, value_digest, write_atom
 from toolkit.tasks import task_of
 
 
-def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle:
-    """The Bundle that `recipe` identifies. If it is absent or damaged, `make` fills a new folder.
+def stored(label: str, key: object, make: Callable[[Path], Bundle]) -> Bundle:
+    """Return the Bundle that `key` identifies. If it is absent or damaged, `make` fills a folder.
 
     `label` only makes the folder's name readable.
     """
-    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[:60]}-{value_digest(recipe)[:16]}"
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[:60]}-{value_digest(key)[:16]}"
     folder = home() / "store" / name
     with suppress(InputError):
         return open_bundle(folder)
@@ -32,14 +32,14 @@ def stored(label: str, recipe: object, make: Callable[[Path], Bundle]) -> Bundle
             progress.warn(f"The stored {label} is damaged, so it is being made again.")
         for leftover in folder.parent.glob(f".{name}.*"):
             remove(leftover)
-        with staged(folder) as spare:
-            spare.mkdir()
-            info = make(spare).info
+        with staged(folder) as temporary:
+            temporary.mkdir()
+            info = make(temporary).info
     return Bundle(folder, info)
 
 
 def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:
-    """For what no recipe identifies: it is made every time, and kept once."""
+    """Store a Bundle that no key can identify. It is made every time, and kept once."""
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
         made = make(Path(scratch))
@@ -54,7 +54,7 @@ def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:
 
 @contextmanager
 def making_models() -> Iterator[None]:
-    """Around the import of what makes a Bundle, which an image does without."""
+    """Wrap an import of the code that makes Bundles, to explain that an image does not have it."""
     try:
         # A job imports onnx only in its worker, so its absence would not show here otherwise.
         if not find_spec("onnx"):
@@ -76,8 +76,8 @@ def record_accuracy(bundle: Bundle, accuracy: Accuracy) -> None:
 
 
 def accuracy_of(bundle: Bundle) -> Accuracy | None:
-    """What is known of a Bundle's accuracy. A figure that could not have failed is left out."""
-    return next((own for own in _accuracies(bundle) if _is_proof(own, bundle)), None)
+    """Return a Bundle's measured accuracy, unless the measurement could not have shown a loss."""
+    return next((own for own in _accuracies(bundle) if _covers_outputs(own, bundle)), None)
 
 
 def has_only_weak_evidence(bundle: Bundle) -> bool:
@@ -91,8 +91,8 @@ def _accuracies(bundle: Bundle) -> list[Accuracy]:
     return [*found, *filter(None, [bundle.info.accuracy])]
 
 
-def _is_proof(accuracy: Accuracy, bundle: Bundle) -> bool:
-    """A figure with no `outputs` holds only if the task's answers show all that the model gives."""
+def _covers_outputs(accuracy: Accuracy, bundle: Bundle) -> bool:
+    """Return whether a figure covers every output, by itself or through the task's answers."""
     if accuracy.outputs:
         return True
     task = task_of(bundle)

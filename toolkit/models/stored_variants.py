@@ -12,7 +12,8 @@ from toolkit.bundle import INFO_FILE, REFERENCE_FILE, Bundle, BundleInfo
 from toolkit.files import home, write_atomically
 from toolkit.models.sources.manifests import entry_for
 
-# What says how a model is fed and read. One model file can be stored under several descriptions.
+# The fields that say how a model is fed and read. One model file can be stored with several
+# descriptions.
 _DESCRIPTION = {
     *("name", "format", "task", "inputs", "outputs", "input_name", "output_name", "activations"),
     *("image", "text", "table", "pooling", "channels_last"),
@@ -20,7 +21,7 @@ _DESCRIPTION = {
 
 
 def stored_variants(base: Bundle) -> Iterator[Bundle]:
-    """The int8 and pruned Bundles that were made from `base`. Their files are not verified."""
+    """Yield the int8 and pruned Bundles made from `base`. Their files are not verified."""
     parent, description = base.info.model_digest, _description(base.info)
     for file in sorted((home() / "store").glob(f"[!.]*/{INFO_FILE}")):
         try:
@@ -41,7 +42,7 @@ def record_calibration(variant: Bundle, digests: Iterable[str] | None) -> None:
 
 
 def calibration_samples(variant: Bundle) -> frozenset[str] | None:
-    """The digests of the user's samples that calibrated `variant`; None if they are not known."""
+    """Return the digests of the user's samples that calibrated `variant`, or None if unknown."""
     if (recorded := _recorded(variant)) is not None:
         return recorded
     source = variant.info.source
@@ -49,8 +50,8 @@ def calibration_samples(variant: Bundle) -> frozenset[str] | None:
     shipped = entry.read_ranges() if entry else None
     no_user_data = (None, "no data", shipped.data if shipped else None)
     steps = (variant.info.quantization, variant.info.pruning)
-    is_free = all(step is None or step.calibration in no_user_data for step in steps)
-    return frozenset() if is_free else None
+    used_no_samples = all(step is None or step.calibration in no_user_data for step in steps)
+    return frozenset() if used_no_samples else None
 
 
 def _recorded(variant: Bundle) -> frozenset[str] | None:

@@ -1,4 +1,4 @@
-"""The settings that a tuned Bundle brings, fitted to the Machine that it finds itself on."""
+"""The settings of a tuned Bundle, adjusted to the Machine that it runs on."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ class TunedSettings:
     batch: int
 
     def threads_alone(self, machine: Machine) -> int:
-        """For a job that has one process to do the work of all the instances."""
+        """Return the threads for one process that does the work of all the instances."""
         return min(self.threads * self.instances, default_threads(machine))
 
 
 def machine_kind(machine: Machine) -> str:
-    """Equal for Machines on which the same timings can be expected."""
+    """Return a key that is equal for Machines on which the same timings can be expected."""
     shape = [machine.usable_cpus, sorted(len(group.cores) for group in machine.core_groups)]
     return value_digest([machine.model_name, machine.name, machine.features, shape])[:16]
 
@@ -32,7 +32,7 @@ def tuned_settings(info: BundleInfo, machine: Machine) -> TunedSettings | None:
     if tuning.machine_kind == machine_kind(machine):
         return TunedSettings(tuning.threads, tuning.instances, tuning.batch)
     widest = default_threads(machine)
-    # An instance that used all it could get takes all that it can get here too.
+    # An instance that was tuned to use every thread does so here too.
     threads = widest if tuning.is_widest else min(tuning.threads, widest)
     layout = plan_layout(machine, threads, 1 if tuning.goal == "latency" else "auto")
     progress.warn(
