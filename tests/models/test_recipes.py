@@ -8,7 +8,7 @@ from toolkit.bundle import open_bundle
 from toolkit.errors import InputError
 from toolkit.hardware import detect
 from toolkit.models.prepare import prepare
-from toolkit.models.recipes import Recipe, take_recipes
+from toolkit.models.recipes import Recipe, recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelSpec
 from toolkit.models.steps.bf16 import Bf16
@@ -31,7 +31,7 @@ from toolkit.models.steps.quantize import Quantize
 )
 def test_a_name_and_its_options_give_the_steps(variant, options, steps):
     arguments = {**options, "task": "left for the model"}
-    recipe = take_recipes(arguments, [variant], detect("zen3"))[variant]
+    recipe = recipes_from(arguments, [variant], detect("zen3"))[variant]
     assert (recipe.steps, recipe.variant) == (steps, variant)
     assert arguments == {"task": "left for the model"}
 
@@ -45,7 +45,7 @@ def test_a_name_and_its_options_give_the_steps(variant, options, steps):
 )
 def test_an_option_for_a_step_that_is_not_asked_for_is_refused(options, message):
     with pytest.raises(InputError, match=message):
-        take_recipes(options, ["bf16"], detect("zen4"))
+        recipes_from(options, ["bf16"], detect("zen4"))
 
 
 def test_joined_steps_are_saved_one_by_one(twins, tmp_path):

@@ -1,4 +1,13 @@
-"""Working out what kind each output is, from float's answers and from what the graph showed."""
+"""Inferring the kind of each output, which decides the metric that compares it with float's.
+
+- `classes`: logits or probabilities that compete, where the highest is the prediction.
+- `scores`: independent confidences, of which few are high, such as a detector's.
+- `embedding`: vectors that are compared by their direction.
+- `values`: any other numbers, such as boxes, pixels or a regression's results.
+
+The evidence is the output's name and shape, the operators that make it, and the float model's
+values on some samples. The thresholds here are rules of thumb, and --output-kind overrules them.
+"""
 
 import math
 import re
@@ -27,14 +36,14 @@ _MAX_POSITIONS = 1 << 16
 
 @dataclass(frozen=True)
 class Observed:
-    """One output of the float model on some samples. Each keeps its batch axis."""
+    """The float model's values of one output: an array for each sample, with its batch axis."""
 
     spec: TensorSpec
     samples: Sequence[NDArray[Any]]
     batch_axis: int | None = 0
-    # The lengths of the inputs' sequences. An output's axis of such a length holds no channels.
+    # The lengths of the input sequences. An output axis with such a length is a sequence axis.
     lengths: Collection[int] = ()
-    # On made-up inputs a model finds nothing, so a class that never wins is no sign of anything.
+    # Whether the inputs were synthetic. A model may then predict one class everywhere.
     is_made_up: bool = False
 
     @property
@@ -52,10 +61,14 @@ class Observed:
 
 
 def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[OutputKind]:
-    """Infer the kinds of an output's parts. `known` has what the user or the graph said of it."""
+    """Return one kind for the output, or one for each slice of channels if it mixes several.
+
+    `known` has the kind that the user gave, or what the analysis of the graph found.
+    """
     if given := next((kind for kind in known if kind.is_given), None):
-        return [with_axis_and_scale(seen, given)]
+        return [completed_kind(seen, given)]
     first = known[0] if known else OutputKind(output=seen.spec.name, kind="values")
+    # `is_selected` says that the model sorts and filters the rows, as non-maximum suppression does.
     whole = OutputKind(output=first.output, kind="values", is_selected=first.is_selected)
     if len({sample.ndim for sample in seen.samples}) > 1:
         return [whole]
@@ -64,14 +77,14 @@ def infer_kinds(seen: Observed, known: Sequence[OutputKind] = ()) -> list[Output
     if first.joined_channels and first.axis is not None:
         parts = _graph_parts(whole, known)
     else:
-        axis = _normalized_axis(seen, whole)
+        axis = _softmax_axis(seen, whole)
         axis = _channel_axis(seen) if axis is None else axis
         parts = [whole.model_copy(update={"axis": axis, "activation": first.activation})]
     return [kind for part in parts for kind in _kinds_of_part(seen, part)]
 
 
 def _graph_parts(whole: OutputKind, known: Sequence[OutputKind]) -> list[OutputKind]:
-    """Return the known parts, with neighbours joined where a sigmoid makes both."""
+    """Return a slice for each input of the final Concat. Adjacent sigmoid slices become one."""
     parts: list[OutputKind] = []
     for own in {kind.joined_channels: kind for kind in known}.values():
         channels, last = own.joined_channels, parts[-1] if parts else whole
@@ -83,8 +96,8 @@ def _graph_parts(whole: OutputKind, known: Sequence[OutputKind]) -> list[OutputK
     return parts
 
 
-def with_axis_and_scale(seen: Observed, kind: OutputKind) -> OutputKind:
-    """Complete a kind that the user or the task named, from what the answers show."""
+def completed_kind(seen: Observed, kind: OutputKind) -> OutputKind:
+    """Fill in the channel axis and `is_logit` of a kind that the user or the task named."""
     sample = seen.samples[0]
     if kind.kind == "ignore" or sample.dtype.kind in "OSU":
         return kind
@@ -96,7 +109,7 @@ def with_axis_and_scale(seen: Observed, kind: OutputKind) -> OutputKind:
     elif kind.kind == "embedding":
         axis = next((own for own in reversed(seen.axes) if sample.shape[own] > 1), None)
     else:
-        axis = _normalized_axis(seen, kind)
+        axis = _softmax_axis(seen, kind)
         axis = _channel_axis(seen) if axis is None else axis
     is_logit = any(own.size and own.min() < -1e-3 for own in seen.samples)
     if kind.kind == "classes":
@@ -113,8 +126,9 @@ def _channel_axis(seen: Observed) -> int | None:
             shape[a] in seen.lengths or (bool(seen.spec.shape) and seen.spec.fixed(a) is None)
             for a in axes
         ]
-        by_size = sorted(zip(is_sequence, sizes, reversed(axes), axes, strict=True))
-        ordered = [entry[-1] for entry in by_size]
+        # Prefer an axis that is no sequence, then the shorter axis, then the later one.
+        rank = dict(zip(axes, zip(is_sequence, sizes, strict=True), strict=True))
+        ordered = sorted(axes, key=lambda axis: (*rank[axis], -axis))
     elif len(axes) >= 3:
         # An image's height and width are alike, so the channels are at the other end.
         before, after = (abs(math.log(a / b)) for a, b in (sizes[-3:-1], sizes[-2:]))
@@ -124,7 +138,7 @@ def _channel_axis(seen: Observed) -> int | None:
     return next((axis for axis in ordered if seen.has_constant_size(axis)), None)
 
 
-def _normalized_axis(seen: Observed, kind: OutputKind) -> int | None:
+def _softmax_axis(seen: Observed, kind: OutputKind) -> int | None:
     """Find the axis along which the values are probabilities, or their logarithms."""
     sample = next((own for own in seen.samples if own.size), None)
     for axis in reversed(seen.axes if sample is not None else []):
@@ -143,6 +157,10 @@ def _is_distribution(matrix: NDArray[Any]) -> bool:
     return bool(shares.min() >= 0 and np.allclose(shares.sum(axis=0), 1, atol=0.01))
 
 
+def _subsampled(matrix: NDArray[Any]) -> NDArray[Any]:
+    return matrix[:, :: math.ceil(matrix.shape[1] / _MAX_POSITIONS)]
+
+
 def _kind_of_integers(seen: Observed) -> Kind:
     sample = seen.samples[0]
     if sample.dtype.kind not in "iu":
@@ -156,6 +174,8 @@ def _named_kind(name: str) -> Kind | None:
 
 
 def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
+    """Yield the kinds in one slice of channels. The surest signs are tested first."""
+
     def read_as(kind: Kind, **more: Any) -> OutputKind:
         return part.model_copy(update={"kind": kind, **more})
 
@@ -175,7 +195,7 @@ def _kinds_of_part(seen: Observed, part: OutputKind) -> Iterator[OutputKind]:
     elif len(matrix) >= 8 and np.allclose(np.linalg.norm(matrix, axis=0), 1, atol=0.01):
         yield read_as("embedding")
     elif named == "embedding" and len(matrix) > 1:
-        yield with_axis_and_scale(seen, read_as("embedding", axis=None))
+        yield completed_kind(seen, read_as("embedding", axis=None))
     elif part.activation == "sigmoid":
         yield from _sigmoid_kinds(part, matrix, is_vector)
     elif is_vector and len(matrix) > 1 and not part.channels:
@@ -193,8 +213,8 @@ def _background_class(probabilities: NDArray[Any]) -> int | None:
     """Return the first or the last class, if nearly every anchor of a detector has it."""
     best = probabilities.argmax(axis=0)
     ends = (0, len(probabilities) - 1)
-    is_linear = probabilities.max() > 0
-    return next((end for end in ends if is_linear and (best == end).mean() > 0.98), None)
+    are_logarithms = probabilities.max() <= 0
+    return next((end for end in ends if not are_logarithms and (best == end).mean() > 0.98), None)
 
 
 def _sigmoid_kinds(part: OutputKind, matrix: NDArray[Any], is_vector: bool) -> Iterator[OutputKind]:
@@ -214,18 +234,18 @@ def _sigmoid_kinds(part: OutputKind, matrix: NDArray[Any], is_vector: bool) -> I
 def _vector_kind(
     seen: Observed, part: OutputKind, matrix: NDArray[Any], named: Kind | None
 ) -> OutputKind:
-    """Tell whether one vector a sample holds logits, an embedding or a regression's values."""
+    """Decide whether an output with one vector per sample is logits, an embedding or values."""
     width, samples = matrix.shape
     spreads = matrix.std(axis=1)
-    is_mixed = samples >= 8 and width < 64 and spreads.max() > 10 * spreads.min()
+    has_mixed_scales = samples >= 8 and width < 64 and spreads.max() > 10 * spreads.min()
     never_changes = samples >= 8 and len(np.unique(matrix.argmax(axis=0))) == 1
     possible: tuple[Kind, ...]
     if named:
         possible = (named,)
     elif width >= 64 and width % 32 == 0 and width <= 4096:
-        # A frame of sound comes out as long as it went in.
+        # An output that is as long as the input is a signal, such as denoised audio.
         possible = ("values",) if width in seen.lengths else ("embedding", "values")
-    elif is_mixed or never_changes:
+    elif has_mixed_scales or never_changes:
         possible = ("values",)
     else:
         possible = ("classes", "values")
@@ -242,7 +262,7 @@ def _as_mask(seen: Observed, part: OutputKind, matrix: NDArray[Any]) -> OutputKi
     if len(seen.axes) < 3 or part.axis is None or not 2 <= len(matrix) <= 256:
         return None
     best = sample.argmax(axis=part.axis).ravel()
-    some = matrix[:, :: -(-matrix.shape[1] // _MAX_POSITIONS)].astype(np.float64)
+    some = _subsampled(matrix).astype(np.float64)
     spreads = some.std(axis=1)
     if best.size < 256 or not spreads.all() or (best[1:] == best[:-1]).mean() < 0.8:
         return None
@@ -260,11 +280,11 @@ def _split_by_channel(
     part: OutputKind, matrix: NDArray[Any], named: Kind | None
 ) -> Iterator[OutputKind]:
     """Split off the channels that are nearly always low, which are scores or their logits."""
-    some = matrix[:, :: -(-matrix.shape[1] // _MAX_POSITIONS)]
-    medians, most = np.quantile(some, [0.5, 0.9], axis=1)
+    some = _subsampled(matrix)
+    medians, p90s = np.quantile(some, [0.5, 0.9], axis=1)
     highs, lows = matrix.max(axis=1), matrix.min(axis=1)
     is_score = (lows >= 0) & (highs <= 1) & (medians < 0.02)
-    forms = np.select([is_score, (medians < _LOW_LOGIT) & (most < 0)], ["score", "logit"], "value")
+    forms = np.select([is_score, (medians < _LOW_LOGIT) & (p90s < 0)], ["score", "logit"], "value")
     runs = [(form, len(list(run))) for form, run in groupby(forms.tolist())]
     if named == "values" or len(runs) > _MAX_PARTS:
         runs = [("value", len(matrix))]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import progress
-from toolkit.agreement.kinds import Observed, infer_kinds, with_axis_and_scale
+from toolkit.agreement.kinds import Observed, completed_kind, infer_kinds
 from toolkit.agreement.summaries import Summary, summarize
 from toolkit.backends import BACKENDS, Session, Settings, Tensors
 from toolkit.backends.checks.loading import blaming_the_model, open_checked
@@ -69,7 +69,7 @@ def kinds_of(
             is_per_token = task.processor.tokenizes and own[0].ndim > 2
             axis = -1 if is_per_token and own[0].dtype.kind == "f" else None
             kind = OutputKind(output=spec.name, kind=decoded[spec.name], axis=axis)
-            kinds.append(with_axis_and_scale(seen, kind))
+            kinds.append(completed_kind(seen, kind))
         else:
             kinds += infer_kinds(seen, known)
     return tuple(kinds)

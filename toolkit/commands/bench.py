@@ -17,7 +17,7 @@ from toolkit.deploy.fleet import Fleet
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import detect
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve_all
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.results.records import BenchResult
@@ -88,7 +88,7 @@ def bench(
         raise InputError("Data and a task's options are for the profile.", "Add --profile.")
     runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
     other_options["columns"] = columns
-    recipes = take_recipes(other_options, variants_named(variant or "int8"), detect())
+    recipes = recipes_from(other_options, variants_named(variant or "int8"), detect())
     spec = ModelSpec(model=None, **other_options)
 
     origins = [

@@ -21,7 +21,7 @@ from toolkit.hardware import detect
 from toolkit.models.archives import check_output
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
-from toolkit.models.recipes import Recipe, take_recipes
+from toolkit.models.recipes import Recipe, recipes_from
 from toolkit.models.resolve import origin_of, resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of, stored
@@ -44,7 +44,7 @@ class ImageOptions:
             raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
         base_image = base_image_named(rest.pop("base_image", None))
         target = detect(rest.pop("target", None))
-        recipe = take_recipes(rest, [variant], target)[variant]
+        recipe = recipes_from(rest, [variant], target)[variant]
         return cls(ModelSpec(model=model, **rest), recipe, backend, base_image)
 
 

@@ -15,7 +15,7 @@ from toolkit.evaluation.fleet import eval_fleet
 from toolkit.evaluation.variants import EvalRequest, evaluate_variants
 from toolkit.files import using_home
 from toolkit.hardware import detect
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.results.records import EvalResult
@@ -51,7 +51,7 @@ def evaluate(
         raise InputError("--data is missing or empty.", "Give it a folder or a file of examples.")
     runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
     other_options["columns"] = columns
-    recipes = take_recipes(other_options, variants_named(variant), detect(), is_verified=False)
+    recipes = recipes_from(other_options, variants_named(variant), detect(), should_verify=False)
     spec = ModelSpec(model=model, **other_options)
 
     origin = None if model is None else resolve(spec)

@@ -29,7 +29,7 @@ from toolkit.execution.process import build_settings
 from toolkit.files import PACKAGE, home, using_home, value_digest
 from toolkit.hardware import default_threads, detect, pin, thread_settings
 from toolkit.models.prepare import prepare_for
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 
@@ -49,7 +49,7 @@ def execute(
 ) -> int:
     """Run `command` on this process's stdin, stdout and stderr, and return its exit code."""
     runtime = RuntimeSpec.taken_from(options, [backend] if backend else [])
-    recipe = take_recipes(options, [variant], detect())[variant]
+    recipe = recipes_from(options, [variant], detect())[variant]
     spec = ModelSpec(model=model, **options)
     if model is None and variant:
         raise InputError("--variant needs a model.", "Add --model, such as --model resnet50.")

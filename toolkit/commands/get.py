@@ -12,7 +12,7 @@ from toolkit.hardware import detect
 from toolkit.models import archives
 from toolkit.models.default_variant import choose_variant
 from toolkit.models.prepare import check_conversion, prepare
-from toolkit.models.recipes import Recipe, take_recipes
+from toolkit.models.recipes import Recipe, recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of
@@ -89,7 +89,7 @@ def get(
     `max_drop` is how many points of agreement int8 may lose in its self-check.
     """
     paths = [model, target, *other_options.values()]
-    recipes = take_recipes(other_options, [variant], detect(target), max_drop=max_drop)
+    recipes = recipes_from(other_options, [variant], detect(target), max_drop=max_drop)
     if max_drop is not None:
         _check_max_drop(recipes["int8" if variant is None else variant])
     origin = resolve(ModelSpec(model=model, **other_options))

@@ -14,7 +14,7 @@ from toolkit.hardware import Machine, detect
 from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
 from toolkit.inference.model import Model, runs_here, threads_allowed
 from toolkit.models.prepare import prepare_with_backend
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
@@ -42,7 +42,7 @@ def run(
     """
     with using_home():
         columns = other_options.get("columns") or Columns()
-        recipe = take_recipes(other_options, [variant], detect())[variant]
+        recipe = recipes_from(other_options, [variant], detect())[variant]
         origin = resolve(ModelSpec(model=model, **other_options))
         task_type = origin.task_type()
         processor_type = task_type.processor_type

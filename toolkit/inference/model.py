@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from toolkit.backends import BACKENDS, Backend, Session, Settings
 from toolkit.backends.checks.loading import backend_for_component, blame_the_model, open_checked
-from toolkit.backends.checks.shapes import Conformer
+from toolkit.backends.checks.shapes import InputValidator
 from toolkit.builds import environments
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
@@ -18,7 +18,7 @@ from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
 from toolkit.models.prepare import prepare_with_backend
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import TunedSettings, tuned_settings
@@ -45,7 +45,7 @@ class Model:
         self.variant = bundle.info.variant
         self.inputs = bundle.info.inputs
         self.outputs = bundle.info.outputs
-        self._conformed = Conformer(bundle.info)
+        self._conformed = InputValidator(bundle.info)
         self._components: dict[str, Model] = {}
         self._loading, self._is_served = threading.Lock(), is_served
         opener = open_checked if is_served or runs_here(backend) else RemoteSession
@@ -113,7 +113,7 @@ def load(
     """
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"A model cannot run on {threads!r} threads.", "Use 1 or more.")
-    recipe = take_recipes(other_options, [variant], machine := detect())[variant]
+    recipe = recipes_from(other_options, [variant], machine := detect())[variant]
     origin = resolve(ModelSpec(model=model, **other_options))
     bundle, runtime = prepare_with_backend(origin, recipe, backend)
     tuned, allowed = tuned_settings(bundle.info, machine), threads_allowed(machine)

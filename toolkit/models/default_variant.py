@@ -36,7 +36,7 @@ def choose_variant(model: Origin, recipes: Recipes, model_format: str | None) ->
         cause = "int8 can ruin this kind of model, and there are no sample inputs to check it on."
         return bundle, str(needs_calibration(bundle, cause))
     try:
-        quantized = apply_recipe(bundle, replace(int8, is_verified=False))
+        quantized = apply_recipe(bundle, replace(int8, should_verify=False))
     except InputError as error:
         if int8.calibration is not None and not isinstance(error, Unsupported):
             raise

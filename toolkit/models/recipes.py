@@ -23,26 +23,26 @@ from toolkit.techniques import TECHNIQUES, VARIANTS, techniques_in, variant_made
 class Recipe:
     """The Steps that make a variant of a float model, with the CPU and the data that they use."""
 
-    # No Steps ask for the float model. None leaves a model in the variant that it comes in.
+    # An empty tuple gives the float model. With `None`, a model keeps the variant that it has.
     steps: tuple[Step, ...] | None = None
     machine: Machine = field(default_factory=detect)
     calibration: DatasetSpec | None = None
-    # A command that measures the loss itself wants a variant even if it failed its self-check.
-    is_verified: bool = True
-    # The options that the user set, which must not be ignored in silence.
-    given: tuple[str, ...] = ()
+    # Whether to refuse a variant that failed its self-check. `eval` measures it instead.
+    should_verify: bool = True
+    # The names of the options that the user set, to warn about any that end up unused.
+    option_names: tuple[str, ...] = ()
 
     @property
     def variant(self) -> str | None:
         return None if self.steps is None else variant_of(self.steps)
 
 
-# The Recipe that each variant's name stands for under one command's options, and one for None.
+# One command's Recipe for each variant name. The key `None` is for when --variant is left out.
 Recipes = Mapping[str | None, Recipe]
 
 
 def step_type(technique: str) -> type[Step]:
-    """Return the Step class of a technique, given its word in a variant's name."""
+    """Return the Step class of a technique, which is named as in a variant: "pruned", "int8"."""
     found: type[Step] = resolve_name(TECHNIQUES[technique])
     return found
 
@@ -56,17 +56,17 @@ def variant_of(steps: Sequence[Step]) -> str:
     return variant_made_by([step.technique for step in steps])
 
 
-def take_recipes(
+def recipes_from(
     arguments: dict[str, Any],
     variants: Collection[str | None],
     machine: Machine,
     *,
     max_drop: float | None = None,
-    is_verified: bool = True,
+    should_verify: bool = True,
 ) -> Recipes:
-    """Remove the Steps' options from a function's keyword arguments, and build the Recipes.
+    """Build a Recipe for every variant, removing the options that it uses from `arguments`.
 
-    An option is refused if none of the `variants` that the user asked for has its Step.
+    `variants` are the ones that the user asked for. An option that none of them uses is refused.
     """
     columns = arguments.pop("columns", None)
     taken = {name: arguments.pop(name, None) for name in step_options()}
@@ -77,15 +77,15 @@ def take_recipes(
     asked = {word for name in names for word in techniques_in(name)}
     for word, step in steps.items():
         if word not in asked and (unused := [name for name in step.options if name in given]):
-            fullest = [name for name in VARIANTS if name in (word, f"{word}-int8")][-1]
+            example = f"{word}-int8" if f"{word}-int8" in VARIANTS else word
             raise InputError(
-                f"{_flag(unused[0])} is for {word} variants.", f"Add --variant {fullest}."
+                f"{_flag(unused[0])} is for {word} variants.", f"Add --variant {example}."
             )
 
     def recipe_for(variant: str | None) -> Recipe:
         own = sorted(map(steps.__getitem__, techniques_in(variant or "float")), key=_runs_last)
         return Recipe(
-            tuple(own) if variant else None, machine, calibration, is_verified, tuple(given)
+            tuple(own) if variant else None, machine, calibration, should_verify, tuple(given)
         )
 
     return {variant: recipe_for(variant) for variant in (None, *VARIANTS)}
@@ -95,7 +95,7 @@ def calibration_data(path: str | Path | None, columns: Columns | None) -> Datase
     """Return the data that --calibration names, or raise an InputError if it does not exist."""
     if path is None:
         return None
-    if not os.path.exists(path):  # noqa: PTH110  (to Path, '' is '.')
+    if not os.path.exists(path):  # noqa: PTH110  (Path('') would name the current folder)
         raise InputError(
             f"There is no file or folder {str(path)!r}.", "Check the --calibration path."
         )
@@ -106,7 +106,7 @@ def apply_recipe(bundle: Bundle, recipe: Recipe) -> Bundle:
     """Return `bundle` in the Recipe's variant. Steps that it has already had are skipped."""
     info, variant = bundle.info, recipe.variant
     if recipe.steps is None or variant == info.variant:
-        for name in recipe.given if info.variant != "float" else ():
+        for name in recipe.option_names if info.variant != "float" else ():
             progress.warn(f"{info.name} is {info.variant} already, so {_flag(name)} is not used.")
         return bundle
     if info.variant != "float" and not str(variant).startswith(f"{info.variant}-"):
@@ -117,11 +117,11 @@ def apply_recipe(bundle: Bundle, recipe: Recipe) -> Bundle:
     if refusal := refusal_of(bundle, recipe):
         raise refusal
     context = StepContext(bundle, (recipe.machine,), recipe.calibration)
-    return apply_steps(bundle, _remaining(bundle, recipe), context, verify=recipe.is_verified)
+    return apply_steps(bundle, _remaining(bundle, recipe), context, verify=recipe.should_verify)
 
 
 def refusal_of(bundle: Bundle, recipe: Recipe) -> InputError | None:
-    """Return the reason, if one is known without trying, why `bundle` cannot take a Recipe."""
+    """Return the error that applying a Recipe is known in advance to give, or None."""
     if not task_type_of(bundle.info).has_variants:
         return Unsupported(
             f"An estimator has no {recipe.variant} variant: it is kept exact.",
@@ -163,11 +163,13 @@ def _apply_stored(source: Bundle, step: Step, context: StepContext) -> Bundle:
 
 
 def _remaining(bundle: Bundle, recipe: Recipe) -> list[Step]:
+    """Return the Recipe's Steps that `bundle` has not been through already."""
     done = techniques_in(bundle.info.variant)
     return [step for step in recipe.steps or () if step.technique not in done]
 
 
 def _joined(steps: Sequence[Step]) -> Iterator[Step]:
+    """Yield the Steps, merging neighbours that run as one job, such as pruning and then int8."""
     waiting = list(steps)
     while waiting:
         step = waiting.pop(0)

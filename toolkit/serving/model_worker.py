@@ -40,7 +40,7 @@ class Capabilities:
 
     # Whether each row was shown to get the same answer in a batch as alone.
     can_batch: bool
-    row_seconds: float
+    seconds_per_row: float
 
 
 # These two are sent as plain tuples, because pickling a class would slow every request.

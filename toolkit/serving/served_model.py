@@ -12,13 +12,13 @@ from typing import Any
 from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.backends.batch_axes import batch_size
-from toolkit.backends.checks.shapes import Conformer
+from toolkit.backends.checks.shapes import InputValidator
 from toolkit.errors import ToolkitError, unexpected
 from toolkit.serving.errors import Overloaded, Unavailable
-from toolkit.serving.instance import Instance
 from toolkit.serving.model_worker import Batch, BatchResult
 from toolkit.serving.plans import Plan
 from toolkit.serving.statistics import Statistics
+from toolkit.serving.worker_handle import WorkerHandle
 from toolkit.tasks import task_of
 
 # Unless the batch size is given or tuned, a batch takes about this long, up to this many rows.
@@ -28,7 +28,7 @@ _MAX_RESTART_DELAY = 30.0
 
 @dataclass(eq=False)
 class _Request:
-    # Tensors if `options` is None, and otherwise instances for the model's pipeline.
+    # Tensors if `options` is None, and otherwise texts, images or rows for the pipeline.
     inputs: Any
     options: dict[str, Any] | None
     rows: int
@@ -60,15 +60,15 @@ class ServedModel:
         self.labels = plan.bundle.labels() or ()
         self.statistics = Statistics()
         self.max_batch = 1
-        self._conform = Conformer(self.info)
+        self._conform = InputValidator(self.info)
         self._queue: deque[_Request] = deque()
-        self._idle: deque[Instance] = deque()
-        self._running: dict[Instance, _RunningBatch] = {}
+        self._idle: deque[WorkerHandle] = deque()
+        self._running: dict[WorkerHandle, _RunningBatch] = {}
         self._restarts: set[asyncio.Task[None]] = set()
         self._is_stopping = self._restart_failed = False
 
     @property
-    def workers(self) -> int:
+    def worker_count(self) -> int:
         return len(self._idle) + len(self._running)
 
     @property
@@ -77,12 +77,13 @@ class ServedModel:
 
     @property
     def is_ready(self) -> bool:
-        return self.workers > 0 and not self._is_stopping
+        return self.worker_count > 0 and not self._is_stopping
 
     async def start(self) -> None:
         first, *others = self.plan.layout.cpus or [None] * self.plan.layout.instances
         try:
-            # The first worker runs the parity check and fills any compiler's cache for the others.
+            # One worker starts first. It checks that the model reproduces its reference outputs,
+            # and fills any compiler's cache, so that the others need do neither.
             await self._add_worker(first)
             for error in await asyncio.gather(
                 *map(self._add_worker, others), return_exceptions=True
@@ -105,7 +106,7 @@ class ServedModel:
 
     def check_capacity(self) -> None:
         """Raise if a request would be refused now. Call this before the work of decoding one."""
-        if self._is_stopping or (self._restart_failed and not self.workers):
+        if self._is_stopping or (self._restart_failed and not self.worker_count):
             self.statistics.refused += 1
             state = "stopping" if self._is_stopping else "down"
             raise Unavailable(f"{self.name} is {state}.", "Try again later.")
@@ -118,12 +119,13 @@ class ServedModel:
         tensors = self._conform(inputs)
         has_equal_rows = len({value.shape[:1] for value in tensors.values()}) == 1
         shapes = tuple(tensors[spec.name].shape[1:] for spec in self.info.inputs)
+        # A new object equals no other key, so such a request runs in a batch of its own.
         key = shapes if has_equal_rows else object()
         return self._enqueue(_Request(tensors, None, batch_size(self.info, tensors), key))
 
     def predict(self, instances: list[Any], options: dict[str, Any]) -> asyncio.Future[Any]:
-        """Queue instances for the model's pipeline. The future gets a prediction for each."""
-        # A pipeline reads every instance as it read the first, so a batch must have only one form.
+        """Queue texts, images or rows for the pipeline. The future gets a prediction for each."""
+        # A pipeline expects every input to have the type, or the keys, of the first in its batch.
         forms = {tuple(item) if isinstance(item, dict) else type(item) for item in instances}
         key = (repr(options), *forms) if len(forms) == 1 else object()
         return self._enqueue(_Request(instances, options, len(instances), key))
@@ -141,7 +143,8 @@ class ServedModel:
             rows, options = [request.rows for request in requests], requests[0].options
             try:
                 if options is None:
-                    worker.send(Batch(rows, [], None), [request.inputs for request in requests])
+                    tensors = [request.inputs for request in requests]
+                    worker.send(Batch(rows, instances=[], options=None), tensors)
                 else:
                     instances = [item for request in requests for item in request.inputs]
                     worker.send(Batch(rows, instances, options), ())
@@ -174,7 +177,9 @@ class ServedModel:
                 room -= other.rows
         return batch
 
-    def _on_result(self, worker: Instance, reply: BatchResult, tensors: Iterable[Tensors]) -> None:
+    def _on_result(
+        self, worker: WorkerHandle, reply: BatchResult, tensors: Iterable[Tensors]
+    ) -> None:
         batch = self._running.pop(worker)
         worker_ns = time.perf_counter_ns() - batch.sent_ns
         batch.timeout.cancel()
@@ -186,6 +191,7 @@ class ServedModel:
             if isinstance(result, ToolkitError):
                 self._fail([request], result)
                 continue
+            # Output tensors come through shared memory, and leave a None in `results`.
             answer = next(outputs) if result is None else result
             queue_ns = batch.sent_ns - request.arrived_ns
             self.statistics.add_success(request.rows, queue_ns, worker_ns, reply.compute_ns)
@@ -200,7 +206,7 @@ class ServedModel:
 
     async def _add_worker(self, cpus: Sequence[int] | None) -> None:
         plan = self.plan
-        worker = Instance(plan.environment, plan.layout.threads, cpus)
+        worker = WorkerHandle(plan.environment, plan.layout.threads, cpus)
         loading = asyncio.create_task(asyncio.to_thread(worker.load, plan.bundle, plan.backend))
         try:
             capabilities = await asyncio.shield(loading)
@@ -211,14 +217,14 @@ class ServedModel:
                 await loading
             worker.close()
             raise
-        default = min(max(int(_BATCH_SECONDS / capabilities.row_seconds), 1), _MAX_BATCH_ROWS)
+        default = min(max(int(_BATCH_SECONDS / capabilities.seconds_per_row), 1), _MAX_BATCH_ROWS)
         self.max_batch = (plan.sizing.max_batch or default) if capabilities.can_batch else 1
         self._restart_failed = False
         worker.watch(partial(self._on_result, worker), partial(self._on_death, worker, cpus))
         self._idle.append(worker)
         self._dispatch()
 
-    def _on_death(self, worker: Instance, cpus: Sequence[int] | None) -> None:
+    def _on_death(self, worker: WorkerHandle, cpus: Sequence[int] | None) -> None:
         how, limit = "died", self.plan.sizing.timeout
         if batch := self._running.pop(worker, None):
             batch.timeout.cancel()
@@ -244,7 +250,7 @@ class ServedModel:
             except (ToolkitError, OSError) as error:
                 progress.warn(f"A worker for {self.name} could not be restarted. {error}")
             self._restart_failed = True
-            if not self.workers:
+            if not self.worker_count:
                 self._fail(self._queue, Unavailable(f"{self.name} is down.", "Try again later."))
                 self._queue.clear()
             await asyncio.sleep(delay)

@@ -21,7 +21,7 @@ from toolkit.builds.environments import in_image
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import detect
-from toolkit.models.recipes import take_recipes
+from toolkit.models.recipes import recipes_from
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.serving.api.ports import GRPC_PORT, HTTP_PORT, MAX_BODY_BYTES, Ports, PortSettings
 from toolkit.serving.catalog import Catalog
@@ -75,7 +75,7 @@ class Server:
             split_names(name),
             variants,
             split_names(backend),
-            recipes=take_recipes(other_options, variants, detect()),
+            recipes=recipes_from(other_options, variants, detect()),
             spec=ModelSpec(model=None, **other_options),
         )
         self._catalog = Catalog(_open_repository(repository, given, sizing, allow_load))

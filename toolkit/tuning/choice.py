@@ -1,4 +1,4 @@
-"""The last steps of `tune`: time what passed the search, and confirm the fastest on unseen data."""
+"""The last steps of `tune`: benchmark the candidates, and test the fastest on held-out data."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,57 +8,32 @@ from toolkit.execution.deadline import OutOfTime, seconds_left, within
 from toolkit.tuning.timing import Goal, Timer, Timing
 from toolkit.tuning.trials import Scorer, Trial
 
-# Each further candidate that is scored on the unseen part makes a pass by chance more likely.
+# The more candidates are tested on the held-out data, the likelier it is that one passes by luck.
 MAX_CONFIRMATIONS = 4
 
 
 def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) -> Timing | None:
-    """Return the fastest confirmed setting, or None if there was no time to time even float.
+    """Return the fastest setting that passes on the held-out data. Float needs no such test.
 
-    `trials` starts with the float model.
+    `trials` starts with the float model. The result is None if the deadline came before float
+    could be benchmarked.
     """
     base = trials[0]
+    # If time is short, the most pruned and the latest candidates are the ones that get benchmarked.
     scored = [trial for trial in reversed(trials[1:]) if trial.search]
     passed = sorted((t for t in scored if not t.refusal), key=lambda t: -(t.prune or 0))
     for backend in scorer.backends:
-        # The first backend's timings decide between int8 and float, so they may take longer.
-        share = 0.3 if timer.timings_of(base) else 0.7
-        with suppress(OutOfTime), within(share * seconds_left()):
+        # The first timings decide between int8 and float, so they get more of the time.
+        is_first = not timer.timings_of(base)
+        with suppress(OutOfTime), within((0.7 if is_first else 0.3) * seconds_left()):
             timer.time_trials([*passed, base], backend)
-
-    def speed(trial: Trial) -> float:
-        return max((timing.speed for timing in timer.timings_of(trial)), default=0)
-
-    faster = sorted((t for t in passed if _is_faster(t, base, timer)), key=speed, reverse=True)
-    # The last confirmation goes to the most accurate of the rest, as the alternative is float.
-    safest = sorted(
-        faster[MAX_CONFIRMATIONS - 1 :], key=lambda t: t.search.changed if t.search else 0
-    )
-    for trial in safest[1:]:
-        trial.refusal = f"Only {MAX_CONFIRMATIONS} candidates are scored on the unseen samples."
-    chosen = base
-    for trial in faster[: MAX_CONFIRMATIONS - 1] + safest[:1]:
-        if _is_confirmed(trial, goal.best(timer.timings_of(trial)), scorer):
-            chosen = trial
-            break
-    if not timer.timings_of(chosen):
+    if not timer.timings_of(base):
         return None
-    for trial in safest[1:]:
-        trial.refusal = trial.refusal if speed(trial) > speed(chosen) else None
 
-    first = goal.best(timer.timings_of(chosen))
-    with suppress(OutOfTime), within(0.6 * seconds_left()):
-        timer.explore(chosen, goal)
-    best, confirmed = goal.best(timer.timings_of(chosen)), chosen.confirmed
-    # Runtimes round int8 differently, so a confirmation holds only for the one that it ran on.
-    has_other_backend = chosen is not base and best.setting.backend != first.setting.backend
-    if has_other_backend and not _is_confirmed(chosen, best, scorer):
-        chosen.confirmed, chosen.refusal = confirmed, None
-        best = goal.best(
-            [t for t in timer.timings_of(chosen) if t.setting.backend == first.setting.backend]
-        )
-
-    # Those that the search refused are timed for the frontier only.
+    faster = [trial for trial in passed if _is_faster(trial, base, timer)]
+    chosen = _fastest_confirmed(faster, scorer, timer, goal) or base
+    best = _best_setting(chosen, scorer, timer, goal, needs_confirming=chosen is not base)
+    # Candidates that lost too much are benchmarked last, only to show their speed in the report.
     with suppress(OutOfTime):
         timer.time_trials([t for t in scored if t not in passed], best.setting.backend)
     return best
@@ -66,13 +41,54 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
 
 def _is_faster(trial: Trial, base: Trial, timer: Timer) -> bool:
     """Return whether `trial` beats the best setting of `base` by more than the noise."""
-    if not timer.timings_of(base):
-        return False
     best = Goal("latency", None).best(timer.timings_of(base))
     return any(timing.beats(best) for timing in timer.timings_of(trial))
 
 
-def _is_confirmed(trial: Trial, timing: Timing, scorer: Scorer) -> bool:
+def _fastest_confirmed(
+    candidates: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal
+) -> Trial | None:
+    """Test the candidates on the held-out data, fastest first, and return the first that passes."""
+
+    def speed(trial: Trial) -> float:
+        return max(timing.speed for timing in timer.timings_of(trial))
+
+    ranked = sorted(candidates, key=speed, reverse=True)
+    # The last test goes to the remaining candidate that changed the fewest predictions in the
+    # search, because only float is left if it fails.
+    fastest, rest = ranked[: MAX_CONFIRMATIONS - 1], ranked[MAX_CONFIRMATIONS - 1 :]
+    rest.sort(key=lambda trial: trial.search.changed if trial.search else 0)
+    tested = fastest + rest[:1]
+    chosen = next((t for t in tested if _confirm(t, goal.best(timer.timings_of(t)), scorer)), None)
+    # The report must explain each candidate that is faster than the choice.
+    for trial in rest[1:]:
+        if chosen is None or speed(trial) > speed(chosen):
+            trial.refusal = f"Only {MAX_CONFIRMATIONS} candidates are scored on the unseen samples."
+    return chosen
+
+
+def _best_setting(
+    trial: Trial, scorer: Scorer, timer: Timer, goal: Goal, *, needs_confirming: bool
+) -> Timing:
+    """Explore the backends, threads, instances and batch sizes of the chosen candidate."""
+    confirmed_on = goal.best(timer.timings_of(trial)).setting.backend
+    with suppress(OutOfTime), within(0.6 * seconds_left()):
+        timer.explore(trial, goal)
+    best, earlier_score = goal.best(timer.timings_of(trial)), trial.confirmed
+    # Runtimes round int8 differently, so another backend must pass the held-out test too.
+    if (
+        not needs_confirming
+        or best.setting.backend == confirmed_on
+        or _confirm(trial, best, scorer)
+    ):
+        return best
+    # That test wrote its failure into the trial, which still passes on the first backend.
+    trial.confirmed, trial.refusal = earlier_score, None
+    return goal.best([t for t in timer.timings_of(trial) if t.setting.backend == confirmed_on])
+
+
+def _confirm(trial: Trial, timing: Timing, scorer: Scorer) -> bool:
+    """Score `trial` on the held-out data, record the outcome in it, and return if it passed."""
     try:
         return scorer.confirm(trial, timing.setting.backend)
     except ToolkitError as error:

@@ -16,7 +16,7 @@ _REMEMBERED = 256
 _SAMPLE_RATE = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 
 
-class Conformer:
+class InputValidator:
     """Applies `conform` for one model, and skips it for types and shapes it has seen before."""
 
     def __init__(self, info: BundleInfo) -> None:

@@ -60,7 +60,7 @@ class Fault:
     compared: Compared
     # The share of its squared error that would be within the limit.
     allowed_share: float
-    words: str
+    message: str
     # The squared error at the limit, as a share of the signal, where the limit says that.
     allowed_error: float = math.inf
 

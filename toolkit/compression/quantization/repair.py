@@ -1,4 +1,7 @@
-"""Making an int8 Bundle that is compared with float, and repaired where it is too far off."""
+"""Accuracy-aware quantization: make an int8 model, compare it with float, and repair it.
+
+A repair gives the layers at fault wider ranges or finer scales, or leaves them in float.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,9 +27,9 @@ from toolkit.compression.techniques import QuantizeSettings
 from toolkit.graph.storage import release_weights
 
 _MAX_REPAIRS = 4
-# Pruning loses accuracy on purpose, so int8 is suspected only at this many times the limits.
+# Pruning loses accuracy on purpose, so a pruned model's outputs may lose this many times as much.
 _PRUNED_SLACK = 5
-# int8 is at fault in a pruned model if it causes this much error by itself (13 dB).
+# A pruned model is repaired only if int8 alone gives this noise-to-signal power ratio (13 dB SNR).
 _PRUNED_ERROR = 0.05
 
 
@@ -37,12 +40,15 @@ class _Attempt:
     model: ir.Model
     info: BundleInfo
     outputs: list[Compared]
+    # The outputs that lose more than they may, the worst first.
     faults: list[Fault]
+    # The layers that were left in float or given wider ranges.
     marks: LayerMarks
     repairs: tuple[Repair, ...]
 
     @property
     def closeness(self) -> float:
+        """The worst output's allowed error over its actual error, or 1 if the model passes."""
         return self.faults[0].allowed_share if self.faults else 1.0
 
 
@@ -52,6 +58,7 @@ class _Quantizer:
 
     context: CalibrationContext
     settings: QuantizeSettings
+    # The pruning plan, which is empty if the model is only quantized.
     cuts: Mapping[str, Cut]
     reference: Reference
 
@@ -78,25 +85,28 @@ def quantize_and_check(
     calibration: Calibration,
     cuts: Mapping[str, Cut],
 ) -> Bundle:
-    """Make an int8 Bundle, pruned by any `cuts`. It records its self-check, even a failed one."""
+    """Make an int8 Bundle, and save its self-check in it even if that failed.
+
+    `cuts` is the pruning plan, and may be empty.
+    """
     with blaming_the_model(f"fit {source.info.name} to {calibration}"):
         context = CalibrationContext(source, calibration)
-        parts = split(calibration, context.flops)
-        context.calibration = parts.calibration
+        samples = split(calibration, context.flops)
+        context.calibration = samples.calibration
         if source.info.convolutional and (cuts or settings.method != "plain"):
             equalize(context)
-        layers = int8_layers(context)
-        reference = Reference(source, context.model, parts.checking, None)
-        best = _best_attempt(_Quantizer(context, settings, cuts, reference), layers)
+        layer_flops = int8_layers(context)
+        reference = Reference(source, context.model, samples.checking, kinds=None)
+        best = _best_attempt(_Quantizer(context, settings, cuts, reference), layer_flops)
     release_weights(context.model)
-    in_int8 = sum(flops for name, flops in layers.items() if best.marks.get(name) != "float")
+    in_int8 = sum(flops for name, flops in layer_flops.items() if best.marks.get(name) != "float")
     check = SelfCheck(
         samples=reference.samples,
-        held_back=min(parts.held_back, reference.samples),
-        outputs=tuple(own.summary() for own in best.outputs),
+        held_back=min(samples.held_back, reference.samples),
+        outputs=tuple(output.summary() for output in best.outputs),
         repairs=best.repairs,
-        int8_share=round(in_int8 / max(sum(layers.values()), 1), 3),
-        failure=best.faults[0].words if best.faults else None,
+        int8_share=round(in_int8 / max(sum(layer_flops.values()), 1), 3),
+        failure=best.faults[0].message if best.faults else None,
     )
     assert best.info.quantization
     changes = {
@@ -106,11 +116,12 @@ def quantize_and_check(
     return save_variant(source, folder, best.model, best.info.model_copy(update=changes))
 
 
-def _best_attempt(quantizer: _Quantizer, layers: Mapping[str, int]) -> _Attempt:
+def _best_attempt(quantizer: _Quantizer, layer_flops: Mapping[str, int]) -> _Attempt:
     """Return the first attempt that passes, or else the closest."""
     best = last = quantizer.attempt({})
     earlier: tuple[Repair, ...] = ()
     if last.faults and quantizer.settings.method == "static" and not quantizer.cuts:
+        # The `fitted` method differs from `static` only in scaling each matmul's rows separately.
         quantizer = replace(quantizer, settings=replace(quantizer.settings, method="fitted"))
         earlier = (Repair(layers=(), remedy="per-row", output=last.faults[0].compared.kind.name),)
         release_weights(last.model)
@@ -118,14 +129,14 @@ def _best_attempt(quantizer: _Quantizer, layers: Mapping[str, int]) -> _Attempt:
     if not last.faults:
         return last
     kinds, bits = quantizer.reference.recording.kinds, quantizer.settings.weight_bits
-    analysis = SensitivityAnalysis(quantizer.context, layers, kinds, bits)
+    analysis = SensitivityAnalysis(quantizer.context, layer_flops, kinds, bits)
     for _ in range(_MAX_REPAIRS):
         faults = last.faults
         if quantizer.cuts:
-            faults = [own for own in faults if analysis.error_in(own) > _PRUNED_ERROR]
+            faults = [fault for fault in faults if analysis.error_in(fault) > _PRUNED_ERROR]
         if not faults:
             break
-        progress.note(f"In int8, {faults[0].words}. Looking for the cause.")
+        progress.note(f"In int8, {faults[0].message}. Looking for the cause.")
         if not analysis.choose_remedies(faults) or analysis.marks() == last.marks:
             break
         last = quantizer.attempt(analysis.marks(), (*earlier, *analysis.repairs()))

@@ -24,7 +24,7 @@ _COUNTERS: _Readers = {
 }
 _GAUGES: _Readers = {
     "queue_length": ("Requests that are waiting.", lambda m: m.queued),
-    "workers": ("Workers that are up.", lambda m: m.workers),
+    "workers": ("Workers that are up.", lambda m: m.worker_count),
 }
 
 

@@ -16,7 +16,7 @@ from toolkit.serving.model_worker import LOCATION, Batch, BatchResult, Capabilit
 _LOAD_SECONDS = 1800
 
 
-class Instance:
+class WorkerHandle:
     """Batches and results go through shared memory, and a socket says where each one lies."""
 
     def __init__(self, environment: Environment, threads: int, cpus: Sequence[int] | None) -> None:
