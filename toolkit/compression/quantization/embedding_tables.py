@@ -12,6 +12,8 @@ from toolkit.graph.writer import GraphWriter, clean_up
 _MIN_VALUES, _MIN_WIDTH = 1 << 14, 16
 # The rounding error as a share of the signal: 35 dB in the table, and 20 dB in every column.
 _MAX_ERROR, _MAX_COLUMN_ERROR = 10**-3.5, 10**-2
+# One table can be most of a model, so it is rounded in blocks and never copied whole.
+_BLOCK_VALUES = 1 << 18
 
 
 def is_table_lookup(node: ir.Node) -> bool:
@@ -53,9 +55,14 @@ def _round_table(table: Floats) -> Rounded | None:
     if not np.isfinite(peaks).all():
         return None
     scales = np.maximum(peaks / np.float32(127), np.float32(1e-30))
-    integers = np.rint(table / scales).astype(np.int8)
-    errors = table - integers * scales
-    noise, signal = (np.einsum("ij,ij->j", own, own) for own in (errors, table))
+    integers = np.empty(table.shape, np.int8)
+    noise, signal = np.zeros((2, table.shape[1]))
+    step = max(_BLOCK_VALUES // table.shape[1], 1)
+    for rows in (slice(start, start + step) for start in range(0, len(table), step)):
+        integers[rows] = np.rint(table[rows] / scales[rows])
+        errors = table[rows] - integers[rows] * scales[rows]
+        noise += np.einsum("ij,ij->j", errors, errors)
+        signal += np.einsum("ij,ij->j", table[rows], table[rows])
     if noise.sum() > _MAX_ERROR * signal.sum() or (noise > _MAX_COLUMN_ERROR * signal).any():
         return None
     return integers, scales

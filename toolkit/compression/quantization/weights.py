@@ -40,12 +40,23 @@ def _round_keeping_sums(groups: NDArray[np.float32]) -> NDArray[np.float32]:
     errors = rounded - groups
     excess = np.rint(errors.sum(axis=1, keepdims=True))
     direction = np.sign(excess)
-    closest_first = np.argsort(-errors * direction, axis=1, kind="stable")
-    flips = np.zeros_like(rounded)
-    chosen = np.arange(groups.shape[1]) < np.abs(excess)
-    np.put_along_axis(flips, closest_first, chosen * direction, axis=1)
-    rounded -= flips
+    counts = np.nan_to_num(np.abs(excess)).astype(np.intp)
+    rounded -= _is_among_smallest(errors * -direction, counts) * direction
     return rounded
+
+
+def _is_among_smallest(rows: NDArray[np.float32], counts: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """Mark the smallest `counts` values in each row. Of equal values, the first ones are taken.
+
+    A stable argsort would do the same, but takes several times as long as sorting the values.
+    """
+    bounds = np.take_along_axis(np.sort(rows, axis=1), counts, axis=1)
+    chosen: NDArray[np.bool_] = rows < bounds
+    missing = counts - chosen.sum(axis=1, keepdims=True)
+    tied = np.flatnonzero(missing)
+    is_equal = rows[tied] == bounds[tied]
+    chosen[tied] |= is_equal & (is_equal.cumsum(axis=1) <= missing[tied])
+    return chosen
 
 
 def round_with_gptq(
