@@ -10,6 +10,7 @@ import pytest
 
 import toolkit
 from tests import tiny
+from toolkit.convert.tensorflow import from_onnx
 from toolkit.data import open_image
 from toolkit.errors import InputError
 from toolkit.processors.image_transforms import preset, transform
@@ -146,6 +147,32 @@ def test_inner_layers_can_be_the_input_and_the_output(made):
 def test_what_cannot_be_used_is_named(made, name, options, phrase):
     with pytest.raises(InputError, match=phrase):
         toolkit.get(made / name, **options)
+
+
+IMPORT_AS_IF_LARGE = """
+import pathlib, sys
+from toolkit.convert.describe import Description
+from toolkit.convert.tensorflow import importer
+from toolkit.errors import InputError
+importer.MAX_FROZEN_BYTES = 1000
+for path in map(pathlib.Path, sys.argv[2:]):
+    try:
+        importer.import_tensorflow(path, pathlib.Path(sys.argv[1]), Description(), "float", False)
+    except InputError as error:
+        print(error)
+"""
+
+
+def test_a_model_too_large_to_freeze_is_refused_with_another_way_in(cli, made, tmp_path):
+    script = "python", "-c", IMPORT_AS_IF_LARGE, tmp_path, made / "saved", made / "net.keras"
+    ran = cli("exec", "--backend", "tensorflow", "--", *script)
+    assert ran.out.count("holds at most 2 GiB") == ran.out.count("--large_model") == 2, ran.err
+
+
+def test_an_onnx_model_too_large_to_freeze_is_refused(colour_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(from_onnx, "MAX_FROZEN_BYTES", 10)
+    with pytest.raises(InputError, match=r"at most 2 GiB.*--backend onnxruntime"):
+        from_onnx.to_tensorflow(colour_bundle, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["crop", "cropwithmeansub", "bilinear"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from tests.published import bare_outputs
 from toolkit.errors import InputError
 
 pytestmark = pytest.mark.real
@@ -66,6 +67,27 @@ def test_a_program_runs_natively_and_converted(made, name, backends):
             found = model.infer({"photo": case["photo"]})
         np.testing.assert_allclose(found["output_0"], case["wanted"], atol=1e-5)
         assert model.bundle.info.activations == {"output_0": "none"}
+
+
+CONVERT_AS_IF_LARGE = """
+import pathlib, sys
+from toolkit.bundle import open_bundle
+from toolkit.convert.torch.importer import torch_to_onnx
+from toolkit.graph import storage
+storage.MAX_SINGLE_FILE_BYTES = 0
+torch_to_onnx(open_bundle(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2]))
+"""
+
+
+def test_a_program_too_large_for_one_file_converts(cli, made, tmp_path):
+    options = {"format": "torch", "variant": "float", "trust_pickle": True, "shapes": SHAPES}
+    bundle, output = toolkit.get(made / "net.pt2", **options).bundle, tmp_path / "model.onnx"
+    script = "python", "-c", CONVERT_AS_IF_LARGE, bundle.path, output
+    assert (ran := cli("exec", "--backend", "torch", "--", *script)).code == 0, ran.err
+    assert output.stat().st_size < (tmp_path / "model.onnx.data").stat().st_size
+    case = np.load(made / "case.npz")
+    found = bare_outputs(output, photo=case["photo"])["output_0"]
+    np.testing.assert_allclose(found, case["wanted"], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["traced.pt", "net.pt2"])

@@ -1,13 +1,18 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
+import psutil
 import pytest
 from onnx import helper, numpy_helper
 
 from tests import tiny
 from tests.published import bare_outputs, normal, parsed
 from toolkit.errors import InputError
-from toolkit.graph import storage
+from toolkit.graph import detached, storage
+from toolkit.graph.onnx_files import external_files
+from toolkit.graph.runtime import open_model
 from toolkit.graph.storage import load_model, save_model
+from toolkit.graph.upgrade.half_precision import widen_to_float32
 
 WEIGHTS, X = normal(64, 32), normal(3, 64)
 
@@ -58,3 +63,60 @@ def test_sparse_weights_are_kept(tmp_path):
     onnx.save(model, path := tmp_path / "model.onnx")
     save_model(load_model(path), path)
     assert bare_outputs(path, x=np.zeros((2, 2), np.float32))["y"].tolist() == [[0, 5], [7, 0]]
+
+
+def in_constant_node(weights):
+    """A matmul whose weights are an attribute, as some exporters write them."""
+    kind = {"float32": "float", "float16": "float16"}[weights.dtype.name]
+    model = parsed(f"g ({kind}[?, 64] x) => ({kind}[?, 32] y) {{ y = MatMul(x, w) }}")
+    constant = tiny.node("Constant", [], ["w"], value=numpy_helper.from_array(weights))
+    model.graph.node.insert(0, constant)
+    return model
+
+
+def serialized_bytes(model):
+    return detached.detach_weights(model, detached.whole_graph(model), {})[0].ByteSize()
+
+
+def test_a_file_for_each_tensor_does_not_use_up_the_file_descriptors(tmp_path, monkeypatch):
+    weights = {f"w{index}": normal(400, seed=index) for index in range(30)}
+    text = f"g (float[400] x) => (float[400] y) {{ y = Sum(x, {', '.join(weights)}) }}"
+    options = {"save_as_external_data": True, "all_tensors_to_one_file": False}
+    onnx.save(parsed(text, **weights), path := tmp_path / "model.onnx", **options)
+    monkeypatch.setattr(storage, "_MAX_MAPPED_FILES", 5)
+    before = psutil.Process().num_fds()
+    model = load_model(path)
+    assert psutil.Process().num_fds() - before <= 5
+    found = open_model(model).infer({"x": np.zeros(400, np.float32)})["y"]
+    np.testing.assert_allclose(found, sum(weights.values()), atol=1e-4)
+
+
+def test_the_file_of_a_constant_node_counts_as_part_of_the_model(tmp_path):
+    options = {"save_as_external_data": True, "convert_attribute": True, "location": "weights"}
+    onnx.save(in_constant_node(WEIGHTS), path := tmp_path / "model.onnx", **options)
+    assert external_files(path) == [tmp_path / "weights"]
+
+
+def test_constants_that_become_too_large_in_float32_stay_out_of_protobuf(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_SINGLE_FILE_BYTES", WEIGHTS.nbytes - 1)
+    onnx.save(in_constant_node(WEIGHTS.astype(np.float16)), path := tmp_path / "model.onnx")
+    widen_to_float32(model := load_model(path))
+    assert serialized_bytes(model) < 1000
+    found = open_model(model).infer({"x": X.astype(np.float16)})["y"]
+    np.testing.assert_allclose(found, X @ WEIGHTS, atol=0.05)
+
+
+def test_a_large_table_of_integers_stays_out_of_protobuf(tmp_path):
+    text = "g (int64[?] x) => (int64[?] y) { y = Gather(table, x) }"
+    onnx.save(parsed(text, table=2 * np.arange(200_000)), path := tmp_path / "model.onnx")
+    assert serialized_bytes(model := load_model(path)) < 1000
+    assert open_model(model).infer({"x": np.array([199_999])})["y"].tolist() == [399_998]
+
+
+def test_too_many_4_bit_weights_are_refused_by_name(external, monkeypatch):
+    monkeypatch.setattr(detached, "MAX_MESSAGE_BYTES", 1000)
+    detached.check_detachable(model := load_model(external), "net")
+    packed = ir.PackedTensor(np.zeros(1024, np.uint8), ir.DataType.INT4, shape=ir.Shape([64, 32]))
+    model.graph.initializers["w"].const_value = packed
+    with pytest.raises(InputError, match=r"net has .* of int4 weights"):
+        detached.check_detachable(model, "net")

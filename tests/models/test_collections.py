@@ -9,8 +9,11 @@ import pytest
 import toolkit
 from tests import tiny
 from tests.tuning.timings import AMPLE_BUDGET, brief_timings, without_search
+from toolkit import progress
 from toolkit.errors import InputError
+from toolkit.models.archives import write_output
 from toolkit.models.sources import zips
+from toolkit.models.sources.model_files import models_at
 
 
 @pytest.fixture
@@ -71,6 +74,30 @@ def test_a_zip_cannot_unpack_past_the_limit(home, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="over the limit"):
         toolkit.get(tmp_path / "big.zip")
     assert not list(home.rglob("*.onnx"))
+
+
+def test_the_weights_in_a_torch_file_do_not_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(zips, "MAX_ZIP_BYTES", 1000)
+
+    def script_with(large_member):
+        with zipfile.ZipFile(path := tmp_path / "net.pt", "w") as archive:
+            archive.writestr("net/constants.pkl", b"")
+            archive.writestr(large_member, bytes(1001))
+        return path
+
+    (found,) = models_at(script_with("net/data/0"), tmp_path)
+    assert (found.format, found.variant) == ("torch", "float")
+    with pytest.raises(InputError, match="over the limit"):
+        models_at(script_with("net/code/net.py"), tmp_path)
+
+
+def test_writing_a_zip_that_is_too_large_to_read_back_warns(colour_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "warn", (warnings := []).append)
+    write_output(colour_bundle, tmp_path / "fits.zip")
+    monkeypatch.setattr(zips, "MAX_ZIP_BYTES", 1000)
+    write_output(colour_bundle, tmp_path / "large.zip")
+    (warning,) = warnings
+    assert "large.zip is larger than" in warning
 
 
 def test_an_unknown_operator_is_named(tmp_path):

@@ -8,7 +8,7 @@ from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases, write_cases
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, seal
-from toolkit.convert.importing import steady_cases
+from toolkit.convert.importing import record_repeatable_cases
 from toolkit.graph.runtime import exact_settings
 from toolkit.graph.storage import save_model
 from toolkit.techniques import variant_that_is
@@ -22,6 +22,6 @@ def save_variant(source: Bundle, folder: Path, model: ir.Model, info: BundleInfo
     inputs = [case.inputs for case in read_cases(source.path)]
     with blaming_the_model(f"run {info.name} as {variant}"):
         # The reference outputs are those where no sum overflows, whatever this CPU would give.
-        cases = steady_cases(open_session(path, exact_settings()), inputs)
+        cases = record_repeatable_cases(open_session(path, exact_settings()), inputs)
     write_cases(folder, cases)
     return seal(folder, Bundle(source.path, info).changed_to(variant))

@@ -6,13 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.backends.checks.parity import read_cases
-from toolkit.bundle import (
-    Bundle,
-    BundleInfo,
-    OutputKind,
-    TensorSpec,
-    write_labels,
-)
+from toolkit.bundle import Bundle, BundleInfo, OutputKind, TensorSpec, write_labels
 from toolkit.data import read_class_names
 from toolkit.errors import InputError
 from toolkit.files import file_digest
@@ -35,7 +29,7 @@ class Description:
     output_kinds: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def identity(self) -> dict[str, Any]:
-        """The options that are set, with each file replaced by its content."""
+        """Validate the options, and return those that are set, with files replaced by content."""
         given = {name: value for name, value in vars(self).items() if value}
         if self.task:
             given["task"] = task_name(self.task)
@@ -54,9 +48,9 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
     if description.labels:
         write_labels(folder, read_class_names(Path(description.labels)))
     if description.input_name:
-        changes["input_name"] = spec_named(description.input_name, info.inputs, "input").name
+        changes["input_name"] = _spec_named(description.input_name, info.inputs, "input").name
     if description.output_name:
-        changes["output_name"] = spec_named(description.output_name, info.outputs, "output").name
+        changes["output_name"] = _spec_named(description.output_name, info.outputs, "output").name
     if description.output_kinds:
         changes["output_kinds"] = _with_given_kinds(info, description.output_kinds)
     if description.preprocess:
@@ -84,28 +78,25 @@ def check_description(bundle: Bundle) -> None:
 
 
 def _with_given_kinds(info: BundleInfo, kinds: Mapping[str, str]) -> tuple[OutputKind, ...]:
-    """The model's output kinds, with the user's in place of those of the same outputs."""
+    """Return the model's output kinds, with the user's choices in place of the guessed ones."""
     given = {}
     for name, text in kinds.items():
-        spec = spec_named(name, info.outputs, "output")
+        spec = _spec_named(name, info.outputs, "output")
         given[spec.name] = kind = OutputKind.given(spec.name, text)
-        rank = len(spec.shape)
-        axis = kind.axis
-        if (
-            axis is not None
-            and rank
-            and not (-rank <= axis < rank and axis % rank != spec.batch_axis)
-        ):
+        rank, axis = len(spec.shape), kind.axis
+        if axis is None or not rank:
+            continue
+        if not -rank <= axis < rank or axis % rank == spec.batch_axis:
             raise InputError(
                 f"The output {spec} has no axis {kind.axis} that could hold classes.",
-                "Axes count from 0, and the batch is one of them. Mend --output-kind.",
+                "Axes count from 0, and the batch is one of them. Correct --output-kind.",
             )
     return (*(own for own in info.output_kinds if own.output not in given), *given.values())
 
 
-def spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
+def _spec_named(name: str, specs: Sequence[TensorSpec], side: str) -> TensorSpec:
     for spec in specs:
-        # TensorFlow's users write a node's first output both ways.
+        # In TensorFlow, `name` and `name:0` both mean a node's first output.
         if spec.name in (name, name.removesuffix(":0")):
             return spec
     raise InputError(
@@ -119,10 +110,10 @@ def _with_sizes(info: BundleInfo, shapes: Mapping[str, Sequence[int]]) -> tuple[
     given = {}
     for name, shape in shapes.items():
         is_position = name in map(str, range(len(inputs))) and all(name != s.name for s in inputs)
-        spec = inputs[int(name)] if is_position else spec_named(name, inputs, "input")
+        spec = inputs[int(name)] if is_position else _spec_named(name, inputs, "input")
         if not spec.shape:
-            # The model does not say how many axes the input has. Converting it from another
-            # framework takes their sizes too.
+            # The model does not say how many axes the input has. Outside ONNX the given sizes
+            # become fixed, because the converters need them.
             rest = ["?"] * (len(shape) - 1) if info.format == "onnx" else shape[1:]
             spec = spec.model_copy(update={"shape": ("batch", *rest), "batch_axis": 0})
         if len(shape) != len(spec.shape) or any(
@@ -142,11 +133,11 @@ def _with_sizes(info: BundleInfo, shapes: Mapping[str, Sequence[int]]) -> tuple[
         if name != "?"
     }
 
-    def following(spec: TensorSpec) -> TensorSpec:
-        """An axis has one size in all the inputs that call it by the same name."""
+    def with_shared_sizes(spec: TensorSpec) -> TensorSpec:
+        """Size another input's free axes like the given axes that have the same names."""
         if not spec.free_axes or any(spec.shape[axis] not in named for axis in spec.free_axes):
             return spec
         sizes = tuple(spec.fixed(a) or named.get(name, 1) for a, name in enumerate(spec.shape))
         return spec.model_copy(update={"measured_at": sizes})
 
-    return tuple(given.get(spec.name) or following(spec) for spec in inputs)
+    return tuple(given.get(spec.name) or with_shared_sizes(spec) for spec in inputs)

@@ -1,4 +1,4 @@
-"""What importing a user's model takes in any framework: inputs to try it on, and its outputs."""
+"""The steps of importing a model that are the same in every framework."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -20,15 +20,19 @@ CONVERSION_TOLERANCE = 1e-3
 
 
 def unconvertible(info: BundleInfo, cause: str, into: str = "ONNX") -> Unsupported:
+    """Return the error for a model that runs in its own format and cannot be converted."""
     return Unsupported(
         f"{info.name} cannot be converted to {into}: {cause.rstrip('.')}.",
         f"Run it as it is, with --backend {default_backend(info.format).name}.",
     )
 
 
-def steady_cases(session: Session, inputs: Sequence[Tensors]) -> list[Case]:
+def record_repeatable_cases(session: Session, inputs: Sequence[Tensors]) -> list[Case]:
+    """Record reference cases. An output that differs between two runs is recorded as NaN.
+
+    A model that draws random numbers has no right answer, and parity checks skip NaN.
+    """
     cases, again = record_cases(session, inputs), record_cases(session, inputs)
-    # A model that draws random numbers has no right answer, which NaN stands for.
     for case, repeated in zip(cases, again, strict=True):
         for name, value in case.outputs.items():
             other = repeated.outputs[name]
@@ -40,12 +44,14 @@ def steady_cases(session: Session, inputs: Sequence[Tensors]) -> list[Case]:
 
 
 def specs_found(cases: Sequence[Case]) -> tuple[TensorSpec, ...]:
-    """An axis is free if its size differs between the cases."""
+    """Describe the outputs in these cases. An axis is free if its size differs between them."""
 
     def spec(name: str) -> TensorSpec:
         values = [np.asarray(case.outputs[name]) for case in cases]
-        axes = enumerate(zip(*(value.shape for value in values), strict=False))
-        shape = (own[0] if len(set(own)) == 1 else "?" if a else "batch" for a, own in axes)
+        shape = (
+            sizes[0] if len(set(sizes)) == 1 else "?" if axis else "batch"
+            for axis, sizes in enumerate(zip(*(value.shape for value in values), strict=False))
+        )
         dtype = "str" if values[0].dtype.kind in "OU" else values[0].dtype.name
         return TensorSpec(name=name, dtype=dtype, shape=tuple(shape))
 
@@ -62,7 +68,10 @@ def import_native(
     variant: str,
     scores: Collection[int],
 ) -> Bundle:
-    """Make a Bundle of the folder of `model`. The outputs at `scores` are chances already."""
+    """Make a Bundle of the folder that holds `model`, which is in its framework's own format.
+
+    `scores` has the positions of the outputs that are probabilities already.
+    """
     backend, folder = BACKENDS[backend_name], model.parent
     info = BundleInfo(
         name=source.stem,
@@ -71,60 +80,67 @@ def import_native(
         model_file=model.name,
         source=Source(name=source.name),
         inputs=tuple(inputs),
-        # The true ones are known only once it has run.
+        # The outputs are a placeholder until the model has run.
         outputs=(TensorSpec(name=description.output_name or "?", dtype="float32", shape=()),),
         quantization=quantized_elsewhere() if "int8" in variant else None,
     )
-    info = _with_ranks(apply_description(folder, info, replace(description, output_kinds={})))
-    tried = reference_inputs(Bundle(folder, info), {})
+    info = _with_known_shapes(
+        apply_description(folder, info, replace(description, output_kinds={}))
+    )
+    batches = reference_inputs(Bundle(folder, info), {})
     with blaming_the_model(f"run {source}"):
         session = backend.open(model, Settings(default_threads(detect())))
-        session.infer(tried[0])
-        if not _runs(session, tried[-1]):
-            # Its first axis looked free, but the graph was made for one row.
+        session.infer(batches[0])
+        if not _runs(session, batches[-1]):
+            # The first axis looked free, but the graph only works with a batch of one.
             single = (s.model_copy(update={"shape": (1, *s.shape[1:])}) for s in info.inputs)
             info = info.model_copy(update={"inputs": tuple(single)})
-            tried = reference_inputs(Bundle(folder, info), {})
-        cases = steady_cases(session, tried)
+            batches = reference_inputs(Bundle(folder, info), {})
+        cases = record_repeatable_cases(session, batches)
     write_cases(folder, cases)
     outputs = specs_found(cases)
     if not outputs:
         raise InputError(f"{source} returns no tensor.", "Export it with tensors as its outputs.")
     if any(spec.measured_at and spec.free_axes for spec in info.inputs):
-        outputs = tuple(map(_with_free_positions, outputs))
-    activations = {spec.name: "none" for at, spec in enumerate(outputs) if at in scores}
+        outputs = tuple(map(_with_free_axes, outputs))
+    activations = {spec.name: "none" for index, spec in enumerate(outputs) if index in scores}
     info = info.model_copy(update={"outputs": outputs, "activations": activations})
-    of_outputs = Description(
+    about_outputs = Description(
         output_name=description.output_name, output_kinds=description.output_kinds
     )
-    return seal(folder, apply_description(folder, info, of_outputs))
+    return seal(folder, apply_description(folder, info, about_outputs))
 
 
-def _with_free_positions(spec: TensorSpec) -> TensorSpec:
-    """The reference cases share one input size, so they cannot show which axes follow it."""
+def _with_free_axes(spec: TensorSpec) -> TensorSpec:
+    """Mark all of a feature map's axes as free.
+
+    The reference cases have one input size, so they cannot show which axes depend on it.
+    """
     shape = (*spec.shape[:1], *["?"] * (len(spec.shape) - 1))
     return spec.model_copy(update={"shape": shape}) if len(shape) > 2 else spec
 
 
 def _runs(session: Session, inputs: Tensors) -> bool:
+    """Whether the model runs on these inputs. Each framework has its own errors for a failure."""
     try:
         return all(np.size(value) for value in session.infer(inputs).values())
     except Exception:
         return False
 
 
-def _with_ranks(info: BundleInfo) -> BundleInfo:
-    """An input of unknown rank has the shape that the preprocessing gives."""
+def _with_known_shapes(info: BundleInfo) -> BundleInfo:
+    """Give each input of unknown rank the shape that the preprocessing produces."""
 
-    def ranked(spec: TensorSpec) -> TensorSpec:
+    def with_known_shape(spec: TensorSpec) -> TensorSpec:
         if spec.shape:
             return spec
         if shaped := task_type_of(info).processor_type.with_shape(info, spec):
             return shaped
+        image = "1x224x224x3" if info.format == "tensorflow" else "1x3x224x224"
+        example = "1x128" if spec.dtype.startswith("int") else image
         raise InputError(
             f"The model does not say what shape its input {spec.name} has.",
-            f"Give it with --shape, such as --shape {spec.name}=1x"
-            + ("224x224x3." if info.format == "tensorflow" else "3x224x224."),
+            f"Give it with --shape, such as --shape {spec.name}={example}.",
         )
 
-    return info.model_copy(update={"inputs": tuple(map(ranked, info.inputs))})
+    return info.model_copy(update={"inputs": tuple(map(with_known_shape, info.inputs))})

@@ -1,4 +1,4 @@
-"""Made-up inputs for a model, on which its reference outputs are recorded."""
+"""Synthetic inputs for a model, on which its reference outputs are recorded."""
 
 import re
 from collections.abc import Mapping
@@ -24,29 +24,35 @@ _TEXTS = np.array(["a warm and funny film", "dull", "prices rose in March"])
 Expected = Mapping[str, NDArray[Any]]
 
 
-def reference_inputs(draft: Bundle, expected: Expected) -> list[Tensors]:
-    """`expected` has the values to draw an input from, where the graph shows them."""
-    info = draft.info
+def reference_inputs(bundle: Bundle, expected: Expected) -> list[Tensors]:
+    """Return batches of inputs. Those named in `expected` are drawn from the values there."""
+    info = bundle.info
     if (processor_type := task_type_of(info).processor_type).defines_inputs:
-        return [fit_batch(info, tensors) for tensors in processor_type(draft).reference_inputs()]
+        return [fit_batch(info, tensors) for tensors in processor_type(bundle).reference_inputs()]
     random = np.random.default_rng(0)
     return [
-        {s.name: _values(s, _shape(info, s, batch), expected, random) for s in info.inputs}
+        {
+            spec.name: _values(spec, _shape(info, spec, batch), expected, random)
+            for spec in info.inputs
+        }
         for batch in _BATCHES
     ]
 
 
 def _shape(info: BundleInfo, spec: TensorSpec, batch: int) -> list[int]:
+    """Choose a size for each of an input's axes, or ask the user where there is no default."""
     sizes = [spec.size(axis) for axis in range(len(spec.shape))]
     if spec.shape and (axis := spec.batch_axis) is not None:
         sizes[axis] = spec.fixed(axis) or info.fixed_batch or batch
     if all(sizes):
         return [size or 1 for size in sizes]
     is_signal = spec.dtype.startswith("float") and "mask" not in spec.name.lower()
-    # The second axis of a table of tokens is their number, and any will do.
+    # The second axis of token ids or of a mask is the sequence length, and any length will do.
     if not is_signal and len(sizes) <= 2:
         return [size or _TOKENS for size in sizes]
-    is_streaming = any(_STATE_NAMES.search(own.name) for own in info.inputs if own is not spec)
+    is_streaming = any(
+        _STATE_NAMES.search(other.name) for other in info.inputs if other is not spec
+    )
     if is_streaming and spec is info.batched_input and len(sizes) == 2:
         return [size or _FRAME for size in sizes]
     usual = 1 if _STATE_NAMES.search(spec.name) else 224 if len(sizes) > 3 else _FRAME

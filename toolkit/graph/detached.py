@@ -6,11 +6,16 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
+from toolkit.errors import InputError
 from toolkit.graph.nodes import name_of, values_read
-from toolkit.graph.storage import MIN_EXTERNAL_BYTES, Tensor, from_proto
+from toolkit.graph.storage import MIN_EXTERNAL_BYTES, Tensor, from_proto, tensors_in
 
-# Shape inference may need the values of an int64 tensor, and NumPy cannot hand over texts.
-_ALWAYS_INLINE = (ir.DataType.INT64, ir.DataType.STRING, ir.DataType.COMPLEX128)
+# The most that one protobuf message can hold.
+MAX_MESSAGE_BYTES = 2**31 - 1
+# Shape inference may need the values of an int64 tensor, unless it is as large as a table.
+_MAX_INLINE_INT64_BYTES = 1 << 20
+# ONNX Runtime cannot take these from NumPy arrays, nor any type of under 8 bits.
+_ALWAYS_INLINE = (ir.DataType.STRING, ir.DataType.COMPLEX128)
 
 
 def whole_graph(model: ir.Model, more_outputs: Sequence[str] = ()) -> ir.GraphView:
@@ -56,9 +61,20 @@ def detach_weights(
 
 def _can_detach(tensor: Tensor) -> bool:
     dtype = tensor.dtype
-    return (
-        dtype not in _ALWAYS_INLINE and dtype.bitwidth >= 8 and tensor.nbytes > MIN_EXTERNAL_BYTES
-    )
+    limit = _MAX_INLINE_INT64_BYTES if dtype == ir.DataType.INT64 else MIN_EXTERNAL_BYTES
+    return dtype not in _ALWAYS_INLINE and dtype.bitwidth >= 8 and tensor.nbytes > limit
+
+
+def check_detachable(model: ir.Model, name: str) -> None:
+    """Refuse a model whose weights that cannot be detached are too large for protobuf."""
+    inline = [tensor for tensor in tensors_in(model) if not _can_detach(tensor)]
+    if (size := sum(tensor.nbytes for tensor in inline)) > MAX_MESSAGE_BYTES:
+        dtype = max(inline, key=lambda tensor: tensor.nbytes).dtype
+        raise InputError(
+            f"{name} has {size / 1e9:.1f} GB of {dtype.name.lower()} weights, and toolkit reads at "
+            "most 2 GiB of that type.",
+            "Give the float model, or one whose 4-bit weights are in MatMulNBits operators.",
+        )
 
 
 def convert_opset(model: ir.Model, version: int) -> ir.Model:

@@ -1,5 +1,6 @@
 """Quick questions about an ONNX file, which need neither its external weights nor onnx-ir."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -28,7 +29,7 @@ def damaged(path: Path, error: Exception) -> Exception:
 
 def external_files(path: Path) -> list[Path]:
     """Return the files beside an ONNX model that hold its weights."""
-    tensors = parse_model(path).graph.initializer
+    tensors = _tensors_in(parse_model(path).graph)
     entries = (entry for tensor in tensors for entry in tensor.external_data)
     files = sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
     for file in files:
@@ -43,6 +44,15 @@ def external_files(path: Path) -> list[Path]:
                 "Copy the folder with `cp -rL`, and use the copy.",
             )
     return files
+
+
+def _tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _tensors_in(attribute.g)
 
 
 def has_attention(path: Path) -> bool:

@@ -7,10 +7,12 @@ memory-mapped, and stay valid even if the files are later replaced or removed.
 import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx_ir.passes import common as passes
 
@@ -22,6 +24,8 @@ MAX_SINGLE_FILE_BYTES = 1_900_000_000
 # Smaller tensors stay in the graph, because shape inference reads the values of some.
 MIN_EXTERNAL_BYTES = 1024
 _PAGE_BYTES = 4096
+# A mapped file holds a file descriptor, and some exporters write a file for every tensor.
+_MAX_MAPPED_FILES = 128
 
 Tensor = ir.TensorProtocol
 
@@ -41,11 +45,18 @@ def load_model(path: Path) -> ir.Model:
         replace_tensors(model, lambda tensor: _as_array(tensor, mapped_files))
     except (ValueError, TypeError, RuntimeError, OSError) as error:
         raise damaged(path, error) from error
+    lift_weights_if_large(model)
+    return model
+
+
+def lift_weights_if_large(model: ir.Model) -> None:
+    """Make a large model's Constant nodes and subgraph weights initializers of its main graph.
+
+    Those are the only tensors that ONNX Runtime can be given outside the protobuf message.
+    """
     if weight_bytes(model) > MAX_SINGLE_FILE_BYTES:
-        # ONNX Runtime takes weights apart from the graph only if they are its main initializers.
         passes.LiftConstantsToInitializersPass(size_limit=MIN_EXTERNAL_BYTES)(model)
         passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    return model
 
 
 def save_model(model: ir.Model, path: Path) -> None:
@@ -127,18 +138,27 @@ def _as_array(tensor: Tensor, mapped_files: dict[str, mmap.mmap]) -> Tensor:
     if isinstance(tensor, ir.StringTensor):
         return ir.StringTensor(list(tensor.string_data()), shape=shape, name=tensor.name)
     if isinstance(tensor, ir.ExternalTensor) and tensor.size:
-        # onnx-ir checks the path and maps the file. Its tensors share that one file descriptor.
-        if tensor.path not in mapped_files:
-            tensor.numpy()
-            assert tensor.raw is not None
-            mapped_files[tensor.path] = tensor.raw
-        data = np.frombuffer(mapped_files[tensor.path], np.uint8, tensor.nbytes, tensor.offset or 0)
+        data = _external_bytes(tensor, mapped_files)
     else:
         data = np.frombuffer(tensor.tobytes(), np.uint8)
     if tensor.dtype.bitwidth < 8:
         return ir.PackedTensor(data, tensor.dtype, shape=shape, name=tensor.name)
     array = np.require(data.view(tensor.dtype.numpy()), requirements=["ALIGNED"])
     return ir.Tensor(array.reshape(shape.numpy()), tensor.dtype, name=tensor.name)
+
+
+def _external_bytes(tensor: ir.ExternalTensor, mapped_files: dict[str, mmap.mmap]) -> NDArray[Any]:
+    """Return a view of the tensor's part of its file, or a copy if too many files are mapped."""
+    if tensor.path not in mapped_files:
+        if len(mapped_files) >= _MAX_MAPPED_FILES:
+            data = np.frombuffer(tensor.tobytes(), np.uint8)
+            tensor.release()
+            return data
+        # onnx-ir checks the path and maps the file. Its tensors share that one file descriptor.
+        tensor.numpy()
+        assert tensor.raw is not None
+        mapped_files[tensor.path] = tensor.raw
+    return np.frombuffer(mapped_files[tensor.path], np.uint8, tensor.nbytes, tensor.offset or 0)
 
 
 def _remove_maps_and_sparse_tensors(graph: onnx.GraphProto) -> None:

@@ -8,11 +8,12 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from toolkit import progress
 from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, BundleInfo, open_bundle, write_info
 from toolkit.bundle.info import PATH_PATTERN
 from toolkit.errors import InputError
 from toolkit.files import check_parents, file_digest, home, staged, write_atomically
-from toolkit.models.sources.zips import extract, opened_zip
+from toolkit.models.sources.zips import extract, is_within_limits, opened_zip
 from toolkit.models.store import accuracy_of, stored
 from toolkit.rendering import bundle_extras
 
@@ -24,11 +25,12 @@ _OTHER_FORMATS = (
 
 
 def format_of_output(output: Path) -> str | None:
+    """Return the model format that an output's suffix names, or None for a folder or a zip."""
     return _MODEL_SUFFIXES.get(output.suffix.lower())
 
 
 def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
-    """Refuse, before any work is done, an output that would destroy something.
+    """Refuse an output that would destroy something, before any work is done.
 
     `inputs` are the command's other arguments; any of them may be a path.
     """
@@ -52,27 +54,40 @@ def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
 
 def write_output(bundle: Bundle, output: Path) -> None:
     """Write a folder, a .zip, or the bare model file, as the suffix says."""
-    info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
+    bundle = Bundle(bundle.path, bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)}))
     if format_of_output(output):
-        _check_fits_one_file(info, output)
-    with staged(output.resolve()) as spare:
+        _check_fits_one_file(bundle.info, output)
+    with staged(output.resolve()) as temporary:
         if format_of_output(output):
-            shutil.copyfile(bundle.model_path, spare)
-        elif output.suffix.lower() == ".zip":
-            with zipfile.ZipFile(spare, "w") as archive:
-                archive.writestr(INFO_FILE, info.model_dump_json(indent=2))
-                for name in info.files:
-                    archive.write(bundle.path / name, name)
-                for name, text in bundle_extras(info).items():
-                    entry = zipfile.ZipInfo(name)
-                    entry.external_attr = (stat.S_IFREG | _mode(name)) << 16
-                    archive.writestr(entry, text)
-        else:
-            bundle.copy_files(spare)
-            write_info(spare, info)
-            for name, text in bundle_extras(info).items():
-                write_atomically(spare / name, text)
-                (spare / name).chmod(_mode(name))
+            shutil.copyfile(bundle.model_path, temporary)
+        elif output.suffix.lower() != ".zip":
+            _write_folder(bundle, temporary)
+        elif not is_within_limits(_write_zip(bundle, temporary)):
+            progress.warn(
+                f"{output} is larger than the zips that toolkit unpacks. To use it, unpack it "
+                "yourself and give the folder."
+            )
+
+
+def _write_folder(bundle: Bundle, folder: Path) -> None:
+    bundle.copy_files(folder)
+    write_info(folder, bundle.info)
+    for name, text in bundle_extras(bundle.info).items():
+        write_atomically(folder / name, text)
+        (folder / name).chmod(_mode(name))
+
+
+def _write_zip(bundle: Bundle, path: Path) -> list[int]:
+    """Write the Bundle as a zip, and return the sizes of the files in it."""
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(INFO_FILE, bundle.info.model_dump_json(indent=2))
+        for name in bundle.info.files:
+            archive.write(bundle.path / name, name)
+        for name, text in bundle_extras(bundle.info).items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (stat.S_IFREG | _mode(name)) << 16
+            archive.writestr(entry, text)
+        return [member.file_size for member in archive.infolist()]
 
 
 def _check_fits_one_file(info: BundleInfo, output: Path) -> None:
@@ -94,6 +109,8 @@ def holds_a_bundle(path: Path) -> bool:
 
 
 def from_zip(path: Path) -> Bundle:
+    """Return the Bundle in a zip, which is unpacked into the store the first time."""
+
     def unpack(folder: Path) -> Bundle:
         with opened_zip(path) as archive:
             extract(path, archive, _bundle_members(path, archive), folder)
@@ -112,5 +129,5 @@ def _bundle_members(path: Path, archive: zipfile.ZipFile) -> dict[PurePosixPath,
             "Unpack it, and give the path of the model inside.",
         )
     inside = {n.relative_to(roots[0]): m for n, m in files.items() if n.is_relative_to(roots[0])}
-    # No other name can be a Bundle's file, and none of these can lead out of its folder.
+    # A Bundle's files all match this pattern, and no path that matches can lead out of the folder.
     return {name: m for name, m in inside.items() if re.fullmatch(PATH_PATTERN, str(name))}

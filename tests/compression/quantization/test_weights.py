@@ -32,3 +32,8 @@ def test_errors_cancel_within_each_window():
     balanced = np.abs((integers - exact).sum(axis=(2, 3))).mean()
     nearest = np.abs((np.rint(exact) - exact).sum(axis=(2, 3))).mean()
     assert balanced < 0.3 < 0.6 < nearest
+
+
+def test_of_equally_close_calls_only_as_many_flip_as_the_sum_needs():
+    values = np.float32([[127, 0.25, 0.25, 0.375, 0.25, 0.25, 0.25, 0.25]])
+    assert round_weights(values, 8)[0].tolist() == [[127, 1, 0, 1, 0, 0, 0, 0]]

@@ -70,3 +70,9 @@ def deviation(expected: Sequence[Case], actual: Sequence[Case]) -> float:
 def run_parity_check(session: Session, cases: Sequence[Case]) -> float:
     """Run the cases, and return how far the outputs deviate from the recorded ones."""
     return deviation(cases, record_cases(session, (case.inputs for case in cases)))
+
+
+def require_parity(session: Session, cases: Sequence[Case], tolerance: float) -> None:
+    """Raise a ValueError if a rewritten model does not reproduce the cases within `tolerance`."""
+    if not (found := run_parity_check(session, cases)) <= tolerance:
+        raise ValueError(f"its outputs would be off by {found:.2g} of their spread")

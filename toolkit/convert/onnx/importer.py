@@ -11,18 +11,19 @@ from toolkit.backends.checks.parity import (
     Case,
     read_cases,
     record_cases,
-    run_parity_check,
+    require_parity,
     write_cases,
 )
 from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.bundle import MODEL_FILES, Bundle, BundleInfo, Source, TensorSpec, seal, write_labels
 from toolkit.convert.describe import Description, apply_description
-from toolkit.convert.importing import CONVERSION_TOLERANCE, steady_cases, unconvertible
+from toolkit.convert.importing import CONVERSION_TOLERANCE, record_repeatable_cases, unconvertible
 from toolkit.convert.onnx.find_batch_axes import possible_inputs, with_batch_axes
 from toolkit.convert.onnx.find_output_kinds import with_output_kinds
 from toolkit.convert.onnx.modernize import in_recent_opset, runnable
 from toolkit.convert.reference_inputs import Expected, reference_inputs
 from toolkit.errors import InputError, explain, first_words
+from toolkit.graph.detached import check_detachable
 from toolkit.graph.input_values import expected_values
 from toolkit.graph.nodes import name_of, operand
 from toolkit.graph.optimizations.folding import simplified
@@ -64,6 +65,7 @@ def bundle_from_file(path: Path, folder: Path, description: Description, variant
             f"{path} has the operator {', '.join(unknown[:5])}, which ONNX Runtime does not have.",
             "Export it with standard operators only.",
         )
+    check_detachable(model, str(path))
     quantization = existing_quantization(model)
     info = BundleInfo(
         name=path.stem,
@@ -111,7 +113,7 @@ def _modernized(model: ir.Model, bundle: Bundle) -> tuple[ir.Model, BundleInfo, 
         keys = make_outputs_tensors(model, [session.infer(own) for own in inputs])
         was_half = is_float and widen_to_float32(model)
         session = open_model(model)
-    cases = steady_cases(session, inputs)
+    cases = record_repeatable_cases(session, inputs)
     del session
     outputs = tuple(
         spec.model_copy(update={"map_keys": keys.get(spec.name, ())})
@@ -165,11 +167,10 @@ def bundle_from_conversion(native: Bundle, converted: Path, folder: Path) -> Bun
     try:
         model = simplified(model, always=True) if info.is_exact else model
         save_model(model, bundle.model_path)
-        found = run_parity_check(open_model(model), cases)
+        tolerance = CONVERSION_TOLERANCE if info.is_exact else ROUNDED_TOLERANCE
+        require_parity(open_model(model), cases, tolerance)
     except Exception as error:
         raise explain(error) or unconvertible(info, first_words(error)) from error
-    if not found <= (CONVERSION_TOLERANCE if info.is_exact else ROUNDED_TOLERANCE):
-        raise unconvertible(info, f"its outputs would be off by {found:.2g} of their spread")
     bundle = seal(folder, with_output_kinds(bundle, model, cases))
     release_weights(model)
     return optimize_bundle(bundle) if info.is_exact else bundle

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from toolkit import progress
 from toolkit.backends import Session
-from toolkit.backends.checks.parity import Case, run_parity_check
+from toolkit.backends.checks.parity import Case, require_parity
 from toolkit.backends.onnxruntime_errors import RUNTIME_ERRORS
 from toolkit.convert.importing import CONVERSION_TOLERANCE
 from toolkit.errors import first_words
@@ -42,13 +42,12 @@ def in_recent_opset(model: ir.Model, cases: Sequence[Case], name: str) -> ir.Mod
         return model
     try:
         trial = upgraded(model)
-        if (found := run_parity_check(open_model(trial), cases)) <= CONVERSION_TOLERANCE:
-            return trial
-        cause = f"its outputs would be off by {found:.2g} of their spread"
+        require_parity(open_model(trial), cases, CONVERSION_TOLERANCE)
     except _UPGRADE_ERRORS as error:
         cause = first_words(error).rstrip(".")
-    progress.warn(
-        f"{name} stays in opset {version}, as it could not be upgraded: {cause}. It runs in float; "
-        f"for int8, export it again in opset {MIN_OPSET} or later."
-    )
-    return model
+        progress.warn(
+            f"{name} stays in opset {version}, as it could not be upgraded: {cause}. It runs in "
+            f"float; for int8, export it again in opset {MIN_OPSET} or later."
+        )
+        return model
+    return trial

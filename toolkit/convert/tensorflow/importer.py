@@ -1,7 +1,7 @@
 """Importing a frozen graph, SavedModel or Keras file as a Bundle, and converting that to ONNX.
 
-This runs in the tensorflow build. Each becomes a frozen graph with only the wanted inputs and
-outputs.
+This runs in the tensorflow build. Each kind of file becomes a frozen graph that has only the wanted
+inputs and outputs.
 """
 
 import logging
@@ -15,6 +15,7 @@ from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import MODEL_FILES, SAVED_MODEL_FILE, Bundle, TensorSpec
 from toolkit.convert.describe import Description
 from toolkit.convert.importing import import_native, unconvertible
+from toolkit.convert.tensorflow import MAX_FROZEN_BYTES
 from toolkit.errors import InputError, explain, first_words, suggest
 
 _OPSET = 18
@@ -24,40 +25,42 @@ _KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Cast")
 def import_tensorflow(
     path: Path, folder: Path, description: Description, variant: str, trusted: bool
 ) -> Bundle:
+    """Make a Bundle in `folder` of a user's TensorFlow model."""
     from toolkit.backends.formats import frozen_graphs as graphs
 
     with blaming_the_model(f"load {path}"):
         if path.is_dir() and _is_saved_model(path):
-            definition = _frozen(*_signature(path), path)
+            definition = _freeze(*_serving_function(path), path)
         elif path.suffix.lower() == ".keras":
-            definition = _frozen(*_keras_function(path, trusted), path)
+            definition = _freeze(*_keras_function(path, trusted), path)
         else:
             definition = graphs.parse_graph(path / SAVED_MODEL_FILE if path.is_dir() else path)
-        definition, end = _cut(definition, description)
+        definition, end = _select_subgraph(definition, description)
         graphs.check_operators(definition, str(path))
         graph = graphs.imported(definition)
-    (model := folder / MODEL_FILES["tensorflow"]).write_bytes(definition.SerializeToString())
-    write_saved_model(folder, definition)
-    inputs = [_spec(graph.get_operation_by_name(n)) for n in graphs.placeholders_of(definition)]
-    ends = map(graph.get_operation_by_name, graphs.ends_of(definition))
-    scores = [at for at, own in enumerate(ends) if _gives_probabilities(own)]
-    described = replace(description, output_name=end)
+    write_graph(folder, definition)
+    inputs = [
+        _input_spec(graph.get_operation_by_name(name))
+        for name in graphs.placeholders_of(definition)
+    ]
+    outputs = map(graph.get_operation_by_name, graphs.ends_of(definition))
+    scores = [index for index, output in enumerate(outputs) if _gives_probabilities(output)]
+    model, described = folder / MODEL_FILES["tensorflow"], replace(description, output_name=end)
     return import_native(
         path, model, "tensorflow", inputs, described, variant=variant, scores=scores
     )
 
 
-def write_saved_model(folder: Path, definition: Any) -> None:
-    """Write the graph with a signature, which makes the Bundle's folder a SavedModel too."""
+def write_graph(folder: Path, definition: Any) -> None:
+    """Write a frozen graph, and a copy with a signature that makes the folder a SavedModel too."""
     import tensorflow as tf
     from tensorflow.core.protobuf import saved_model_pb2
 
     from toolkit.backends.formats import frozen_graphs as graphs
 
-    graph, saved = (
-        graphs.imported(definition),
-        saved_model_pb2.SavedModel(saved_model_schema_version=1),
-    )
+    (folder / MODEL_FILES["tensorflow"]).write_bytes(definition.SerializeToString())
+    graph = graphs.imported(definition)
+    saved = saved_model_pb2.SavedModel(saved_model_schema_version=1)
     meta = saved.meta_graphs.add(graph_def=definition)
     meta.meta_info_def.tags.append("serve")
     inputs, outputs = (
@@ -71,12 +74,15 @@ def write_saved_model(folder: Path, definition: Any) -> None:
 
 
 def _is_saved_model(folder: Path) -> bool:
-    """AMD's server keeps a frozen graph under that name. That starts with a node, not a version."""
+    """Whether the folder is a SavedModel. AMD's server keeps a frozen graph under the same name.
+
+    A frozen graph starts with the tag of a node, and a SavedModel with that of its version.
+    """
     with (folder / SAVED_MODEL_FILE).open("rb") as stream:
         return stream.read(1) != b"\n"
 
 
-def _signature(folder: Path) -> tuple[Any, Any]:
+def _serving_function(folder: Path) -> tuple[Any, Any]:
     """Return the serving function, and the object that keeps its variables alive."""
     import tensorflow as tf
     from tensorflow.python.saved_model import loader_impl
@@ -84,7 +90,7 @@ def _signature(folder: Path) -> tuple[Any, Any]:
     from toolkit.backends.formats.frozen_graphs import check_operators
 
     metas = loader_impl.parse_saved_model(str(folder)).meta_graphs
-    # Loading runs some of its operators.
+    # Loading a SavedModel runs some of its operators, so they are checked first.
     for meta in metas:
         check_operators(meta.graph_def, str(folder), is_saved_model=True)
     loaded = tf.saved_model.load(str(folder), tags=["serve"] if len(metas) > 1 else None)
@@ -98,6 +104,7 @@ def _signature(folder: Path) -> tuple[Any, Any]:
 
 
 def _keras_function(path: Path, trusted: bool) -> tuple[Any, Any]:
+    """Return a function that calls a Keras model, and the model, which owns its variables."""
     import keras
     import tensorflow as tf
 
@@ -131,7 +138,7 @@ def _keras_function(path: Path, trusted: bool) -> tuple[Any, Any]:
     return tf.function(call).get_concrete_function(**specs), model
 
 
-def _frozen(function: Any, _owner: Any, path: Path) -> Any:
+def _freeze(function: Any, _owner: Any, path: Path) -> Any:
     """Return a function's graph with constants for its variables, named as in its signature."""
     import tensorflow as tf
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -142,6 +149,7 @@ def _frozen(function: Any, _owner: Any, path: Path) -> Any:
         raise InputError(
             f"{path} has a lookup table, which cannot be frozen.", "Export it without."
         )
+    _check_size(function.variables, path)
     frozen = convert_variables_to_constants_v2(
         function, lower_control_flow=False, aggressive_inlining=True
     )
@@ -151,7 +159,7 @@ def _frozen(function: Any, _owner: Any, path: Path) -> Any:
             own.name: tf.compat.v1.placeholder(own.dtype, own.shape, _node_name(key))
             for key, own in zip(keys, frozen.inputs, strict=False)
         }
-        # The ends get their names first, as an inner node could otherwise take one.
+        # The outputs get their names first, as an inner node could otherwise take one.
         names = [graph.unique_name(_node_name(key)) for key in sorted(function.structured_outputs)]
         ends = tf.graph_util.import_graph_def(
             frozen.graph.as_graph_def(), fed, [own.name for own in frozen.outputs], "model"
@@ -161,12 +169,25 @@ def _frozen(function: Any, _owner: Any, path: Path) -> Any:
     return _extract(graph.as_graph_def(), names)
 
 
+def _check_size(variables: Sequence[Any], path: Path) -> None:
+    """Refuse a model that is too large to freeze, before TensorFlow crashes in trying."""
+    size = sum((variable.shape.num_elements() or 0) * variable.dtype.size for variable in variables)
+    if size > MAX_FROZEN_BYTES:
+        first_step = "Convert" if path.is_dir() else "Write a SavedModel with model.export, convert"
+        raise InputError(
+            f"{path} has {size / 1e9:.1f} GB of weights, and a frozen TensorFlow graph holds at "
+            "most 2 GiB.",
+            f"{first_step} it with `python -m tf2onnx.convert --large_model --saved-model FOLDER "
+            "--output model.zip`, and give toolkit that zip.",
+        )
+
+
 def _node_name(key: str) -> str:
     return re.sub(r"^[^A-Za-z0-9.]|[^\w./-]", "x", key, flags=re.ASCII)
 
 
-def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
-    """Return the part between the named input and output, and that output's node."""
+def _select_subgraph(definition: Any, description: Description) -> tuple[Any, str | None]:
+    """Return the graph between the input and the output that the user named, and that output."""
     import tensorflow as tf
 
     from toolkit.backends.formats import frozen_graphs as graphs
@@ -174,7 +195,7 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
     nodes = {node.name: node for node in definition.node}
     usual = {"input": graphs.placeholders_of(definition), "output": graphs.ends_of(definition)}
 
-    def named(name: str, side: str) -> Any:
+    def find_node(name: str, side: str) -> Any:
         if node := nodes.get(graphs.node_of(name)):
             return node
         near = suggest(name, (own.name for own in definition.node if own.op != "Const"))
@@ -186,22 +207,21 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
 
     ends, end = usual["output"], None
     if description.output_name:
-        end = named(description.output_name, "output").name
+        end = find_node(description.output_name, "output").name
         if description.output_name.partition(":")[2] not in ("", "0"):
-            picked = definition.node.add(op="Identity", input=[description.output_name])
-            dtype = _tensor(definition, description.output_name).dtype
-            picked.name, picked.attr["T"].type = (
-                description.output_name.replace(":", "_"),
-                dtype.as_datatype_enum,
-            )
-            end = picked.name
+            identity = definition.node.add(op="Identity", input=[description.output_name])
+            dtype = _find_tensor(definition, description.output_name).dtype
+            identity.attr["T"].type = dtype.as_datatype_enum
+            end = identity.name = description.output_name.replace(":", "_")
         ends = [end]
     fed = [name for name in (description.input_name, *description.shapes) if name]
-    for node in (named(name, "input") for name in fed):
+    for node in (find_node(name, "input") for name in fed):
         if node.op not in graphs.PLACEHOLDERS:
-            was = _tensor(definition, f"{node.name}:0")
+            tensor = _find_tensor(definition, f"{node.name}:0")
             with tf.Graph().as_default():
-                node.CopyFrom(tf.compat.v1.placeholder(was.dtype, was.shape, node.name).op.node_def)
+                node.CopyFrom(
+                    tf.compat.v1.placeholder(tensor.dtype, tensor.shape, node.name).op.node_def
+                )
     for node in definition.node:
         node.device = ""
     definition = _extract(definition, ends)
@@ -210,7 +230,7 @@ def _cut(definition: Any, description: Description) -> tuple[Any, str | None]:
     return definition, end
 
 
-def _tensor(definition: Any, name: str) -> Any:
+def _find_tensor(definition: Any, name: str) -> Any:
     from toolkit.backends.formats.frozen_graphs import imported, node_of
 
     return imported(_extract(definition, [node_of(name)])).get_tensor_by_name(name)
@@ -228,7 +248,7 @@ def _extract(definition: Any, ends: Sequence[str]) -> Any:
     return kept
 
 
-def _spec(placeholder: Any) -> TensorSpec:
+def _input_spec(placeholder: Any) -> TensorSpec:
     tensor = placeholder.outputs[0]
     if not tensor.dtype.is_numpy_compatible or tensor.dtype.name == "string":
         raise InputError(
@@ -247,6 +267,7 @@ def _gives_probabilities(operation: Any) -> bool:
 
 
 def tensorflow_to_onnx(bundle: Bundle, output: Path) -> None:
+    """Write a TensorFlow Bundle's model as ONNX, with the same names for inputs and outputs."""
     import onnx_ir as ir
     import tf2onnx
 

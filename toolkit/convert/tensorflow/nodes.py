@@ -1,7 +1,7 @@
-"""An ONNX graph, rebuilt from TensorFlow's own operators.
+"""Rebuilding an ONNX graph from TensorFlow's own operators.
 
-Images stay channels-last from the input on, as in a model that was written for TensorFlow, and are
-turned back only for an operator that needs it.
+Images are channels-last from the input on, as in a model that was written for TensorFlow. They are
+transposed back only for an operator that needs ONNX's channels-first layout.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from toolkit.graph.nodes import name_of
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def rebuilt(model: ir.Model, info: BundleInfo) -> tuple[Any, tuple[str, ...]]:
+def rebuild_graph(model: ir.Model, info: BundleInfo) -> tuple[Any, tuple[str, ...]]:
     """Return the frozen TensorFlow graph, and the inputs whose channels have moved last."""
     graph = model.graph
     known = {"Concat", "Constant", "ReduceMean", "Pad", *ELEMENTWISE, *ON_IMAGES, *PLAIN}
@@ -45,10 +45,11 @@ def rebuilt(model: ir.Model, info: BundleInfo) -> tuple[Any, tuple[str, ...]]:
 
 
 class _Values:
-    """Each tensor by its ONNX name. A constant stays an array, so that axes can be read."""
+    """The tensors by their ONNX names. Constants stay arrays, for operators to read."""
 
     def __init__(self, constants: dict[str, Any]) -> None:
         self._values: dict[str, Any] = {"": None, **constants}
+        # The names of the tensors that are held channels-last.
         self.last: set[str] = set()
 
     def put(self, name: str, value: Any, is_last: bool = False) -> None:
@@ -57,6 +58,7 @@ class _Values:
             self.last.add(name)
 
     def plain(self, name: str) -> Any:
+        """Return a tensor in ONNX's layout."""
         value = self._values[name]
         if name not in self.last:
             return value
@@ -68,6 +70,7 @@ class _Values:
         )
 
     def channels_last(self, name: str) -> Any:
+        """Return a tensor in a form that broadcasts against a channels-last image."""
         value = self._values[name]
         if value is None or name in self.last or not len(value.shape):
             return value
@@ -78,36 +81,38 @@ class _Values:
 
 
 def _add_node(node: ir.Node, values: _Values) -> None:
-    kind, reads = node.op_type, [name_of(value) if value else "" for value in node.inputs]
-    given = {name: own.value for name, own in node.attributes.items()}
-    is_last = not values.last.isdisjoint(reads)
+    kind, inputs = node.op_type, [name_of(value) if value else "" for value in node.inputs]
+    attributes = {name: own.value for name, own in node.attributes.items()}
+    is_last = not values.last.isdisjoint(inputs)
     read: Callable[[str], Any] = values.channels_last if is_last else values.plain
     if kind == "Constant":
         tensor = ir.convenience.get_const_tensor(node.outputs[0])
         assert tensor is not None
-        found: Any = tensor.numpy()
+        result: Any = tensor.numpy()
     elif kind in ON_IMAGES:
-        rest, is_last = map(values.plain, reads[1:]), True
-        found = ON_IMAGES[kind](given, values.channels_last(reads[0]), *rest)
+        rest, is_last = map(values.plain, inputs[1:]), True
+        result = ON_IMAGES[kind](attributes, values.channels_last(inputs[0]), *rest)
     elif kind in ELEMENTWISE:
-        found = ELEMENTWISE[kind](given, *map(read, reads))
+        result = ELEMENTWISE[kind](attributes, *map(read, inputs))
     elif kind == "Concat":
-        axis = _TO_FIRST[given["axis"]] if is_last else given["axis"]
-        found = tf.concat(list(map(read, reads)), axis)
+        axis = _TO_FIRST[attributes["axis"]] if is_last else attributes["axis"]
+        result = tf.concat(list(map(read, inputs)), axis)
     elif kind == "Pad":
-        pads, *fill = [given["pads"]] if "pads" in given else map(values.plain, reads[1:3])
+        pads, *fill = (
+            [attributes["pads"]] if "pads" in attributes else map(values.plain, inputs[1:3])
+        )
         pairs = np.reshape(pads, (2, -1)).T[list(_TO_LAST) if is_last else slice(None)]
-        mode = given.get("mode", "constant")
-        found = tf.pad(read(reads[0]), pairs, mode, next((v for v in fill if v is not None), 0))
+        mode = attributes.get("mode", "constant")
+        result = tf.pad(read(inputs[0]), pairs, mode, next((v for v in fill if v is not None), 0))
     elif kind == "ReduceMean":
-        axes = values.plain(reads[1]) if reads[1:] else given.get("axes")
-        keeps = bool(given.get("keepdims", 1))
+        axes = values.plain(inputs[1]) if inputs[1:] else attributes.get("axes")
+        keeps = bool(attributes.get("keepdims", 1))
         if is_last and axes is not None and sorted(np.mod(axes, 4)) == [2, 3]:
-            found, is_last = tf.reduce_mean(read(reads[0]), [1, 2], keeps), keeps
+            result, is_last = tf.reduce_mean(read(inputs[0]), [1, 2], keeps), keeps
         else:
-            found, is_last = tf.reduce_mean(values.plain(reads[0]), axes, keeps), False
+            result, is_last = tf.reduce_mean(values.plain(inputs[0]), axes, keeps), False
     else:
-        found, is_last = PLAIN[kind](given, *map(values.plain, reads)), False
-    results = found if isinstance(found, list) else [found]
+        result, is_last = PLAIN[kind](attributes, *map(values.plain, inputs)), False
+    results = result if isinstance(result, list) else [result]
     for name, value in zip(map(name_of, node.outputs), results, strict=False):
         values.put(name, value, is_last)

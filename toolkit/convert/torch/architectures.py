@@ -14,35 +14,34 @@ Weights = Mapping[str, Any]
 
 
 class Network(torch.nn.Module):  # type: ignore[misc]
-    """`layers` computes the output from photos. It fetches each weight by its published name."""
+    """A module whose forward pass is the function `layers`, which asks for weights by name."""
 
     def __init__(
         self, layers: Callable[["Network", Any], Any], weights: Weights, output: str
     ) -> None:
         super().__init__()
-        self._layers, self._output, self._given = layers, output, dict(weights)
+        self._layers, self._output, self._weights = layers, output, dict(weights)
 
     def forward(self, pixel_values: Any) -> dict[str, Any]:
         return {self._output: self._layers(self, pixel_values)}
 
     def has(self, name: str) -> bool:
-        return name in self._given
+        return name in self._weights
 
     def weight(self, name: str) -> Any:
-        """The first call keeps it, so that a weight that is never used is never exported."""
-        own = name.replace(".", "_")
-        if not hasattr(self, own):
-            if name not in self._given:
+        """Return a weight. It is registered on first use, so unused weights are not exported."""
+        key = name.replace(".", "_")
+        if not hasattr(self, key):
+            if name not in self._weights:
                 raise ValueError(f"its weights lack {name}.")
-            self.register_parameter(own, torch.nn.Parameter(self._given[name].float(), False))
-        return getattr(self, own)
+            self.register_parameter(key, torch.nn.Parameter(self._weights[name].float(), False))
+        return getattr(self, key)
 
     def conv(self, x: Any, name: str, stride: int = 1, padded: bool = True) -> Any:
         weight = self.weight(f"{name}.weight")
         bias = self.weight(f"{name}.bias") if self.has(f"{name}.bias") else None
-        return functional.conv2d(
-            x, weight, bias, stride, [s // 2 * padded for s in weight.shape[2:]]
-        )
+        padding = [size // 2 if padded else 0 for size in weight.shape[2:]]
+        return functional.conv2d(x, weight, bias, stride, padding)
 
     def norm(self, x: Any, name: str, epsilon: float = 1e-5) -> Any:
         parts = (
@@ -55,11 +54,11 @@ class Network(torch.nn.Module):  # type: ignore[misc]
 
 
 def _vgg16(net: Network, x: Any) -> Any:
-    at = 0
+    index = 0
     for count in (2, 2, 3, 3, 3):
         for _ in range(count):
-            x, at = net.conv(x, f"features.{at}").relu(), at + 2
-        x, at = functional.max_pool2d(x, 2), at + 1
+            x, index = net.conv(x, f"features.{index}").relu(), index + 2
+        x, index = functional.max_pool2d(x, 2), index + 1
     x = net.linear(x.flatten(1), "classifier.0").relu()
     return net.linear(net.linear(x, "classifier.3").relu(), "classifier.6")
 
@@ -70,8 +69,8 @@ def _inception_v3(net: Network, x: Any) -> Any:
         return net.norm(x, f"{name}.bn", 1e-3).relu()
 
     def chain(x: Any, name: str, count: int, last_stride: int = 1) -> Any:
-        for at in range(1, count + 1):
-            x = unit(x, f"{name}_{at}", last_stride if at == count else 1)
+        for index in range(1, count + 1):
+            x = unit(x, f"{name}_{index}", last_stride if index == count else 1)
         return x
 
     def forked(x: Any, name: str) -> list[Any]:
@@ -81,36 +80,41 @@ def _inception_v3(net: Network, x: Any) -> Any:
         pooled = unit(functional.avg_pool2d(x, 3, 1, 1), f"{name}.branch_pool")
         return torch.cat([unit(x, f"{name}.branch1x1"), *middle, pooled], 1)
 
-    def halved(x: Any, *branches: Any) -> Any:
+    def reduction(x: Any, *branches: Any) -> Any:
         return torch.cat([*branches, functional.max_pool2d(x, 3, 2)], 1)
 
     x = unit(unit(unit(x, "Conv2d_1a_3x3", 2), "Conv2d_2a_3x3", padded=False), "Conv2d_2b_3x3")
     x = unit(unit(functional.max_pool2d(x, 3, 2), "Conv2d_3b_1x1"), "Conv2d_4a_3x3", padded=False)
     x = functional.max_pool2d(x, 3, 2)
-    for own in ("Mixed_5b", "Mixed_5c", "Mixed_5d"):
-        x = mixed(x, own, [chain(x, f"{own}.branch5x5", 2), chain(x, f"{own}.branch3x3dbl", 3)])
-    x = halved(x, unit(x, "Mixed_6a.branch3x3", 2), chain(x, "Mixed_6a.branch3x3dbl", 3, 2))
-    for own in ("Mixed_6b", "Mixed_6c", "Mixed_6d", "Mixed_6e"):
-        x = mixed(x, own, [chain(x, f"{own}.branch7x7", 3), chain(x, f"{own}.branch7x7dbl", 5)])
-    x = halved(x, chain(x, "Mixed_7a.branch3x3", 2, 2), chain(x, "Mixed_7a.branch7x7x3", 4, 2))
-    for own in ("Mixed_7b", "Mixed_7c"):
-        single = forked(chain(x, f"{own}.branch3x3", 1), f"{own}.branch3x3_2")
-        double = forked(chain(x, f"{own}.branch3x3dbl", 2), f"{own}.branch3x3dbl_3")
-        x = mixed(x, own, single + double)
+    for block in ("Mixed_5b", "Mixed_5c", "Mixed_5d"):
+        x = mixed(
+            x, block, [chain(x, f"{block}.branch5x5", 2), chain(x, f"{block}.branch3x3dbl", 3)]
+        )
+    x = reduction(x, unit(x, "Mixed_6a.branch3x3", 2), chain(x, "Mixed_6a.branch3x3dbl", 3, 2))
+    for block in ("Mixed_6b", "Mixed_6c", "Mixed_6d", "Mixed_6e"):
+        x = mixed(
+            x, block, [chain(x, f"{block}.branch7x7", 3), chain(x, f"{block}.branch7x7dbl", 5)]
+        )
+    x = reduction(x, chain(x, "Mixed_7a.branch3x3", 2, 2), chain(x, "Mixed_7a.branch7x7x3", 4, 2))
+    for block in ("Mixed_7b", "Mixed_7c"):
+        single = forked(chain(x, f"{block}.branch3x3", 1), f"{block}.branch3x3_2")
+        double = forked(chain(x, f"{block}.branch3x3dbl", 2), f"{block}.branch3x3dbl_3")
+        x = mixed(x, block, single + double)
     return net.linear(x.mean((2, 3)), "fc")
 
 
 def _reid_resnet50(net: Network, x: Any) -> Any:
-    """torchreid's resnet50; or its resnet50_fc512, which keeps the last stage at full size."""
+    """Compute torchreid's resnet50, or its resnet50_fc512, whose last stage has a stride of 1."""
     has_neck = net.has("fc.0.weight")
     x = functional.max_pool2d(net.norm(net.conv(x, "conv1", 2), "bn1").relu(), 3, 2, 1)
-    for stage, (count, first_stride) in enumerate(((3, 1), (4, 2), (6, 2), (3, 2 - has_neck)), 1):
+    stages = (3, 1), (4, 2), (6, 2), (3, 1 if has_neck else 2)
+    for stage, (count, first_stride) in enumerate(stages, 1):
         for block in range(count):
             name, stride, inner = f"layer{stage}.{block}", 1 if block else first_stride, x
-            for at in (1, 2, 3):
-                inner = net.conv(inner, f"{name}.conv{at}", stride if at == 2 else 1)
-                inner = net.norm(inner, f"{name}.bn{at}")
-                inner = inner.relu() if at < 3 else inner
+            for index in (1, 2, 3):
+                inner = net.conv(inner, f"{name}.conv{index}", stride if index == 2 else 1)
+                inner = net.norm(inner, f"{name}.bn{index}")
+                inner = inner.relu() if index < 3 else inner
             if not block:
                 x = net.norm(net.conv(x, f"{name}.downsample.0", stride), f"{name}.downsample.1")
             x = (x + inner).relu()
@@ -119,7 +123,7 @@ def _reid_resnet50(net: Network, x: Any) -> Any:
 
 
 _LAYERS = {"vgg16": _vgg16, "inception-v3": _inception_v3, "reid-resnet50": _reid_resnet50}
-# timm keeps VGG's first two dense layers as convolutions, and torchvision as they are.
+# torchvision's names for VGG's dense layers, by timm's. timm stores two of them as convolutions.
 _DENSE = {
     "pre_logits.fc1": "classifier.0",
     "pre_logits.fc2": "classifier.3",
@@ -128,7 +132,7 @@ _DENSE = {
 
 
 def load_network(architecture: str, path: Path, output: str) -> Network:
-    """Any file but safetensors is a pickle, which the caller must have been told to trust."""
+    """Load a network. Any file but safetensors is a pickle, which the user must have trusted."""
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 

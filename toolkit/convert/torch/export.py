@@ -1,10 +1,11 @@
-"""A Hugging Face model folder -> a float Bundle. This runs in the torch build.
+"""Exporting a Hugging Face checkpoint, or a network of toolkit's own, as a float Bundle.
 
-The Bundle's reference outputs are the source model's own, at shapes that the trace never saw, so
-a parity check on them checks the export.
+This runs in the torch build. The Bundle's reference outputs come from the source model, at shapes
+that the trace never saw, so a parity check against them verifies the export.
 """
 
-import io
+import shutil
+import tempfile
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import record_cases, write_cases
+from toolkit.backends.torch import TorchSession
 from toolkit.bundle import (
     TORCHSCRIPT_FILE,
     Bundle,
@@ -23,10 +25,8 @@ from toolkit.bundle import (
     write_labels,
 )
 from toolkit.convert.importing import specs_found
-from toolkit.convert.torch.heads import (
-    load_model,
-    with_named_tensors,
-)
+from toolkit.convert.torch import OPSET
+from toolkit.convert.torch.heads import load_model, with_named_tensors
 from toolkit.convert.torch.request import ExportRequest
 from toolkit.errors import InputError, explain, first_words
 from toolkit.tasks import TASKS
@@ -34,15 +34,12 @@ from toolkit.tasks import TASKS
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_OPSET = 20
-# Tracing takes a dimension of 1 for a constant. No reference case has these sizes.
+# Tracing treats a dimension of size 1 as fixed. No reference case has these sizes.
 _TRACE_BATCH, _TRACE_LENGTH = 2, 9
 
 
 def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
     """Export a Hugging Face checkpoint, as its task's processor and head describe it."""
-    from toolkit.backends.torch import TorchSession
-
     task = TASKS[request.task]
     assert task.head
     try:
@@ -55,12 +52,12 @@ def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
             "It needs config.json, intact safetensors weights, and its tokenizer or "
             "preprocessor_config.json.",
         ) from error
-    draft = request.unsealed(folder, fields)
-    names = [spec.name for spec in draft.info.outputs]
-    inputs = task.processor_type(draft).reference_inputs()
+    bundle = request.unsealed(folder, fields)
+    names = [spec.name for spec in bundle.info.outputs]
+    inputs = task.processor_type(bundle).reference_inputs()
     source_model = TorchSession(with_named_tensors(model, names, to_trace=False))
     write_cases(folder, record_cases(source_model, inputs))
-    return _written(with_named_tensors(model, names, to_trace=True), inputs, draft)
+    return _write_and_seal(with_named_tensors(model, names, to_trace=True), inputs, bundle)
 
 
 def export_network(
@@ -71,13 +68,12 @@ def export_network(
     image: ImageSettings,
     labels: tuple[str, ...],
 ) -> Bundle:
-    """Export one of toolkit's own architectures, with these weights."""
-    from toolkit.backends.torch import TorchSession
+    """Export one of the networks in `architectures`, with these weights."""
     from toolkit.convert.torch.architectures import load_network
 
     task = TASKS[request.task]
     pixels = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", 3, *image.size))
-    # The true outputs are known only once the network has run.
+    # The outputs are a placeholder until the network has run.
     fields = {"image": image, "inputs": (pixels,), "outputs": (pixels,)}
     inputs = task.processor_type(request.unsealed(folder, fields)).reference_inputs()
     try:
@@ -92,22 +88,28 @@ def export_network(
     outputs = specs_found(cases)
     if len(labels) == outputs[0].fixed(1):
         write_labels(folder, labels)
-    return _written(network, inputs, request.unsealed(folder, fields | {"outputs": outputs}))
+    return _write_and_seal(network, inputs, request.unsealed(folder, fields | {"outputs": outputs}))
 
 
-def _written(module: Any, inputs: list[Tensors], draft: Bundle) -> Bundle:
-    info, example = draft.info, _trace_example(inputs[1])
+def _write_and_seal(module: Any, inputs: list[Tensors], bundle: Bundle) -> Bundle:
+    """Trace the module, save it in the format that the Bundle names, and seal the Bundle."""
+    info, example = bundle.info, _example_to_trace(inputs[1])
     with blaming_the_model(f"export {info.name}"):
         if info.model_file == TORCHSCRIPT_FILE:
-            _write_script(module, example, draft)
+            _write_script(module, example, bundle.model_path)
         elif info.format == "torch":
-            _write_torch(module, example, draft)
+            _write_program(_trace(module, example, info), bundle.model_path)
         else:
-            info = info.model_copy(update={"convolutional": _write_onnx(module, example, draft)})
-    return seal(draft.path, info)
+            from toolkit.graph.properties import is_convolutional
+            from toolkit.graph.storage import save_model
+
+            model = _to_onnx(module, example, info)
+            save_model(model, bundle.model_path)
+            info = info.model_copy(update={"convolutional": is_convolutional(model)})
+    return seal(bundle.path, info)
 
 
-def _trace_example(padded_batch: Tensors) -> dict[str, Any]:
+def _example_to_trace(padded_batch: Tensors) -> dict[str, Any]:
     import torch
 
     example = {name: value[:_TRACE_BATCH] for name, value in padded_batch.items()}
@@ -120,58 +122,59 @@ def _trace_example(padded_batch: Tensors) -> dict[str, Any]:
 def _trace(module: Any, example: dict[str, Any], info: BundleInfo) -> Any:
     import torch
 
-    free = {
-        spec.name: {
-            a: torch.export.Dim.DYNAMIC for a in range(len(spec.shape)) if not spec.fixed(a)
-        }
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = {
+        spec.name: {axis: dynamic for axis in range(len(spec.shape)) if not spec.fixed(axis)}
         for spec in info.inputs
     }
-    return torch.export.export(module, (), example, dynamic_shapes=free)
+    return torch.export.export(module, (), example, dynamic_shapes=shapes)
 
 
-def _write_torch(module: Any, example: dict[str, Any], draft: Bundle) -> None:
+def _write_program(program: Any, path: Path) -> None:
     import torch
 
-    program = _trace(module, example, draft.info)
     # Stack traces hold this machine's paths.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    with draft.model_path.open("wb") as stream:
+    with path.open("wb") as stream:
         torch.export.save(program, stream)
 
 
-def _write_script(module: Any, example: dict[str, Any], draft: Bundle) -> None:
+def _write_script(module: Any, example: dict[str, Any], path: Path) -> None:
+    """Save the module as TorchScript, without the debug records that hold this machine's paths."""
     import torch
 
     traced = torch.jit.trace(module, example_kwarg_inputs=example, strict=False, check_trace=False)
-    with io.BytesIO() as stream:
-        torch.jit.save(traced, stream)
-        with zipfile.ZipFile(stream) as saved, zipfile.ZipFile(draft.model_path, "w") as kept:
-            # Its notes for debugging hold this machine's paths.
-            for name in (own for own in saved.namelist() if not own.endswith(".debug_pkl")):
-                kept.writestr(zipfile.ZipInfo(name), saved.read(name))
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        # The file's stem becomes the name of the folder inside it.
+        torch.jit.save(traced, full := Path(scratch, "archive.pt"))
+        with zipfile.ZipFile(full) as saved, zipfile.ZipFile(path, "w") as kept:
+            for member in saved.infolist():
+                if member.filename.endswith(".debug_pkl"):
+                    continue
+                entry = zipfile.ZipInfo(member.filename)
+                # zipfile decides by the size whether the entry needs ZIP64.
+                entry.file_size = member.file_size
+                with saved.open(member) as source, kept.open(entry, "w") as copy:
+                    shutil.copyfileobj(source, copy)
 
 
-def _write_onnx(module: Any, example: dict[str, Any], draft: Bundle) -> bool:
+def _to_onnx(module: Any, example: dict[str, Any], info: BundleInfo) -> "ir.Model":
     import torch
 
-    from toolkit.graph.properties import is_convolutional
-    from toolkit.graph.storage import save_model
-
-    model = torch.onnx.export(
-        _trace(module, example, draft.info),
+    model: ir.Model = torch.onnx.export(
+        _trace(module, example, info),
         input_names=list(example),
-        output_names=[spec.name for spec in draft.info.outputs],
-        opset_version=_OPSET,
+        output_names=[spec.name for spec in info.outputs],
+        opset_version=OPSET,
         verbose=False,
     ).model
-    _tidy(model, draft.info)
-    save_model(model, draft.model_path)
-    return is_convolutional(model)
+    _normalize(model, info)
+    return model
 
 
-def _tidy(model: "ir.Model", info: BundleInfo) -> None:
-    """Drop the exporter's notes, and give tensors the steady names that activation ranges use."""
+def _normalize(model: "ir.Model", info: BundleInfo) -> None:
+    """Drop the exporter's metadata, and give tensors the stable names that stored ranges use."""
     import onnx_ir as ir
 
     graph, specs = model.graph, {spec.name: spec for spec in (*info.inputs, *info.outputs)}

@@ -1,4 +1,4 @@
-"""A transformers model for a task, as a module with named tensors. This runs in the torch build."""
+"""Loading a transformers model for a task, ready to be traced. This runs in the torch build."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +8,7 @@ from toolkit.tasks import Task
 
 
 def load_model(checkpoint: Path, task: type[Task], model_format: str) -> Any:
+    """Load a checkpoint in float32 with the task's head, and refuse it if weights are missing."""
     import torch
     import transformers
 
@@ -20,26 +21,30 @@ def load_model(checkpoint: Path, task: type[Task], model_format: str) -> Any:
     )
     # transformers fills the weights that are missing with random numbers.
     optional = ("num_batches_tracked", *task.head.optional_weights)
-    if missing := [key for key in report["missing_keys"] if not any(o in key for o in optional)]:
+    missing = [key for key in report["missing_keys"] if not any(part in key for part in optional)]
+    if missing:
         raise ValueError(f"its weights lack {min(missing)}, so it is not trained for {task.name}.")
     return model.eval().requires_grad_(False)
 
 
 def with_named_tensors(model: Any, names: list[str], *, to_trace: bool) -> Any:
-    """By position, inputs can reach the wrong parameters without any error."""
+    """Wrap a model so that it takes its inputs by name, and returns the outputs in `names`.
+
+    Inputs that are passed by position can reach the wrong parameters without any error.
+    """
     import torch
 
     extra = {"use_cache": False} if model.config.is_encoder_decoder else {}
     call: Callable[..., Any] = model
     if to_trace and hasattr(model, "classification_head") and extra:
-        call = _at_last_end(model)
+        call = _traceable_bart_classifier(model)
 
     class Named(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.model = model
 
-        # Spelt out, as torch.export cannot give free dimensions to **inputs.
+        # The inputs are listed because torch.export cannot give dynamic shapes to **inputs.
         def forward(
             self,
             pixel_values: Any = None,
@@ -59,8 +64,8 @@ def with_named_tensors(model: Any, names: list[str], *, to_trace: bool) -> Any:
     return Named().eval()
 
 
-def _at_last_end(model: Any) -> Callable[..., Any]:
-    """BART classifies at the last end token, which it picks in a way that cannot be traced."""
+def _traceable_bart_classifier(model: Any) -> Callable[..., Any]:
+    """Return a traceable form of BART's classifier, which reads the last end-of-sequence token."""
     import torch
 
     def call(**inputs: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What an export is asked to make. This can be imported where there is no torch and no onnx."""
+"""The request for an export. This module can be imported without torch and without onnx."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ class ExportRequest:
     model_format: str
 
     def unsealed(self, folder: Path, fields: dict[str, Any]) -> Bundle:
+        """Return the Bundle that is being made in `folder`, which has no checksums yet."""
         is_script = self.model_format == TORCHSCRIPT
         info = BundleInfo(
             name=self.name,

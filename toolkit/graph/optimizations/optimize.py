@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from toolkit import progress
-from toolkit.backends.checks.parity import Case, read_cases, run_parity_check
+from toolkit.backends.checks.parity import Case, read_cases, require_parity
 from toolkit.bundle import Bundle, seal
 from toolkit.errors import first_words, plural
 from toolkit.graph.optimizations import attention
@@ -54,6 +54,6 @@ def _optimized(source: ir.Model, cases: Sequence[Case], fuses: bool) -> tuple[ir
         done.append(f"{plural(count, 'attention')} fused")
     if count := keep_first_token(model, inputs):
         done.append(f"the last {plural(count, 'product')} for the first token only")
-    if done and not (deviation := run_parity_check(open_model(model), cases)) <= _TOLERANCE:
-        raise ValueError(f"the outputs would be off by {deviation:.2g} of their spread")
+    if done:
+        require_parity(open_model(model), cases, _TOLERANCE)
     return model, done

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from toolkit.graph.nodes import name_of
-from toolkit.graph.storage import Tensor, replace_tensors, tensors_in
+from toolkit.graph.storage import Tensor, lift_weights_if_large, replace_tensors, tensors_in
 from toolkit.graph.upgrade.functions import inline_functions
 from toolkit.graph.writer import GraphWriter, forget_inferred_types
 
@@ -40,6 +40,7 @@ def widen_to_float32(model: ir.Model) -> bool:
             if value.dtype == _BFLOAT16 or (value.dtype == _FLOAT16 and own is not graph):
                 value.dtype = _FLOAT
     _cast_inputs_and_outputs(model)
+    lift_weights_if_large(model)
     return True
 
 

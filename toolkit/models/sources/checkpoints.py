@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, from the zoo, the Hub or a folder, as float Bundles."""
+"""Exporting Hugging Face checkpoints from the zoo, the Hub or a folder as float Bundles."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -77,6 +77,7 @@ def from_hub(
     model_format: str,
     entry: Entry | None = None,
 ) -> Bundle:
+    """Download a checkpoint from the Hub, and export it for the task `wanted`."""
     # Refuse a model of another kind before fetching its weights.
     config = hub.download_checkpoint(repository, revision, ("config.json",))
     head = _task_of_checkpoint(config, repository, wanted).head
@@ -91,6 +92,7 @@ def from_hub(
 def from_folder(
     folder: Path, source: Source, wanted: str | None, model_format: str, name: str | None = None
 ) -> Bundle:
+    """Export the checkpoint in a folder for the task `wanted`."""
     task = _task_of_checkpoint(folder, source.name, wanted)
     assert task.head
     patterns = (*hub.CHECKPOINT_PATTERNS, *task.head.extra_files)
@@ -107,6 +109,7 @@ def from_folder(
 
 
 def _task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> type[Task]:
+    """Return the task to export a checkpoint as, going by the architecture in its config."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
         architecture = str(config["architectures"][0])
@@ -174,13 +177,5 @@ def _stored_export(
             )
         return bundle
 
-    key = [
-        "export",
-        EXPORT_VERSION,
-        model_format,
-        name,
-        request.task,
-        request.source.model_dump(),
-        *inputs,
-    ]
-    return stored(f"{name} float {model_format}", key, make)
+    key = ["export", EXPORT_VERSION, model_format, name, request.task, request.source.model_dump()]
+    return stored(f"{name} float {model_format}", [*key, *inputs], make)

@@ -1,4 +1,4 @@
-"""Estimators that are in no file, and the checks of any estimator's conversion on given rows."""
+"""Bundles of the zoo's estimators and of estimator objects, and checks of a conversion on data."""
 
 import tempfile
 from hashlib import sha256
@@ -21,7 +21,7 @@ from toolkit.models.store import stored, stored_by_content
 from toolkit.tasks import task_of
 
 DEFAULT_FEATURES, MAX_FEATURES = 10, 10_000
-# A conversion is checked on at most so many of the user's rows.
+# A conversion is checked on at most this many of the user's rows.
 CHECKED_ROWS = 5000
 
 _SKLEARN = BACKENDS["sklearn"]
@@ -33,6 +33,7 @@ class Estimator(Protocol):
 
 
 def fitted(entry: Entry, features: int) -> Bundle:
+    """Return a zoo entry's estimator, fitted to synthetic rows with this many features."""
     if not (isinstance(features, int) and 1 <= features <= MAX_FEATURES):
         raise InputError(f"--features cannot be {features!r}.", f"Give 1 to {MAX_FEATURES:,}.")
     source = Source(name=f"{entry.estimator} on seeded rows", license=entry.license)
@@ -42,20 +43,21 @@ def fitted(entry: Entry, features: int) -> Bundle:
         title = f"Fitting {entry.name} to {features} features"
         return run_job(title, _SKLEARN, jobs.fit_estimator, folder, *job)
 
-    recipe = ["fit", CONVERSION_VERSION, _SKLEARN.build.packages, entry.name, *job[2:]]
-    return stored(f"{entry.name} {features}", recipe, make)
+    key = ["fit", CONVERSION_VERSION, _SKLEARN.build.packages, entry.name, *job[2:]]
+    return stored(f"{entry.name} {features}", key, make)
 
 
-def _converts_here() -> bool:
-    """In the caller's process, its own registered converters count."""
+def _can_convert_here() -> bool:
+    """Whether this process has scikit-learn's build, and so can use the caller's converters."""
     return environments.running(_SKLEARN.build) is not None
 
 
 def from_object(estimator: Estimator) -> Bundle:
+    """Return a Bundle of a fitted estimator, in scikit-learn's format."""
     name = type(estimator).__name__
     with blaming_the_model(f"read the {name}"):
         content = jobs.pickled(estimator)
-        if not _converts_here():
+        if not _can_convert_here():
             with tempfile.TemporaryDirectory() as scratch:
                 (file := Path(scratch, f"{name}.joblib")).write_bytes(content)
                 return imported_estimator(file, True)
@@ -68,7 +70,8 @@ def from_object(estimator: Estimator) -> Bundle:
 
 
 def object_in(estimator: Estimator, native: Bundle, wanted: str) -> Bundle:
-    if wanted != "onnx" or not _converts_here():
+    """Return an estimator's Bundle in the format `wanted`. `native` is from `from_object`."""
+    if wanted != "onnx" or not _can_convert_here():
         return converted(native, wanted)
     label = f"{native.info.name} onnx"
     return stored_by_content(label, lambda folder: jobs.onnx_bundle_of(estimator, native, folder))
@@ -77,15 +80,15 @@ def object_in(estimator: Estimator, native: Bundle, wanted: str) -> Bundle:
 def difference_on(
     estimator: Estimator | None, native: Bundle, conversion: Bundle, rows: Examples
 ) -> str | None:
-    """A sentence on how the conversion differs from scikit-learn on a sample of `rows`, if so."""
+    """Describe how a conversion differs from scikit-learn on a sample of `rows`, if it does."""
     rows = rows.sample(CHECKED_ROWS)
-    # A cell that the estimator refuses is reported here, without the wait for a worker.
+    # A value that the estimator refuses is reported here, before a worker is started.
     inputs = task_of(native).processor.batch(rows)
-    digests = {name: sha256(own.tobytes()).hexdigest() for name, own in inputs.items()}
+    digests = {name: sha256(array.tobytes()).hexdigest() for name, array in inputs.items()}
     check = ["conversion", native.checksum, conversion.checksum, len(rows), digests]
     if has_passed(check):
         return None
-    if estimator is not None and _converts_here():
+    if estimator is not None and _can_convert_here():
         found = jobs.difference_in(estimator, native, conversion, rows)
     else:
         title = f"Checking the conversion on {rows.source.name}"
@@ -96,6 +99,7 @@ def difference_on(
 
 
 def step_at_fault(estimator: Estimator | None, native: Bundle, rows: Examples) -> str | None:
-    if estimator is not None and _converts_here():
+    """Say which step of a pipeline is converted wrongly, if one can be found on these rows."""
+    if estimator is not None and _can_convert_here():
         return jobs.fault_in(estimator, native, rows)
     return run_job("Looking for the step at fault", _SKLEARN, jobs.find_fault, native, rows)

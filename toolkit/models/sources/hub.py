@@ -11,18 +11,17 @@ from toolkit import progress
 from toolkit.errors import InputError, SystemFault, ToolkitError, explain, first_words
 from toolkit.files import file_digest, home, locked, remove, value_digest
 
-# All that is needed to load a model, and nothing that is code or a pickle.
+# The files that loading a model needs. None of them is code or a pickle.
 CHECKPOINT_PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
 
 
 def download_pinned(repository: str, revision: str, checksums: Mapping[str, str]) -> Path:
-    """A folder with these files, each verified. What is already here needs no network."""
+    """Return a folder with these files, each verified. Cached files need no network."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _downloading(repository) as options:
-        if not all(
-            try_to_load_from_cache(repository, n, options["cache_dir"], revision) for n in checksums
-        ):
+        cache = options["cache_dir"]
+        if not all(try_to_load_from_cache(repository, name, cache, revision) for name in checksums):
             _fail_fast_offline(repository, next(iter(checksums)), revision)
         for name, checksum in checksums.items():
             path = Path(hf_hub_download(repository, name, revision=revision, **options))
@@ -39,7 +38,7 @@ def download_pinned(repository: str, revision: str, checksums: Mapping[str, str]
 
 
 def download_checkpoint(repository: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """A snapshot folder, which is named by its commit. Offline, it is the last one fetched."""
+    """Return a snapshot folder, named by its commit. Offline, it is the last one downloaded."""
     from huggingface_hub import snapshot_download
 
     with _downloading(repository) as options:
@@ -49,20 +48,22 @@ def download_checkpoint(repository: str, revision: str | None, patterns: tuple[s
 
 
 def _fail_fast_offline(repository: str, name: str, revision: str) -> None:
-    """A download would go on retrying for half a minute."""
+    """Raise at once if the Hub is unreachable. A download would retry for half a minute."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
         get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
     except Exception as error:
-        # By name, as the HTTP library differs between releases. A retry may cure the others.
+        # The HTTP library differs between releases, so the error is known by its name.
+        # Other errors are left to the download, whose retries may get past them.
         if type(error).__name__ == "ConnectError":
             raise
 
 
 @contextmanager
 def _downloading(repository: str) -> Iterator[dict[str, Any]]:
-    # It logs every retry, and warns where an error is about to say the same.
+    """Lock, report and explain a download. Yield the options for huggingface_hub's functions."""
+    # The library logs every retry, and its warnings repeat the error that follows them.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     cache = home() / "downloads"
     with (
@@ -73,12 +74,13 @@ def _downloading(repository: str) -> Iterator[dict[str, Any]]:
         try:
             yield {"cache_dir": cache, "tqdm_class": _progress_bar(advance)}
         except Exception as error:
-            raise _failure(repository, error) from error
+            raise _download_error(repository, error) from error
         for leftover in cache.glob(f"models--{repository.replace('/', '--')}/blobs/*.incomplete"):
             remove(leftover)
 
 
 def _progress_bar(advance: progress.Advance) -> type:
+    """Return a tqdm class that draws nothing, and reports the downloaded bytes to `advance`."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
@@ -95,7 +97,7 @@ def _progress_bar(advance: progress.Advance) -> type:
     return Bar
 
 
-def _failure(repository: str, error: Exception) -> ToolkitError:
+def _download_error(repository: str, error: Exception) -> ToolkitError:
     from huggingface_hub import errors
 
     if not isinstance(error, ConnectionError | TimeoutError) and (known := explain(error)):

@@ -32,6 +32,8 @@ _LISTED = {"name", "description", "task", "license", "source", "revision", "veri
 
 
 class RangesFile(Record):
+    """Activation ranges that come with a zoo model, so that int8 needs no calibration data."""
+
     format_version: Literal[1]
     revision: str
     data: str
@@ -39,29 +41,31 @@ class RangesFile(Record):
 
 
 class Entry(Record):
+    """A model in the zoo, as its manifest describes it."""
+
     model_config = ConfigDict(extra="forbid")
 
     format_version: Literal[1] = 1
     name: str
-    # The manifest's own, from which its paths count.
+    # The folder of the manifest, which its paths are relative to.
     folder: Path
     description: str = ""
     task: str | None = None
     license: str | None = None
-    # Whether its real weights have been run.
+    # Whether the entry has been tested with its real weights.
     verified: bool = True
 
     # A Hugging Face id. With `files` and their checksums, it is pinned.
     source: str | None = None
     revision: str | None = None
     files: dict[_SourcePath, str] = Field(default_factory=dict)
-    # Only toolkit's own entries bring activation ranges.
+    # A RangesFile. Only the entries that come with toolkit can have one.
     ranges: FileName | None = None
     # One of toolkit's own networks, for weights that transformers cannot load.
     architecture: Literal["inception-v3", "vgg16", "reid-resnet50"] | None = None
     image: ImageSettings | None = None
 
-    # Or a scikit-learn class, which is fitted to so many seeded rows.
+    # Or a scikit-learn class, which is fitted to `rows` synthetic rows.
     estimator: str | None = None
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
     rows: PositiveInt = 10_000
@@ -104,12 +108,11 @@ class Entry(Record):
 
 
 def _manifests() -> dict[str, Path]:
-    """As on PATH, the first folder that has a name counts. toolkit's own comes last."""
-    folders = [
-        Path(own).expanduser() for own in os.environ.get("TOOLKIT_ZOO", "").split(os.pathsep) if own
-    ]
+    """Return the manifests by name. As on PATH the first folder wins, and toolkit's comes last."""
+    names = os.environ.get("TOOLKIT_ZOO", "").split(os.pathsep)
+    folders = [Path(name).expanduser() for name in names if name]
     if missing := next((folder for folder in folders if not folder.is_dir()), None):
-        raise InputError(f"TOOLKIT_ZOO names {missing}, which is no folder.", "Mend or unset it.")
+        raise InputError(f"TOOLKIT_ZOO names {missing}, which is not a folder.", "Fix or unset it.")
     return {
         path.stem: path for folder in (FOLDER, *folders[::-1]) for path in folder.glob("*.toml")
     }
@@ -117,21 +120,21 @@ def _manifests() -> dict[str, Path]:
 
 def entry_named(name: str) -> Entry | None:
     path = _manifests().get(name)
-    return _read(path) if path else None
+    return _read_manifest(path) if path else None
 
 
 def entries() -> dict[str, Entry]:
-    """A manifest that cannot be read is left out, with a warning."""
+    """Return the zoo's entries. A manifest that cannot be read is left out, with a warning."""
     found = {}
     for name, path in sorted(_manifests().items()):
         try:
-            found[name] = _read(path)
+            found[name] = _read_manifest(path)
         except InputError as error:
             progress.warn(error.message)
     return found
 
 
-def _read(path: Path) -> Entry:
+def _read_manifest(path: Path) -> Entry:
     try:
         if path.is_file() and path.stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
@@ -144,15 +147,15 @@ def _read(path: Path) -> Entry:
         )
     except (ValueError, RecursionError) as error:
         cause = first_words(error)
-    raise InputError(f"The manifest {path} cannot be used: {cause}.", "Mend it, or remove it.")
+    raise InputError(f"The manifest {path} cannot be used: {cause}.", "Fix it, or remove it.")
 
 
 @cache
-def _shipped() -> list[Entry]:
-    return list(map(_read, sorted(FOLDER.glob("*.toml"))))
+def _built_in_entries() -> list[Entry]:
+    return list(map(_read_manifest, sorted(FOLDER.glob("*.toml"))))
 
 
 def entry_for(source: str, revision: str | None) -> Entry | None:
-    """toolkit's own entry that pins this Hub model, at this revision if one is given."""
-    matches = (e for e in _shipped() if e.source == source and e.files)
+    """Return the built-in entry that pins this Hub model, at this revision if one is given."""
+    matches = (e for e in _built_in_entries() if e.source == source and e.files)
     return next((entry for entry in matches if revision in (None, entry.revision)), None)

@@ -1,4 +1,4 @@
-"""Which models a file or a folder holds, told without loading any."""
+"""Finding the models in a file or a folder, without loading any of them."""
 
 import mmap
 import os
@@ -25,21 +25,25 @@ _KINDS = {
 }
 _TORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit", ".torchscript")
 SUFFIXES = (*_KINDS, *_TORCH_SUFFIXES)
+_TEXT_SUFFIXES = (".py", ".json")
 
 # An operator's name, after the tag and the length that come before it in each format.
 _INT8_OPERATORS = {
     "onnx": rb'"[\x05-\x20](DequantizeLinear|DynamicQuantize|QLinear|QGemm|MatMulNBits|\w+Integer)',
     "tensorflow": rb"\x12[\x08-\x50](_Mkl)?(Quantize|Dequantize|FakeQuant|UniformQuant|_?Vitis)",
 }
+# What quantization leaves in the code or the configuration inside a torch or Keras archive.
 _INT8_WORDS = re.compile(rb"ops\.quantized|quantize_per_|int8_from_")
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A model on disk, which may be a file or a folder."""
+
     path: Path
-    # A format; or TORCHSCRIPT, or "checkpoint" for a Hugging Face folder.
+    # A model format, TORCHSCRIPT, or "checkpoint" for a Hugging Face folder.
     kind: str
-    # Its path from the folder that was given, which may say that it is pruned.
+    # The path within the folder that the user gave, or empty if this is the only model there.
     name: str = ""
 
     @property
@@ -52,7 +56,7 @@ class ModelFile:
 
     @cached_property
     def variant(self) -> str:
-        """The content says whether it is quantized. Only the name can say that it was pruned."""
+        """The variant: int8 if the content shows it, and pruned if the name says so."""
         if self.kind in ("checkpoint", "sklearn"):
             return "float"
         is_pruned = re.search(r"(?<!un)prun", self.name, re.IGNORECASE)
@@ -60,8 +64,9 @@ class ModelFile:
 
     def _is_quantized(self) -> bool:
         if self.format == "torch" or self.path.suffix.lower() == ".keras":
-            with opened_zip(self.path) as archive:
-                texts = (n for n in archive.namelist() if n.endswith((".py", ".json")))
+            # torch reads its own weights, whatever their size. All of a Keras file gets unpacked.
+            with opened_zip(self.path, _TEXT_SUFFIXES if self.format == "torch" else "") as archive:
+                texts = (name for name in archive.namelist() if name.endswith(_TEXT_SUFFIXES))
                 return any(_INT8_WORDS.search(archive.read(name)) for name in texts)
         file = self.path / SAVED_MODEL_FILE if self.path.is_dir() else self.path
         if not file.stat().st_size:
@@ -76,14 +81,14 @@ class ModelFile:
 
 
 def models_at(path: Path, shown_as: Path) -> list[ModelFile]:
-    """At least one."""
+    """Return the models at a path, or raise an error that says why there is none."""
     path = path.absolute()
     path = path.parent if path.name == SAVED_MODEL_FILE else path
     if kind := _kind_of(path):
         return [ModelFile(path, kind)]
     found = list(_models_in(path)) if path.is_dir() else []
     if found:
-        return found if found[1:] else [ModelFile(found[0].path, found[0].kind)]
+        return found if len(found) > 1 else [ModelFile(found[0].path, found[0].kind)]
     if (path / "config.json").is_file():
         return [ModelFile(path, "checkpoint")]
     suffix = path.suffix.lower()
@@ -114,15 +119,16 @@ def _models_in(root: Path) -> Iterator[ModelFile]:
         kinds = {name: _kind_of(Path(folder, name)) for name in names}
         is_deep = len(Path(folder).relative_to(root).parts) >= MAX_DEPTH
         folders[:] = [n for n in names if n in folders and not kinds[n] and not is_deep]
+        # Beside a neural network, a pickle is more likely to hold its labels or its settings.
+        has_network = bool(set(kinds.values()) - {None, "sklearn"})
         for name, kind in kinds.items():
-            # Beside a network, a pickle is more likely its labels or its settings.
-            if kind and not (
-                name.endswith((".pkl", ".pickle")) and set(kinds.values()) - {None, kind}
-            ):
-                yield ModelFile(Path(folder, name), kind, str(Path(folder, name).relative_to(root)))
+            if kind and not (has_network and name.endswith((".pkl", ".pickle"))):
+                path = Path(folder, name)
+                yield ModelFile(path, kind, str(path.relative_to(root)))
 
 
 def _kind_of(path: Path) -> str | None:
+    """Return the `ModelFile.kind` of a path, or None if it is not a model."""
     if path.is_dir():
         if (path / SAVED_MODEL_FILE).is_file():
             return "tensorflow"
@@ -134,8 +140,8 @@ def _kind_of(path: Path) -> str | None:
         return _KINDS.get(path.suffix.lower())
     if not zipfile.is_zipfile(path):
         return None
-    with opened_zip(path) as archive:
+    with opened_zip(path, _TEXT_SUFFIXES) as archive:
         names = {name.rpartition("/")[2] for name in archive.namelist()}
-    return (
-        TORCHSCRIPT if "constants.pkl" in names else "torch" if "archive_format" in names else None
-    )
+    if "constants.pkl" in names:
+        return TORCHSCRIPT
+    return "torch" if "archive_format" in names else None

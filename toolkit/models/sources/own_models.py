@@ -1,4 +1,4 @@
-"""A user's own file -> a Bundle in the format that it came in."""
+"""Importing a user's model file as a Bundle in the same format."""
 
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from toolkit.models.store import making_models, stored, stored_by_content
 
 
 def imported(file: ModelFile, description: Description, trusted: bool) -> Bundle:
+    """Return the stored Bundle of an ONNX, TensorFlow or torch file, importing it if need be."""
     with making_models():
         from toolkit.convert.onnx.jobs import import_onnx
         from toolkit.convert.tensorflow.importer import import_tensorflow
@@ -24,38 +25,39 @@ def imported(file: ModelFile, description: Description, trusted: bool) -> Bundle
     path, title = file.path, f"Reading {file.path.name}"
 
     def make(folder: Path) -> Bundle:
-        given = path, folder, description, file.variant
+        arguments = path, folder, description, file.variant
         if file.kind == "onnx":
-            bundle = run_job(title, BACKENDS["onnxruntime"], import_onnx, *given)
+            bundle = run_job(title, BACKENDS["onnxruntime"], import_onnx, *arguments)
         elif file.kind == "tensorflow":
-            bundle = run_job(title, BACKENDS["tensorflow"], import_tensorflow, *given, trusted)
+            bundle = run_job(title, BACKENDS["tensorflow"], import_tensorflow, *arguments, trusted)
         else:
-            bundle = run_job(
-                title, BACKENDS["torch"], import_torch, *given, file.kind == TORCHSCRIPT
-            )
+            is_script = file.kind == TORCHSCRIPT
+            bundle = run_job(title, BACKENDS["torch"], import_torch, *arguments, is_script)
         check_description(bundle)
         return bundle
 
     parts = file.files() + (external_files(path) if file.kind == "onnx" else [])
-    recipe = [file.kind, EXPORT_VERSION, CONVERSION_VERSION, path.name, file.name, trusted]
-    return stored(path.stem, [*recipe, list(map(file_digest, parts)), description.identity()], make)
+    key = [file.kind, EXPORT_VERSION, CONVERSION_VERSION, path.name, file.name, trusted]
+    return stored(path.stem, [*key, list(map(file_digest, parts)), description.identity()], make)
 
 
 def imported_estimator(path: Path, trusted: bool) -> Bundle:
+    """Return the stored Bundle of a scikit-learn file, importing it if need be."""
     from toolkit.convert.sklearn.jobs import import_estimator
 
     made = []
 
     def make(folder: Path) -> Bundle:
         if path.suffix.lower() == ".skops":
+            # Opening it checks that it is intact, and within the limits on size.
             with opened_zip(path):
                 pass
         job = path, folder, Source(name=path.name), trusted
         made.append(run_job(f"Reading {path.name}", BACKENDS["sklearn"], import_estimator, *job))
         return made[0]
 
-    recipe = ["sklearn", CONVERSION_VERSION, path.name, file_digest(path), trusted]
-    bundle = stored(path.stem, recipe, make)
-    # The user's own code may have changed since the last time.
+    key = ["sklearn", CONVERSION_VERSION, path.name, file_digest(path), trusted]
+    bundle = stored(path.stem, key, make)
+    # A stored Bundle is not reused if it depends on the user's code, which may have changed.
     is_stale = bundle.info.table and bundle.info.table.has_own_code and not made
     return stored_by_content(path.stem, make) if is_stale else bundle

@@ -1,9 +1,9 @@
-"""Opening and unpacking a user's zip, within limits and inside one folder."""
+"""Opening and unpacking a user's zip, with limits on its size and on where it may write."""
 
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -15,13 +15,24 @@ MAX_ZIP_BYTES = 8 << 30
 MAX_ZIP_FILES = 10_000
 
 
+def is_within_limits(sizes: Sequence[int]) -> bool:
+    """Whether toolkit unpacks a zip whose files have these sizes."""
+    return len(sizes) <= MAX_ZIP_FILES and sum(sizes) <= MAX_ZIP_BYTES
+
+
 @contextmanager
-def opened_zip(path: Path) -> Iterator[zipfile.ZipFile]:
-    """No member can unpack past the size that it states, so those sizes are all to check."""
+def opened_zip(path: Path, suffixes: str | tuple[str, ...] = "") -> Iterator[zipfile.ZipFile]:
+    """Open a zip, and refuse it if it is damaged or would unpack to too much.
+
+    A caller that reads only the files with some `suffixes` names them, and no others count. A file
+    cannot unpack to more than the size that the zip states, so checking those sizes is enough.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-            if len(members) > MAX_ZIP_FILES or sum(m.file_size for m in members) > MAX_ZIP_BYTES:
+            members = (
+                member for member in archive.infolist() if member.filename.endswith(suffixes)
+            )
+            if not is_within_limits([member.file_size for member in members]):
                 raise InputError(
                     f"{path} is over the limit of {MAX_ZIP_FILES:,} files or "
                     f"{MAX_ZIP_BYTES >> 30} GiB unpacked.",
@@ -33,7 +44,7 @@ def opened_zip(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def unpacked(path: Path) -> Path:
-    """A folder with its content, kept under TOOLKIT_HOME. A link becomes a plain file."""
+    """Unpack a zip under TOOLKIT_HOME, once, and return the folder. Links become plain files."""
     digest = file_digest(path)[:32]
     folder = home() / "downloads" / "zips" / digest
     with locked(f"zip-{digest}", f"unpacking {path.name}"):
@@ -42,35 +53,37 @@ def unpacked(path: Path) -> Path:
         for leftover in folder.parent.glob(f".{digest}.*"):
             remove(leftover)
         with opened_zip(path) as archive:
-            places = {_place(path, m.filename): m for m in archive.infolist() if not m.is_dir()}
-            with progress.step(f"Unpacking {path.name}"), staged(folder) as spare:
-                spare.mkdir()
-                extract(path, archive, places, spare)
+            files = (member for member in archive.infolist() if not member.is_dir())
+            members = {_safe_path(path, member.filename): member for member in files}
+            with progress.step(f"Unpacking {path.name}"), staged(folder) as temporary:
+                temporary.mkdir()
+                extract(path, archive, members, temporary)
     return folder
 
 
 def extract(
     path: Path,
     archive: zipfile.ZipFile,
-    places: Mapping[PurePosixPath, zipfile.ZipInfo],
+    members: Mapping[PurePosixPath, zipfile.ZipInfo],
     folder: Path,
 ) -> None:
-    """Write each member of the zip at `path` to its place in `folder`."""
-    for place, member in places.items():
-        if not places.keys().isdisjoint(place.parents):
+    """Write each member of the zip at `path` to its path in `folder`."""
+    for target, member in members.items():
+        if not members.keys().isdisjoint(target.parents):
             raise InputError(
-                f"{path} is damaged: a file is also a folder of {place}.", "Pack it again."
+                f"{path} is damaged: a file is also a folder of {target}.", "Pack it again."
             )
-        (folder / place).parent.mkdir(parents=True, exist_ok=True)
-        with archive.open(member) as source, (folder / place).open("wb") as copy:
+        (folder / target).parent.mkdir(parents=True, exist_ok=True)
+        with archive.open(member) as source, (folder / target).open("wb") as copy:
             shutil.copyfileobj(source, copy)
 
 
-def _place(path: Path, name: str) -> PurePosixPath:
-    place = PureWindowsPath(name)
-    if place.anchor or ".." in place.parts or not place.parts:
+def _safe_path(path: Path, name: str) -> PurePosixPath:
+    """Return a member's path, unless it leads out of the folder. Either slash is a separator."""
+    target = PureWindowsPath(name)
+    if target.anchor or ".." in target.parts or not target.parts:
         raise InputError(
             f"{path} would write outside its folder: it holds {name[:200]!r}.",
             "Pack it again from inside the model's folder.",
         )
-    return PurePosixPath(*place.parts)
+    return PurePosixPath(*target.parts)
