@@ -37,14 +37,14 @@ lint: dev
 
 benchmarks: dev $(VENV)/has-benchmarks
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
-	@missed=0; for name in speed startup accuracy memory loading container; do \
-		$(BIN)/python benchmarks/$$name.py "$(DATA)" || missed=1; done; \
+	@failed=0; for name in speed startup accuracy memory loading container; do \
+		$(BIN)/python benchmarks/$$name.py "$(DATA)" || failed=1; done; \
 		for name in tuned pipelines published; do \
-		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || missed=1; done; \
-		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || missed=1; \
+		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || failed=1; done; \
+		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || failed=1; \
 		for name in backends estimators soak gate loadgen; do \
-		$(BIN)/python benchmarks/$$name.py || missed=1; done; \
-		exit $$missed
+		$(BIN)/python benchmarks/$$name.py || failed=1; done; \
+		exit $$failed
 
 $(VENV)/has-%: pyproject.toml $(wildcard toolkit/protocol/*.proto)
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=PATH."; exit 2; }

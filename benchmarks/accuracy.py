@@ -1,19 +1,19 @@
-"""What int8 loses against float.
+"""The accuracy that int8 loses against float.
 
     python benchmarks/accuracy.py DATA [MODEL...]
 
-DATA holds the sets in CASES. None was used to calibrate or to choose a recipe.
+DATA holds the data sets in CASES. None of them was used to calibrate or to choose a recipe.
 """
 
 import sys
 from pathlib import Path
 
-from harness import heading
+from common.ratios import print_heading, verdict
 
 import toolkit
 
 SENTIMENTS = {"0": "negative", "1": "positive"}
-# The model, the data, the points that it may lose, and eval's options.
+# Each case has the model, the data, the points that it may lose, and the options of `evaluate`.
 CASES = (
     ("resnet50", "imagenet/val", 1.5, {}),
     ("distilbert-sst2", "sst2/dev.tsv", 1.0, {}),
@@ -26,9 +26,9 @@ CASES = (
 
 
 def main(data: Path, names: list[str]) -> bool:
-    met = []
+    passed = []
     for model, part, limit, options in (case for case in CASES if case[0] in names or not names):
-        heading(f"{model} on {part}")
+        print_heading(f"{model} on {part}")
         result = toolkit.evaluate(
             model, data / part, variant="float,int8", max_drop=limit, **options
         )
@@ -38,13 +38,13 @@ def main(data: Path, names: list[str]) -> bool:
             f"  {after.metric} {before.value:.1f} -> {after.value:.1f} on {after.samples} samples, "
             f"agreement {after.agreement:.1f}\n"
             f"  drop {after.drop.value:.2f} ({after.drop.low:.2f} to {after.drop.high:.2f})  "
-            f"at most {limit}: {'met' if result.passed else 'MISSED'}"
+            f"at most {limit}: {verdict(result.passed)}"
         )
         for name in list(after.metrics)[1:]:
             print(f"  {name} {before.metrics[name].value:.1f} -> {after.metrics[name].value:.1f}")
-        met.append(result.passed)
-    return all(met)
+        passed.append(result.passed)
+    return all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(Path(sys.argv[1]), sys.argv[2:]) else 1)
+    sys.exit(not main(Path(sys.argv[1]), sys.argv[2:]))

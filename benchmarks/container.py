@@ -1,4 +1,4 @@
-"""What a container costs, and what fitting threads to its limits gains.
+"""The size and overhead of a container, and the gain from fitting threads to its CPU limits.
 
     python benchmarks/container.py DATA
 
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import heading, report
+from common.ratios import PROGRAMS, print_heading, print_medians, print_ratio, verdict
 
 import toolkit
 from toolkit.backends import BACKENDS
@@ -22,8 +22,8 @@ from toolkit.hardware import plan_layout
 MAX_ADDED_BYTES = 300e6
 
 
-def latency() -> bool:
-    heading("resnet50 int8, in a container against outside")
+def compare_latency() -> bool:
+    print_heading("resnet50 int8, in a container against outside")
     bundle, backend = toolkit.get("resnet50", variant="int8").bundle, BACKENDS["onnxruntime"]
     with (
         open_executor(RuntimeSpec()) as local,
@@ -32,22 +32,25 @@ def latency() -> bool:
         sides = {"outside": local, "copy": local, "inside": contained}
         layout = plan_layout(local.machine)
         candidates = [
-            Candidate(name, bundle, backend, runner.launcher(backend), layout, 1, None)
-            for name, runner in sides.items()
+            Candidate(name, bundle, backend, executor.launcher(backend), layout, 1, None)
+            for name, executor in sides.items()
         ]
-        # New processes for each heat, as a process keeps its luck for life.
-        heats = [measure(candidates, seconds=2, timeout=120) for _ in range(10)]
+        # Memory layout makes one process a few percent faster than another for as long as it
+        # runs, so each run starts new ones.
+        runs = [measure(candidates, seconds=2, timeout=120) for _ in range(10)]
     times = {
-        name: [statistics.median(heat[index].latencies) for heat in heats]
+        name: [statistics.median(run[index].latencies) for run in runs]
         for index, name in enumerate(sides)
     }
-    print("  " + ", ".join(f"{n} {1000 * statistics.median(t):.1f} ms" for n, t in times.items()))
-    met = report("latency inside against outside", times["inside"], times["outside"], at_most=1.05)
-    report("control: outside against its copy", times["copy"], times["outside"])
-    return met
+    print_medians(times)
+    passed = print_ratio(
+        "latency inside against outside", times["inside"], times["outside"], at_most=1.05
+    )
+    print_ratio("control: outside against its copy", times["copy"], times["outside"])
+    return passed
 
 
-def accuracy(data: Path) -> bool:
+def compare_answers(data: Path) -> bool:
     model = toolkit.get("resnet50", variant="int8")
     outside, inside = (
         toolkit.evaluate(model, data / "imagenet/val", container=flag).rows[0]
@@ -58,44 +61,36 @@ def accuracy(data: Path) -> bool:
     return differing == 0
 
 
-def one_cpu(*limit: str) -> bool:
+def compare_under_limit(*limit: str) -> bool:
+    """Run `limited_cpu.py` in a container whose CPUs these options limit."""
     print(f"\nWith {' '.join(limit)}", end="", flush=True)
     options = ["--container", *limit, "--model", "resnet50", "--variant", "int8"]
-    command = [
-        sys.executable,
-        "-m",
-        "toolkit",
-        "exec",
-        *options,
-        "--",
-        "python",
-        "-B",
-        "one_cpu.py",
-    ]
-    done = subprocess.run(command, cwd=Path(__file__).parent, stdin=subprocess.DEVNULL)
+    inside = ["python", "-B", "-m", "programs.limited_cpu"]
+    command = [sys.executable, "-m", "toolkit", "exec", *options, "--", *inside]
+    done = subprocess.run(command, cwd=PROGRAMS.parent, stdin=subprocess.DEVNULL)
     return done.returncode == 0
 
 
-def size() -> bool:
-    heading("The ONNX Runtime image")
+def measure_image() -> bool:
+    print_heading("The ONNX Runtime image")
     built = toolkit.build("resnet50", variant="int8")
     model = toolkit.get("resnet50", variant="int8").size_bytes
     with connect() as engine:
         base = engine.client.images.get(built.base_image).attrs["Size"]
     added = built.size_bytes - base - model
-    met = added <= MAX_ADDED_BYTES
+    passed = added <= MAX_ADDED_BYTES
     print(
         f"  adds {added / 1e6:.0f} MB to a base of {base / 1e6:.0f} MB and a model of "
-        f"{model / 1e6:.0f} MB  at most 300: {'met' if met else 'MISSED'}"
+        f"{model / 1e6:.0f} MB  at most 300: {verdict(passed)}"
     )
-    return met
+    return passed
 
 
 def main(data: Path) -> bool:
-    return all(
-        [size(), latency(), accuracy(data), one_cpu("--cpus", "1"), one_cpu("--cpuset", "0")]
-    )
+    passed = [measure_image(), compare_latency(), compare_answers(data)]
+    passed += [compare_under_limit("--cpus", "1"), compare_under_limit("--cpuset", "0")]
+    return all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(Path(sys.argv[1])) else 1)
+    sys.exit(not main(Path(sys.argv[1])))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import heading
+from common.ratios import print_heading, verdict
 from onnx import helper
 
 import toolkit
@@ -18,19 +18,22 @@ import toolkit
 RUNS, WIDTH = 20, 64
 
 
-def stack(folder: Path, layers: int) -> Path:
-    """A Bundle of so many equal convolutions."""
+def convolution_bundle(folder: Path, layers: int) -> Path:
+    """Make a Bundle of `layers` convolutions of equal size."""
     weights = (
         np.random.default_rng(0).normal(0, 0.04, (layers, WIDTH, WIDTH, 3, 3)).astype(np.float32)
     )
     nodes = [
-        helper.make_node("Conv", [f"x{at}", f"w{at}"], [f"x{at + 1}"], pads=[1] * 4)
-        for at in range(layers)
+        helper.make_node("Conv", [f"x{layer}", f"w{layer}"], [f"x{layer + 1}"], pads=[1] * 4)
+        for layer in range(layers)
     ]
     ends = [
-        [helper.make_tensor_value_info(f"x{at}", 1, ["batch", WIDTH, 56, 56])] for at in (0, layers)
+        [helper.make_tensor_value_info(f"x{layer}", 1, ["batch", WIDTH, 56, 56])]
+        for layer in (0, layers)
     ]
-    constants = [onnx.numpy_helper.from_array(own, f"w{at}") for at, own in enumerate(weights)]
+    constants = [
+        onnx.numpy_helper.from_array(kernel, f"w{layer}") for layer, kernel in enumerate(weights)
+    ]
     graph = helper.make_graph(nodes, "stack", *ends, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     onnx.save(model, path := folder / f"{layers}.onnx")
@@ -38,21 +41,24 @@ def stack(folder: Path, layers: int) -> Path:
 
 
 def main(folder: Path) -> bool:
-    heading(f"compare with its defaults, {RUNS} runs each")
-    old = stack(folder, 10)
-    others = {"its copy": shutil.copytree(old, folder / "copy"), "20% more work": stack(folder, 12)}
+    print_heading(f"compare with its defaults, {RUNS} runs each")
+    old = convolution_bundle(folder, 10)
+    others = {
+        "its copy": shutil.copytree(old, folder / "copy"),
+        "20% more work": convolution_bundle(folder, 12),
+    }
     rows = {name: [] for name in others}
     for _ in range(RUNS):
         for name, new in others.items():
             rows[name].append(toolkit.compare(old, new).rows[0])
-    alarms = {name: sum(row.regressed for row in own) for name, own in rows.items()}
-    for name, own in rows.items():
-        slowdowns = [row.slowdown.value for row in own]
+    alarms = {name: sum(row.regressed for row in found) for name, found in rows.items()}
+    for name, found in rows.items():
+        slowdowns = [row.slowdown.value for row in found]
         spread = f"{min(slowdowns):.1f}% to {max(slowdowns):.1f}%"
         print(f"  against {name}: {alarms[name]} alarms; slowdowns {spread}")
-    met = alarms["its copy"] <= 1 and alarms["20% more work"] >= RUNS - 1
-    print(f"  at most 1 false alarm, and at least {RUNS - 1} caught: {'met' if met else 'MISSED'}")
-    return met
+    passed = alarms["its copy"] <= 1 and alarms["20% more work"] >= RUNS - 1
+    print(f"  at most 1 false alarm, and at least {RUNS - 1} caught: {verdict(passed)}")
+    return passed
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Peak memory of eval and of calibration at ten times the photos.
+"""The peak memory of `eval` and of calibration, with ten times as many images.
 
     python benchmarks/memory.py DATA
 
@@ -7,18 +7,13 @@ DATA holds imagenet/val and imagenet/calib. The figure is the sum over toolkit a
 
 import random
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import psutil
-from harness import heading, interleave, report
+from common.processes import measure_command
+from common.ratios import interleave, print_heading, print_medians, print_ratio
 
 import toolkit
 from toolkit.data import read_images
@@ -26,35 +21,20 @@ from toolkit.data import read_images
 FEW, MANY = 25, 250
 
 
-def peak_bytes(*arguments: object, **options: Any) -> float:
-    return peak_of([sys.executable, "-m", "toolkit", *map(str, arguments)], **options)
+def peak_bytes(*arguments: object) -> float:
+    return measure_command([sys.executable, "-m", "toolkit", *arguments]).peak_bytes
 
 
-def peak_of(
-    command: list, every: float = 0.02, log: Any = subprocess.DEVNULL, cwd: Any = None
-) -> float:
-    peak = 0
-    with psutil.Popen(command, stdout=log, stderr=log, cwd=cwd) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(every)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-    return peak
-
-
-def evaluate(data: Path, photos: int) -> float:
-    options = ["--variant", "float,int8", "--data", data / "imagenet/val", "--limit", photos]
+def evaluate(data: Path, images: int) -> float:
+    options = ["--variant", "float,int8", "--data", data / "imagenet/val", "--limit", images]
     return peak_bytes("eval", "resnet50", *options)
 
 
-def calibrate(data: Path, photos: int) -> float:
+def calibrate(data: Path, images: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        # A new sample each time, or the store would answer from the last run.
-        for photo in random.sample(read_images(data / "imagenet/calib").inputs, photos):
-            shutil.copy(photo, folder)
+        # The sample is new each time, or the store would already hold the result.
+        for image in random.sample(read_images(data / "imagenet/calib").inputs, images):
+            shutil.copy(image, folder)
         peak = peak_bytes("get", "resnet50", "--variant", "int8", "--calibration", folder)
         shutil.rmtree(toolkit.get("resnet50", variant="int8", calibration=folder).path)
     return peak
@@ -62,18 +42,17 @@ def calibrate(data: Path, photos: int) -> float:
 
 def main(data: Path) -> bool:
     toolkit.get("resnet50", variant="int8")
-    met = []
+    passed = []
     for job in (evaluate, calibrate):
-        heading(f"Peak memory to {job.__name__} resnet50")
+        print_heading(f"Peak memory to {job.__name__} resnet50")
         sizes = {"few": FEW, "copy": FEW, "many": MANY}
         peaks = interleave({name: partial(job, data, n) for name, n in sizes.items()}, rounds=3)
-        print(
-            "  " + ", ".join(f"{n} {statistics.median(p) / 1e6:.0f} MB" for n, p in peaks.items())
-        )
-        met.append(report(f"{MANY} photos against {FEW}", peaks["many"], peaks["few"], at_most=1.3))
-        report(f"control: {FEW} against {FEW}", peaks["copy"], peaks["few"])
-    return all(met)
+        print_medians(peaks, "MB", 1e-6)
+        label = f"{MANY} images against {FEW}"
+        passed.append(print_ratio(label, peaks["many"], peaks["few"], at_most=1.3))
+        print_ratio(f"control: {FEW} against {FEW}", peaks["copy"], peaks["few"])
+    return all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(Path(sys.argv[1])) else 1)
+    sys.exit(not main(Path(sys.argv[1])))

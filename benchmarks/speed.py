@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py
 
-Batch 1, the same threads on all sides. Run it on an otherwise idle machine.
+All sides run at batch 1 with the same number of threads. Run it on an otherwise idle machine.
 """
 
 import statistics
@@ -11,53 +11,61 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness import heading, report
-from sides import THREADS, Side, checkpoint_of, plain_export, print_medians, race, save_batches
+from common.ratios import print_heading, print_medians, print_ratio
+from common.sides import (
+    THREADS,
+    ModelSide,
+    checkpoint_of,
+    plain_export,
+    save_batches,
+    time_sides,
+)
 
 import toolkit
 from toolkit.backends import Tensors
 from toolkit.benchmark.timing import timing_inputs
 from toolkit.bundle import Bundle
-from toolkit.tasks.text_classification import TextClassification
+from toolkit.data import Examples
+from toolkit.tasks import task_of
 
 SHORT_SENTENCE = "It is a lovely film with a big heart."
 
 
 def compare(
-    title: str, bundle: Bundle, inputs: Tensors, folder: Path, targets: Mapping[str, float]
+    title: str, bundle: Bundle, inputs: Tensors, folder: Path, bounds: Mapping[str, float]
 ) -> list[bool]:
     name, saved = bundle.info.name, save_batches(folder / "inputs.npz", [inputs])
     plain, checkpoint = plain_export(name, saved, folder), checkpoint_of(name)
-    heading(f"{title}, {THREADS} threads")
-    ours = Side("toolkit", bundle.path)
+    print_heading(f"{title}, {THREADS} threads")
+    ours = ModelSide("toolkit", bundle.path)
     peers = {
-        "ONNX Runtime float": Side("onnxruntime", plain),
-        "torch eager": Side("torch", checkpoint),
+        "ONNX Runtime float": ModelSide("onnxruntime", plain),
+        "torch eager": ModelSide("torch", checkpoint),
     }
-    times = race({"int8": ours, "copy": ours, **peers}, saved, rounds=50, seconds=0.2)
+    times = time_sides({"int8": ours, "copy": ours, **peers}, saved, rounds=50, seconds=0.2)
     print_medians(times)
-    met = [
-        report(f"speed against {peer}", times[peer], times["int8"], at_least=targets.get(peer))
+    passed = [
+        print_ratio(f"speed against {peer}", times[peer], times["int8"], at_least=bounds.get(peer))
         for peer in peers
     ]
-    report("control: against its own copy", times["copy"], times["int8"])
-    if "overhead" in targets:
-        bare = Side("onnxruntime", bundle.model_path)
+    print_ratio("control: against its own copy", times["copy"], times["int8"])
+    if "overhead" in bounds:
+        bare = ModelSide("onnxruntime", bundle.model_path)
         sides = {"infer": ours, "bare": bare, "copy": bare}
-        # A process keeps its luck for life, and that is as large as the effect sought. So each
-        # heat has new ones, and the interval is over the heats.
-        heats = [race(sides, saved, rounds=20, seconds=0.04) for _ in range(12)]
-        times = {name: [statistics.geometric_mean(h[name]) for h in heats] for name in sides}
+        # Memory layout makes one process faster than another by as much as the overhead, for as
+        # long as it runs. So each run starts new processes, and the interval is over the runs.
+        runs = [time_sides(sides, saved, rounds=20, seconds=0.04) for _ in range(12)]
+        times = {name: [statistics.geometric_mean(run[name]) for run in runs] for name in sides}
         print_medians(times)
         label = "time of infer against a bare session"
-        met.append(report(label, times["infer"], times["bare"], at_most=targets["overhead"]))
-        report("control: a bare session against its copy", times["copy"], times["bare"])
-    return met
+        passed.append(print_ratio(label, times["infer"], times["bare"], at_most=bounds["overhead"]))
+        print_ratio("control: a bare session against its copy", times["copy"], times["bare"])
+    return passed
 
 
 def main() -> bool:
     resnet, bert = (toolkit.get(n, variant="int8").bundle for n in ("resnet50", "distilbert-sst2"))
-    short = TextClassification(bert).processor.prepare([SHORT_SENTENCE])
+    short = task_of(bert).processor.batch(Examples(Path(), (SHORT_SENTENCE,)))
     cases = [
         (
             "resnet50",
@@ -79,9 +87,9 @@ def main() -> bool:
         ),
     ]
     with tempfile.TemporaryDirectory() as folder:
-        met = [compare(*case[:3], Path(folder), case[3]) for case in cases]
-    return all(map(all, met))
+        passed = [compare(*case[:3], Path(folder), case[3]) for case in cases]
+    return all(map(all, passed))
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(not main())

@@ -3,14 +3,13 @@
 python benchmarks/startup.py
 """
 
-import statistics
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
-from harness import heading, interleave, report
+from common.ratios import interleave, print_heading, print_medians, print_ratio
+from programs.timing import seconds_of
 
 TOOLKIT = str(Path(sys.executable).with_name("toolkit"))
 PEER = [sys.executable, "-m", "cpuinfo"]
@@ -18,20 +17,18 @@ COMMANDS = {"toolkit --help": [TOOLKIT, "--help"], "toolkit detect": [TOOLKIT, "
 
 
 def seconds(command: list[str]) -> float:
-    began = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    return time.perf_counter() - began
+    return seconds_of(lambda: subprocess.run(command, check=True, capture_output=True))
 
 
 def main() -> bool:
-    heading("Start-up time against python -m cpuinfo")
+    print_heading("Start-up time against python -m cpuinfo")
     commands = {**COMMANDS, "cpuinfo": PEER, "copy": PEER}
     times = interleave({name: partial(seconds, c) for name, c in commands.items()}, rounds=12)
-    print("  " + ", ".join(f"{name} {statistics.median(t):.2f} s" for name, t in times.items()))
-    met = [report(name, times[name], times["cpuinfo"], at_most=1 / 3) for name in COMMANDS]
-    report("control: cpuinfo against its copy", times["copy"], times["cpuinfo"])
-    return all(met)
+    print_medians(times)
+    passed = [print_ratio(name, times[name], times["cpuinfo"], at_most=1 / 3) for name in COMMANDS]
+    print_ratio("control: cpuinfo against its copy", times["copy"], times["cpuinfo"])
+    return all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(not main())

@@ -1,4 +1,4 @@
-"""What `tune` and fitted int8 gain over ONNX Runtime's quantizer, Olive and NNCF.
+"""The speed of `tune` and of fitted int8 against ONNX Runtime's quantizer, Olive and NNCF.
 
     python benchmarks/tuned.py DATA WORK [MODEL...]
 
@@ -12,22 +12,27 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import heading, python_with, report
-from memory import peak_bytes
-from sides import THREADS, Side, plain_export, print_medians, race, save_batches
+from common.processes import measure_command
+from common.ratios import PROGRAMS, print_heading, print_medians, print_ratio, verdict
+from common.sides import (
+    THREADS,
+    ModelSide,
+    plain_export,
+    python_with,
+    save_batches,
+    time_sides,
+)
+from programs.timing import repeat
 
 import toolkit
 from toolkit.agreement.recording import Recording
-from toolkit.backends import Settings
-from toolkit.backends.onnxruntime import open_session
-from toolkit.benchmark.timing import repeat, timing_inputs
+from toolkit.benchmark.timing import timing_inputs
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.compression.costs import count_flops
 from toolkit.data import Columns
@@ -37,7 +42,6 @@ from toolkit.results.records import Score
 from toolkit.tasks import task_of
 from toolkit.tuning.gate import score
 
-HERE = Path(__file__).parent
 SEED = 2026
 PEERS = ("onnxruntime", "onnxruntime-per-channel", "olive", "nncf")
 MAX_MEMORY = 8e9
@@ -45,6 +49,8 @@ MAX_MEMORY = 8e9
 
 @dataclass
 class Case:
+    """A model, with the half of its data that `tune` is given and the half that scores it."""
+
     name: str
     data: Path
     work: Path
@@ -72,17 +78,17 @@ class Case:
         return self.work / f"{self.name}-{name}"
 
     @cached_property
-    def plain(self) -> Side:
-        return Side("onnxruntime", plain_export(self.name, self.inputs, self.work))
+    def plain(self) -> ModelSide:
+        return ModelSide("onnxruntime", plain_export(self.name, self.inputs, self.work))
 
-    def kept_answers(self, label: str, side: Side) -> list[int]:
+    def cached_answers(self, label: str, side: ModelSide) -> list[int]:
         if not (file := self.file(f"{label}.json")).exists():
             file.write_text(json.dumps(side.answers(self.inputs)))
         return json.loads(file.read_text())
 
-    def scored(self, label: str, answers: list[int]) -> Score:
-        floats = self.kept_answers("float", self.plain)
-        sides = (Recording([[a] for a in own], (), []) for own in (answers, floats))
+    def print_score(self, label: str, answers: list[int]) -> Score:
+        floats = self.cached_answers("float", self.plain)
+        sides = (Recording([[a] for a in side], (), []) for side in (answers, floats))
         found = score(self.task, *sides, self.labels)
         print(
             f"  {label:<26}{found.baseline:.1f} -> {found.value:.1f} on {found.samples}, drop "
@@ -93,47 +99,49 @@ class Case:
         return found
 
     @cached_property
-    def peers(self) -> dict[str, tuple[Side, Score]]:
-        heading(f"{self.name}: the peers")
-        # ONNX Runtime's calibrator keeps every activation, so the peers get fewer photos.
+    def peers(self) -> dict[str, tuple[ModelSide, Score]]:
+        print_heading(f"{self.name}: the peers")
+        # ONNX Runtime's calibrator keeps every activation, so the peers get fewer images.
         few = self.task.read(self.calibration, Columns()).sample(300 if self.is_text else 128)
         samples, made = save_batches(self.file("few.npz"), self.task.processor.single_rows(few)), {}
         for peer in PEERS:
             runtime, suffix = ("openvino", "xml") if peer == "nncf" else ("onnxruntime", "onnx")
-            side = Side(runtime, self.file(f"{peer}.{suffix}"))
+            side = ModelSide(runtime, self.file(f"{peer}.{suffix}"))
             if not side.model.exists():
-                command = [peers_python(self.work), HERE / "peers.py", peer, self.plain.model]
+                command = [
+                    peers_python(self.work),
+                    PROGRAMS / "quantize_with_peer.py",
+                    peer,
+                    self.plain.model,
+                ]
                 with self.file(f"{peer}.log").open("w") as log:
                     subprocess.run(
                         [*command, samples, side.model], stdout=log, stderr=log, check=True
                     )
-            made[peer] = side, self.scored(peer, self.kept_answers(peer, side))
+            made[peer] = side, self.print_score(peer, self.cached_answers(peer, side))
         return made
 
-    def tuned(self, max_drop: float) -> tuple[Bundle, bool]:
-        """The Bundle, and whether `tune` kept within its memory."""
-        folder, given = (
-            self.file(f"tuned-{max_drop}"),
-            self.file("given.tsv" if self.is_text else "given.txt"),
-        )
+    def write_given_half(self) -> Path:
+        given = self.file("given.tsv" if self.is_text else "given.txt")
+        rows = zip(self.given.inputs, self.given.labels, strict=True)
+        with given.open("w", newline="") as stream:
+            if self.is_text:
+                csv.writer(stream, delimiter="\t").writerows([("sentence", "label"), *rows])
+            else:
+                stream.writelines(f"{path} {label}\n" for path, label in rows)
+        return given
+
+    def tune(self, max_drop: float) -> tuple[Bundle, bool]:
+        """Return the tuned Bundle, and whether `tune` stayed within MAX_MEMORY."""
+        folder = self.file(f"tuned-{max_drop}")
         if not folder.exists():
-            with given.open("w", newline="") as stream:
-                rows = zip(self.given.inputs, self.given.labels, strict=True)
-                if self.is_text:
-                    csv.writer(stream, delimiter="\t").writerows([("sentence", "label"), *rows])
-                else:
-                    stream.writelines(f"{path} {label}\n" for path, label in rows)
-            options = ["--data", given, "--calibration", self.calibration, "--max-drop", max_drop]
-            began = time.monotonic()
-            options += ["--budget", "15m", "--output", folder]
-            with self.file("tune.log").open("w") as log:
-                peak = peak_bytes("tune", self.name, *options, every=0.5, log=log)
-            (folder / "cost.json").write_text(json.dumps([peak, time.monotonic() - began]))
-        bundle, (peak, seconds) = (
-            open_bundle(folder),
-            json.loads((folder / "cost.json").read_text()),
-        )
-        heading(f"{self.name}: tune --max-drop {max_drop}")
+            command = [sys.executable, "-m", "toolkit", "tune", self.name, "--output", folder]
+            command += ["--data", self.write_given_half(), "--calibration", self.calibration]
+            usage = measure_command([*command, "--max-drop", max_drop, "--budget", "15m"])
+            (folder / "cost.json").write_text(json.dumps([usage.peak_bytes, usage.seconds]))
+        bundle = open_bundle(folder)
+        peak, seconds = json.loads((folder / "cost.json").read_text())
+        print_heading(f"{self.name}: tune --max-drop {max_drop}")
         print(
             f"  {seconds:.0f} s of 900, peak memory {peak / 1e9:.1f} GB  "
             f"at most 8: {verdict(peak < MAX_MEMORY)}"
@@ -148,25 +156,27 @@ class Case:
         return bundle, peak < MAX_MEMORY
 
     def against_peers(self, bundle: Bundle, backend: str, max_drop: float, at_least: float) -> bool:
-        peers, ours = self.peers, Side(f"toolkit:{backend}", bundle.path)
-        heading(f"{self.name} {bundle.info.variant} on {backend}, {THREADS} threads")
-        met = [self.scored("toolkit", ours.answers(self.inputs)).drop.value <= max_drop]
-        print(f"  a drop of at most {max_drop}: {verdict(met[0])}")
+        peers, ours = self.peers, ModelSide(f"toolkit:{backend}", bundle.path)
+        print_heading(f"{self.name} {bundle.info.variant} on {backend}, {THREADS} threads")
+        passed = [self.print_score("toolkit", ours.answers(self.inputs)).drop.value <= max_drop]
+        print(f"  a drop of at most {max_drop}: {verdict(passed[0])}")
         within = [name for name, (_, found) in peers.items() if found.drop.value <= max_drop]
         within = within or [min(peers, key=lambda name: peers[name][1].drop.value)]
-        loads = {"a photo": [timing_inputs(bundle, 1, None)]}
+        loads = {"an image": [timing_inputs(bundle, 1, None)]}
         if self.is_text:
             sentences = list(self.task.processor.single_rows(self.unseen.sample(32)))
             loads = {"128 tokens": [timing_inputs(bundle, 1, 128)], "real sentences": sentences}
         for label, batches in loads.items():
             sides = {"toolkit": ours, "copy": ours} | {name: peers[name][0] for name in within}
-            times = race(sides, save_batches(self.file("timed.npz"), batches), 20, 0.2)
+            times = time_sides(sides, save_batches(self.file("timed.npz"), batches), 20, 0.2)
             print_medians(times)
             peer = min(within, key=lambda name: statistics.geometric_mean(times[name]))
-            met.append(
-                report(f"{label}: against {peer}", times[peer], times["toolkit"], at_least=at_least)
+            passed.append(
+                print_ratio(
+                    f"{label}: against {peer}", times[peer], times["toolkit"], at_least=at_least
+                )
             )
-            report("control: against its own copy", times["copy"], times["toolkit"])
+            print_ratio("control: against its own copy", times["copy"], times["toolkit"])
             model, counts = load_model(bundle.model_path), []
             for batch in batches:
                 trace_shapes(model, batch)
@@ -176,23 +186,22 @@ class Case:
             print(
                 f"  {rate / 1e9:.0f} GOP/s, {rate / peak:.0%} of the int8 peak of {peak / 1e9:.0f}"
             )
-        return all(met)
+        return all(passed)
 
     def tuned_against_peers(self, max_drop: float, at_least: float) -> bool:
-        bundle, fits = self.tuned(max_drop)
+        bundle, fits = self.tune(max_drop)
         return self.against_peers(bundle, bundle.info.tuning.backend, max_drop, at_least) and fits
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def peers_python(work: Path) -> Path:
-    return python_with(work / "peers", "-r", str(HERE / "peers.txt"))
+    return python_with(work / "peers", "-r", str(PROGRAMS / "peers.txt"))
 
 
 def int8_peak() -> float:
-    """Operations a second in one large uint8 x int8 product on ONNX Runtime, at its best."""
+    """Return the operations a second of one large int8 matmul on ONNX Runtime, at its fastest."""
+    # Imported only after toolkit, which turns its telemetry off.
+    import onnxruntime
+
     side, helper = 2048, onnx.helper
     weights = onnx.numpy_helper.from_array(np.ones((side, side), np.int8), "w")
     x, y = (
@@ -202,11 +211,11 @@ def int8_peak() -> float:
         [helper.make_node("MatMulInteger", ["x", "w"], ["y"])], "peak", [x], [y], [weights]
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    session, rows = (
-        open_session(model.SerializeToString(), Settings(THREADS)),
-        np.ones((side, side), np.uint8),
-    )
-    return 2 * side**3 / min(repeat(lambda: session.infer({"x": rows}), 1, 5)[0])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    rows = np.ones((side, side), np.uint8)
+    return 2 * side**3 / min(repeat(lambda: session.run(None, {"x": rows}), 1, at_least=5))
 
 
 def resnet50(case: Case) -> bool:
@@ -217,7 +226,7 @@ def resnet50(case: Case) -> bool:
     return case.against_peers(int8.bundle, backend, 0.5, 1) and pruned
 
 
-TARGETS = {
+COMPARISONS = {
     "distilbert-sst2": lambda case: case.tuned_against_peers(1, 2.2),
     "resnet50": resnet50,
     "vit-base": lambda case: case.tuned_against_peers(1, 1.2),
@@ -226,11 +235,9 @@ TARGETS = {
 
 def main(data: Path, work: Path, names: list[str]) -> bool:
     work.mkdir(parents=True, exist_ok=True)
-    met = [TARGETS[name](Case(name, data, work)) for name in names or TARGETS]
-    return all(met)
+    passed = [COMPARISONS[name](Case(name, data, work)) for name in names or COMPARISONS]
+    return all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(
-        0 if main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:]) else 1
-    )
+    sys.exit(not main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:]))

@@ -1,8 +1,8 @@
-"""One side of `backends.py`: a runtime as its own manual has it, or `toolkit.load`.
+"""One side of `backends.py`: a runtime used as its manual shows, or used through toolkit.
 
-    python bare.py KIND MODEL INPUTS.npz THREADS
+    python run_backend.py KIND MODEL INPUTS.npz THREADS
 
-Only the kind `toolkit:BACKEND` uses toolkit's code. It answers on stdin as `contender.py` does.
+Only the kind `toolkit:BACKEND` uses toolkit's code. It answers as `timing.py` describes.
 """
 
 import sys
@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contender import median_seconds
-
-Call = Callable[[], object]
+from timing import Call, time_on_request
 
 
-def ours(backend: str, model: Path, inputs: dict[str, Any], threads: int) -> Call:
-    """As `bench` opens it. For the compilers, that is with fixed shapes."""
+def through_toolkit(backend: str, model: Path, inputs: dict[str, Any], threads: int) -> Call:
+    """Open a Bundle as `bench` does, which gives the compilers fixed shapes."""
     from toolkit.backends import BACKENDS, Settings
     from toolkit.backends.checks.loading import open_unchecked
     from toolkit.backends.checks.shapes import Conformer
@@ -84,7 +82,7 @@ def tensorflow(model: Path, inputs: dict[str, Any], threads: int) -> Call:
 
 
 def keras(_: Path, inputs: dict[str, Any], threads: int) -> Call:
-    """ResNet-50 v1.5, which strides in the 3x3 convolution, as a frozen Keras model."""
+    """Build ResNet-50 v1.5, which strides in the 3x3 convolution, as a frozen Keras model."""
     import keras
     import tensorflow as tf
     from keras import layers
@@ -98,7 +96,7 @@ def keras(_: Path, inputs: dict[str, Any], threads: int) -> Call:
             layers.Conv2D(width, side, stride, "same", use_bias=False)(x)
         )
 
-    x = photos = keras.Input((224, 224, 3))
+    x = images = keras.Input((224, 224, 3))
     x = layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(unit(x, 64, 7, 2)))
     for stage, count in enumerate((3, 4, 6, 3)):
         for block in range(count):
@@ -107,24 +105,24 @@ def keras(_: Path, inputs: dict[str, Any], threads: int) -> Call:
             x = layers.ReLU()(
                 unit(inner, 4 * width, 1) + (x if block else unit(x, 4 * width, 1, stride))
             )
-    model = keras.Model(photos, layers.Dense(1000)(layers.GlobalAveragePooling2D()(x)))
+    model = keras.Model(images, layers.Dense(1000)(layers.GlobalAveragePooling2D()(x)))
     traced = tf.function(model).get_concrete_function(tf.TensorSpec((None, 224, 224, 3)))
     frozen = convert_variables_to_constants_v2(traced)
     return lambda: frozen(tf.constant(inputs["pixel_values"]))[0].numpy()
 
 
-def estimator(model: Path) -> Any:
+def load_estimator(model: Path) -> Any:
     import skops.io
 
     return skops.io.load(model, trusted=skops.io.get_untrusted_types(file=model))
 
 
 def sklearn(model: Path, inputs: dict[str, Any], threads: int) -> Call:
-    return partial(estimator(model).predict, inputs["X"])
+    return partial(load_estimator(model).predict, inputs["X"])
 
 
-def product(model: Path, inputs: dict[str, Any], threads: int) -> Call:
-    fitted = estimator(model)
+def matmul(model: Path, inputs: dict[str, Any], threads: int) -> Call:
+    fitted = load_estimator(model)
     rows, weights, bias = inputs["X"], fitted.coef_, fitted.intercept_
     return lambda: rows @ weights + bias
 
@@ -140,12 +138,10 @@ KINDS: dict[str, Callable[..., Call]] = {
     "zentf": tensorflow,
     "keras": keras,
     "sklearn": sklearn,
-    "numpy": product,
+    "numpy": matmul,
 }
 
 if __name__ == "__main__":
     kind, model, file, threads = sys.argv[1:]
-    make = partial(ours, kind.partition(":")[2]) if ":" in kind else KINDS[kind]
-    call = make(Path(model), dict(np.load(file)), int(threads))
-    for line in sys.stdin:
-        print(median_seconds(call, float(line)), flush=True)
+    make = partial(through_toolkit, kind.partition(":")[2]) if ":" in kind else KINDS[kind]
+    time_on_request(make(Path(model), dict(np.load(file)), int(threads)))

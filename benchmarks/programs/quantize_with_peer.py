@@ -1,6 +1,6 @@
-"""Quantizing a plain export with a peer, in the peers' environment. It uses none of toolkit's code.
+"""Quantizes a plain export with a peer, in the peers' environment. It uses none of toolkit's code.
 
-python peers.py PEER PLAIN.onnx CALIBRATION.npz OUTPUT
+python quantize_with_peer.py PEER PLAIN.onnx CALIBRATION.npz OUTPUT
 """
 
 import os
@@ -10,25 +10,25 @@ import tempfile
 from pathlib import Path
 
 import onnx
-from contender import Batches, read_batches
+from timing import Batches, read_batches
 
-# Before any peer is imported.
+# Telemetry must be off before any peer is imported.
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OLIVE_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}
 
 
 def load(plain: Path) -> onnx.ModelProto:
     model = onnx.load(plain)
-    # The quantizer's shape inference rejects the exporter's own notes.
+    # The quantizer's shape inference rejects the shapes that the exporter recorded.
     del model.graph.value_info[:]
     return model
 
 
-def prepared(plain: Path) -> onnx.ModelProto:
-    """An old file as ONNX Runtime's guide prepares it. Scales for each channel need opset 13."""
+def upgraded(plain: Path) -> onnx.ModelProto:
+    """Prepare an old file as ONNX Runtime's guide says. Per-channel scales need opset 13."""
     from onnxruntime.quantization import quant_pre_process
 
     model = load(plain)
-    if max(own.version for own in model.opset_import if not own.domain) >= 13:
+    if max(opset.version for opset in model.opset_import if not opset.domain) >= 13:
         return model
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
@@ -53,7 +53,7 @@ def needs_seven_bits() -> bool:
 
 
 def onnxruntime(plain: Path, batches: Batches, output: Path, per_channel: bool) -> None:
-    """Static for convolutions and dynamic for transformers, as its guide says."""
+    """Quantize convolutions statically and transformers dynamically, as its guide says."""
     from onnxruntime import quantization
 
     options = {"per_channel": True, "reduce_range": needs_seven_bits()} if per_channel else {}
@@ -69,8 +69,9 @@ def onnxruntime(plain: Path, batches: Batches, output: Path, per_channel: bool) 
         def get_next(self):
             return next(self.rows, None)
 
-    options |= {"activation_type": quantization.QuantType.QUInt8} if per_channel else {}
-    quantization.quantize_static(prepared(plain), output, Reader(), **options)
+    if per_channel:
+        options["activation_type"] = quantization.QuantType.QUInt8
+    quantization.quantize_static(upgraded(plain), output, Reader(), **options)
 
 
 def olive(plain: Path, batches: Batches, output: Path) -> None:

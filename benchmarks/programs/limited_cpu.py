@@ -9,21 +9,23 @@ from functools import partial
 
 import numpy as np
 import onnxruntime
-from harness import heading, interleave, report
+from common.ratios import interleave, print_heading, print_medians, print_ratio
+from programs.timing import repeat, wait_until_idle
 
 import toolkit
-from toolkit.benchmark.timing import timed_turn
 
 
 def mean_seconds(call: Callable[[], object]) -> float:
-    """The mean, as a quota makes some calls wait and leaves the others alone."""
+    """Return the mean time of a call. A median would hide the few calls that a quota delays."""
     time.sleep(0.1)
-    latencies, elapsed = timed_turn(call, 0.6)
-    return elapsed / len(latencies)
+    call()
+    times = repeat(call, 0.6, at_least=1)
+    wait_until_idle()
+    return statistics.fmean(times)
 
 
 def main() -> bool:
-    heading("resnet50 int8, default threads on both sides")
+    print_heading("resnet50 int8, default threads on both sides")
     inputs = {"pixel_values": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)}
     ours, copy = (toolkit.load(os.environ["TOOLKIT_MODEL"]) for _ in range(2))
     default = onnxruntime.InferenceSession(os.environ["TOOLKIT_MODEL_FILE"])
@@ -33,13 +35,13 @@ def main() -> bool:
         "default": partial(default.run, None, inputs),
     }
     times = interleave({name: partial(mean_seconds, call) for name, call in calls.items()}, 16)
-    print("  " + ", ".join(f"{n} {1000 * statistics.median(t):.1f} ms" for n, t in times.items()))
-    met = report(
+    print_medians(times)
+    passed = print_ratio(
         "speed against a default session", times["default"], times["toolkit"], at_least=1.25
     )
-    report("control: against its own copy", times["copy"], times["toolkit"])
-    return met
+    print_ratio("control: against its own copy", times["copy"], times["toolkit"])
+    return passed
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(not main())
