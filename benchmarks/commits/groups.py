@@ -92,10 +92,10 @@ def accuracy(inputs: Inputs) -> Benchmarks:
 
 def latency(inputs: Inputs) -> Benchmarks:
     for model in (RESNET, RESNET_INT8, pruned("resnet50", inputs), pruned("vit-base", inputs)):
-        yield infer(model, IMAGE, 25)
+        yield infer(model, IMAGE, 35)
     for model in (BERT, BERT_INT8, pruned("distilbert-sst2", inputs)):
-        yield infer(model, (1, 128), 25)
-    yield infer(BERT_INT8, (1, 12), 25)
+        yield infer(model, (1, 128), 35)
+    yield infer(BERT_INT8, (1, 12), 35)
 
 
 def published_files(inputs: Inputs) -> Benchmarks:
@@ -145,17 +145,15 @@ def estimators(inputs: Inputs) -> Benchmarks:
 
 def serving(inputs: Inputs) -> Benchmarks:
     for model in (RESNET_INT8, BERT_INT8):
-        yield Serving(f"serving {model.name}", 90, model)
+        yield Serving(f"serving {model.name}", 120, model)
 
 
 def building(inputs: Inputs) -> Benchmarks:
     int8 = "--variant", "int8"
     small = published("ultraface", "float", inputs)
     samples = "--calibration", inputs.published_arrays("ultraface", "calib", 32)
-    yield making("making ultraface int8", 40, "get", small, *int8, *samples)
+    yield making("making ultraface int8", 60, "get", small, *int8, *samples)
     yield making("making distilbert-sst2 int8", 40, "get", BERT, *int8)
-    images = "--calibration", inputs.calibration_images(25)
-    yield making("making resnet50 fitted int8", 100, "get", RESNET, *int8, *images)
     data = "--data", inputs.data / "imagenet/val", "--limit", 25
     yield Command("toolkit eval, resnet50 int8", 30, (*TOOLKIT, "eval", RESNET_INT8, *data))
 
@@ -163,6 +161,11 @@ def building(inputs: Inputs) -> Benchmarks:
 def tuning(inputs: Inputs) -> Benchmarks:
     linear = "linear-regression", "--features", FEATURES
     yield making("tuning linear-regression", 100, "tune", *linear, "--output", "tuned")
+
+
+def fitting(inputs: Inputs) -> Benchmarks:
+    options = "--variant", "int8", "--calibration", inputs.calibration_images(25)
+    yield making("making resnet50 fitted int8", 330, "get", RESNET, *options)
 
 
 def large_models(inputs: Inputs) -> Benchmarks:
@@ -216,6 +219,7 @@ DEFAULT_GROUPS: Groups = {
 }
 # These take long, or need a container engine, a C++ compiler or an AMD CPU.
 GROUPS: Groups = DEFAULT_GROUPS | {
+    "fitting": fitting,
     "large-models": large_models,
     "compilers": compilers,
     "long-tuning": long_tuning,

@@ -35,7 +35,7 @@ PEAK_MEMORY, MEMORY = Quantity("peak memory", "MB"), Quantity("memory", "MB")
 
 # A benchmark ends early once it has so many rounds, and intervals no wider than this.
 _ENOUGH_ROUNDS, _NARROW_INTERVAL = 6, 1.02
-_TURN_SECONDS, _ROUND_SECONDS = 0.04, 1.5
+_TURN_SECONDS, _ROUND_SECONDS = 0.06, 2.0
 _LOAD_SECONDS, _SATURATING_CLIENTS = 0.4, 8
 
 
@@ -114,7 +114,7 @@ class Call(Timed):
 
 
 class _Caller:
-    """A process that times a call. Between turns it is suspended, so its threads cannot spin."""
+    """A process that times a call whenever it is given a turn."""
 
     def __init__(self, checkout: Checkout, job: str, arguments: Mapping[str, Any]) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -127,19 +127,13 @@ class _Caller:
             stderr=self._log,
             text=True,
         )
-        self._tree: list[psutil.Process] = []
 
     def wait_until_ready(self) -> None:
         self._read_line()
-        self._tree = process_tree(self._process.pid)
-        _signal_all(self._tree, psutil.Process.suspend)
 
     def take_turn(self) -> float:
-        _signal_all(self._tree, psutil.Process.resume)
         print(_TURN_SECONDS, file=self._process.stdin, flush=True)
-        seconds = float(self._read_line())
-        _signal_all(self._tree, psutil.Process.suspend)
-        return seconds
+        return float(self._read_line())
 
     def _read_line(self) -> str:
         if line := self._process.stdout.readline():
@@ -154,13 +148,9 @@ class _Caller:
 
     def __exit__(self, *_: object) -> None:
         with self._log, self._process:
-            _signal_all(process_tree(self._process.pid), psutil.Process.kill)
-
-
-def _signal_all(processes: list[psutil.Process], send: Callable[[psutil.Process], None]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            send(process)
+            for process in process_tree(self._process.pid):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ def through_toolkit(backend: str, model: Path, inputs: dict[str, Any], threads: 
     """Open a Bundle as `bench` does, which gives the compilers fixed shapes."""
     from toolkit.backends import BACKENDS, Settings
     from toolkit.backends.checks.loading import open_unchecked
-    from toolkit.backends.checks.shapes import Conformer
+    from toolkit.backends.checks.shapes import InputValidator
     from toolkit.bundle import open_bundle
 
     bundle = open_bundle(model.parent)
     session = open_unchecked(bundle, BACKENDS[backend], Settings(threads, fixed_shapes=True))
-    conformed = Conformer(bundle.info)
-    return lambda: session.infer(conformed(inputs))
+    validate = InputValidator(bundle.info)
+    return lambda: session.infer(validate(inputs))
 
 
 def onnxruntime(model: Path, inputs: dict[str, Any], threads: int, bind: bool = False) -> Call:

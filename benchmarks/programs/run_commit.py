@@ -8,11 +8,13 @@ Only toolkit's public functions are called here, so that every commit can run th
 import json
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from timing import Call, repeat, seconds_of
+import psutil
+from timing import Call, repeat, seconds_of, wait_until_idle
 
 import toolkit
 
@@ -67,11 +69,17 @@ def batches(table: str, **options: Any) -> Call:
 def time_on_request(call: Call) -> None:
     """Warm up and say so, then answer each line of seconds with the median seconds of a call."""
     call()
+    has_worker = bool(psutil.Process().children())
+    wait_until_idle()
     print("ready", flush=True)
     for seconds in map(float, sys.stdin):
         # The first call refills the caches. One that outlasts the turn is too slow to discard.
         first = seconds_of(call)
         times = [first] if first > seconds else repeat(call, seconds, at_least=1)
+        wait_until_idle()
+        if has_worker:
+            # A backend in another process has spinning threads too.
+            time.sleep(0.05)
         print(statistics.median(times), flush=True)
 
 
