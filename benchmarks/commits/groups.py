@@ -92,10 +92,10 @@ def accuracy(inputs: Inputs) -> Benchmarks:
 
 def latency(inputs: Inputs) -> Benchmarks:
     for model in (RESNET, RESNET_INT8, pruned("resnet50", inputs), pruned("vit-base", inputs)):
-        yield infer(model, IMAGE, 35)
+        yield infer(model, IMAGE, 30)
     for model in (BERT, BERT_INT8, pruned("distilbert-sst2", inputs)):
-        yield infer(model, (1, 128), 35)
-    yield infer(BERT_INT8, (1, 12), 35)
+        yield infer(model, (1, 128), 30)
+    yield infer(BERT_INT8, (1, 12), 30)
 
 
 def published_files(inputs: Inputs) -> Benchmarks:
@@ -145,7 +145,7 @@ def estimators(inputs: Inputs) -> Benchmarks:
 
 def serving(inputs: Inputs) -> Benchmarks:
     for model in (RESNET_INT8, BERT_INT8):
-        yield Serving(f"serving {model.name}", 120, model)
+        yield Serving(f"serving {model.name}", 100, model)
 
 
 def building(inputs: Inputs) -> Benchmarks:
@@ -160,7 +160,7 @@ def building(inputs: Inputs) -> Benchmarks:
 
 def tuning(inputs: Inputs) -> Benchmarks:
     linear = "linear-regression", "--features", FEATURES
-    yield making("tuning linear-regression", 100, "tune", *linear, "--output", "tuned")
+    yield making("tuning linear-regression", 240, "tune", *linear, "--output", "tuned")
 
 
 def fitting(inputs: Inputs) -> Benchmarks:
