@@ -1,6 +1,6 @@
 """A generated model of over 2 GiB, from its checkpoint to a server, compared with transformers.
 
-It needs about 6 GB of memory and 8 GB of disk. Nearly all of it is one embedding table, which is
+It needs about 5 GB of memory and 9 GB of disk. Nearly all of it is one embedding table, which is
 the harder case: a single tensor is too large for protobuf, and for a 32-bit offset.
 """
 

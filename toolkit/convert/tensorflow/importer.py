@@ -178,7 +178,7 @@ def _check_size(variables: Sequence[Any], path: Path) -> None:
             f"{path} has {size / 1e9:.1f} GB of weights, and a frozen TensorFlow graph holds at "
             "most 2 GiB.",
             f"{first_step} it with `python -m tf2onnx.convert --large_model --saved-model FOLDER "
-            "--output model.zip`, and give toolkit that zip.",
+            "--output model.zip`, which needs NumPy 1, and give toolkit that zip.",
         )
 
 
