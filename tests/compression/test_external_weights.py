@@ -12,7 +12,7 @@ from tests import redundant, ruined, tiny
 from toolkit.bundle import Target, open_bundle
 from toolkit.compression import techniques
 from toolkit.compression.calibration.samples import Calibration
-from toolkit.compression.techniques import PositionSettings, PruneSettings, QuantizeSettings
+from toolkit.compression.jobs import PositionSettings, PruneSettings, QuantizeSettings
 from toolkit.convert.describe import Description
 from toolkit.convert.onnx.jobs import import_onnx
 from toolkit.graph import storage
@@ -82,7 +82,7 @@ def test_external_weights_give_the_same_model(tmp_path, monkeypatch, build, tech
 
 
 def test_a_command_can_name_the_jobs_without_importing_onnx():
-    modules = "toolkit.compression.techniques, toolkit.convert.onnx.jobs"
+    modules = "toolkit.compression.jobs, toolkit.convert.onnx.jobs"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; sys.exit('onnx' in sys.modules)"],
         check=True,

@@ -11,6 +11,7 @@ from toolkit.bundle import Bundle, BundleInfo, Pruning, Quantization
 from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.costs import count_flops, count_parameters
+from toolkit.compression.jobs import QuantizeSettings
 from toolkit.compression.pruning.groups import Group, find_groups
 from toolkit.compression.pruning.plan import Cut
 from toolkit.compression.pruning.shrink import shrink
@@ -20,7 +21,6 @@ from toolkit.compression.quantization.plain import describe_layers, quantize_lay
 from toolkit.compression.quantization.static import quantize_activations, quantize_matmul_inputs
 from toolkit.compression.refit import Int8Fit, refit
 from toolkit.compression.saving import save_variant
-from toolkit.compression.techniques import QuantizeSettings
 from toolkit.graph.runtime import trace_shapes
 
 

@@ -8,9 +8,9 @@ import toolkit
 from tests import tiny
 from tests.graph.models import to_ir, to_proto
 from tests.inline_jobs import inline_jobs  # noqa: F401
+from toolkit.compression.jobs import target_for
 from toolkit.compression.quantization.placement import range_rules
 from toolkit.compression.quantization.plain import round_to_nearest
-from toolkit.compression.techniques import target_for
 from toolkit.errors import InputError
 
 PHOTOS = np.random.default_rng(0).uniform(-0.4, 1.6, (12, 3, 16, 16)).astype(np.float32)

@@ -90,7 +90,7 @@ def test_rare_high_scores_survive_in_int8(tmp_path, recipe, top_k):
 
 def test_clipping_that_loses_the_objects_is_undone_at_no_cost(tmp_path, monkeypatch):
     from toolkit.compression.calibration.samples import read_calibration
-    from toolkit.compression.techniques import QuantizeSettings, quantize, target_for
+    from toolkit.compression.jobs import QuantizeSettings, quantize, target_for
 
     least_error = ranges._with_least_error
     monkeypatch.setattr(ranges, "_with_least_error", lambda *a: np.multiply(least_error(*a), 0.7))

@@ -15,9 +15,9 @@ from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, BundleInfo, Pruning
 from toolkit.compression.costs import count_flops, count_parameters
+from toolkit.compression.jobs import PositionSettings
 from toolkit.compression.pruning.token_merging import TokenMerger
 from toolkit.compression.saving import save_variant
-from toolkit.compression.techniques import PositionSettings
 from toolkit.errors import InputError
 from toolkit.graph.optimizations.folding import load_simplified
 from toolkit.graph.runtime import shape_of, trace_shapes

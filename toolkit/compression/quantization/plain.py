@@ -8,6 +8,7 @@ import onnx_ir as ir
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.bundle import Bundle, BundleInfo, Quantization
 from toolkit.compression.calibration.samples import Calibration
+from toolkit.compression.jobs import MeasuredRanges, QuantizeSettings, Ranges
 from toolkit.compression.quantization.embedding_tables import quantize_tables
 from toolkit.compression.quantization.per_row import quantize_matmuls
 from toolkit.compression.quantization.placement import range_rules
@@ -15,7 +16,6 @@ from toolkit.compression.quantization.ranges import measure_ranges
 from toolkit.compression.quantization.static import quantize_activations, quantize_weights
 from toolkit.compression.quantization.weights import RoundedWeights
 from toolkit.compression.saving import save_variant
-from toolkit.compression.techniques import MeasuredRanges, QuantizeSettings, Ranges
 from toolkit.errors import InputError, Unsupported, plural
 from toolkit.graph.nodes import name_of
 from toolkit.graph.optimizations.folding import load_simplified

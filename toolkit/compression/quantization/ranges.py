@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.backends.checks.loading import blaming_the_model
-from toolkit.compression.techniques import Ranges
+from toolkit.compression.jobs import Ranges
 from toolkit.errors import InputError
 from toolkit.graph.runtime import Subgraph
 

@@ -16,6 +16,7 @@ from toolkit.bundle import Bundle, BundleInfo, Repair, SelfCheck
 from toolkit.compression.calibration.context import CalibrationContext
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.fitted import compress_and_refit
+from toolkit.compression.jobs import QuantizeSettings
 from toolkit.compression.pruning.plan import Cut
 from toolkit.compression.quantization.check import Fault, Reference, saved_kinds, split
 from toolkit.compression.quantization.equalize import equalize
@@ -23,7 +24,6 @@ from toolkit.compression.quantization.marks import LayerMarks, marked_clone
 from toolkit.compression.quantization.plain import calibrate, quantize_plain
 from toolkit.compression.quantization.sensitivity import SensitivityAnalysis, int8_layers
 from toolkit.compression.saving import save_variant
-from toolkit.compression.techniques import QuantizeSettings
 from toolkit.graph.storage import release_weights
 
 _MAX_REPAIRS = 4

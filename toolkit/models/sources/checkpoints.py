@@ -161,7 +161,7 @@ def _stored_export(
 
     def make(folder: Path) -> Bundle:
         with making_models():
-            from toolkit.compression.techniques import optimize_graph
+            from toolkit.compression.jobs import optimize_graph
 
         bundle = export(folder, f"Exporting {name} to {model_format}")
         if model_format == "onnx":

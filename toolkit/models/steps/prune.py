@@ -18,8 +18,8 @@ from toolkit.models.steps.step import Step, StepContext, needs_calibration
 from toolkit.models.store import making_models
 
 if TYPE_CHECKING:
+    from toolkit.compression.jobs import QuantizeSettings
     from toolkit.compression.pruning.plan import PruningAnalysis
-    from toolkit.compression.techniques import QuantizeSettings
 
 # The values of --prune-by. The positions are an image's pixels or a vision transformer's tokens.
 PrunedPart = Literal["weights", "positions"]
@@ -74,12 +74,12 @@ class Prune(Step):
 
     def cache_key(self, bundle: Bundle, context: StepContext) -> object:
         with making_models():
-            from toolkit.compression.techniques import RECIPE_VERSION
+            from toolkit.compression.jobs import RECIPE_VERSION
 
         return [RECIPE_VERSION, super().cache_key(bundle, context)]
 
     def apply(self, bundle: Bundle, folder: Path, context: StepContext) -> Bundle:
-        from toolkit.compression.techniques import PositionSettings, reduce_positions
+        from toolkit.compression.jobs import PositionSettings, reduce_positions
 
         if self.by == "weights":
             return _prune_weights(bundle, folder, context, self.ratio, None)
@@ -127,7 +127,7 @@ def _prune_weights(
     ratio: float,
     int8: "QuantizeSettings | None",
 ) -> Bundle:
-    from toolkit.compression.techniques import PruneSettings, prune
+    from toolkit.compression.jobs import PruneSettings, prune
 
     assert context.samples
     settings = PruneSettings(sensitivity_analysis(bundle, context).cuts(ratio), int8)
@@ -138,8 +138,8 @@ def _prune_weights(
 def sensitivity_analysis(bundle: Bundle, context: StepContext) -> "PruningAnalysis":
     """Measure what pruning each part of a model costs. The result is kept, and serves any ratio."""
     with making_models():
+        from toolkit.compression.jobs import RECIPE_VERSION, analyze_pruning
         from toolkit.compression.pruning.plan import PruningAnalysis
-        from toolkit.compression.techniques import RECIPE_VERSION, analyze_pruning
 
     assert context.samples
     key = value_digest([RECIPE_VERSION, bundle.checksum, *context.samples_key])[:32]

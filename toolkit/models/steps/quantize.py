@@ -17,7 +17,7 @@ from toolkit.models.steps.step import Step, StepContext, needs_calibration
 from toolkit.models.store import making_models
 
 if TYPE_CHECKING:
-    from toolkit.compression.techniques import QuantizeSettings
+    from toolkit.compression.jobs import QuantizeSettings
 
 # The values of --recipe. `plain` is round-to-nearest, and is the only one that needs no data.
 # `fitted` is GPTQ, and `static` adds fixed activation scales for matmuls to that.
@@ -66,14 +66,14 @@ class Quantize(Step):
 
     def cache_key(self, bundle: Bundle, context: StepContext) -> object:
         with making_models():
-            from toolkit.compression.techniques import RECIPE_VERSION
+            from toolkit.compression.jobs import RECIPE_VERSION
 
         settings = self.settings(bundle, context)
         data = settings.shipped.ranges if settings.shipped else context.samples_key
         return [RECIPE_VERSION, settings.target.model_dump(), data]
 
     def apply(self, bundle: Bundle, folder: Path, context: StepContext) -> Bundle:
-        from toolkit.compression.techniques import quantize
+        from toolkit.compression.jobs import quantize
 
         settings, runtime = self.settings(bundle, context), BACKENDS["onnxruntime"]
         title = f"Quantizing {bundle.info.name} for {settings.target.name}"
@@ -81,7 +81,7 @@ class Quantize(Step):
 
     def settings(self, bundle: Bundle, context: StepContext) -> "QuantizeSettings":
         """Return the settings of the job. Without data, it uses the ranges of a zoo entry."""
-        from toolkit.compression.techniques import MeasuredRanges, QuantizeSettings
+        from toolkit.compression.jobs import MeasuredRanges, QuantizeSettings
 
         file = None if context.samples else shipped_ranges(bundle)
         shipped = MeasuredRanges(file.data, file.ranges) if file else None
@@ -109,7 +109,7 @@ def int8_target(cpus: Sequence[Machine]) -> Target:
 
     That way, the model that `tune` measures on one CPU is the model that runs on the other.
     """
-    from toolkit.compression.techniques import target_for
+    from toolkit.compression.jobs import target_for
 
     first, *others = map(target_for, cpus)
     return first if all(other.any_features for other in others) else Target(name=first.name)

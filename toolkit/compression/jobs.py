@@ -1,4 +1,4 @@
-"""The entry point of each compression technique, and the settings that it takes.
+"""The job that runs each compression technique, and the settings that it takes.
 
 Each function is a job for the onnxruntime build. A command imports this module to hand one to a
 worker, so the functions import the passes themselves: only the worker pays for onnx-ir.
