@@ -10,7 +10,7 @@ import pytest
 
 from tests import redundant, ruined, tiny
 from toolkit.bundle import Target, open_bundle
-from toolkit.compression import techniques
+from toolkit.compression import jobs
 from toolkit.compression.calibration.samples import Calibration
 from toolkit.compression.jobs import PositionSettings, PruneSettings, QuantizeSettings
 from toolkit.convert.describe import Description
@@ -34,22 +34,22 @@ def spectrogram(folder):
 
 
 def without_data(source, folder, _):
-    return techniques.quantize(source, folder, PLAIN, None)
+    return jobs.quantize(source, folder, PLAIN, None)
 
 
 def repaired(source, folder, calibration):
-    made = techniques.quantize(source, folder, PLAIN, calibration)
+    made = jobs.quantize(source, folder, PLAIN, calibration)
     assert made.info.quantization.check.repairs
     return made
 
 
 def pruned_int8(source, folder, calibration):
-    cuts = techniques.analyze_pruning(source, calibration).cuts(0.2)
-    return techniques.prune(source, folder, PruneSettings(cuts, STATIC), calibration)
+    cuts = jobs.analyze_pruning(source, calibration).cuts(0.2)
+    return jobs.prune(source, folder, PruneSettings(cuts, STATIC), calibration)
 
 
 def smaller_image(source, folder, _):
-    return techniques.reduce_positions(source, folder, PositionSettings(0.3, source.model_path))
+    return jobs.reduce_positions(source, folder, PositionSettings(0.3, source.model_path))
 
 
 @pytest.mark.parametrize(
