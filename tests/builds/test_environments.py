@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -133,3 +135,34 @@ def test_two_runs_at_once_install_once(tmp_path):
     (first, first_log), (second, second_log) = (run.communicate() for run in runs)
     assert first == second != ""
     assert (first_log + second_log).count("Installing the tiny build") == 1
+
+
+def make_own_environment(folder, *site_folders):
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/python*/site-packages")
+    (site / "more.pth").write_text("\n".join(map(str, site_folders)))
+    return environments.interpreter(folder / "bin" / "python")
+
+
+def test_a_named_environment_wins_over_one_made_earlier(tmp_path):
+    write_wheel(tmp_path / "wheels")
+    made = environments.install(TINY)
+    (packages,) = made.folder.glob("lib/python*/site-packages")
+    own = make_own_environment(tmp_path / "own", packages, sysconfig.get_path("purelib"))
+    named = environments.install(TINY, own)
+    assert (named.python, version_in(named)) == (own.path, "1.0")
+    assert environments.find(TINY) == made
+    environments.prefer(named, own)
+    assert environments.find(TINY) == named
+
+    # A Python without the build has an environment made from it, which then wins in turn.
+    bare = make_own_environment(tmp_path / "bare")
+    newer = environments.install(TINY, bare)
+    environments.prefer(newer, bare)
+    assert environments.find(TINY) == newer != made
+    environments.prefer(made, environments.interpreter())
+    assert environments.find(TINY) == made
+
+    environments.prefer(named, own)
+    own.path.unlink()
+    assert environments.find(TINY) == made

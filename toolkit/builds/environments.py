@@ -1,11 +1,12 @@
 """Where each build lives: the running Python if it has the packages, else a folder of its own."""
 
+import json
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from packaging.specifiers import SpecifierSet
 
 from toolkit import progress
 from toolkit.builds import pip
-from toolkit.builds.catalog import Build
+from toolkit.builds.catalog import WORKER_PACKAGES, Build
 from toolkit.builds.commands import run_command
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import home, locked, remove, value_digest, write_atomically
@@ -27,6 +28,8 @@ READY_FILE = "ready"
 class Interpreter:
     path: Path
     version: str
+    # Its `sys.path`. The ready file holds the repr, which therefore must not change.
+    search: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Environment:
     build: Build
     python: Path
     versions: Mapping[str, str]
-    # None when this is the environment that toolkit itself runs in.
+    # None for one that toolkit did not make: the one that it runs in, or one that the user named.
     folder: Path | None = None
 
 
@@ -43,17 +46,20 @@ def interpreter(path: str | Path | None = None) -> Interpreter:
     if path is None:
         return Interpreter(Path(sys.executable), ".".join(map(str, sys.version_info[:3])))
     found = shutil.which(path)
-    script = "import sys; print('Python', '.'.join(map(str, sys.version_info[:3])))"
+    script = (
+        "import json, sys; print(json.dumps(sys.path)); "
+        "print('Python', '.'.join(map(str, sys.version_info[:3])))"
+    )
     try:
         lines = run_command([found, "-I", "-c", script]).lines if found else ()
     except OSError:
         lines = ()
-    if not found or not lines or not lines[-1].startswith("Python 3"):
+    if not found or len(lines) < 2 or not lines[-1].startswith("Python 3"):
         raise InputError(
             f"{path} is not a working Python 3 interpreter.",
             "Give --python the path of one, such as /usr/bin/python3.",
         )
-    return Interpreter(Path(found).absolute(), lines[-1].split()[1])
+    return Interpreter(Path(found).absolute(), lines[-1].split()[1], tuple(json.loads(lines[-2])))
 
 
 def wrong_python(build: Build, python: Interpreter) -> str | None:
@@ -72,19 +78,53 @@ def in_image() -> bool:
 
 def running(build: Build) -> Environment | None:
     """Return the running Python, if it already holds this build."""
-    sets = [build.pins()] if in_image() else build.accepts or [(*build.pins(), *build.tools)]
-    versions = next(filter(None, (_versions(wanted, sys.path) for wanted in sets)), None)
+    versions = _versions_of(build, sys.path)
     return Environment(build, Path(sys.executable), versions) if versions else None
 
 
 def find(build: Build, python: Interpreter | None = None) -> Environment | None:
-    """Find an environment that is ready: the last one installed, or else the running Python."""
+    """Find an environment that is ready.
+
+    One that the user named comes first, then the last one installed, and then the running Python.
+    """
+    if named := python or _preferred(build):
+        versions = _versions_of(build, named.search)
+        if versions and _versions(WORKER_PACKAGES, named.search) and named.path.exists():
+            return Environment(build, named.path, versions)
+        if python is None:
+            progress.warn(
+                f"{named.path} no longer has the {build.name} build, so another environment is "
+                "used. Choose one with `toolkit setup --python`."
+            )
     ready = [f / READY_FILE for f in _folders(build) if (f / READY_FILE).is_file()]
     for marker in sorted(ready, key=lambda path: path.stat().st_mtime, reverse=True):
         environment = _open(build, marker.parent)
         if environment and (python is None or marker.read_text() == str(python)):
             return environment
     return running(build) if python is None else None
+
+
+def prefer(environment: Environment, python: Interpreter) -> None:
+    """Make later commands use this environment, which was found or made for `python`."""
+    file = _preference_file(environment.build)
+    if environment.folder:
+        (environment.folder / READY_FILE).touch()
+        remove(file)
+    else:
+        saved = {"path": str(python.path), "version": python.version, "search": python.search}
+        write_atomically(file, json.dumps({"format": 1, **saved}))
+
+
+def _preferred(build: Build) -> Interpreter | None:
+    try:
+        saved = json.loads(_preference_file(build).read_bytes())
+        return Interpreter(Path(saved["path"]), saved["version"], tuple(saved["search"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _preference_file(build: Build) -> Path:
+    return home() / "envs" / f"{build.name}.json"
 
 
 def install(
@@ -158,6 +198,12 @@ def _open(build: Build, folder: Path) -> Environment | None:
         (*build.pins(), *build.tools), map(str, folder.glob("lib/python*/site-packages"))
     )
     return Environment(build, python, versions, folder) if versions and python.exists() else None
+
+
+def _versions_of(build: Build, search: Sequence[str]) -> dict[str, str] | None:
+    """Return the versions of a build's packages in an environment that toolkit did not make."""
+    sets = [build.pins()] if in_image() else build.accepts or [(*build.pins(), *build.tools)]
+    return next(filter(None, (_versions(wanted, search) for wanted in sets)), None)
 
 
 def _versions(requirements: Iterable[str], search: Iterable[str]) -> dict[str, str] | None:

@@ -82,7 +82,7 @@ def _run_locally(launcher: Launcher, bundle: Bundle | None, command: Sequence[st
         "TOOLKIT_BACKEND": launcher.backend.name,
         "PATH": _prepend_to_path(launcher.environment.python.parent, "PATH"),
     }
-    if launcher.environment.folder:
+    if launcher.environment.python != Path(sys.executable):
         env["PYTHONPATH"] = _prepend_to_path(_link_package(), "PYTHONPATH")
     if not shutil.which(command[0], path=env["PATH"]):
         raise InputError(

@@ -128,6 +128,8 @@ def _install_and_test(
                 env = variables(environment.build, detect())
                 choice = replace(choice, active=found.active, evidence=found.evidence, env=env)
             choice = replace(choice, proven=(*choice.proven, backend.name))
+        if python:
+            environments.prefer(environment, python)
     except ToolkitError as error:
         return replace(choice, status="failed", error=str(error))
     return choice

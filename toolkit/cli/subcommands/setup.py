@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 @backends_option
 @target_option
 @click.option(
-    "--python", metavar="PATH", help="Create the virtual environments with this Python interpreter."
+    "--python",
+    metavar="PATH",
+    help="Use this Python from now on: as it is for the builds that it has, and to create "
+    "virtual environments for the others.",
 )
 @click.option(
     "--wheels",
