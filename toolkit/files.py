@@ -4,31 +4,30 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from toolkit import progress
-from toolkit.errors import InputError, SystemFault
+from toolkit.errors import DISK_FULL_CODES, InputError, SystemFault, disk_full
+from toolkit.home_folder import home as home
 
 PACKAGE = Path(__file__).resolve().parent
+
+# The lock of a temporary path, or the path itself. The group is the destination's name.
+_TEMPORARY_NAME = r"\.(.+)\.[0-9a-f]{8}\.(?:partial-lock|partial)"
+# A temporary path with no lock, as earlier releases made them, is abandoned after this long.
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def shipped_folder(name: str) -> Path:
     """Locate `model_zoo` or `templates`: inside the package in a wheel, beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
-
-
-def home() -> Path:
-    """Return the folder that holds all of toolkit's state."""
-    if chosen := os.environ.get("TOOLKIT_HOME"):
-        return Path(chosen).expanduser().absolute()
-    from platformdirs import user_cache_path
-
-    return user_cache_path("cpu-inference-toolkit")
 
 
 def file_digest(path: Path) -> str:
@@ -75,20 +74,86 @@ def check_parents(output: Path) -> None:
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a temporary path beside `destination`, and move it into place on success."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    temporary = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
-    old = temporary.with_suffix(".old")
-    try:
+    with _temporary_beside(destination) as temporary:
         yield temporary
         # A rename cannot replace a folder, nor put a folder in place of a file.
         if destination.exists() and (destination.is_dir() or temporary.is_dir()):
-            destination.rename(old)
+            destination.rename(temporary.with_suffix(".old"))
         temporary.replace(destination)
-    finally:
-        if old.exists() and not destination.exists():
-            old.rename(destination)
-        remove(temporary)
-        remove(old)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder in the home folder, for files as large as a model."""
+    with _temporary_beside(home() / "scratch") as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    """Name `place` in the error for a full disk. A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        is_unnamed = ".partial" in str(error.filename) or not error.filename
+        if error.errno in DISK_FULL_CODES and is_unnamed:
+            error.filename = str(place)
+        raise
+    except SystemFault as error:
+        if error.message == disk_full().message:
+            raise disk_full(place) from error
+        raise
+
+
+@contextmanager
+def _temporary_beside(destination: Path) -> Iterator[Path]:
+    """Yield an unused path. It is removed afterwards, or by the next writer after a kill."""
+    temporary = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+    with writing_to(destination), ExitStack() as stack:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(destination.parent)
+        try:
+            lock = stack.enter_context(temporary.with_suffix(".partial-lock").open("xb"))
+            # The file has a size only once it is locked, which some file systems cannot do.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                lock.truncate(1)
+            yield temporary
+        finally:
+            _clean_up(temporary, destination)
+
+
+def _clean_up(temporary: Path, destination: Path) -> None:
+    old = temporary.with_suffix(".old")
+    if old.exists() and not destination.exists():
+        old.rename(destination)
+    for path in (temporary, old, temporary.with_suffix(".partial-lock")):
+        remove(path)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Remove the temporary paths in `folder` whose writers have died."""
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []  # noqa: PTH208  (it is faster)
+    for name in names:
+        if ".partial" in name and (found := re.fullmatch(_TEMPORARY_NAME, name)):
+            # It may be another user's, or another process may be removing it too.
+            with suppress(OSError):
+                if _is_abandoned(folder / name):
+                    _clean_up((folder / name).with_suffix(".partial"), folder / found[1])
+
+
+def _is_abandoned(path: Path) -> bool:
+    lock_file = path.with_suffix(".partial-lock")
+    if not lock_file.exists():
+        return time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
+    with lock_file.open("r+b") as lock:
+        was_locked = bool(lock.read(1))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return was_locked
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -10,7 +10,6 @@ import queue
 import signal
 import sys
 import threading
-import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,7 +59,7 @@ def _read_requests(stream: BinaryIO, requests: "queue.Queue[bytes]") -> None:
 
 
 def _run_call(line: bytes) -> dict[str, Any]:
-    from toolkit.errors import unexpected
+    from toolkit.errors import full_traceback, unexpected
     from toolkit.execution.messages import decode_call, encode_value
 
     try:
@@ -70,7 +69,7 @@ def _run_call(line: bytes) -> dict[str, Any]:
         known = unexpected(error)
         return {
             "error": [type(known).__name__, known.message, known.hint],
-            "traceback": traceback.format_exc(),
+            "traceback": full_traceback(error),
         }
 
 

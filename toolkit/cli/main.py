@@ -4,14 +4,14 @@ import signal
 import sys
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from toolkit import __version__
 from toolkit.cli.output import printable
 from toolkit.cli.reporter import showing_progress
-from toolkit.errors import suggest, unexpected
+from toolkit.errors import chain_of, full_traceback, suggest, unexpected
 
 # --help lists the commands in this order, which is the order in which they are usually run.
 _COMMANDS = (
@@ -44,8 +44,13 @@ _debug_option = click.Option(
     is_flag=True,
     expose_value=False,
     callback=_remember_debug,
-    help="Show a traceback if the command fails.",
+    help="Show a traceback, and a runtime's whole message, if the command fails.",
 )
+
+
+def _exit_interrupted() -> NoReturn:
+    click.echo("Interrupted.", err=True)
+    sys.exit(128 + signal.SIGINT)
 
 
 class _Toolkit(click.Group):
@@ -64,6 +69,13 @@ class _Toolkit(click.Group):
             command.params.append(_debug_option)
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # `--help` imports every command from here.
+        try:
+            return super().parse_args(ctx, args)
+        except KeyboardInterrupt:
+            _exit_interrupted()
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with showing_progress():
@@ -71,14 +83,14 @@ class _Toolkit(click.Group):
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            sys.exit(128 + signal.SIGINT)
+            _exit_interrupted()
         except Exception as error:
+            # A native library that is interrupted while it loads raises an ImportError instead.
+            if any(isinstance(link, KeyboardInterrupt) for link in chain_of(error)):
+                _exit_interrupted()
             known = unexpected(error)
             if ctx.meta.get("debug"):
-                import traceback
-
-                traceback.print_exc()
+                click.echo(full_traceback(error), err=True, nl=False)
             prefix = click.style("Error:", fg="red", bold=True)
             click.echo(f"{prefix} {printable(known.message)}", err=True)
             if known.hint:

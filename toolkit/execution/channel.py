@@ -139,7 +139,9 @@ class Worker(ABC):
             )
         last_line = log[-300:].decode(errors="replace").strip().splitlines()[-1:]
         how = signal.strsignal(-code) if -signal.NSIG < code < 0 else f"exit code {code}"
-        return SystemFault(
+        error = SystemFault(
             f"The {self._name} crashed ({': '.join([str(how), *last_line])}).",
             "Try another --backend, or reinstall: `toolkit clean --builds`, then `toolkit setup`.",
         )
+        error.add_note(f"The end of its log:\n{log.decode(errors='replace')}")
+        return error

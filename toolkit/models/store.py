@@ -1,7 +1,6 @@
 """The store: Bundles under TOOLKIT_HOME, each keyed by the content that it was made from."""
 
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -12,7 +11,15 @@ from pydantic import ValidationError
 from toolkit import progress
 from toolkit.bundle import Accuracy, Bundle, open_bundle, write_info
 from toolkit.errors import InputError
-from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
+from toolkit.files import (
+    home,
+    locked,
+    remove,
+    scratch_folder,
+    staged,
+    value_digest,
+    write_atomically,
+)
 from toolkit.tasks import task_of
 
 
@@ -40,9 +47,8 @@ def stored(label: str, key: object, make: Callable[[Path], Bundle]) -> Bundle:
 
 def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:
     """Store a Bundle that no key can identify. It is made every time, and kept once."""
-    home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home()) as scratch:
-        made = make(Path(scratch))
+    with scratch_folder() as scratch:
+        made = make(scratch)
 
         def keep(folder: Path) -> Bundle:
             made.copy_files(folder)

@@ -1,16 +1,14 @@
 """One run of `tune`: sharing the time budget among the search, the timing and the confirmation."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.deploy.executors import Executor, RuntimeSpec, open_executor
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left, within
-from toolkit.files import home
+from toolkit.files import scratch_folder
 from toolkit.hardware import Machine
 from toolkit.models.origin import Origin
 from toolkit.models.steps.step import StepContext
@@ -49,7 +47,7 @@ class TuningRun:
         assert base
         with (
             open_executor(RuntimeSpec()) as executor,
-            tempfile.TemporaryDirectory(dir=home()) as folder,
+            scratch_folder() as folder,
         ):
             executor.launcher(backends[0])
             backends = [backends[0], *(b for b in backends[1:] if _is_ready(executor, b))]
@@ -64,7 +62,7 @@ class TuningRun:
                 self._search(scorer, context, timing_seconds + sample_seconds * self.gate.samples)
 
             examples = self.parts.search.examples
-            timer = Timer(self.chosen.setting, executor, examples, sample_seconds, Path(folder))
+            timer = Timer(self.chosen.setting, executor, examples, sample_seconds, folder)
             self.timings = timer.timings
             self.chosen = choose(self.trials, scorer, timer, self.goal) or self.chosen
 

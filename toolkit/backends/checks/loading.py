@@ -42,10 +42,10 @@ def blame_the_model(action: str, error: Exception) -> NoReturn:
         ) from error
     if re.search(r"bad_alloc|(to|can't) allocate", cause):
         raise out_of_memory() from error
-    raise explain(error) or InputError(
-        f"Could not {action}: {cause}",
-        "Check the model file and its inputs' shapes, or try another --backend.",
-    ) from error
+    hint = "Check the model file and its inputs' shapes, or try another --backend."
+    if re.search("Unsupported model IR version|official support for domain", cause):
+        hint = "The file is newer than this runtime. Export it for an older version of ONNX."
+    raise explain(error) or InputError(f"Could not {action}: {cause}", hint) from error
 
 
 @contextmanager
