@@ -7,7 +7,8 @@ import toolkit
 from tests import tiny
 from toolkit.data import Columns
 from toolkit.errors import InputError
-from toolkit.processors.image_transforms import preset, settings_from_config, transform
+from toolkit.processors.image_configs import settings_from_config
+from toolkit.processors.image_transforms import preset, transform
 from toolkit.tasks import task_of
 from toolkit.tasks.text_classification import TextClassification
 

@@ -10,7 +10,7 @@ _Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 
 
 class ImageSettings(Record):
-    """Resize, crop the centre, then (pixel * scale - mean) / std."""
+    """Resize, crop the centre, order the channels, then (pixel * scale - mean) / std."""
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # the short side, or height and width
     crop: tuple[PositiveInt, PositiveInt] | None = None
@@ -18,6 +18,10 @@ class ImageSettings(Record):
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming", "tensorflow"]
     # The share of each side that is kept before resizing.
     central_fraction: float = Field(default=1, gt=0, le=1)
+    # If this is set, the image keeps its proportions, and this RGB colour fills the rest.
+    letterbox: tuple[int, int, int] | None = None
+    # `mean` and `std` are in this order too.
+    channel_order: Literal["rgb", "bgr"] = "rgb"
     scale: FiniteFloat
     mean: _Rgb
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]

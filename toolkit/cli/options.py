@@ -272,7 +272,7 @@ describing_options = _group(
         "--preprocess",
         metavar="NAME|FILE",
         help="How to preprocess inputs: imagenet, imagenet-bicubic, crop, cropwithmeansub, "
-        "bilinear, or the path of a preprocessor_config.json or a tokenizer.json.",
+        "bilinear, or the path of an image recipe, a preprocessor_config.json or a tokenizer.",
     ),
     _model_option(
         "--max-length",

@@ -9,8 +9,7 @@ from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, BundleInfo, OutputKind, TensorSpec, write_labels
 from toolkit.data import read_class_names
 from toolkit.errors import InputError
-from toolkit.files import file_digest
-from toolkit.processors.preprocess import preprocess_file, read_preprocess, with_max_length
+from toolkit.processors.preprocess import preprocess_identity, read_preprocess, with_max_length
 from toolkit.tasks import task_name, task_of
 from toolkit.tasks.common.classifier import check_label_count
 
@@ -35,8 +34,8 @@ class Description:
             given["task"] = task_name(self.task)
         if self.labels:
             given["labels"] = read_class_names(Path(self.labels))
-        if self.preprocess and (file := preprocess_file(self.preprocess)):
-            given["preprocess"] = file_digest(file)
+        if self.preprocess:
+            given["preprocess"] = preprocess_identity(self.preprocess)
         for name, kind in self.output_kinds.items():
             OutputKind.given(name, kind)
         return given

@@ -18,7 +18,8 @@ from toolkit.data.tables import in_chunks
 from toolkit.errors import InputError, first_words
 from toolkit.files import file_digest
 from toolkit.processors.base import FIRST_CHUNK, IN_MEMORY, Processor
-from toolkit.processors.image_transforms import PRESET_NAMES, settings_from_config, transform
+from toolkit.processors.image_configs import PROCESSORS, processor_name, settings_from_config
+from toolkit.processors.image_transforms import PRESET_NAMES, transform
 from toolkit.processors.raw_outputs import undecoded
 from toolkit.processors.runner import Batch, BatchRunner, index_ranges
 
@@ -40,7 +41,7 @@ class ImageProcessor(Processor):
         if info.image is None:
             raise InputError(
                 f"It is not known how to resize and scale images for {info.name}.",
-                f"Give --preprocess a preprocessor_config.json or one of: "
+                f"Give --preprocess an image recipe, a preprocessor_config.json or one of: "
                 f"{', '.join(PRESET_NAMES)}.",
             )
         self._settings, self._input = info.image, info.main_input
@@ -147,15 +148,19 @@ class ImageProcessor(Processor):
         processor = AutoImageProcessor.from_pretrained(
             checkpoint, backend="pil", local_files_only=True, trust_remote_code=False
         )
-        settings = settings_from_config(processor.to_dict(), "its preprocessor_config.json")
-        image = made_up_image(0)
-        theirs = np.asarray(processor(image)["pixel_values"][0])
-        ours = transform(settings, image).transpose(2, 0, 1)
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-4):
-            raise InputError(
-                f"{type(processor).__name__} does more to an image than resize, crop and scale it.",
-                "Export the model to ONNX yourself, with those steps in the graph.",
-            )
+        name, config = type(processor).__name__.removesuffix("Pil"), processor.to_dict()
+        if processor_name(name) not in PROCESSORS:
+            # It may have only the usual steps, as ViT's has. The comparison below decides.
+            config["image_processor_type"] = "ViTImageProcessor"
+        settings = settings_from_config(config, f"its {name}")
+        for image in (made_up_image(0), made_up_image(1).resize((151, 333))):
+            theirs = np.asarray(processor(image)["pixel_values"][0])
+            ours = transform(settings, image).transpose(2, 0, 1)
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-4):
+                raise InputError(
+                    f"{name} does more to an image than resize, crop and scale it.",
+                    "Export the model to ONNX yourself, with those steps in the graph.",
+                )
         spec = TensorSpec(name="pixel_values", dtype="float32", shape=("batch", *ours.shape))
         return {"image": settings, "inputs": (spec,)}
 

@@ -1,22 +1,25 @@
-"""Resizing, cropping and scaling an image, by a preset or by Hugging Face's settings."""
+"""Resizing, cropping and scaling an image, and the presets for that."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import ValidationError
 
 from toolkit.bundle import ImageSettings
-from toolkit.errors import InputError, first_words
+from toolkit.errors import first_words
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MAX_SIDE = 8192
 
 _IMAGENET = ImageSettings(
     resize=256,
     crop=(224, 224),
     resample="bilinear",
     scale=1 / 255,
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
+    mean=IMAGENET_MEAN,
+    std=IMAGENET_STD,
 )
 _FIXED_PRESETS = {
     "imagenet": _IMAGENET,
@@ -40,37 +43,18 @@ def preset(name: str, size: tuple[int, int]) -> ImageSettings:
     return ImageSettings(resample="tensorflow", **fields)
 
 
-def settings_from_config(config: Mapping[str, Any], origin: object) -> ImageSettings:
-    """Read the settings in a `preprocessor_config.json`."""
-    try:
-        size = config["size"]
-        short_side = size if isinstance(size, int) else size.get("shortest_edge")
-        resize: int | tuple[int, int]
-        if config.get("crop_pct") and short_side < 384:
-            resize, crop = int(short_side / config["crop_pct"]), _pair(short_side)
-        elif config.get("do_center_crop"):
-            resize, crop = short_side or _pair(size), _pair(config["crop_size"])
-        else:
-            resize, crop = _pair(short_side or size), None
-        normalize = config.get("do_normalize", True)
-        return ImageSettings(
-            resize=resize,
-            crop=crop,
-            resample=Image.Resampling(config["resample"]).name.lower(),  # type: ignore[arg-type]
-            scale=config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
-            mean=config["image_mean"] if normalize else (0, 0, 0),
-            std=config["image_std"] if normalize else (1, 1, 1),
-        )
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else first_words(error)
-        raise InputError(
-            f"The image preprocessing in {origin} is not understood: {cause}.",
-            "It needs size, resample, image_mean and image_std.",
-        ) from None
+def within_limit(settings: ImageSettings) -> ImageSettings:
+    if max(np.max(settings.resize), *settings.size) > MAX_SIDE:
+        raise ValueError(f"a side is over the limit of {MAX_SIDE:,} pixels")
+    return settings
 
 
-def _pair(size: int | Mapping[str, int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size["height"], size["width"])
+def first_problem(error: Exception) -> str:
+    """Return an error's cause on one line, with the key that it is about if it has one."""
+    if not isinstance(error, ValidationError):
+        return first_words(error)
+    problem = error.errors()[0]
+    return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
 
 
 def transform(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32]:
@@ -85,16 +69,38 @@ def transform(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32
         width, height = (int(settings.resize * side / short) for side in image.size)
     else:
         height, width = settings.resize
-    if settings.resample == "tensorflow":
-        pixels = np.asarray(image)
-        for axis, (side, kept) in enumerate(zip((height, width), settings.size, strict=True)):
-            pixels = _interpolated(pixels, axis, side, kept)
+    if settings.letterbox:
+        pixels = _letterboxed(settings, image)
     else:
-        image = image.resize((width, height), Image.Resampling[settings.resample.upper()])
-        pixels = np.asarray(_centre(image, *settings.size), dtype=np.float32)
+        pixels = _resized(image, settings.resample, (height, width), settings.size)
+    if settings.channel_order == "bgr":
+        pixels = pixels[..., ::-1].copy()
     pixels *= np.float32(settings.scale)
     pixels -= np.array(settings.mean, np.float32)
     pixels /= np.array(settings.std, np.float32)
+    return pixels
+
+
+def _resized(
+    image: Image.Image, resample: str, size: tuple[int, int], kept: tuple[int, int]
+) -> NDArray[np.float32]:
+    """Resize an image to a height and a width, and return the `kept` part at its centre."""
+    if resample != "tensorflow":
+        image = image.resize(size[::-1], Image.Resampling[resample.upper()])
+        return np.asarray(_centre(image, *kept), dtype=np.float32)
+    rows = _interpolated(np.asarray(image), 0, size[0], kept[0])
+    return _interpolated(rows, 1, size[1], kept[1])
+
+
+def _letterboxed(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32]:
+    """Fit the whole image into the middle of the size, and fill the rest with one colour."""
+    height, width = settings.size
+    ratio = min(height / image.height, width / image.width)
+    inner = max(round(image.height * ratio), 1), max(round(image.width * ratio), 1)
+    top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
+    pixels = np.full((height, width, 3), settings.letterbox, np.float32)
+    fitted = _resized(image, settings.resample, inner, inner)
+    pixels[top : top + inner[0], left : left + inner[1]] = fitted
     return pixels
 
 

@@ -2,13 +2,21 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import TOKENIZER_FILE, BundleInfo, TextSettings
-from toolkit.errors import InputError, suggest
-from toolkit.processors.image_transforms import PRESET_NAMES, preset, settings_from_config
+from toolkit.bundle import TOKENIZER_FILE, BundleInfo, ImageSettings, TextSettings
+from toolkit.data.text_files import read_text
+from toolkit.errors import InputError, first_words, suggest
+from toolkit.files import file_digest
+from toolkit.processors.image_configs import TYPE_KEYS, settings_from_config
+from toolkit.processors.image_recipes import is_recipe, settings_from_recipe
+from toolkit.processors.image_transforms import PRESET_NAMES, preset
 from toolkit.processors.tokenization import pad_id_of, read_tokenizer
+
+# transformers 5 can also save an image processor's settings inside processor_config.json.
+IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 
 _MAX_CONFIG_BYTES = 1 << 20
 _DEFAULT_MAX_LENGTH = 512
@@ -20,15 +28,23 @@ def preprocess_file(preprocess: str | Path) -> Path | None:
         return None
     path = Path(preprocess)
     if path.is_dir():
-        inside = (path / name for name in (TOKENIZER_FILE, "preprocessor_config.json"))
+        inside = (path / name for name in (TOKENIZER_FILE, *IMAGE_CONFIGS))
         path = next((file for file in inside if file.is_file()), path)
     if not path.is_file():
         raise InputError(
-            f"--preprocess {preprocess} is not a recipe, a preprocessor_config.json or a "
-            "tokenizer.json.",
+            f"--preprocess {preprocess} is not a preset, an image recipe, a "
+            "preprocessor_config.json or a tokenizer.",
             suggest(str(preprocess), PRESET_NAMES),
         )
     return path
+
+
+def preprocess_identity(preprocess: str | Path) -> object:
+    """Validate `--preprocess`, and return what identifies it in the store."""
+    if (path := preprocess_file(preprocess)) is None:
+        return preprocess
+    image = _image_settings(path)
+    return image.model_dump(exclude_defaults=True) if image else file_digest(path)
 
 
 def read_preprocess(preprocess: str | Path, info: BundleInfo, folder: Path) -> dict[str, Any]:
@@ -40,8 +56,8 @@ def read_preprocess(preprocess: str | Path, info: BundleInfo, folder: Path) -> d
         spec = info.main_input
         height, width = map(spec.size, (1, 2) if spec.size(3) == 3 else (2, 3))
         image = preset(str(preprocess), (height or 224, width or 224))
-    elif (config := _read_if_small(path)) is not None and "model" not in config:
-        image = settings_from_config(config, path)
+    elif settings := _image_settings(path):
+        image = settings
     else:
         pad_id = pad_id_of(read_tokenizer(path))
         shutil.copyfile(path, folder / TOKENIZER_FILE)
@@ -59,17 +75,37 @@ def with_max_length(info: BundleInfo, max_length: int) -> BundleInfo:
     return info.model_copy(update={"text": info.text.model_copy(update={"max_length": max_length})})
 
 
-def _read_if_small(path: Path) -> dict[str, Any] | None:
-    """Read a JSON object. A file that is too large to be an image config gives None."""
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a small file of settings, in TOML if its name says so and otherwise in JSON."""
+    is_toml = path.suffix.lower() == ".toml"
+    try:
+        document = (tomllib.loads if is_toml else json.loads)(read_text(path))
+        if isinstance(document, dict):
+            return document
+        cause = "it has no keys"
+    except (ValueError, RecursionError) as error:
+        cause = first_words(error)
+    raise InputError(
+        f"{path} is not {'valid TOML' if is_toml else 'a JSON object'}: {cause}.",
+        "Correct it. An image recipe in TOML needs a name that ends in .toml.",
+    )
+
+
+def _image_settings(path: Path) -> ImageSettings | None:
+    """Read an image recipe or an image processor's config. A tokenizer gives None."""
     if path.stat().st_size > _MAX_CONFIG_BYTES:
         return None
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        document = None
-    if not isinstance(document, dict):
-        raise InputError(
-            f"{path} is not a JSON object.",
-            "Give --preprocess a preprocessor_config.json or a tokenizer.json.",
-        )
-    return document
+    config = read_config(path)
+    if path.suffix.lower() == ".toml":
+        return settings_from_recipe(config, path)
+    if "model" in config:
+        return None
+    if isinstance(config.get("image_processor"), dict):
+        config = config["image_processor"]
+    if any(map(config.get, TYPE_KEYS)):
+        return settings_from_config(config, path)
+    if is_recipe(config):
+        return settings_from_recipe(config, path)
+    beside = path.with_name("config.json")
+    model_type = read_config(beside).get("model_type") if beside.is_file() else None
+    return settings_from_config(config, path, str(model_type) if model_type else None)
