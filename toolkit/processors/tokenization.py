@@ -6,6 +6,7 @@ The tokenizer itself never truncates or pads, so threads can share it and every 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 from toolkit.backends import Tensors
 from toolkit.bundle import TOKENIZER_FILE, Bundle
 from toolkit.errors import InputError, first_words
+from toolkit.processors.long_texts import TextCutter, longest_uncut
 from toolkit.processors.runner import Batch
 
 # The names that models give their inputs, and what fills each.
@@ -113,12 +115,34 @@ class Encoder:
         truncation: object = True,
     ) -> tuple[list[Row], list[int]]:
         """Return rows of at most `limit` tokens, and the indices of those that were truncated."""
-        limit, encodings = self.limit(limit), self.encode(texts, pairs)
+        limit = self.limit(limit)
+        firsts, seconds = self.starts(texts, limit), pairs and self.starts(pairs, limit)
+        encodings = self.encode(firsts, seconds)
         rows = self.whole_rows(encodings)
         long = [index for index, row in enumerate(rows) if len(row.ids) > limit]
         for index in long:
-            rows[index] = _truncate(rows[index], encodings[index], limit, truncation)
+            spans = span_of(encodings[index]), span_of(encodings[index], 1)
+            is_first_longer = len(spans[0]) > len(spans[1])
+            if pairs and seconds and min(map(len, spans)) > limit:
+                both = texts[index], pairs[index]
+                if both != (firsts[index], seconds[index]):
+                    is_first_longer = self._cutter.has_more_tokens(*both, limit)
+            rows[index] = _truncate(rows[index], spans, limit, truncation, is_first_longer)
         return rows, long
+
+    def starts(self, texts: Sequence[str], limit: int) -> Sequence[str]:
+        """Shorten each very long text to a start that has the same first `limit` tokens."""
+        if max(map(len, texts), default=0) <= longest_uncut(limit):
+            return texts
+        # A text is repeated for each of its candidate labels.
+        return list(map(cache(lambda text: self._cutter.cut(text, limit)), texts))
+
+    @cached_property
+    def _cutter(self) -> TextCutter:
+        return TextCutter(
+            self.tokenizer,
+            lambda text: self.encode([text], offsets=True, add_special_tokens=False)[0],
+        )
 
     def limit(self, asked: int | None) -> int:
         return min(asked or self.max_length, self.max_length)
@@ -169,14 +193,16 @@ def windows(span: range, room: int, overlap: int) -> Iterator[range]:
         yield span[start : start + room]
 
 
-def _truncate(row: Row, encoding: Any, limit: int, truncation: object) -> Row:
+def _truncate(
+    row: Row, spans: tuple[range, range], limit: int, truncation: object, is_first_longer: bool
+) -> Row:
     """Truncate as transformers does: the longer text of a pair first, unless one is named."""
-    first, second = span_of(encoding), span_of(encoding, 1)
+    first, second = spans
     sizes = [len(first), len(second)]
     room = max(limit - len(row.ids) + sum(sizes), 0)
     shortened = {"only_first": 0, "only_second": 1}.get(str(truncation))
     if shortened is None or sizes[1 - shortened] >= room:
-        shortened = int(sizes[0] <= sizes[1])
+        shortened = 0 if is_first_longer else 1
         sizes[1 - shortened] = min(sizes[1 - shortened], room // 2)
     sizes[shortened] = room - sizes[1 - shortened]
     if not first:

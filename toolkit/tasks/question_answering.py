@@ -117,7 +117,8 @@ class _Processor(TextProcessor):
         QuestionAnswering.check_examples(examples)
         limit = self.encoder.limit(options.max_seq_len)
         overlap = min(limit // 2, 128) if options.doc_stride is None else options.doc_stride
-        encodings = self.encoder.encode(examples.inputs, examples.pairs, offsets=True)
+        questions = self.encoder.starts(examples.inputs, limit)
+        encodings = self.encoder.encode(questions, examples.pairs, offsets=True)
         for index, (whole, encoding) in enumerate(
             zip(self.encoder.whole_rows(encodings), encodings, strict=True)
         ):
