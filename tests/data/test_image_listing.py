@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.data import class_indices, read_images
+from toolkit.data import Columns, class_indices, read_images
 from toolkit.errors import InputError
 
 
@@ -133,3 +133,35 @@ def test_imagenet_folders_agree_with_their_lists(shared, part):
         examples = read_images(source)
         indices = class_indices(examples, None, 1000)
         assert dict(zip(examples.inputs, indices, strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", "file_name,text,label\nmore/b.jpg,Hi,dog\na.jpg,Ho,cat\n"),
+        (
+            "metadata.jsonl",
+            '{"file_name": "more/b.jpg", "text": "Hi", "label": "dog"}\n'
+            '{"file_name": "a.jpg", "text": "Ho", "label": "cat"}\n',
+        ),
+    ],
+)
+def test_a_folder_with_metadata(tmp_path, name, content, caplog):
+    touch(root := tmp_path / "train", "a.jpg", "more/b.jpg", "c.jpg")
+    (root / name).write_text(content)
+    for folder in (root, tmp_path):
+        examples = read_images(folder)
+        assert (listed(examples, root), examples.labels) == (
+            ["more/b.jpg", "a.jpg"],
+            ("dog", "cat"),
+        )
+    assert "does not list: 'c.jpg'" in caplog.text
+    examples = read_images(root, Columns(label="text", keep=("label",)))
+    assert (examples.labels, examples.kept[0]) == (("Hi", "Ho"), {"label": "dog"})
+
+
+@pytest.mark.parametrize("content", ["file_name,text\ncat/1.jpg,A pet\n", "camera,lens\nX,50\n"])
+def test_class_folders_label_the_images_if_their_metadata_does_not(tmp_path, content):
+    touch(tmp_path, "cat/1.jpg")
+    (tmp_path / "metadata.csv").write_text(content)
+    assert read_images(tmp_path).labels == ("cat",)

@@ -203,3 +203,27 @@ def test_stsb_with_its_stray_quotes(shared):
     assert len(examples) == 1500
     assert examples.inputs == tuple(row[7].strip() for row in rows)
     assert examples.pairs == tuple(row[8].strip() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "texts"),
+    [
+        ("text,kind\nhi,note\ncomment,question\n", "a.csv", ("hi", "comment")),
+        ("text\nhi\nquestion, answer\n", "a.csv", ("hi", "question, answer")),
+        ("comment,1\nhello there,0\n", "a.csv", ("comment", "hello there")),
+        ("a\nquestion, answer\nb\nc\n", "a.txt", ("a", "question, answer", "b", "c")),
+    ],
+)
+def test_a_row_with_a_usual_name_in_it_stays_a_row(read, content, name, texts):
+    assert read(content, name).inputs == texts
+
+
+def test_the_header_can_be_overruled(read):
+    examples = read("question\tHow are you?\nnote\tAll is well.\n", header=False)
+    assert (examples.inputs, examples.labels) == (
+        ("How are you?", "All is well."),
+        ("question", "note"),
+    )
+    assert read("review\ngood\n", "a.csv", header=False).inputs == ("review", "good")
+    assert read("a,b\nc,d\n", "a.csv", header=False, text="1").inputs == ("b", "d")
+    assert read("text\ngood\n", "a.txt", header=True).inputs == ("good",)

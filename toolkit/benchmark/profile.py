@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
+from toolkit import progress
 from toolkit.backends import BACKENDS, Session, Settings
 from toolkit.backends.checks.loading import (
     blaming_the_model,
@@ -14,7 +15,7 @@ from toolkit.backends.checks.loading import (
     with_components,
 )
 from toolkit.benchmark.timing import TimingJob, repeat, timing_inputs
-from toolkit.data import Columns, DatasetSpec
+from toolkit.data import DatasetSpec, Examples
 from toolkit.processors.runner import BatchRunner
 from toolkit.results.records import Profile, Share
 from toolkit.tasks import Task, task_of
@@ -23,6 +24,10 @@ STAGES = ("reading", "preprocessing", "inference", "decoding")
 
 _SECONDS = 1.0
 _TOP_OPERATORS = 8
+_MAX_CALLS = 200
+
+# Some examples of a data set, and the seconds that it took to read each.
+ReadExamples = tuple[Examples, float]
 
 
 def check_profile_data(data: DatasetSpec, task: type[Task]) -> None:
@@ -32,18 +37,28 @@ def check_profile_data(data: DatasetSpec, task: type[Task]) -> None:
         task.read(data.path, data.columns)
 
 
-def profile_model(job: TimingJob, data: DatasetSpec) -> Profile:
+def read_for_profile(task: type[Task], data: DatasetSpec, batch: int) -> ReadExamples:
+    """Read as many examples as a profile can use, and time the reading."""
+    began = perf_counter()
+    # `check_profile_data` has given the reader's warnings.
+    with progress.reporting_to(progress.WarningKeeper()):
+        examples = task.read(data.path, data.columns)
+    seconds = (perf_counter() - began) / len(examples)
+    return examples.sample(_MAX_CALLS * batch), seconds
+
+
+def profile_model(job: TimingJob, data: DatasetSpec, read: ReadExamples | None = None) -> Profile:
     """Measure where the time for one item goes. With no data, the inputs are made up."""
     bundle, backend, batch = job.bundle, BACKENDS[job.backend], job.batch
     inputs = timing_inputs(bundle, batch, job.length)
     with blaming_the_model(f"profile {bundle.info.name} on {job.backend}"):
         session = open_unchecked(bundle, backend, Settings(job.threads))
         call_seconds = min(repeat(lambda: session.infer(inputs), 0.1, 2)[0])
-        calls = min(max(round(_SECONDS / call_seconds), 2), 200)
+        calls = min(max(round(_SECONDS / call_seconds), 2), _MAX_CALLS)
         stages, source = {"inference": call_seconds / batch}, "made-up tensors"
         if bundle.info.task:
             session = with_components(session, bundle, backend, Settings(job.threads))
-            stages, source = _time_stages(job, session, data, calls * batch)
+            stages, source = _time_stages(job, session, data, read, calls * batch)
         settings = settings_for(bundle, backend, Settings(job.threads))
         operators = backend.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))
     ranked = Counter(operators).most_common()
@@ -55,7 +70,7 @@ def profile_model(job: TimingJob, data: DatasetSpec) -> Profile:
 
 
 def _time_stages(
-    job: TimingJob, session: Session, data: DatasetSpec, count: int
+    job: TimingJob, session: Session, data: DatasetSpec, read: ReadExamples | None, count: int
 ) -> tuple[dict[str, float], str]:
     """Return each stage's seconds an example, and in words what it was timed on."""
     task = task_of(job.bundle)
@@ -66,9 +81,8 @@ def _time_stages(
         else:
             path = task.processor.write_sample(Path(folder), count, job.length)
             options = {**task.sample_options, **options}
-        began = perf_counter()
-        examples = task.read(path, data.columns if data.source else Columns())
-        listing = (perf_counter() - began) / len(examples)
+        own = data if data.source else DatasetSpec.of(path)
+        examples, listing = read or read_for_profile(type(task), own, job.batch)
         examples = task.for_scoring(replace(examples, options=options), None).sample(count)
         task.predict(BatchRunner(task.info, session), examples.take([0]))
         with BatchRunner(task.info, session, max_rows=job.batch) as runner:

@@ -6,7 +6,7 @@ from itertools import product
 
 from toolkit import progress
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Sweep, plan_row, plan_sweep
-from toolkit.benchmark.profile import profile_model
+from toolkit.benchmark.profile import profile_model, read_for_profile
 from toolkit.benchmark.rounds import Candidate, Measurement, measure_with_control
 from toolkit.benchmark.speedups import speedup_over, winner_among
 from toolkit.data import DatasetSpec
@@ -24,6 +24,7 @@ from toolkit.results.records import (
     timed_row,
 )
 from toolkit.results.statistics import fastest
+from toolkit.tasks import task_type_of
 
 
 def run_sweep(
@@ -100,13 +101,17 @@ def _run_profile(candidate: Candidate, data: DatasetSpec) -> Profile:
     bundle, layout = candidate.bundle, candidate.layout
     path = data.path.resolve() if data.source is not None else None
     folders = [bundle.path, path.parent] if path else [bundle.path]
+    task, read = task_type_of(bundle.info), None
+    if path and bundle.info.task and not task.processor_type.takes_files:
+        # A worker lacks the readers of Parquet, spreadsheets and .zst files.
+        read = read_for_profile(task, data, candidate.batch)
     cpus = layout.cpus[0] if layout.cpus else None
     with (
         progress.step(f"Profiling {candidate.label}"),
         candidate.launcher.start(layout.threads, folders, cpus) as worker,
     ):
         data = replace(data, source=str(worker.inside(path)) if path else None)
-        return worker.send(profile_model, candidate.job_for(worker), data).result()
+        return worker.send(profile_model, candidate.job_for(worker), data, read).result()
 
 
 def _batch_winners(

@@ -245,7 +245,7 @@ describing_options = _group(
     _model_option(
         "--labels",
         metavar="FILE",
-        help="A file with one class name on each line, or the word imagenet.",
+        help="A file of class names, such as one on each line, or the word imagenet.",
     ),
     _model_option("--input-name", metavar="NAME", help="The input or layer that takes the data."),
     _model_option(
@@ -399,6 +399,21 @@ def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
             metavar="A=B,...",
             help="Map the data's labels to the model's classes, as in neg=NEGATIVE,pos=POSITIVE.",
         ),
+        _table_option(
+            "--sheet",
+            metavar="NAME",
+            help="The sheet of a spreadsheet, by name or number. Default: the first with data.",
+        ),
+        _table_option(
+            "--header/--no-header",
+            default=None,
+            help="Whether a table's first line names its columns. Default: judged by its content.",
+        ),
+        _table_option(
+            "--skip-bad-rows",
+            is_flag=True,
+            help="Report the rows that cannot be read, and go on without them.",
+        ),
     )
     @wraps(function)
     def with_columns(**arguments: Any) -> Any:
@@ -407,7 +422,8 @@ def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
         from toolkit.data import Columns, parse_label_map
 
         names = ("text_column", "text_pair_column", "label_column")
-        arguments["columns"] = Columns(*(arguments.pop(name) for name in names))
+        reading = {name: arguments.pop(name) for name in ("sheet", "header", "skip_bad_rows")}
+        arguments["columns"] = Columns(*map(arguments.pop, names), **reading)
         label_map = arguments.pop("label_map")
         if label_map and "label_map" in signature(function).parameters:
             arguments["label_map"] = parse_label_map(label_map)

@@ -9,16 +9,21 @@ from typing import Any
 from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.data import Columns, Examples
+from toolkit.data.bad_rows import in_source_order
+from toolkit.data.examples import BadRow
+from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
 from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
 from toolkit.inference.model import Model, runs_here, threads_allowed
+from toolkit.inference.prediction_tables import Unanswered
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
 from toolkit.processors.runner import BatchRunner
+from toolkit.processors.text import LiteralText
 from toolkit.tasks import Prediction, Task, task_of
 
 # With fewer inputs for each core, cores would stand idle while the last batches finish.
@@ -34,11 +39,13 @@ def run(
     variant: str | None,
     backend: str | None,
     keep_columns: str | Sequence[str] | None = None,
+    text: bool = False,
     **other_options: Any,
 ) -> Iterator[tuple[type[Task], Iterator[list[Prediction]]]]:
     """Give the model's task, and its predictions a chunk at a time, in the inputs' order.
 
-    `keep_columns` names the input's columns to carry into each prediction, or is "all".
+    `keep_columns` names the input's columns to carry into each prediction, or is "all". With
+    `text`, each input is a text, even if a file has that name.
     """
     with using_home():
         columns = other_options.get("columns") or Columns()
@@ -47,6 +54,9 @@ def run(
         task_type = origin.task_type()
         processor_type = task_type.processor_type
         task_type.options.of(asked := {**task_type.run_options, **task_options})
+        if text and not processor_type.tokenizes:
+            raise InputError(f"{task_type.name} reads no texts.", "Leave out --text.")
+        inputs = list(map(LiteralText, inputs)) if text else inputs
         with progress.step("Reading the inputs"):
             keep = column_names(keep_columns)
             feed = processor_type.from_arguments(inputs, replace(columns, keep=keep))
@@ -65,16 +75,29 @@ def run(
             Model(bundle, runtime, threads) as loaded,
             BatchRunner(info, loaded, advance, parallel_calls=calls, keeps_outputs=True) as runner,
         ):
-            yield type(task), (_predict(task, runner, chunk) for chunk in chain([first], chunks))
+            every: Iterator[Examples] = chain([first], chunks)
+            if skips := columns.skip_bad_rows:
+                every = task.processor.without_bad_rows(every)
+            yield type(task), (_predict(task, runner, chunk, skips) for chunk in every)
 
 
-def _predict(task: Task, runner: BatchRunner, chunk: Examples) -> list[Prediction]:
+def _predict(task: Task, runner: BatchRunner, chunk: Examples, skips: bool) -> list[Prediction]:
     """Return the task's predictions, each with its input and any kept columns."""
     predictions = task.predict(runner, chunk)
     pairs = [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
     rows = zip(task.processor.display_inputs(chunk), pairs, predictions, strict=True)
     whole = [{"input": shown, **pair, **prediction} for shown, pair, prediction in rows]
-    return list(map(with_kept_columns, whole, chunk.kept)) if chunk.kept else whole
+    if skips:
+        whole = [{**row, "error": None} for row in whole]
+
+    def unanswered(row: BadRow) -> Prediction:
+        blank = {**dict.fromkeys(whole[0]), "input": row.place, "error": row.message}
+        return Unanswered(with_kept_columns(blank, row.kept or {}))
+
+    answered: list[Prediction] = (
+        list(map(with_kept_columns, whole, chunk.kept)) if chunk.kept else whole
+    )
+    return in_source_order(answered, chunk, unanswered) if skips else answered
 
 
 def _threads_and_calls(

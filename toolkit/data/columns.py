@@ -1,11 +1,12 @@
 """Choosing the columns of a table that hold the texts and the labels."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 
 from toolkit import progress
 from toolkit.data.examples import Examples, with_labels
+from toolkit.data.numbers import is_missing, is_number
 from toolkit.data.tables import (
     ALL_COLUMNS,
     LABEL_NAMES,
@@ -50,13 +51,24 @@ LabelNames = Sequence[Sequence[str]]
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user named. The others are found by their usual names."""
+    """How the user says to read a table. Columns that are not named go by their usual names."""
 
     text: str | None = None
     text_pair: str | None = None
     label: str | None = None
     # The columns to carry into the result of `run`.
     keep: tuple[str, ...] | None = None
+    # A spreadsheet's sheet, by its name or its number.
+    sheet: str | None = field(default=None, kw_only=True)
+    # Whether the first line names the columns. If this is None, the reader decides.
+    header: bool | None = field(default=None, kw_only=True)
+    skip_bad_rows: bool = field(default=False, kw_only=True)
+
+    @property
+    def names(self) -> list[str]:
+        """The names of all the columns that the user named."""
+        kept = (name for name in self.keep or () if name != ALL_COLUMNS)
+        return [name for name in (self.text, self.text_pair, self.label, *kept) if name]
 
 
 @dataclass(frozen=True)
@@ -88,16 +100,6 @@ class ChosenColumns:
         return with_labels(examples, table.labels(label), table.lines, table.unit)
 
 
-def examples_in(
-    tables: Iterable[Table], columns: Columns, label_names: LabelNames
-) -> Iterator[Examples]:
-    """Yield the examples in each table, from the columns that were chosen for the first."""
-    choice = None
-    for table in tables:
-        choice = choice or choose_columns(table, columns, label_names)
-        yield choice.examples_in(table)
-
-
 def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> ChosenColumns:
     """Choose the columns to read, and warn of any other that looks meant for the model."""
     text, pair, label = (
@@ -114,19 +116,41 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
     # A lone column holds the texts, except in a CSV file, where its name may be the first text.
     if text is None and len(table.names) == 1 and table.blank is None:
         text = 0
+    if text is None and not table.has_header:
+        text = _wordiest_column(table, (pair, label))
     if text is None:
         raise InputError(
             f"{table.source} has no column with a usual name for text. {table.listing()}",
-            "Name one with --text-column, or add a header such as `sentence` and `label`.",
+            "Name one with --text-column. If the first line is a row, give --no-header.",
         )
     if label is None:
         label = usual_column(table, label_names, "Choose with --label-column.", (text, pair))
+    if label is None and label_names and not table.has_header and len(table.names) == 2:
+        label = None if pair is not None else 1 - text
+        if label is not None:
+            progress.note(f"Reading column {label} of {table.source} as the labels.")
     _warn_of_unread(table, {text, pair, label, *_named_to_keep(table, columns.keep)})
     return ChosenColumns(text, pair, label, columns.keep)
 
 
 def is_usual_text(name: str) -> bool:
     return name_key(name) in map(name_key, chain(*_TEXT_NAMES))
+
+
+def _wordiest_column(table: Table, taken: Container[int | None]) -> int | None:
+    """Choose the column with the most text in a table that has no header."""
+    sizes = {
+        at: sum(len(own) for own in table.labels(at) if not (is_number(own) or is_missing(own)))
+        for at in range(len(table.names))
+        if at not in taken
+    }
+    chosen = max(sizes, key=sizes.__getitem__, default=None)
+    if sum(map(bool, sizes.values())) != 1 and len(sizes) > 1:
+        progress.warn(
+            f"Reading column {chosen} of {table.source} as the texts, counting from 0. Choose with "
+            "--text-column."
+        )
+    return chosen
 
 
 def _named_to_keep(table: Table, keep: Sequence[str] | None) -> list[int]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,17 @@ from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
 
 _CHUNK_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that --skip-bad-rows left out."""
+
+    # How many of the examples come before it.
+    position: int
+    place: str
+    message: str
+    kept: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class Examples:
     lines: tuple[int, ...] | None = None
     # For each example, the cells of its row that `run` carries into the result.
     kept: tuple[dict[str, Any], ...] | None = field(default=None, kw_only=True)
+    # For a table's rows: whether their numbers are written as 1,5.
+    decimal_comma: bool = field(default=False, kw_only=True)
+    # Whether a row that the model cannot take is to be skipped, and the rows skipped so far.
+    skip_bad_rows: bool = field(default=False, kw_only=True)
+    skipped: tuple[BadRow, ...] = field(default=(), kw_only=True)
     # For queries: the images among which each is looked for.
     gallery: tuple[str, ...] = ()
     # A pipeline's options, which apply to every example.
@@ -77,7 +94,15 @@ class Examples:
             labels=self.labels and pick(self.labels),
             lines=self.lines and pick(self.lines),
             kept=self.kept and pick(self.kept),
+            skipped=(),
         )
+
+    def chunk(self, start: int) -> "Examples":
+        """Return the chunk that begins at `start`, with the skipped rows that belong in it."""
+        rows, last = range(len(self))[start : start + CHUNK_ROWS], len(self) - 1
+        skipped = (row for row in self.skipped if min(row.position, last) in rows)
+        moved = tuple(replace(row, position=row.position - start) for row in skipped)
+        return replace(self.take(rows), skipped=moved)
 
 
 @dataclass(frozen=True)
@@ -90,17 +115,27 @@ class Feed:
 
     @classmethod
     def of(cls, examples: Examples) -> "Feed":
-        rows = range(len(examples))
-        return cls((examples.take(rows[i : i + CHUNK_ROWS]) for i in rows[::CHUNK_ROWS]), len(rows))
+        return cls(map(examples.chunk, range(0, len(examples), CHUNK_ROWS)), len(examples))
 
 
 def concatenate(chunks: Iterable[Examples]) -> Examples:
-    """Join one or more chunks of the same source."""
+    """Join one or more chunks of the same kind."""
     first, *_ = parts = list(chunks)
+    starts = accumulate(map(len, parts), initial=0)
     whole = replace(
         first,
         inputs=tuple(text for part in parts for text in part.inputs),
         pairs=first.pairs and tuple(text for part in parts for text in part.pairs or ()),
+        lines=first.lines and tuple(line for part in parts for line in part.lines or ()),
+        kept=tuple(cells for part in parts for cells in part.kept or ())
+        if all(part.kept for part in parts)
+        else None,
+        decimal_comma=any(part.decimal_comma for part in parts),
+        skipped=tuple(
+            replace(row, position=start + row.position)
+            for part, start in zip(parts, starts, strict=False)
+            for row in part.skipped
+        ),
     )
     if not any(part.labels for part in parts):
         return whole

@@ -1,9 +1,9 @@
 """Reading a table's rows, for a model that takes columns of numbers and words."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.data.bad_rows import without_bad_rows
 from toolkit.data.columns import Columns
-from toolkit.data.examples import Examples, Feed, with_labels
+from toolkit.data.examples import Examples, Feed, concatenate, with_labels
 from toolkit.data.formats.in_memory import tables_in
+from toolkit.data.numbers import is_ambiguous, to_number, with_decimal_point
+from toolkit.data.sources import open_tables
 from toolkit.data.tables import (
     CHUNK_ROWS,
     LABEL_NAMES,
@@ -24,69 +27,60 @@ from toolkit.data.tables import (
     named_column,
 )
 from toolkit.data.text_files import excerpt
-from toolkit.data.texts import open_tables
 from toolkit.errors import InputError
 
 _MEMORY = Path("The input")
-_MISSING = ("", "na", "n/a", "nan", "null", "none", "?")
-_BOOLEANS = {"true": 1.0, "false": 0.0}
+_USUAL = Columns()
 _USUAL_LABELS = {name_key(name) for rank in LABEL_NAMES[:2] for name in (*rank, "y")}
 
 
 def read_rows(path: Path, columns: Columns) -> Examples:
     """Read all the rows. Only a named column becomes the labels, as any other may be a feature."""
-    first, *_ = chunks = list(_chunks(open_tables(path, columns)()))
-    rows = replace(
-        first,
-        inputs=tuple(row for chunk in chunks for row in chunk.inputs),
-        lines=tuple(line for chunk in chunks for line in chunk.lines or ()),
-    )
+    chunks = list(_chunks(open_tables(path, columns, of_numbers=True)(), columns))
+    rows = concatenate(chunks)
+    if any(chunk.source != rows.source for chunk in chunks):
+        rows = replace(rows, source=path, lines=tuple(range(1, len(rows) + 1)))
     return labelled_by(rows, position_of(rows, columns.label)) if columns.label else rows
 
 
-def feed_rows(source: Any, keep: tuple[str, ...] | None = None) -> Feed:
-    """Stream rows from a file, a DataFrame, an array, or a list of lists or dicts.
-
-    The names of the columns to `keep` help to find a file's header.
-    """
+def feed_rows(source: Any, columns: Columns = _USUAL) -> Feed:
+    """Stream rows from a file, a folder of parts, a DataFrame, an array, or a list of rows."""
     if isinstance(source, str | os.PathLike):
-        read = open_tables(Path(source), Columns(keep=keep))
-        return Feed(_chunks(read()), sum(map(len, _chunks(read()))))
+        read = open_tables(Path(source), columns, of_numbers=True)
+        count = sum(len(table.lines) - len(table.faults) for table in read())
+        return Feed(_chunks(read(), columns), count)
     is_table = hasattr(source, "iloc") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, Mapping):
         source = source.tolist() if hasattr(source, "tolist") else list(source)
     if is_table or isinstance(source, Mapping) or all(isinstance(r, Mapping) for r in source):
-        tables, count = tables_in(source, CHUNK_ROWS)
-        return Feed(map(_to_rows, tables), count)
+        tables, known = tables_in(source, CHUNK_ROWS)
+        return Feed(_chunks(tables, columns), known)
     rows = (
         tuple(row) if isinstance(row, Sequence) and not isinstance(row, str) else (row,)
         for row in source
     )
     numbered = (zip(*chunk, strict=True) for chunk in in_chunks(enumerate(rows)))
-    return Feed((Examples(_MEMORY, own, lines=lines) for lines, own in numbered), len(source))
+    skips = columns.skip_bad_rows
+    chunks = (Examples(_MEMORY, own, lines=lines, skip_bad_rows=skips) for lines, own in numbered)
+    return Feed(chunks, len(source))
 
 
-def _chunks(tables: Iterable[Table]) -> Iterator[Examples]:
-    for index, table in enumerate(tables):
-        rows = _to_rows(table)
-        counted = tuple(map(str, range(len(table.names))))
-        # With no header, the first line is a row too, and the columns go by their positions.
-        if table.names != counted and all(_number(name) is not None for name in table.names):
-            rows = replace(rows, names=counted)
-            if not index:
-                lines = (table.lines[0] - 1, *table.lines)
-                rows = replace(rows, inputs=(table.names, *rows.inputs), lines=lines)
-        yield rows
+def _chunks(tables: Iterable[Table], columns: Columns) -> Iterator[Examples]:
+    chunks = ((_to_rows(table, columns), table.faults) for table in tables)
+    return without_bad_rows(chunks) if columns.skip_bad_rows else (rows for rows, _ in chunks)
 
 
-def _to_rows(table: Table) -> Examples:
+def _to_rows(table: Table, columns: Columns) -> Examples:
     cells = zip(*map(table.column, range(len(table.names))), strict=True)
-    return Examples(table.source, tuple(cells), names=table.names, lines=tuple(table.lines))
-
-
-def with_kept_cells(rows: Examples, keep: Sequence[str] | None) -> Examples:
-    table = Table(rows.source, rows.names or (), lambda at: [row[at] for row in rows.inputs], ())
-    return replace(rows, kept=kept_cells(table, keep))
+    return Examples(
+        table.source,
+        tuple(cells),
+        names=table.names,
+        lines=tuple(table.lines),
+        kept=kept_cells(table, columns.keep),
+        decimal_comma=table.decimal_comma,
+        skip_bad_rows=columns.skip_bad_rows,
+    )
 
 
 def position_of(rows: Examples, name: str, option: str = "--label-column") -> int:
@@ -124,26 +118,42 @@ def labelled_by(rows: Examples, at: int) -> Examples:
         inputs=tuple((*row[:at], *row[at + 1 :]) for row in rows.inputs),
         names=(*names[:at], *names[at + 1 :]),
     )
-    return with_labels(
-        rest, ["" if c is None else str(c).strip() for c in cells], rows.lines or (), "line"
-    )
+    labels = ["" if cell is None else str(cell).strip() for cell in cells]
+    if rows.decimal_comma:
+        # A label may be a regression's target, so one that reads in two ways is refused.
+        for index in (
+            index for index, own in enumerate(labels) if "." in own and is_ambiguous(own)
+        ):
+            raise _not_a_number(rows, index, at)
+        labels = list(map(with_decimal_point, labels))
+    return with_labels(rest, labels, rows.lines or (), "line")
 
 
 def numbers_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.float64]:
     """Return the columns at `positions` as numbers, with NaN for a missing value."""
     cells = [[row[at] for at in positions] for row in rows.inputs]
-    try:
-        return np.array(cells, np.float64).reshape(len(rows), len(positions))
-    except (ValueError, TypeError, OverflowError):
-        found = [list(map(_number, row)) for row in cells]
-    for index, row in enumerate(found):
-        if None in row:
-            at = positions[row.index(None)]
-            raise InputError(
-                f"{cell_of(rows, index, at)}, which is not a number.",
-                "Put a number there, with a point for decimals, or leave it empty.",
-            )
+    if not rows.decimal_comma:
+        with suppress(ValueError, TypeError, OverflowError):
+            return np.array(cells, np.float64).reshape(len(rows), len(positions))
+    found = []
+    for index, row in enumerate(cells):
+        found.append(numbers := [to_number(cell, rows.decimal_comma) for cell in row])
+        if None in numbers:
+            raise _not_a_number(rows, index, positions[numbers.index(None)])
     return np.array(found, np.float64)
+
+
+def _not_a_number(rows: Examples, index: int, at: int) -> InputError:
+    if is_ambiguous(str(rows.inputs[index][at])):
+        return InputError(
+            f"{cell_of(rows, index, at)}, where the mark may stand for decimals or for thousands.",
+            "Save the numbers with one mark for decimals, and none between thousands.",
+        )
+    return InputError(
+        f"{cell_of(rows, index, at)}, which is not a number.",
+        "Put a number there, with the same mark for decimals in the whole file, or leave it "
+        "empty. --skip-bad-rows skips such rows.",
+    )
 
 
 def texts_in(rows: Examples, positions: Sequence[int]) -> NDArray[np.str_]:
@@ -162,11 +172,3 @@ def cell_of(rows: Examples, index: int, at: int) -> str:
     """Name the place and the content of a cell, for a message."""
     cell, column = str(rows.inputs[index][at]), rows.names[at] if rows.names else at
     return f"{place_of(rows, index)}, has {excerpt(cell)} in the column {column!r}"
-
-
-def _number(cell: Any) -> float | None:
-    word = "" if cell is None else str(cell).strip().casefold()
-    try:
-        return math.nan if word in _MISSING else float(_BOOLEANS.get(word, word))
-    except ValueError:
-        return None

@@ -4,10 +4,10 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from toolkit import progress
 from toolkit.data.text_files import excerpt
@@ -29,6 +29,13 @@ CHUNK_ROWS = 2048
 _Item = TypeVar("_Item")
 
 
+class Fault(NamedTuple):
+    """Where a bad row stands, and what is wrong with it."""
+
+    place: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Table:
     """A chunk of a source's rows. A column is fetched only when it is asked for."""
@@ -41,6 +48,14 @@ class Table:
     unit: str = "line"
     # A format that has no null writes this for a missing value.
     blank: str | None = None
+    # With no header, the columns are named by their positions.
+    has_header: bool = field(default=True, kw_only=True)
+    decimal_comma: bool = field(default=False, kw_only=True)
+    # The rows that --skip-bad-rows is to skip, by their index. Their cells mean nothing.
+    faults: Mapping[int, Fault] = field(default_factory=dict, kw_only=True)
+
+    def place(self, row: int) -> str:
+        return f"{self.source}, {self.unit} {self.lines[row]}"
 
     def listing(self) -> str:
         shown = ", ".join(excerpt(name) for name in self.names[:20])
@@ -52,14 +67,26 @@ class Table:
         if set(map(type, cells)) == {str} and self.blank not in cells:
             return cells
         return tuple(
-            self._text(cell, line, index) for cell, line in zip(cells, self.lines, strict=True)
+            "" if row in self.faults else self._text(cell, row, index)
+            for row, cell in enumerate(cells)
         )
+
+    def with_text_faults(self, *indices: int | None) -> "Table":
+        """Mark as faulty the rows that have no text in one of these columns."""
+        faults = dict(self.faults)
+        for index in (own for own in indices if own is not None):
+            for row, cell in enumerate(self.column(index)):
+                try:
+                    self._text(cell, row, index)
+                except InputError as error:
+                    faults.setdefault(row, Fault(self.place(row), error.message))
+        return replace(self, faults=faults)
 
     def labels(self, index: int) -> tuple[str, ...]:
         """Return a column as labels. A missing label is empty, and a list or a dict is JSON."""
         return tuple(map(_as_label, self.column(index)))
 
-    def _text(self, cell: Any, line: int, index: int) -> str:
+    def _text(self, cell: Any, row: int, index: int) -> str:
         cell = _to_python(cell)
         if isinstance(cell, list) and cell and all(isinstance(word, str) for word in cell):
             return " ".join(cell)
@@ -67,9 +94,18 @@ class Table:
             return str(cell)
         found = "nothing" if cell in (None, self.blank) else f"a {type(cell).__name__}, not a text,"
         raise InputError(
-            f"{self.source}, {self.unit} {line}, has {found} in the column {self.names[index]!r}.",
-            "Put a text there, or delete the row.",
+            f"{self.place(row)}, has {found} in the column {self.names[index]!r}.",
+            "Put a text there, delete the row, or give --skip-bad-rows.",
         )
+
+
+# A function that reads a source from its start.
+Reader = Callable[[], Iterable[Table]]
+
+
+def position_names(count: int) -> tuple[str, ...]:
+    """Return the names of columns that have none: their positions, from 0."""
+    return tuple(map(str, range(count)))
 
 
 def _to_python(cell: Any) -> Any:

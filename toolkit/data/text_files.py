@@ -1,20 +1,16 @@
 """Opening users' files, and reading text whatever its encoding and line endings."""
 
 import codecs
-import os
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import suppress
 from io import BufferedReader
-from itertools import count
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 from toolkit import progress
 from toolkit.charsets import text_encoding
+from toolkit.data.byte_streams import ByteSource, format_suffix
 from toolkit.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -28,10 +24,14 @@ codecs.register_error("toolkit.mark", lambda error: (_UNDECODED, cast(Any, error
 _CONTAINERS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"\x1f\x8b": "a gzip archive",
+    b"\x1f\x8b": "compressed twice",
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
 }
+
+
+class NoRows(InputError):
+    """A file is valid, but has nothing in it to read."""
 
 
 def unreadable(path: str | Path, error: OSError) -> InputError:
@@ -53,16 +53,26 @@ def open_binary(path: Path) -> BufferedReader:
         raise unreadable(path, error) from error
 
 
+def starts_with(path: Path, *signatures: bytes) -> bool:
+    """Check the first bytes of a regular file. A pipe is left unread."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as stream:
+                return stream.read(16).startswith(signatures)
+    return False
+
+
 class TextFile:
-    """A checked text file, which can be read any number of times in bounded memory."""
+    """A checked text file, plain or compressed, which can be read many times in bounded memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.suffix = path, format_suffix(path)
         try:
-            self._stream = _seekable(path)
-            weakref.finalize(self, self._stream.close)
-            start = os.pread(self._stream.fileno(), 16, 0)
-            self._encoding = text_encoding(self._stream)
+            self._source = ByteSource(path)
+            with self._source.reading() as read:
+                start = read(16)
+            with self._source.reading() as read:
+                self._encoding = text_encoding(read)
         except OSError as error:
             raise unreadable(path, error) from error
         for magic, kind in _CONTAINERS.items():
@@ -76,7 +86,7 @@ class TextFile:
 
     def text(self) -> str:
         """Return the whole text."""
-        if os.fstat(self._stream.fileno()).st_size > MAX_FILE_BYTES:
+        if self._size > MAX_FILE_BYTES:
             raise InputError(
                 f"{self.path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a file "
                 "that is read whole.",
@@ -99,19 +109,26 @@ class TextFile:
             yield from whole
         yield rest
 
+    def _bytes(self) -> Iterator[bytes]:
+        """Yield the content a block at a time, and then an empty block."""
+        size = 0
+        with self._source.reading() as read:
+            while content := read(_BLOCK):
+                size += len(content)
+                yield content
+        self._size = size
+        yield b""
+
     def _blocks(self, encoding: str) -> Iterator[str]:
         """Yield the text a block at a time, with every line ending as a line feed."""
         decoder, held = codecs.getincrementaldecoder(encoding)("toolkit.mark"), ""
-        for offset in count(0, _BLOCK):
-            content = os.pread(self._stream.fileno(), _BLOCK, offset)
+        for content in self._bytes():
             # Joined files carry byte-order marks in the middle.
             text = held + decoder.decode(content, not content).replace("\ufeff", "")
             # DOS tools end a file with Ctrl-Z, and a line's ending may span two blocks.
             end = max(len(text.rstrip("\r\x1a")), len(text) - 3) if content else len(text)
             text, held = text[:end] if content else text.removesuffix("\x1a"), text[end:]
             yield text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-            if not content:
-                return
 
     def _check(self, encoding: str) -> None:
         """Raise an InputError if the file is binary, is empty, or is not valid in `encoding`."""
@@ -134,7 +151,7 @@ class TextFile:
             is_blank = is_blank and not block.strip()
             line += block.count("\n")
         if is_blank:
-            raise InputError(f"{self.path} is empty.", "Check that it is the right file.")
+            raise NoRows(f"{self.path} is empty.", "Check that it is the right file.")
 
     def _warn_of_windows_1252(self) -> None:
         """Name the first line that is not UTF-8. Refuse a file that has valid UTF-8 as well."""
@@ -149,19 +166,6 @@ class TextFile:
         progress.warn(
             f"{self.path}, line {first}, is not valid UTF-8; reading the file as Windows-1252."
         )
-
-
-def _seekable(path: Path) -> IO[bytes]:
-    """Open `path`. A pipe can be read only once, so it is copied to a temporary file."""
-    stream = path.open("rb")
-    if stream.seekable():
-        return stream
-    with stream, ExitStack() as on_failure:
-        copy = on_failure.enter_context(tempfile.TemporaryFile())
-        shutil.copyfileobj(stream, copy)
-        copy.seek(0)
-        on_failure.pop_all()
-    return copy
 
 
 def read_text(path: Path) -> str:

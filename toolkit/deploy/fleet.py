@@ -82,7 +82,16 @@ class Fleet:
 
 
 def column_flags(columns: Columns) -> dict[str, Any]:
-    return {f"{name}_column": value for name, value in vars(columns).items()}
+    """Return the options that make a Job read its data in this way."""
+    return {
+        "text_column": columns.text,
+        "text_pair_column": columns.text_pair,
+        "label_column": columns.label,
+        "sheet": columns.sheet,
+        "header": columns.header is True,
+        "no_header": columns.header is False,
+        "skip_bad_rows": columns.skip_bad_rows,
+    }
 
 
 def cpu_name(machine: Machine) -> str:

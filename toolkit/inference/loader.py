@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
-from toolkit.data import Columns, feed_texts
+from toolkit.data import Columns, Examples, feed_texts
 from toolkit.data.columns import ANSWER_NAMES, SCORE_NAMES, TAG_NAMES
 from toolkit.data.tables import LABEL_NAMES, in_chunks
 from toolkit.errors import InputError
@@ -62,7 +62,10 @@ class Batches:
     _shows_progress: bool
 
     def __iter__(self) -> Iterator[Batch]:
-        done, has_warned, encoder = 0, False, self._encoder
+        return self._batches(lambda _: None)
+
+    def _batches(self, on_skipped: Callable[[int], None]) -> Iterator[Batch]:
+        has_warned, encoder = False, self._encoder
         with bar(self._shows_progress) as shown:
             with warning_the_caller():
                 feed = feed_texts(self._source, self._columns, _LABEL_NAMES)
@@ -70,21 +73,20 @@ class Batches:
                 first = list(islice(chunks, 1))
             if shown is not None:
                 shown.reset(feed.count)
-            for piece in (piece for chunk in chain(first, chunks) for piece in chunk.pieces()):
+            for piece, numbers in _numbered_pieces(chain(first, chunks), on_skipped):
                 rows, cut = encoder.rows(piece.inputs, piece.pairs)
                 if cut and not has_warned:
                     has_warned = True
                     with warning_the_caller():
                         warn(
                             f"Texts are cut to {encoder.max_length} tokens; the first is row "
-                            f"{done + cut[0]:,}."
+                            f"{numbers[cut[0]]:,}."
                         )
                 for indices, inputs in self._grouped(rows):
                     labels = piece.labels and tuple(piece.labels[index] for index in indices)
-                    yield Batch(inputs, np.array(indices) + done, labels)
+                    yield Batch(inputs, numbers[list(indices)], labels)
                     if shown is not None:
                         shown.update(len(indices))
-                done += len(piece)
 
     def _grouped(self, rows: list[Row]) -> Iterator[tuple[Sequence[int], Tensors]]:
         if self._is_grouped and not self._may_pad:
@@ -97,10 +99,13 @@ class Batches:
             yield indices, self._encoder.tensors([rows[index] for index in indices])
 
     def map(self, function: Callable[[Batch], Sequence[Any]]) -> Iterator[Any]:
-        """Yield `function`'s result for each row of each batch, in the source's order."""
+        """Yield `function`'s result for each row of each batch, in the source's order.
+
+        A row that `skip_bad_rows` skipped gives None.
+        """
         waiting: dict[int, Any] = {}
         due = 0
-        for batch in self:
+        for batch in self._batches(lambda row: waiting.setdefault(row, None)):
             results = function(batch)
             if len(results) != len(batch.rows) or isinstance(results, Mapping):
                 raise InputError(
@@ -111,6 +116,22 @@ class Batches:
             while due in waiting:
                 yield waiting.pop(due)
                 due += 1
+
+
+def _numbered_pieces(
+    chunks: Iterable[Examples], on_skipped: Callable[[int], None]
+) -> Iterator[tuple[Examples, NDArray[np.int64]]]:
+    """Yield each piece with the numbers of its rows in the source, where bad rows count too."""
+    done = 0
+    for chunk in chunks:
+        bad = [row.position + earlier for earlier, row in enumerate(chunk.skipped)]
+        for row in bad:
+            on_skipped(done + row)
+        numbers = np.delete(np.arange(len(chunk) + len(bad)), bad) + done
+        done += len(chunk) + len(bad)
+        for piece in chunk.pieces():
+            yield piece, numbers[: len(piece)]
+            numbers = numbers[len(piece) :]
 
 
 @using_home()
@@ -126,6 +147,9 @@ def batches(
     text_column: str | None = None,
     text_pair_column: str | None = None,
     label_column: str | None = None,
+    sheet: str | None = None,
+    header: bool | None = None,
+    skip_bad_rows: bool = False,
     progress: bool = False,
 ) -> Batches:
     """Tokenize `source` for a `model`, or with a `tokenizer`, or with a `vocabulary` of words.
@@ -152,7 +176,14 @@ def batches(
         may_pad = encoder.takes("mask") and (info.is_exact or not group_by_length)
         batch_size = 1 if info.quantization and info.quantization.rows_singly else batch_size
         batch_size = min(batch_size, info.fixed_batch or batch_size)
-    columns = Columns(text_column, text_pair_column, label_column)
+    columns = Columns(
+        text_column,
+        text_pair_column,
+        label_column,
+        sheet=sheet,
+        header=header,
+        skip_bad_rows=skip_bad_rows,
+    )
     return Batches(source, columns, encoder, batch_size, group_by_length, may_pad, progress)
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from toolkit.errors import InputError
 from toolkit.files import check_parents, staged, strict_json
 from toolkit.inference.parquet import write_parquet
-from toolkit.inference.prediction_tables import PredictionTable, as_table, plain
+from toolkit.inference.prediction_tables import PredictionTable, Unanswered, as_table, plain
 from toolkit.processors.raw_outputs import summary
 from toolkit.tasks import Prediction, Task
 
@@ -82,10 +82,15 @@ def _write_table(stream: IO[str], chunks: Iterable[PredictionTable], separator: 
         if not index:
             writer.writerow(map(as_cell, columns.cells))
         written = (
-            map(_as_kept_cell if name in columns.kept else as_cell, cells)
-            for name, cells in columns.cells.items()
+            map(_as_kept_cell if name in columns.kept else as_cell, _cells(columns, name))
+            for name in columns.cells
         )
         writer.writerows(zip(*written, strict=True))
+
+
+def _cells(columns: PredictionTable, name: str) -> list[Any]:
+    cells, blank = columns.cells[name], columns.blank_rows(name)
+    return [None if row in blank else cell for row, cell in enumerate(cells)] if blank else cells
 
 
 def as_cell(value: Any) -> Any:
@@ -117,6 +122,9 @@ def as_text(prediction: Prediction, task: type[Task]) -> str:
         text if len(text) <= _HEADING_LENGTH else f"{text[:_HEADING_LENGTH]}..." for text in texts
     )
     lines = [f"{name}: {prediction[name]}" for name in kept]
-    lines += task.describe(result)
-    lines += [f"{name}: {summary(own)}" for name, own in result.get("outputs", {}).items()]
+    if result.get("error") is None:
+        result.pop("error", None)
+    is_bad = isinstance(prediction, Unanswered)
+    lines += [f"Skipped: {result['error']}"] if is_bad else task.describe(result)
+    lines += [f"{name}: {summary(own)}" for name, own in (result.get("outputs") or {}).items()]
     return "\n".join([heading, *(f"  {line}" for line in lines)])

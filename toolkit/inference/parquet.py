@@ -43,6 +43,9 @@ def _record_batches(
             else:
                 annotation = declared.get(name) or declared.get(re.sub(r"_\d+$", "", name), str)
                 arrays[name] = _typed_column(arrow, cells, annotation)
+            if blank := columns.blank_rows(name):
+                rows = [None if row in blank else row for row in range(len(cells))]
+                arrays[name] = arrays[name].take(arrow.array(rows))
             types[name] = arrays[name].type
         yield arrow.record_batch(arrays)
 

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, Self
 
 from toolkit.data import Columns
+from toolkit.data.bad_rows import in_source_order
 from toolkit.errors import InputError
 from toolkit.inference.model import Model, load
 from toolkit.inference.reporting import advancing, as_value_errors, bar, warning_the_caller
@@ -18,8 +19,9 @@ from toolkit.tasks import TASKS, Task, task_name, task_of
 from toolkit.tasks.common.call_forms import Call, Keywords
 
 _COLUMNS = ("text_column", "text_pair_column")
+_READING = ("sheet", "header", "skip_bad_rows")
 # What any call takes, beside its task's options. `num_workers` is accepted and has no effect.
-_GENERAL = ("batch_size", "num_workers", "progress", *_COLUMNS)
+_GENERAL = ("batch_size", "num_workers", "progress", *_COLUMNS, *_READING)
 # transformers' options that change nothing here, and the values for which that is so.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "device": ("cpu", "-1"),
@@ -66,13 +68,16 @@ class Pipeline:
         return list(self._results(Call(inputs, False), options, _task_options(self._task, options)))
 
     def _results(self, call: Call, options: Keywords, asked: Keywords) -> Iterator[Any]:
-        columns, forms = Columns(*map(options.get, _COLUMNS)), self._forms
+        reading = {name: options[name] for name in _READING if name in options}
+        columns, forms = Columns(*map(options.get, _COLUMNS), **reading), self._forms
         with bar(bool(options.get("progress"))) as shown:
             with warning_the_caller():
                 feed = self._task.processor.from_memory(call.source, columns, options)
             if shown is not None:
                 shown.reset(feed.count)
             advance, chunks = advancing(shown), iter(feed.chunks)
+            if columns.skip_bad_rows:
+                chunks = self._task.processor.without_bad_rows(chunks)
             while True:
                 runner = BatchRunner(
                     self.bundle.info, self.model, advance, max_rows=options.get("batch_size")
@@ -81,8 +86,9 @@ class Pipeline:
                     if (chunk := next(chunks, None)) is None:
                         return
                     found = self._task.predict(runner, replace(chunk, options=asked))
-                for text, own in zip(chunk.inputs, found, strict=True):
-                    yield forms.result(text, own, options)
+                pairs = zip(chunk.inputs, found, strict=True)
+                results = [forms.result(text, own, options) for text, own in pairs]
+                yield from in_source_order(results, chunk, lambda _: None)
 
     def predict(self, inputs: Any) -> Any:
         """Call the pipeline under the name that scikit-learn uses."""

@@ -25,6 +25,14 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+class Unanswered(WithKeptColumns):
+    """What stands in a bad row's place. It has a prediction's keys, with None for each answer."""
+
+    def __init__(self, row: WithKeptColumns) -> None:
+        super().__init__(row)
+        self.kept = row.kept
+
+
 @dataclass(frozen=True)
 class PredictionTable:
     """A chunk of predictions, column by column."""
@@ -33,12 +41,24 @@ class PredictionTable:
     # The columns that hold the user's own values, and those that hold a model's raw outputs.
     kept: Collection[str]
     outputs: Collection[str]
+    # The bad rows. In the columns that hold answers, they have another row's as a placeholder.
+    unanswered: Collection[int] = ()
+
+    def blank_rows(self, name: str) -> Collection[int]:
+        """Return the rows that are to be written empty in this column."""
+        return () if name in self.kept or name in ("input", "error") else self.unanswered
 
 
 def as_table(chunk: list[Prediction], task: type[Task], top_k: int | None) -> PredictionTable:
     """Put lower-ranked answers in label_2, score_2 and so on, and each raw output in a column."""
-    first = chunk[0]
+    first = next(row for row in chunk if not isinstance(row, Unanswered))
     kept = first.kept if isinstance(first, WithKeptColumns) else ()
+    if unanswered := {at for at, row in enumerate(chunk) if isinstance(row, Unanswered)}:
+        own = (*kept, "input", "error")
+        chunk = [
+            first | {key: row[key] for key in own} if at in unanswered else row
+            for at, row in enumerate(chunk)
+        ]
     is_ranked = "top" in first and "top" not in kept
     ranked = [key for key in first["top"][0] if key != "index"] if is_ranked else []
     simple = [k for k in first if k in kept or k not in (*ranked, "top", "index", "outputs")]
@@ -49,7 +69,9 @@ def as_table(chunk: list[Prediction], task: type[Task], top_k: int | None) -> Pr
     for name in first.get("outputs", ()) if "outputs" not in kept else ():
         outputs.append(column := unused_name(name, columns, "output_"))
         columns[column] = [row["outputs"][name] for row in chunk]
-    return PredictionTable(columns, kept, outputs)
+    if "error" in columns and "error" not in kept:
+        columns["error"] = columns.pop("error")
+    return PredictionTable(columns, kept, outputs, unanswered)
 
 
 def _ranks(chunk: list[Prediction], keys: Sequence[str], count: int) -> dict[str, list[Any]]:

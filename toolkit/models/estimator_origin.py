@@ -8,9 +8,11 @@ from toolkit.backends import Backend, table_backends
 from toolkit.bundle import Bundle
 from toolkit.convert.sklearn.comparison import USE_SKLEARN
 from toolkit.data import Examples
+from toolkit.data.bad_rows import set_aside
 from toolkit.errors import Unsupported
 from toolkit.models.origin import Origin
 from toolkit.models.sources.estimators import Estimator, difference_on, step_at_fault
+from toolkit.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class EstimatorOrigin(Origin):
     def check_conversion(self, rows: Examples, asked: Collection[str | None]) -> None:
         if self.needs_conversion_check(asked):
             source, converted = self.bundle("sklearn"), self.bundle("onnx")
-            if difference := difference_on(self.estimator, source, converted, rows):
+            if rows.skip_bad_rows:
+                rows = set_aside(rows, task_of(source).processor.faults(rows))
+            if rows and (difference := difference_on(self.estimator, source, converted, rows)):
                 self._refusals["onnx"] = Unsupported(difference, USE_SKLEARN)
 
     def step_at_fault(self, rows: Examples) -> str | None:

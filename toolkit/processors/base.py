@@ -10,6 +10,7 @@ from toolkit.backends import Tensors
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.data import Columns, Examples, Feed
+from toolkit.data.bad_rows import Faults, without_bad_rows
 from toolkit.data.unused_names import is_option
 from toolkit.errors import InputError
 from toolkit.files import value_digest
@@ -77,6 +78,14 @@ class Processor(ABC):
     def is_one_input(cls, given: Any) -> bool:
         """Whether a pipeline's argument is one input, rather than a collection of them."""
         return isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable)
+
+    def faults(self, examples: Examples) -> Faults:
+        """Return the examples that could be read but that this model cannot take, by index."""
+        return {}
+
+    def without_bad_rows(self, chunks: Iterable[Examples]) -> Iterator[Examples]:
+        """Set those examples aside and report them, for --skip-bad-rows."""
+        return without_bad_rows((chunk, self.faults(chunk)) for chunk in chunks)
 
     def display_inputs(self, examples: Examples) -> Sequence[Any]:
         """Return what `run` shows for each example beside its prediction."""

@@ -1,5 +1,6 @@
 """The processor for images."""
 
+import os
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
@@ -14,7 +15,10 @@ from PIL import Image
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.data import Columns, Examples, Feed, as_image, read_images
-from toolkit.data.tables import in_chunks
+from toolkit.data.bad_rows import Faults, without_bad_rows
+from toolkit.data.examples import concatenate
+from toolkit.data.sources import DATA_SUFFIXES
+from toolkit.data.tables import Fault, in_chunks
 from toolkit.errors import InputError, first_words
 from toolkit.files import file_digest
 from toolkit.processors.base import FIRST_CHUNK, IN_MEMORY, Processor
@@ -61,19 +65,29 @@ class ImageProcessor(Processor):
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_images(path)
+        return cls.without_unreadable(read_images(path, columns), columns)
+
+    @staticmethod
+    def without_unreadable(examples: Examples, columns: Columns) -> Examples:
+        """With --skip-bad-rows, set aside the images that cannot be decoded."""
+        if columns.skip_bad_rows:
+            (examples,) = without_bad_rows([(examples, _unreadable(examples))])
+        return examples
+
+    def faults(self, examples: Examples) -> Faults:
+        return _unreadable(examples)
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        parts = [read_images(Path(argument), columns.keep) for argument in arguments]
-        images = tuple(image for part in parts for image in part.inputs)
-        if without_columns := next((part for part in parts if not part.kept), None):
-            return Feed.of(Examples(without_columns.source, images))
-        kept = tuple(cells for part in parts for cells in part.kept or ())
-        return Feed.of(Examples(parts[0].source, images, kept=kept))
+        parts = [read_images(Path(argument), columns) for argument in arguments]
+        source = next((part for part in parts if not part.kept), parts[0]).source
+        return Feed.of(replace(concatenate(parts), source=source, labels=None, label_places={}))
 
     @classmethod
     def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
+        if isinstance(source, str | os.PathLike):
+            return cls.from_arguments([os.fspath(source)], columns)
+
         def chunks() -> Iterator[Examples]:
             for images in in_chunks(source, options.get("batch_size") or FIRST_CHUNK):
                 fetched = (_fetch_if_url(image, options.get("timeout")) for image in images)
@@ -85,6 +99,8 @@ class ImageProcessor(Processor):
     def is_one_input(cls, given: Any) -> bool:
         if hasattr(given, "ndim") and not hasattr(given, "iloc"):
             return given.ndim in (2, 3) and given.dtype != object
+        if isinstance(given, os.PathLike):
+            return not (Path(given).is_dir() or str(given).lower().endswith(DATA_SUFFIXES))
         return super().is_one_input(given)
 
     def digests(self, examples: Examples) -> list[str]:
@@ -174,6 +190,16 @@ class ImageProcessor(Processor):
 
     def example_instance(self) -> Any:
         return {"b64": _GREY_PIXEL_PNG}
+
+
+def _unreadable(examples: Examples) -> Faults:
+    faults = {}
+    for index, image in enumerate(examples.inputs):
+        try:
+            as_image(image)
+        except InputError as error:
+            faults[index] = Fault(image if isinstance(image, str) else "", error.message)
+    return faults
 
 
 def made_up_image(seed: int) -> Image.Image:

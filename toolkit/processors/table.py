@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, rows
+from toolkit.data.bad_rows import Faults
+from toolkit.data.tables import Fault, position_names
 from toolkit.errors import InputError, plural, suggest
 from toolkit.processors.base import Processor, is_one_record
 from toolkit.processors.runner import BatchRunner, index_ranges
@@ -48,17 +50,33 @@ class TableProcessor(Processor):
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        feeds = [rows.feed_rows(path, columns.keep) for path in arguments]
-        chunks = (rows.with_kept_cells(own, columns.keep) for feed in feeds for own in feed.chunks)
+        feeds = [rows.feed_rows(path, columns) for path in arguments]
+        chunks = (chunk for feed in feeds for chunk in feed.chunks)
         return Feed(chunks, sum(feed.count or 0 for feed in feeds))
 
     @classmethod
     def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
-        return rows.feed_rows(source)
+        return rows.feed_rows(source, columns)
 
     @classmethod
     def is_one_input(cls, given: Any) -> bool:
         return is_one_record(given)
+
+    def faults(self, examples: Examples) -> Faults:
+        if examples.names:
+            # If the table lacks a column, no row is to blame.
+            self._positions(examples)
+        faults, suspects = {}, [range(len(examples))]
+        while suspects:
+            part = suspects.pop()
+            try:
+                self.batch(examples.take(part))
+            except InputError as error:
+                if len(part) == 1:
+                    faults[part[0]] = Fault(rows.place_of(examples, part[0]), error.message)
+                else:
+                    suspects += [part[: len(part) // 2], part[len(part) // 2 :]]
+        return faults
 
     def display_inputs(self, examples: Examples) -> Sequence[Any]:
         return [rows.place_of(examples, index) for index in range(len(examples))]
@@ -68,6 +86,8 @@ class TableProcessor(Processor):
         position = None if examples.labels else self._label_position(examples)
         if position is not None:
             examples = rows.labelled_by(examples, position)
+        if examples.skip_bad_rows:
+            (examples,) = self.without_bad_rows([examples])
         self.batch(examples)
         return examples
 
@@ -75,10 +95,17 @@ class TableProcessor(Processor):
         has_spare = len(examples.names or ()) > self.table.width or self.table.names
         return rows.usual_label(examples, self.table.names or ()) if has_spare else None
 
+    def _goes_by_position(self, examples: Examples) -> bool:
+        """Whether the data has no header, and just as many columns as the model has names for."""
+        names, width = set(examples.names or ()), self.table.width
+        # One more column may have held the labels.
+        is_unnamed = names <= set(position_names(width + 1)) - set(self.table.names or ())
+        return is_unnamed and len(names) == width
+
     def _positions(self, examples: Examples) -> dict[int, int]:
         """Return where each of the model's columns stands in a row of the data."""
         table, name = self.table, self.info.name
-        if table.names and examples.names:
+        if table.names and examples.names and not self._goes_by_position(examples):
             read = {c: n for c, n in enumerate(table.names) if c not in table.unread_columns}
             found = rows.columns_called(examples, table.names)
             if missing := [column for column in read.values() if column not in found]:

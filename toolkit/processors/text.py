@@ -19,8 +19,8 @@ from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import TOKENIZER_FILE, BundleInfo, TensorSpec, TextSettings
 from toolkit.data import Columns, Examples, Feed, feed_texts, read_texts
 from toolkit.data.columns import LabelNames, choose_columns, is_usual_text
+from toolkit.data.sources import DATA_SUFFIXES
 from toolkit.data.tables import LABEL_NAMES, Table
-from toolkit.data.texts import TEXT_SUFFIXES
 from toolkit.data.unused_names import is_option, is_second_text
 from toolkit.errors import InputError
 from toolkit.files import value_digest
@@ -81,7 +81,7 @@ class TextProcessor(Processor):
         feeds = []
         for is_file, group in groupby(arguments, names_a_file):
             if is_file:
-                feeds += [feed_texts(path, columns) for path in group]
+                feeds += [_feed_file(path, columns) for path in group]
             else:
                 texts = [text.encode(errors="replace").decode() for text in group]
                 feeds.append(feed_texts(texts, Columns()))
@@ -253,11 +253,27 @@ def _max_positions(model: Any) -> int:
     return total if padding is None else total - int(padding) - 1
 
 
+class LiteralText(str):
+    """An argument that is a text even if a file has that name, as --text asks."""
+
+
 def names_a_file(argument: str) -> bool:
-    """Whether an argument reads as a path. A word that is also a file's name stays a word."""
-    exists = os.path.exists(argument)  # noqa: PTH110  (Path.exists raises on a long sentence)
-    is_one_word = not any(character.isspace() for character in argument)
-    if argument.lower().endswith(TEXT_SUFFIXES):
-        return exists or is_one_word
-    has_suffix = re.search(r"\.[a-z]\w*$", argument) is not None and "://" not in argument
-    return "/" in argument and argument != "/" and (exists or (is_one_word and has_suffix))
+    """Whether an argument exists on disk, or else reads as the path of a file that is missing."""
+    if isinstance(argument, LiteralText):
+        return False
+    if os.path.lexists(argument):
+        return True
+    if any(character.isspace() for character in argument) or "://" in argument:
+        return False
+    has_suffix = re.search(r"\.[a-z]\w*$", argument) is not None
+    return argument.lower().endswith(DATA_SUFFIXES) or ("/" in argument and has_suffix)
+
+
+def _feed_file(argument: str, columns: Columns) -> Feed:
+    try:
+        return feed_texts(argument, columns)
+    except InputError as error:
+        if os.path.lexists(argument) and argument.lower().endswith(DATA_SUFFIXES):
+            raise
+        hint = f"{error.hint} If {argument!r} is itself the text, give --text."
+        raise InputError(error.message, hint) from error

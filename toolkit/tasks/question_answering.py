@@ -108,8 +108,8 @@ class _Processor(TextProcessor):
         *questions, context = arguments
         if not questions or any(map(names_a_file, questions)):
             raise _no_context("The input")
-        context = read_text(Path(context)) if names_a_file(context) else context
-        return feed_texts([(question, context) for question in questions], Columns())
+        context = read_text(Path(context)) if names_a_file(context) else str(context)
+        return feed_texts([(str(question), context) for question in questions], Columns())
 
     def windows(
         self, examples: Examples, options: _Options, runner: BatchRunner | None

@@ -32,7 +32,7 @@ class Embedding(TypedDict):
 class _Processor(ImageProcessor):
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_market1501(path)
+        return cls.without_unreadable(read_market1501(path, columns), columns)
 
 
 class _CallForms(CallForms):

@@ -28,6 +28,9 @@ from toolkit.errors import plural
     metavar="A,B,...",
     help="The input columns to copy into each prediction, or `all`.",
 )
+@click.option(
+    "--text", is_flag=True, help="Take each INPUT as a text, even if a file has that name."
+)
 @options.task_options(shaping=True)
 @options.compression_options
 @options.model_options
@@ -43,8 +46,9 @@ def command(
 ) -> None:
     """Print or save a model's predictions for images, texts or rows.
 
-    An INPUT is an image, a folder of images, a text, or a CSV, TSV, JSON Lines, Parquet, SQuAD,
-    CoNLL, .txt or .npz file. For question answering, give the questions first, and then their
+    An INPUT is an image, a text, a data file or a folder of images or of a table's parts. A data
+    file is CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, SQuAD, CoNLL, .txt or .npz, and may be
+    compressed if it is text. For question answering, give the questions first, and then their
     context as a text or a file.
     """
     from toolkit.commands.run import run
@@ -58,7 +62,8 @@ def command(
         if output:
             count = outputs.write_predictions(output, chunks, task, task_options.get("top_k"))
     if output:
-        progress.note(f"Wrote {plural(count, 'prediction')} to {output}.")
+        unit = "row" if arguments["columns"].skip_bad_rows else "prediction"
+        progress.note(f"Wrote {plural(count, unit)} to {output}.")
     if as_json:
         print_json({"predictions": [plain(row) for chunk in chunks for row in chunk]})
     elif not output:

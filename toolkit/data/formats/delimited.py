@@ -1,38 +1,31 @@
-"""Reading CSV and TSV, which includes finding the header, the separator and the quoting."""
+"""Reading the rows of CSV and TSV, which includes finding how they are quoted."""
 
 import csv
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
 from toolkit import progress
-from toolkit.data.tables import CHUNK_ROWS, Table, in_chunks, name_key
-from toolkit.data.text_files import excerpt
+from toolkit.data.byte_streams import format_suffix
+from toolkit.data.formats.headers import SEPARATORS, Header
+from toolkit.data.numbers import uses_decimal_commas
+from toolkit.data.tables import CHUNK_ROWS, Fault, Table, in_chunks
+from toolkit.data.text_files import NoRows, excerpt
 from toolkit.errors import InputError, plural
 
-SEPARATORS = "\t,;|"
-HEADER_WITHIN_LINES = 30
-
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-
-
-@dataclass(frozen=True)
-class Header:
-    line: int
-    separator: str
-    names: tuple[str, ...]
-    # How many of the names were expected.
-    recognised: int
 
 
 class _Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
+    # What is wrong with a row that is to be skipped.
+    fault: str | None = None
 
 
 @dataclass
@@ -40,50 +33,30 @@ class _Scan:
     """The outcome of reading a file with or without quoting, up to the first fault."""
 
     rows: int = 0
+    skipped: int = 0
     fault: InputError | None = None
     # The first row that spans lines, and the first of those that looks like several rows.
     multiline: _Row | None = None
     merged: _Row | None = None
 
 
-def find_header(source: Path, lines: Iterable[str], expected: Iterable[str]) -> Header:
-    """Find the early line with the most `expected` names, or else the first of the usual width."""
-    keys = {name_key(name) for name in expected}
-    candidates, early = [], list(islice(lines, HEADER_WITHIN_LINES))
-    for number, line in enumerate(early, 1):
-        splits = {mark: _header_cells(line, mark) for mark in SEPARATORS if mark in line}
-        # A line that no separator splits is one column; a tab is the least likely inside it.
-        for mark, names in (splits or {"\t": _header_cells(line, "\t")}).items():
-            recognised = len(keys.intersection(map(name_key, names)))
-            if names:
-                candidates.append(Header(number, mark, names, recognised))
-    if not candidates:
-        raise InputError(
-            f"{source} has nothing in its first {HEADER_WITHIN_LINES} lines.",
-            "Delete the empty rows at the top.",
-        )
-    shapes = Counter((header.separator, len(header.names)) for header in candidates)
-    # Rows whose last columns are empty look narrower than their header.
-    first = next((header for header in candidates if header.names[1:]), candidates[0])
-    padded = sum(
-        len(own.names) < len(first.names) == len(_cells(early[own.line - 1], own.separator))
-        for own in candidates
-        if own.separator == first.separator and own.line > first.line
-    )
-
-    def likelihood(header: Header) -> tuple[int, int, int]:
-        width = len(header.names)
-        alike = shapes[header.separator, width] + (padded if header is first else 0)
-        return header.recognised, alike, width
-
-    return max(candidates, key=likelihood)
-
-
 class Delimited:
     """The rows below a header. All are checked at once, and only empty rows are skipped."""
 
-    def __init__(self, source: Path, lines: Callable[[], Iterable[str]], header: Header) -> None:
+    def __init__(
+        self,
+        source: Path,
+        lines: Callable[[], Iterable[str]],
+        header: Header,
+        skip_bad_rows: bool = False,
+        of_numbers: bool = False,
+    ) -> None:
         self._source, self._lines, self._header = source, lines, header
+        self._skip_bad_rows = skip_bad_rows
+        # The lines of the first rows that have all their cells, and nothing in any of them.
+        self._empty: dict[int, None] = {}
+        if header.doubt:
+            progress.warn(header.doubt)
         scan, self._quoting = self._scan(quoting=True), True
         if header.separator == "\t" and any('"' in line for line in lines()):
             literal = self._scan(quoting=False)
@@ -92,9 +65,9 @@ class Delimited:
         if scan.fault:
             raise scan.fault
         if not scan.rows:
-            raise InputError(
+            raise NoRows(
                 f"{source} has no rows below its header (line {header.line}).",
-                "It needs a line of column names and then one example a line.",
+                "Put one example on each line. If the first line is a row, give --no-header.",
             )
         # Two stray quotes make valid CSV that hides the rows between them in one field.
         if row := scan.merged:
@@ -102,48 +75,92 @@ class Delimited:
                 f"Reading lines {row.line} to {row.last_line} of {source} as one row, as "
                 "quotes join them. If they are separate rows, remove the stray quotes."
             )
-        warn_of_titles(source, list(islice(lines(), header.line - 1)))
+        above = header.line - 1 if header.is_present else header.line
+        warn_of_titles(source, list(islice(lines(), above)))
+        # Among numbers, an empty row may be one whose values are all missing.
+        if of_numbers and self._empty:
+            shown = ", ".join(map(str, list(self._empty)[:10])) + ", ..." * (len(self._empty) > 10)
+            progress.warn(
+                f"Skipping the rows of {source} that have only empty cells: line {shown}."
+            )
+        self._decimal_comma = of_numbers and uses_decimal_commas(lines, header.separator)
 
     def tables(self, size: int = CHUNK_ROWS) -> Iterator[Table]:
         for rows in in_chunks(self._rows(self._quoting), size):
-            lines, _, cells = zip(*rows, strict=True)
-            columns = tuple(zip(*cells, strict=True))
-            yield Table(self._source, self._header.names, columns.__getitem__, lines, blank="")
+            lines, _, cells, faults = zip(*rows, strict=True)
+            yield Table(
+                self._source,
+                self._header.names,
+                tuple(zip(*cells, strict=True)).__getitem__,
+                lines,
+                blank="",
+                has_header=self._header.is_present,
+                decimal_comma=self._decimal_comma,
+                faults={
+                    at: Fault(f"{self._source}, line {lines[at]}", message)
+                    for at, message in enumerate(faults if any(faults) else ())
+                    if message
+                },
+            )
 
     def _rows(self, quoting: bool) -> Iterator[_Row]:
         header = self._header
-        reader = csv.reader(
-            (f"{line}\n" for line in islice(self._lines(), header.line, None)),
-            delimiter=header.separator,
-            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
         width, line = len(header.names), header.line + 1
-        try:
-            for record in reader:
-                cells = list(map(str.strip, record))
-                last_line = header.line + reader.line_num
-                if any(cells):
-                    if len(cells) < width or any(cells[width:]):
-                        raise self._wrong_width(line, len(cells))
-                    yield _Row(line, last_line, cells[:width])
-                line = last_line + 1
-        except csv.Error as error:
-            if "field limit" in str(error):
-                cause = f"a field longer than the limit of {csv.field_size_limit():,} characters"
-                hint = "Close the quote if one is open. JSON Lines and Parquet take longer texts."
-            else:
-                cause = "a quote that is not closed at the end of its field"
-                hint = 'Put the whole field in quotes, and double each quote inside it ("").'
-            raise InputError(f"{self._source}, line {line}, has {cause}.", hint) from None
+        rest: Iterator[str] = (f"{own}\n" for own in islice(self._lines(), header.line, None))
+        while True:
+            # An open quote swallows the lines below it, so reading resumes from a second iterator.
+            rest, unfinished = tee(rest) if self._skip_bad_rows else (rest, None)
+            reader = csv.reader(
+                rest,
+                delimiter=header.separator,
+                quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+                skipinitialspace=True,
+                strict=True,
+            )
+            above = line - 1
+            try:
+                for record in reader:
+                    cells = list(map(str.strip, record))
+                    last_line = above + reader.line_num
+                    if not any(cells):
+                        if len(cells) >= width and len(self._empty) <= 10:
+                            self._empty[line] = None
+                    elif len(cells) < width or any(cells[width:]):
+                        yield self._bad_row(self._wrong_width(line, cells), line, cells)
+                    else:
+                        yield _Row(line, last_line, cells[:width])
+                    if unfinished:
+                        next(islice(unfinished, last_line - line, None))
+                    line = last_line + 1
+                return
+            except csv.Error as error:
+                yield self._bad_row(self._wrong_quote(line, error), line, [])
+            assert unfinished
+            next(unfinished)
+            rest, line = unfinished, line + 1
 
-    def _wrong_width(self, line: int, count: int) -> InputError:
-        header, text = self._header, next(islice(self._lines(), line - 1, None))
+    def _bad_row(self, error: InputError, line: int, cells: list[str]) -> _Row:
+        if not self._skip_bad_rows:
+            raise InputError(error.message, f"{error.hint} --skip-bad-rows skips such rows.")
+        width = len(self._header.names)
+        return _Row(line, line, (cells + [""] * width)[:width], error.message)
+
+    def _wrong_quote(self, line: int, error: csv.Error) -> InputError:
+        if "field limit" in str(error):
+            cause = f"a field longer than the limit of {csv.field_size_limit():,} characters"
+            hint = "Close the quote if one is open. JSON Lines and Parquet take longer texts."
+        else:
+            cause = "a quote that is not closed at the end of its field"
+            hint = 'Put the whole field in quotes, and double each quote inside it ("").'
+        return InputError(f"{self._source}, line {line}, has {cause}.", hint)
+
+    def _wrong_width(self, line: int, cells: Sequence[str]) -> InputError:
+        header = self._header
         mark = "a tab" if header.separator == "\t" else repr(header.separator)
+        model = f"the header (line {header.line})" if header.is_present else "the table"
         return InputError(
-            f"{self._source}, line {line}, has {plural(count, 'field')} but the header (line "
-            f"{header.line}) has {len(header.names)}: {excerpt(text)}.",
+            f"{self._source}, line {line}, has {plural(len(cells), 'field')} but {model} has "
+            f"{len(header.names)}: {excerpt(header.separator.join(cells))}.",
             f"Complete or delete the row. A text that holds {mark} or a line break needs quotes.",
         )
 
@@ -152,6 +169,8 @@ class Delimited:
         try:
             for row in self._rows(quoting):
                 scan.rows += 1
+                if row.fault:
+                    scan.skipped += 1
                 if row.last_line > row.line and not scan.merged:
                     scan.multiline = scan.multiline or row
                     spanned = filter(None, mark.join(row.cells).split("\n"))
@@ -167,8 +186,10 @@ class Delimited:
             return quoted.rows > literal.rows
         if quoted.fault or literal.fault:
             return not quoted.fault
+        if quoted.skipped != literal.skipped:
+            return quoted.skipped < literal.skipped
         multiline, is_one_column = quoted.multiline, len(self._header.names) == 1
-        if is_one_column and self._source.suffix.lower() == ".csv":
+        if is_one_column and format_suffix(self._source) == ".csv":
             return True
         if is_one_column and multiline:
             raise InputError(
@@ -192,19 +213,6 @@ def warn_of_titles(source: Path, lines: Sequence[str]) -> None:
 def unquote(cell: str) -> str:
     quoted = _WHOLLY_QUOTED.fullmatch(cell)
     return quoted[1].replace('""', '"').strip() if quoted else cell
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(
-        csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
-    )
-
-
-def _header_cells(line: str, separator: str) -> tuple[str, ...]:
-    names = [cell.strip() for cell in _cells(line, separator)]
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)
 
 
 def _quoted_by_a_writer(source: Path, literal_rows: Iterable[_Row]) -> bool:

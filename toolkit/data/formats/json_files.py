@@ -1,43 +1,61 @@
-"""Reading JSON Lines, SQuAD's JSON, and tables that were saved as one JSON document."""
+"""Reading JSON Lines, and tables that were saved as one JSON document."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from toolkit.data.tables import Table, in_chunks, table_of
-from toolkit.data.text_files import TextFile, excerpt, numbered_lines
+from toolkit.data.columns import Columns
+from toolkit.data.formats.json_layouts import RECORDS, records_in
+from toolkit.data.tables import Fault, Reader, Table, in_chunks, position_names, table_of
+from toolkit.data.text_files import NoRows, TextFile, excerpt, numbered_lines
 from toolkit.errors import InputError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
-
-_RECORDS = 'Give each example as an object, such as {"text": "Lovely.", "label": 1}.'
 
 _MakeObject = Callable[[list[tuple[str, Any]]], Any]
 
 
 def is_json(file: TextFile) -> bool:
-    if (suffix := file.path.suffix.lower()) in (".csv", ".tsv", *SUFFIXES):
-        return suffix in SUFFIXES
+    if file.suffix in (".csv", ".tsv", *SUFFIXES):
+        return file.suffix in SUFFIXES
     return next(numbered_lines(file.lines()))[1].startswith('{"')
 
 
-def reader(file: TextFile) -> Callable[[], Iterator[Table]]:
+def reader(file: TextFile, columns: Columns) -> Reader:
+    path, skips = file.path, columns.skip_bad_rows
     if _is_json_lines(file):
-        names = _keys_in(_line_records(file))
-        return lambda: _tables(file.path, _line_records(file), names, "line")
-    records = list(enumerate(_document_records(file.path, parse_json(file.path, file.text())), 1))
+        names = _keys_in(_line_records(file, skips))
+        return lambda: _tables(path, _line_records(file, skips), names, "line", skips)
+    records = records_in(path, parse_json(path, file.text()), columns)
     if not records:
-        raise InputError(f"{file.path} has no examples.", _RECORDS)
-    return partial(_tables, file.path, records, _keys_in(records), "record")
+        raise NoRows(f"{path} has no examples.", RECORDS)
+    if all(isinstance(row, list) for row in records):
+        records = _named_by_position(path, records)
+    numbered = list(enumerate(records, 1))
+    return partial(_tables, path, numbered, _keys_in(numbered), "record", skips)
+
+
+def _named_by_position(path: Path, rows: list[list[Any]]) -> list[Any]:
+    names = position_names(len(rows[0]))
+    return [
+        dict(zip(names, row, strict=True))
+        if len(row) == len(names) > 0
+        else InputError(
+            f"{path}, record {number}, has {len(row)} values, and the first has {len(names)}.",
+            "Give every row a value for each column.",
+        )
+        for number, row in enumerate(rows, 1)
+    ]
 
 
 def _is_json_lines(file: TextFile) -> bool:
     """Tell JSON Lines from one document. In the first, more follows a whole object on line 1."""
-    if file.path.suffix.lower() in SUFFIXES[1:]:
+    if file.suffix in SUFFIXES[1:]:
         return not next(numbered_lines(file.lines()))[1].startswith("[")
     with suppress(InputError, ValueError, RecursionError):
         (_, first), _ = islice(numbered_lines(file.lines()), 2)
@@ -60,8 +78,15 @@ def parse_json(
         ) from None
 
 
-def _line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
-    return ((n, parse_json(file.path, line, n)) for n, line in numbered_lines(file.lines()))
+def _line_records(file: TextFile, skip_bad_rows: bool) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and its value, or the error of a line that is to be skipped."""
+    for number, line in numbered_lines(file.lines()):
+        try:
+            yield number, parse_json(file.path, line, number)
+        except InputError as error:
+            if not skip_bad_rows:
+                raise
+            yield number, error
 
 
 def _as_row(record: Any) -> Any:
@@ -75,56 +100,17 @@ def _keys_in(records: Iterable[tuple[int, Any]]) -> list[str]:
 
 
 def _tables(
-    path: Path, records: Iterable[tuple[int, Any]], names: list[str], unit: str
+    path: Path, records: Iterable[tuple[int, Any]], names: list[str], unit: str, skip_bad_rows: bool
 ) -> Iterator[Table]:
     for chunk in in_chunks(records):
-        rows = [_as_row(record) for _, record in chunk]
-        for (number, _), row in zip(chunk, rows, strict=True):
+        rows, faults = [_as_row(record) for _, record in chunk], {}
+        for at, row in enumerate(rows):
             if not isinstance(row, dict):
-                raise InputError(f"{path}, {unit} {number}, is not an object.", _RECORDS)
-        yield table_of(path, names, rows, [number for number, _ in chunk], unit)
-
-
-def _document_records(path: Path, document: Any) -> list[Any]:
-    if isinstance(document, list):
-        return list(_squad_questions(path, document)) if _is_squad(document) else document
-    if not isinstance(document, dict):
-        raise InputError(f"{path} holds no examples.", _RECORDS)
-    if isinstance(data := document.get("data"), list):
-        names = document.get("columns")
-        if isinstance(names, list) and all(isinstance(row, list) for row in data):
-            return [dict(zip(map(str, names), row, strict=False)) for row in data]
-        return _document_records(path, data)
-    # As pandas writes a table by default: each column is a list, or an object by row.
-    if not document or not all(isinstance(cells, list | dict) for cells in document.values()):
-        return [document]
-    rows: dict[Any, dict[str, Any]] = {}
-    for name, cells in document.items():
-        for key, cell in cells.items() if isinstance(cells, dict) else enumerate(cells):
-            rows.setdefault(key, {})[name] = cell
-    return list(rows.values())
-
-
-def _is_squad(articles: list[Any]) -> bool:
-    return any(isinstance(article, dict) and "paragraphs" in article for article in articles)
-
-
-def _squad_questions(path: Path, articles: list[Any]) -> Iterator[dict[str, Any]]:
-    for number, article in enumerate(articles, 1):
-        try:
-            for paragraph in article["paragraphs"]:
-                for asked in paragraph["qas"]:
-                    yield {
-                        "question": asked["question"],
-                        "context": paragraph["context"],
-                        "answers": asked.get("answers"),
-                        "id": asked.get("id"),
-                        "title": article.get("title"),
-                    }
-        except (KeyError, TypeError) as error:
-            cause = f"lacks {error}" if isinstance(error, KeyError) else "has another layout"
-            raise InputError(
-                f"{path} is not in SQuAD's form: article {number} {cause}.",
-                "Each article has `paragraphs`; each of those a `context` and `qas`; and each of "
-                "those a `question`.",
-            ) from None
+                place = f"{path}, {unit} {chunk[at][0]}"
+                wrong_type = InputError(f"{place}, is not an object.", RECORDS)
+                error = row if isinstance(row, InputError) else wrong_type
+                if not skip_bad_rows or not names:
+                    raise error
+                rows[at], faults[at] = {}, Fault(place, error.message)
+        table = table_of(path, names, rows, [number for number, _ in chunk], unit)
+        yield replace(table, faults=faults, has_header=table.names != position_names(len(names)))

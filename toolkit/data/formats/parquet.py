@@ -1,37 +1,25 @@
 """Reading Parquet files, a few rows at a time."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from toolkit.data.byte_streams import import_reader
 from toolkit.data.tables import CHUNK_ROWS, Table
-from toolkit.data.text_files import open_binary
-from toolkit.errors import InputError, SystemFault, first_words
+from toolkit.data.text_files import NoRows, open_binary, starts_with
+from toolkit.errors import InputError, first_words
 
 SUFFIXES = (".parquet", ".pq")
 
 
 def is_parquet(path: Path) -> bool:
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as stream:
-                if stream.read(5) == b"PAR1\x15":
-                    return True
-    return path.suffix.lower() in SUFFIXES
+    return starts_with(path, b"PAR1\x15") or path.suffix.lower() in SUFFIXES
 
 
 def import_arrow() -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise SystemFault(
-            "Parquet needs pyarrow, which this environment lacks.",
-            "Install it, or use CSV or JSON Lines.",
-        ) from error
-    return pyarrow
+    import_reader("pyarrow.parquet", "Parquet")
+    return import_reader("pyarrow", "Parquet")
 
 
 def tables(path: Path) -> Iterator[Table]:
@@ -48,7 +36,7 @@ def tables(path: Path) -> Iterator[Table]:
     except (OSError, UnicodeError, arrow.ArrowException) as error:
         raise _damaged(path, error) from error
     if not seen:
-        raise InputError(f"{path} has no rows.", "Check that it is the right file.")
+        raise NoRows(f"{path} has no rows.", "Check that it is the right file.")
 
 
 def _column(path: Path, batch: Any, index: int) -> list[Any]:

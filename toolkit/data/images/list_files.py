@@ -2,21 +2,29 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from toolkit.data.examples import Examples, with_labels
-from toolkit.data.formats.delimited import (
-    SEPARATORS,
-    Delimited,
-    Header,
-    find_header,
-    unquote,
-    warn_of_titles,
-)
+from toolkit.data.bad_rows import without_bad_rows
+from toolkit.data.byte_streams import format_suffix
+from toolkit.data.columns import Columns
+from toolkit.data.examples import Examples, concatenate, with_labels
+from toolkit.data.formats import json_files, parquet, spreadsheets
+from toolkit.data.formats.delimited import Delimited, unquote, warn_of_titles
+from toolkit.data.formats.headers import SEPARATORS, Header, find_header
 from toolkit.data.images.decoding import IMAGE_SUFFIXES
-from toolkit.data.tables import LABEL_NAMES, Table, kept_cells, name_key, usual_column
+from toolkit.data.sources import open_tables
+from toolkit.data.tables import (
+    LABEL_NAMES,
+    Fault,
+    Table,
+    kept_cells,
+    name_key,
+    named_column,
+    usual_column,
+)
 from toolkit.data.text_files import excerpt, numbered_lines, read_text
 from toolkit.errors import InputError
 
@@ -33,31 +41,55 @@ _ENTRY = re.compile(
 )
 _FORM = "Each line of a list is an image's path and then its label, such as `cats/1.jpg cat`."
 
-_Entries = tuple[Sequence[int], Sequence[str], Sequence[str]]
+
+class NoPaths(InputError):
+    """A table has no column of images' paths."""
 
 
-def read_image_list(path: Path, keep: Sequence[str] | None = None) -> Examples:
-    text = read_text(path).split("\n")
-    header = find_header(path, text, _HEADER_NAMES)
-    if _has_path_column(header):
-        (table,) = Delimited(path, lambda: text, header).tables(len(text))
-        lines, written, labels = _from_table(table)
-    else:
-        lines, written, labels = _from_lines(path, text)
-        table = Table(path, ("path", "label"), (written, labels).__getitem__, lines)
-    names = [name.replace("\\", "/") for name in written]
-    base = _base_folder(path, names)
-    images = tuple(str(base / name) for name in names)
-    if missing := [index for index, image in enumerate(images) if not _is_file(image)]:
-        raise InputError(
-            f"{path}, line {lines[missing[0]]}, names an image that does not exist: "
-            f"{images[missing[0]]} ({len(missing):,} of {len(images):,} missing).",
-            "Correct or delete the line. Paths start from the list's folder, or from one "
-            "folder beside the list.",
-        )
+def read_image_list(path: Path, columns: Columns, *, is_metadata: bool = False) -> Examples:
+    """Read a list or a table of images. A folder's metadata may have other columns than labels."""
+    tables = list(_tables(path, columns, is_metadata))
+    image, label = _choose_columns(tables[0], columns, is_metadata)
+    if columns.skip_bad_rows:
+        tables = [table.with_text_faults(image) for table in tables]
+    written = [[name.replace("\\", "/") for name in table.texts(image)] for table in tables]
+    base = _base_folder(path, [name for names in written for name in names if name])
     why = (f"{path} lists images but no labels.", f"{_FORM} In a header, call its column `label`.")
-    examples = Examples(path, images, kept=kept_cells(table, keep), why_unlabelled=why)
-    return with_labels(examples, labels, lines, "line")
+    chunks, missing = [], []
+    for table, names in zip(tables, written, strict=True):
+        images, faults = tuple(str(base / name) for name in names), dict(table.faults)
+        for row, own in enumerate(images):
+            if row not in faults and not _is_file(own):
+                missing.append(f"{table.place(row)}, names an image that does not exist: {own}")
+                faults[row] = Fault(own, f"{missing[-1]}.")
+        listed = Examples(path, images, kept=kept_cells(table, columns.keep), why_unlabelled=why)
+        labels = () if label is None else table.labels(label)
+        chunks.append((with_labels(listed, labels, table.lines, table.unit), faults))
+    if missing and not columns.skip_bad_rows:
+        raise InputError(
+            f"{missing[0]} ({len(missing):,} of {sum(map(len, written)):,} missing).",
+            "Correct or delete the line, or give --skip-bad-rows. Paths start from the list's "
+            "folder, or from one folder beside the list.",
+        )
+    return concatenate(without_bad_rows(chunks))
+
+
+def _tables(path: Path, columns: Columns, is_metadata: bool) -> Iterable[Table]:
+    is_json = format_suffix(path) in json_files.SUFFIXES
+    if is_json or parquet.is_parquet(path):
+        return open_tables(path, columns)()
+    if spreadsheets.is_spreadsheet(path):
+        text = spreadsheets.sheet_lines(path, columns.sheet)
+    else:
+        text = read_text(path).split("\n")
+    header = find_header(path, text, _HEADER_NAMES, columns)
+    is_asked = columns.header or columns.label or is_metadata
+    if _has_path_column(header) or (is_asked and header.names[1:]):
+        if columns.header is None and any(map(_ENTRY.fullmatch, header.names)):
+            header = find_header(path, text, (), replace(columns, header=False))
+        header = replace(header, doubt=None)
+        return Delimited(path, lambda: text, header, columns.skip_bad_rows).tables()
+    return [_from_lines(path, text, columns)]
 
 
 def _has_path_column(header: Header) -> bool:
@@ -70,33 +102,50 @@ def _has_path_column(header: Header) -> bool:
     )
 
 
-def _from_table(table: Table) -> _Entries:
-    hint = "Keep one such column, or rename the others."
-    image = usual_column(table, _PATH_NAMES, hint)
-    assert image is not None
-    label = usual_column(table, LABEL_NAMES, hint)
-    if label is None and len(table.names) == 2 and table.names[1 - image]:
+def _choose_columns(table: Table, columns: Columns, is_metadata: bool) -> tuple[int, int | None]:
+    """Return the positions of the paths and of the labels."""
+    image = usual_column(table, _PATH_NAMES, "Keep one such column, or rename the others.")
+    if image is None:
+        firsts = (next(filter(None, table.labels(at)), "") for at in range(len(table.names)))
+        image = next((at for at, own in enumerate(firsts) if _ENTRY.fullmatch(own)), None)
+    if image is None:
+        raise NoPaths(
+            f"{table.source} has no column of images' paths. {table.listing()}",
+            "Call that column `file_name` or `path`.",
+        )
+    if columns.label:
+        return image, named_column(table, columns.label, "--label-column")
+    label = usual_column(table, LABEL_NAMES, "Choose with --label-column.")
+    if label is None and len(table.names) == 2 and table.names[1 - image] and not is_metadata:
         label = 1 - image
-    return table.lines, table.texts(image), () if label is None else table.labels(label)
+    return image, label
 
 
-def _from_lines(path: Path, text: list[str]) -> _Entries:
+def _from_lines(path: Path, text: list[str], columns: Columns) -> Table:
     titles, lines, names, labels = [], [], [], []
-    keys = {name_key(name) for name in _HEADER_NAMES}
+    keys = {name_key(name) for name in _HEADER_NAMES if columns.header is not False}
+    faults = {}
     for number, padded in numbered_lines(text):
         line = padded.strip(f"{SEPARATORS} ")
         if entry := _ENTRY.fullmatch(line):
             lines.append(number)
             names.append(entry["path"])
             labels.append(unquote(entry["label"] or ""))
-        elif line and lines:
-            raise InputError(f"{path}, line {number}, names no image: {excerpt(line)}.", _FORM)
+        elif line and (lines or columns.header is False):
+            place = f"{path}, line {number}"
+            message = f"{place}, names no image: {excerpt(line)}."
+            if not columns.skip_bad_rows:
+                raise InputError(message, _FORM)
+            faults[len(lines)] = Fault(place, message)
+            lines.append(number)
+            names.append("")
+            labels.append("")
         elif not keys.issuperset(map(name_key, line.split())):
             titles.append(line)
     if not lines:
-        raise InputError(f"{path} is neither an image nor a list of images.", _FORM)
+        raise NoPaths(f"{path} is neither an image nor a list of images.", _FORM)
     warn_of_titles(path, titles)
-    return lines, names, labels
+    return Table(path, ("path", "label"), (names, labels).__getitem__, lines, faults=faults)
 
 
 def _base_folder(path: Path, names: Sequence[str]) -> Path:

@@ -1,40 +1,42 @@
-"""Listing images: one file, a folder, a folder of class folders, or a list."""
+"""Listing images: one file, a folder, a folder of class folders or with metadata, or a list."""
 
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from toolkit import progress
-from toolkit.data.examples import Examples
+from toolkit.data.byte_streams import format_suffix
+from toolkit.data.columns import Columns
+from toolkit.data.examples import Examples, concatenate
 from toolkit.data.images.decoding import looks_like_image
-from toolkit.data.images.list_files import read_image_list
+from toolkit.data.images.list_files import NoPaths, read_image_list
 from toolkit.data.text_files import unreadable
 from toolkit.data.unused_names import listed
-from toolkit.errors import InputError
+from toolkit.errors import InputError, plural
 
 # macOS's zip and Synology's indexer fill these with files that have the images' own names.
 _METADATA_FOLDERS = ("__MACOSX", "@eaDir")
 _HOW_TO_LABEL = "Put each image in a folder named for its class, or give a `path label` list."
+_METADATA_SUFFIXES = (".csv", ".jsonl", ".parquet")
+_USUAL = Columns()
 
 
-def read_images(path: Path, keep: Sequence[str] | None = None) -> Examples:
-    """List the images that `path` stands for, without decoding any.
-
-    `keep` names the columns of a list whose cells are carried into the result.
-    """
+def read_images(path: Path, columns: Columns = _USUAL) -> Examples:
+    """List the images that `path` stands for, without decoding any."""
     try:
         if stat.S_ISDIR(path.stat().st_mode):
-            return _read_folder(path)
+            return _read_folder(path, columns)
         if not looks_like_image(path):
-            return read_image_list(path, keep)
+            return read_image_list(path, columns)
     except OSError as error:
         raise unreadable(error.filename or path, error) from error
     why = (f"{path} is a single image with no label.", _HOW_TO_LABEL)
     return Examples(path, (str(path.absolute()),), why_unlabelled=why)
 
 
-def _read_folder(folder: Path) -> Examples:
+def _read_folder(folder: Path, columns: Columns) -> Examples:
     root = folder.absolute()
     images = list(_walk(root, frozenset(root.resolve().parents)))
     if not images:
@@ -42,7 +44,54 @@ def _read_folder(folder: Path) -> Examples:
             f"{folder} holds no images.",
             "Give a folder of JPEG, PNG, WebP or TIFF files, or of class folders that hold them.",
         )
-    inputs = tuple(map(str, images))
+    described = _read_metadata(folder, columns)
+    if described is None:
+        return _labelled_by_folder(folder, images)
+    known = set(map(os.path.normpath, described.inputs))
+    if others := [
+        str(own.relative_to(root)) for own in images if os.path.normpath(own) not in known
+    ]:
+        progress.warn(
+            f"Skipping {plural(len(others), 'image')} that the metadata of {folder} does not "
+            f"list: {listed(others)}."
+        )
+    paths = list(map(Path, described.inputs))
+    if described.labels or not all(root in own.parents[1:] for own in paths):
+        return described
+    by_folder = _labelled_by_folder(folder, paths)
+    return replace(by_folder, kept=described.kept, skipped=described.skipped)
+
+
+def _read_metadata(folder: Path, columns: Columns) -> Examples | None:
+    """Read the metadata of a Hugging Face image folder, or that of each of its splits."""
+    files = _metadata_in(folder)
+    if not files:
+        inner = [_metadata_in(folder / own.name) for own in _entries(folder) if own.is_dir()]
+        files = [file for own in inner for file in own]
+    if not files:
+        return None
+    if len({file.parent for file in files}) < len(files):
+        raise InputError(
+            f"{folder} has more than one file of metadata: {listed(map(str, files))}.",
+            "Name the one that is meant, in place of the folder.",
+        )
+    try:
+        parts = [read_image_list(file, columns, is_metadata=True) for file in files]
+    except NoPaths as error:
+        progress.warn(f"{error.message} It is not used.")
+        return None
+    whole = replace(concatenate(parts), source=folder)
+    why = (f"{files[0]} has no column of labels.", "Name one with --label-column.")
+    return whole if whole.labels else replace(whole, why_unlabelled=why)
+
+
+def _metadata_in(folder: Path) -> Sequence[Path]:
+    found = (folder / own.name for own in _entries(folder) if own.name.startswith("metadata."))
+    return [path for path in found if format_suffix(path) in _METADATA_SUFFIXES]
+
+
+def _labelled_by_folder(folder: Path, images: Sequence[Path]) -> Examples:
+    root, inputs = folder.absolute(), tuple(map(str, images))
     parts = [image.parts[len(root.parts) :] for image in images]
     loose = [names[0] for names in parts if len(names) == 1]
     if len(loose) == len(images):

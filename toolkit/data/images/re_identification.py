@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples
 from toolkit.data.images.listing import read_images
 from toolkit.errors import InputError
@@ -25,14 +26,14 @@ def person_and_camera(image: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def read_market1501(path: Path) -> Examples:
+def read_market1501(path: Path, columns: Columns) -> Examples:
     """Read the queries and the gallery. Other images are read unlabelled, for calibration."""
     root = next(
         (p for p in (path, path / "Market-1501-v15.09.15") if (p / _QUERIES).is_dir()), None
     )
     if root is None or not (root / _GALLERY).is_dir():
         why = (f"{path} has no {_QUERIES} and {_GALLERY} folders.", _LAYOUT)
-        return Examples(path, read_images(path).inputs, why_unlabelled=why)
+        return Examples(path, read_images(path, columns).inputs, why_unlabelled=why)
     gallery = [p for p in read_images(root / _GALLERY).inputs if person_and_camera(p)[0] != JUNK]
     cameras: dict[int, set[int]] = {}
     for person, camera in map(person_and_camera, gallery):

@@ -15,7 +15,7 @@ _MORE_CPUS = re.compile(r"[0-9,\s-]+")
 
 def decode(data: bytes) -> str:
     """Return the text in `data`, without what terminals and editors add to it."""
-    text = data.decode(text_encoding(BytesIO(data)), errors="replace").removeprefix("\ufeff")
+    text = data.decode(text_encoding(BytesIO(data).read), errors="replace").removeprefix("\ufeff")
     text = _COLOUR.sub("", text)
     return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ").replace("\0", "")
 
