@@ -241,6 +241,11 @@ trust_option = _model_option(
 )
 describing_options = _group(
     _model_option("--revision", help="A Hugging Face model's commit, tag or branch."),
+    _model_option(
+        "--file",
+        metavar="NAME",
+        help="The ONNX file to take from a Hugging Face repository or folder.",
+    ),
     _model_option("--task", help="What the model does, such as text-classification or ner."),
     _model_option(
         "--labels",

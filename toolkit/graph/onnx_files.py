@@ -27,11 +27,16 @@ def damaged(path: Path, error: Exception) -> Exception:
     )
 
 
-def external_files(path: Path) -> list[Path]:
-    """Return the files beside an ONNX model that hold its weights."""
+def external_locations(path: Path) -> set[str]:
+    """Return the names that an ONNX model gives for the files that hold its weights."""
     tensors = _tensors_in(parse_model(path).graph)
     entries = (entry for tensor in tensors for entry in tensor.external_data)
-    files = sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
+def external_files(path: Path) -> list[Path]:
+    """Return the files beside an ONNX model that hold its weights."""
+    files = sorted({path.parent / name for name in external_locations(path)})
     for file in files:
         if not file.is_file():
             raise InputError(

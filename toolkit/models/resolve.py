@@ -4,18 +4,19 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache, partial
 from pathlib import Path
 
 from toolkit.backends import BACKENDS
 from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
-from toolkit.errors import InputError, Unsupported, suggest
+from toolkit.errors import InputError, SystemFault, Unsupported, suggest
 from toolkit.models.archives import from_zip, holds_a_bundle
 from toolkit.models.conversions import converted
 from toolkit.models.estimator_origin import EstimatorOrigin
 from toolkit.models.origin import Origin
-from toolkit.models.sources import checkpoints, estimators
+from toolkit.models.sources import checkpoints, estimators, hub, onnx_repositories
 from toolkit.models.sources.estimators import Estimator
 from toolkit.models.sources.manifests import Entry, entries, entry_for, entry_named
 from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
@@ -26,7 +27,11 @@ from toolkit.models.store import stored
 from toolkit.processors.image_transforms import PRESET_NAMES
 from toolkit.tasks import TASKS, task_name
 
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*")
+# A name with no owner that is this similar to a zoo name is taken for a typing mistake.
+_TYPO_SIMILARITY = 0.8
+# The seconds that the Hub has to recognize any other such name.
+_OWNERLESS_WAIT = 5
 _FILE_SUFFIXES = (*SUFFIXES, ".zip", ".json")
 
 
@@ -67,8 +72,38 @@ def resolve_all(spec: ModelSpec) -> list[Origin]:
         return _from_path(path, spec)
     if not is_name or not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
         raise _unknown_model(text)
-    export = partial(checkpoints.from_hub, text, spec.revision, _task_named(spec))
-    return [_exportable(text, None, export, spec)]
+    # A fault in the options is reported before the Hub is asked.
+    spec.description().identity()
+    find = hub.find_snapshot if "/" in text else _find_ownerless
+    return [_from_hub(find(text, spec.revision), spec)]
+
+
+def _find_ownerless(name: str, revision: str | None) -> hub.Snapshot:
+    """Find one of the Hub's oldest models, such as bert-base-uncased, whose ids have no owner."""
+    if get_close_matches(name.casefold(), entries(), 1, _TYPO_SIMILARITY):
+        raise _unknown_model(name)
+    try:
+        return hub.find_snapshot(name, revision, _OWNERLESS_WAIT)
+    # An image has no client for the Hub.
+    except (SystemFault, ModuleNotFoundError) as error:
+        raise _unknown_model(name, " in the zoo, and the Hub could not be reached") from error
+    except InputError as error:
+        raise _unknown_model(name, " at that revision" if revision else "") from error
+
+
+def _from_hub(snapshot: hub.Snapshot, spec: ModelSpec) -> Origin:
+    """Take a repository's checkpoint, or an ONNX file if it has none or `--file` names one."""
+    name, has_onnx = snapshot.repository, any(file.endswith(".onnx") for file in snapshot.files)
+    if not spec.file and (snapshot.matching(hub.WEIGHTS_PATTERNS) or not has_onnx):
+        export = partial(checkpoints.from_hub, snapshot, _task_named(spec))
+        return _exportable(name, None, export, spec)
+    file = onnx_repositories.chosen_file(name, snapshot.files, spec.file)
+    return _from_onnx(name, partial(onnx_repositories.from_hub, snapshot, file), spec)
+
+
+def _from_onnx(name: str, read: Callable[[Description], Bundle], spec: ModelSpec) -> Origin:
+    native = cache(partial(read, spec.description()))
+    return Origin(name, _task_named(spec), lambda wanted: converted(native(), wanted), "onnx")
 
 
 def origin_of(bundle: Bundle) -> Origin:
@@ -101,13 +136,19 @@ def _refuse_zoo_options(name: str, spec: ModelSpec, allowed: str = "") -> None:
             raise InputError(f"--{option} is for {kind}, not for {name}.", "Leave it out.")
 
 
-def _unknown_model(text: str) -> InputError:
+def _unknown_model(text: str, where: str = "") -> InputError:
     if "/" in text or text.endswith(_FILE_SUFFIXES):
         return InputError(f"There is no file or folder {text}.", "Check the path.")
     return InputError(
-        f"There is no model named {text!r}.",
+        f"There is no model named {text!r}{where}.",
         f"{suggest(text, entries())} `toolkit list` shows the zoo; a path or a Hugging Face id "
         "(owner/name) works too.",
+    )
+
+
+def _file_not_wanted(name: object) -> InputError:
+    return InputError(
+        f"--file is for a Hugging Face repository or a folder, not for {name}.", "Leave it out."
     )
 
 
@@ -145,6 +186,12 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
         if defaults[name] not in (None, IMAGENET, *PRESET_NAMES):
             defaults[name] = entry.folder / defaults[name]
     spec = replace(spec, **{k: v for k, v in defaults.items() if not getattr(spec, k)})
+    spec = replace(spec, file=spec.file or entry.file)
+    if spec.file and not entry.path:
+        if not entry.source or entry.architecture or spec.weights:
+            raise _file_not_wanted(entry.name)
+        origin = _from_hub(hub.find_snapshot(entry.source, entry.revision), spec)
+        return [_renamed(origin, entry)]
     if entry.path:
         if not (path := entry.folder / Path(entry.path).expanduser()).exists():
             raise InputError(
@@ -207,6 +254,8 @@ def _from_object(estimator: object, spec: ModelSpec) -> Origin:
             "Save it, and give the path.",
         )
     _refuse_zoo_options(name, spec)
+    if spec.file:
+        raise _file_not_wanted(name)
     native = _with_description(estimators.from_object(estimator), spec.description())
     make = partial(estimators.object_in, estimator, native)
     return EstimatorOrigin(name, native.info.task, make, "sklearn", estimator=estimator)
@@ -215,6 +264,15 @@ def _from_object(estimator: object, spec: ModelSpec) -> Origin:
 def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
     if spec.revision:
         raise InputError(f"{path} is local, so it has no revisions.", "Leave out --revision.")
+    if spec.file:
+        if not path.is_dir():
+            raise _file_not_wanted(path)
+        folder, name = path.absolute(), path.resolve().name
+        names = [own.relative_to(folder).as_posix() for own in folder.rglob("*.onnx")]
+        file = onnx_repositories.chosen_file(str(path), names, spec.file)
+        source = Source(name=f"{name}/{file}")
+        read = partial(onnx_repositories.from_folder, folder, file, name, source)
+        return [_from_onnx(name, read, spec)]
     is_zip = path.suffix.lower() == ".zip" and path.is_file()
     if holds_a_bundle(path) if is_zip else path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)

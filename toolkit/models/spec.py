@@ -10,6 +10,8 @@ from toolkit.models.sources.checkpoints import imagenet_names
 from toolkit.models.sources.estimators import Estimator
 from toolkit.models.sources.manifests import entry_named
 from toolkit.models.sources.model_files import SUFFIXES
+from toolkit.models.sources.tokenizer_files import as_tokenizer_json
+from toolkit.processors.image_transforms import PRESET_NAMES
 
 ModelName = str | os.PathLike[str] | Estimator
 
@@ -24,6 +26,8 @@ class ModelSpec(Description):
     # A zoo name, a path, a Hugging Face id or an estimator. Some commands can do without one.
     model: ModelName | None = None
     revision: str | None = None
+    # One of the ONNX files in a Hugging Face repository or folder.
+    file: str | None = None
     trust_pickle: bool = False
     # For a zoo entry: a checkpoint in place of its own, or an estimator's number of columns.
     weights: str | Path | None = None
@@ -36,12 +40,14 @@ class ModelSpec(Description):
             given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
             if not file.is_file():
                 write_atomically(file, "\n".join(imagenet_names()))
+        if self.preprocess and self.preprocess not in PRESET_NAMES:
+            given["preprocess"] = as_tokenizer_json(self.preprocess)
         return Description(**given)
 
     def for_baseline(self, model: ModelName) -> "ModelSpec":
         """Return the spec of a baseline. A bare file is described as this model is."""
         if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
-            return replace(self, model=model, weights=None, features=None)
+            return replace(self, model=model, file=None, weights=None, features=None)
         spec = ModelSpec(model=model, trust_pickle=self.trust_pickle)
         if isinstance(model, str) and (entry := entry_named(model)):
             if entry.estimator:

@@ -28,6 +28,7 @@ from toolkit.convert.importing import specs_found
 from toolkit.convert.torch import OPSET
 from toolkit.convert.torch.heads import load_model, with_named_tensors
 from toolkit.convert.torch.request import ExportRequest
+from toolkit.convert.torch.tokenizer import reading_sentencepiece
 from toolkit.errors import InputError, explain, first_words
 from toolkit.tasks import TASKS
 
@@ -44,7 +45,8 @@ def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
     assert task.head
     try:
         model = load_model(checkpoint, task, request.model_format)
-        fields = task.processor_type.from_checkpoint(checkpoint, folder, model)
+        with reading_sentencepiece():
+            fields = task.processor_type.from_checkpoint(checkpoint, folder, model)
         fields |= task.head.describe(checkpoint, folder, model.config)
     except Exception as error:
         raise explain(error) or InputError(

@@ -34,7 +34,8 @@ def from_entry(entry: Entry, wanted: str | None, weights: Path | None, model_for
     if weights and not entry.architecture:
         return from_folder(weights, source, wanted or entry.task, model_format, entry.name)
     if not (entry.files or entry.architecture):
-        return from_hub(origin.name, entry.revision, wanted or entry.task, model_format, entry)
+        snapshot = hub.find_snapshot(origin.name, entry.revision)
+        return from_hub(snapshot, wanted or entry.task, model_format, entry)
     task = _task_to_export(entry.name, TASKS[task_name(str(entry.task))], wanted)
     request = ExportRequest(entry.name, task.name, source, model_format)
     if entry.architecture:
@@ -71,21 +72,16 @@ def imagenet_names() -> tuple[str, ...]:
 
 
 def from_hub(
-    repository: str,
-    revision: str | None,
-    wanted: str | None,
-    model_format: str,
-    entry: Entry | None = None,
+    snapshot: hub.Snapshot, wanted: str | None, model_format: str, entry: Entry | None = None
 ) -> Bundle:
     """Download a checkpoint from the Hub, and export it for the task `wanted`."""
     # Refuse a model of another kind before fetching its weights.
-    config = hub.download_checkpoint(repository, revision, ("config.json",))
-    head = _task_of_checkpoint(config, repository, wanted).head
+    folder, name = snapshot.fetch(snapshot.matching(["config.json"])), snapshot.repository
+    head = task_of_checkpoint(folder, name, wanted).head
     assert head
-    folder = hub.download_checkpoint(repository, revision, hub.CHECKPOINT_PATTERNS)
-    if extra := head.files_to_fetch(folder):
-        hub.download_checkpoint(repository, revision, extra)
-    source = Source(name=repository, revision=folder.name, license=entry.license if entry else None)
+    snapshot.fetch(snapshot.matching(hub.SETTINGS_PATTERNS))
+    snapshot.fetch(snapshot.matching([*head.files_to_fetch(folder), *hub.WEIGHTS_PATTERNS]))
+    source = Source(name=name, revision=snapshot.commit, license=entry.license if entry else None)
     return from_folder(folder, source, wanted, model_format, entry.name if entry else None)
 
 
@@ -93,7 +89,7 @@ def from_folder(
     folder: Path, source: Source, wanted: str | None, model_format: str, name: str | None = None
 ) -> Bundle:
     """Export the checkpoint in a folder for the task `wanted`."""
-    task = _task_of_checkpoint(folder, source.name, wanted)
+    task = task_of_checkpoint(folder, source.name, wanted)
     assert task.head
     patterns = (*hub.CHECKPOINT_PATTERNS, *task.head.extra_files)
     files = {path for pattern in patterns for path in folder.glob(pattern)}
@@ -108,7 +104,7 @@ def from_folder(
     return _export_checkpoint(request, checksums, lambda: folder)
 
 
-def _task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> type[Task]:
+def task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> type[Task]:
     """Return the task to export a checkpoint as, going by the architecture in its config."""
     try:
         config = json.loads((folder / "config.json").read_bytes())

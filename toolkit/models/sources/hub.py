@@ -1,50 +1,143 @@
-"""Downloads from the Hugging Face Hub, kept under TOOLKIT_HOME."""
+"""Finding and downloading files on the Hugging Face Hub. A cached file is never fetched again."""
 
+import json
 import logging
+import queue
+import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from toolkit import progress
 from toolkit.errors import InputError, SystemFault, ToolkitError, explain, first_words
-from toolkit.files import file_digest, home, locked, remove, value_digest
+from toolkit.files import file_digest, locked, remove, value_digest, write_atomically
+from toolkit.models.sources import hub_caches
+from toolkit.models.sources.hub_caches import COMMIT, WEIGHTS_SUFFIXES, folder_in, own_cache
 
 # The files that loading a model needs. None of them is code or a pickle.
-CHECKPOINT_PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
+SETTINGS_PATTERNS = ("*.json", "*.txt", "*.model")
+WEIGHTS_PATTERNS = ("model*.safetensors",)
+CHECKPOINT_PATTERNS = (*SETTINGS_PATTERNS, *WEIGHTS_PATTERNS)
+
+# The seconds that the Hub has to say which commit a revision is, if a model is cached and if not.
+_WAIT_IF_CACHED, _WAIT = 1.5, 20.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, and the names of its files."""
+
+    repository: str
+    revision: str
+    commit: str
+    files: tuple[str, ...]
+    # Whether this comes from a cache, without an answer from the Hub.
+    is_from_cache: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return folder_in(own_cache(), self.repository) / "snapshots" / self.commit
+
+    def matching(self, patterns: Iterable[str]) -> list[str]:
+        return [
+            name
+            for pattern in patterns
+            for name in self.files
+            if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+        ]
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """Return a folder that has these files. Fetch weights last: they mark a model as cached."""
+        if missing := hub_caches.link_cached(self.repository, self.commit, names):
+            with _downloading(self.repository) as download:
+                if self.is_from_cache:
+                    _fail_fast_offline(self.repository, missing[0], self.commit)
+                hub_caches.link_blobs(self.repository)
+                for name in missing:
+                    # Another process may have fetched it while this one waited for the lock.
+                    if hub_caches.link_cached(self.repository, self.commit, [name]):
+                        download(name, revision=self.commit, cache_dir=hub_caches.download_cache())
+                hub_caches.link_cached(self.repository, self.commit, missing)
+        if not self.is_from_cache and any(name.endswith(WEIGHTS_SUFFIXES) for name in names):
+            write_atomically(_listing(self.repository, self.commit), json.dumps(self.files))
+            hub_caches.record_commit(self.repository, self.revision, self.commit)
+        return self.folder
+
+
+def find_snapshot(repository: str, revision: str | None, wait: float = _WAIT) -> Snapshot:
+    """Ask the Hub what a revision holds. If it does not answer promptly, a cached one serves."""
+    revision = revision or "main"
+    commit = hub_caches.cached_commit(repository, revision)
+    listing = _listing(repository, commit) if commit else None
+    listed = json.loads(listing.read_bytes()) if listing and listing.is_file() else []
+    if listed and commit == revision:
+        return Snapshot(repository, revision, revision, tuple(listed), is_from_cache=True)
+    try:
+        return _ask_hub(repository, revision, _WAIT_IF_CACHED if commit else wait)
+    except Exception as error:
+        if not commit:
+            raise _download_error(repository, error) from error
+    # Weights that are not cached stay in the list, so that others are not taken in their place.
+    weights = (name for name in listed if name.endswith(WEIGHTS_SUFFIXES))
+    files = tuple(sorted({*hub_caches.cached_files(repository, commit), *weights}))
+    return Snapshot(repository, revision, commit, files, is_from_cache=True)
 
 
 def download_pinned(repository: str, revision: str, checksums: Mapping[str, str]) -> Path:
     """Return a folder with these files, each verified. Cached files need no network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    if COMMIT.fullmatch(revision):
+        snapshot = Snapshot(repository, revision, revision, tuple(checksums), is_from_cache=True)
+    else:
+        snapshot = find_snapshot(repository, revision)
+    folder = snapshot.fetch(list(checksums))
+    for name, checksum in checksums.items():
+        if file_digest(folder / name) == checksum:
+            continue
+        with _downloading(repository) as download:
+            # This may be a link into the user's cache, whose file stays as it is.
+            remove(folder / name)
+            download(name, revision=snapshot.commit, cache_dir=own_cache(), force_download=True)
+        if file_digest(folder / name) != checksum:
+            raise SystemFault(
+                f"{name} of {repository} does not match the zoo's checksum.",
+                "A proxy or mirror may have changed it. Check HF_ENDPOINT, and try again.",
+            )
+    return folder
 
-    with _downloading(repository) as options:
-        cache = options["cache_dir"]
-        if not all(try_to_load_from_cache(repository, name, cache, revision) for name in checksums):
-            _fail_fast_offline(repository, next(iter(checksums)), revision)
-        for name, checksum in checksums.items():
-            path = Path(hf_hub_download(repository, name, revision=revision, **options))
-            if file_digest(path) != checksum:
-                remove(path.resolve())
-                remove(path)
-                path = Path(hf_hub_download(repository, name, revision=revision, **options))
-                if file_digest(path) != checksum:
-                    raise SystemFault(
-                        f"{name} of {repository} does not match the zoo's checksum.",
-                        "A proxy or mirror may have changed it. Check HF_ENDPOINT, and try again.",
-                    )
-    return path.parents[name.count("/")]
+
+def _listing(repository: str, commit: str) -> Path:
+    return folder_in(own_cache(), repository) / f"files-{commit}.json"
 
 
-def download_checkpoint(repository: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """Return a snapshot folder, named by its commit. Offline, it is the last one downloaded."""
-    from huggingface_hub import snapshot_download
+def _ask_hub(repository: str, revision: str, wait: float) -> Snapshot:
+    from huggingface_hub import model_info
 
-    with _downloading(repository) as options:
-        deeper = "*/" * max(pattern.count("/") for pattern in patterns) + "*/*"
-        options |= {"allow_patterns": list(patterns), "ignore_patterns": [deeper], "max_workers": 1}
-        return Path(snapshot_download(repository, revision=revision, **options))
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answers.put(model_info(repository, revision=revision, timeout=wait))
+        except Exception as error:
+            answers.put(error)
+
+    # The client's own timeout does not cover looking up the host's name.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        answer = answers.get(timeout=wait)
+    except queue.Empty:
+        raise TimeoutError(f"the Hub did not answer within {wait:g} seconds.") from None
+    if isinstance(answer, Exception):
+        raise answer
+    if not COMMIT.fullmatch(answer.sha or ""):
+        raise ValueError("the Hub's answer names no commit.")
+    names = (file.rfilename for file in answer.siblings or ())
+    files = tuple(name for name in names if not {"", ".."} & set(name.split("/")))
+    return Snapshot(repository, revision, answer.sha, files)
 
 
 def _fail_fast_offline(repository: str, name: str, revision: str) -> None:
@@ -52,30 +145,31 @@ def _fail_fast_offline(repository: str, name: str, revision: str) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), timeout=_WAIT)
     except Exception as error:
         # The HTTP library differs between releases, so the error is known by its name.
         # Other errors are left to the download, whose retries may get past them.
-        if type(error).__name__ == "ConnectError":
+        if type(error).__name__ in ("ConnectError", "ConnectTimeout", "ReadTimeout"):
             raise
 
 
 @contextmanager
-def _downloading(repository: str) -> Iterator[dict[str, Any]]:
-    """Lock, report and explain a download. Yield the options for huggingface_hub's functions."""
+def _downloading(repository: str) -> Iterator[Callable[..., object]]:
+    """Lock, report and explain downloads. Yield `hf_hub_download` for this repository."""
+    from huggingface_hub import hf_hub_download
+
     # The library logs every retry, and its warnings repeat the error that follows them.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    cache = home() / "downloads"
     with (
         locked(f"download-{value_digest(repository)[:16]}", f"downloading {repository}"),
         progress.step(f"Fetching {repository}") as advance,
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            yield {"cache_dir": cache, "tqdm_class": _progress_bar(advance)}
+            yield partial(hf_hub_download, repository, tqdm_class=_progress_bar(advance))
         except Exception as error:
             raise _download_error(repository, error) from error
-        for leftover in cache.glob(f"models--{repository.replace('/', '--')}/blobs/*.incomplete"):
+        for leftover in folder_in(own_cache(), repository).glob("blobs/*.incomplete"):
             remove(leftover)
 
 

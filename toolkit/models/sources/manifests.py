@@ -58,6 +58,8 @@ class Entry(Record):
     # A Hugging Face id. With `files` and their checksums, it is pinned.
     source: str | None = None
     revision: str | None = None
+    # The ONNX file to take from the repository or the folder.
+    file: str | None = None
     files: dict[_SourcePath, str] = Field(default_factory=dict)
     # A RangesFile. Only the entries that come with toolkit can have one.
     ranges: FileName | None = None
@@ -88,6 +90,8 @@ class Entry(Record):
             raise ValueError("it needs one of source, path and estimator")
         if self.files and not (self.revision and self.task):
             raise ValueError("pinned files need a revision and a task")
+        if self.files and self.file:
+            raise ValueError("with `file`, pin the model by its revision alone")
         if self.architecture and not (self.image and self.task):
             raise ValueError("an architecture needs an image recipe and a task")
         return self

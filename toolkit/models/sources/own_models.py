@@ -1,6 +1,8 @@
 """Importing a user's model file as a Bundle in the same format."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from toolkit.backends import BACKENDS
 from toolkit.bundle import TORCHSCRIPT, Bundle, Source
@@ -14,7 +16,16 @@ from toolkit.models.sources.zips import opened_zip
 from toolkit.models.store import making_models, stored, stored_by_content
 
 
-def imported(file: ModelFile, description: Description, trusted: bool) -> Bundle:
+class Amendment(NamedTuple):
+    """A change to a Bundle that has just been imported, and what identifies it in the store."""
+
+    key: object
+    apply: Callable[[Bundle], Bundle]
+
+
+def imported(
+    file: ModelFile, description: Description, trusted: bool, amendment: Amendment | None = None
+) -> Bundle:
     """Return the stored Bundle of an ONNX, TensorFlow or torch file, importing it if need be."""
     with making_models():
         from toolkit.convert.onnx.jobs import import_onnx
@@ -33,11 +44,14 @@ def imported(file: ModelFile, description: Description, trusted: bool) -> Bundle
         else:
             is_script = file.kind == TORCHSCRIPT
             bundle = run_job(title, BACKENDS["torch"], import_torch, *arguments, is_script)
+        bundle = amendment.apply(bundle) if amendment else bundle
         check_description(bundle)
         return bundle
 
     parts = file.files() + (external_files(path) if file.kind == "onnx" else [])
     key = [file.kind, EXPORT_VERSION, CONVERSION_VERSION, path.name, file.name, trusted]
+    if amendment:
+        key.append(amendment.key)
     return stored(path.stem, [*key, list(map(file_digest, parts)), description.identity()], make)
 
 
