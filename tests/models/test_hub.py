@@ -202,6 +202,17 @@ def test_file_chooses_a_graph_and_its_external_weights_come_with_it(hub, cli, tm
     assert (source["name"], source["revision"]) == ("owner/tiny/big/split.onnx", COMMIT)
 
 
+def test_a_manifest_can_choose_a_file_in_a_folder(cli, tmp_path):
+    for name, content in onnx_repository().items():
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "clone" / name).write_bytes(content)
+    (tmp_path / "mine.toml").write_text('path = "clone"\nfile = "model_wide.onnx"\n')
+    (tmp_path / "own.txt").write_text("bad\ngood\n")
+    arguments = "run", "mine", "a warm film", "--labels", tmp_path / "own.txt", "--json"
+    (prediction,) = cli(*arguments, env={"TOOLKIT_ZOO": str(tmp_path)}).json["predictions"]
+    assert {own["label"] for own in prediction["top"]} == {"bad", "good"}
+
+
 def test_which_onnx_file_is_meant():
     files = ["a/q.onnx", "b/q.onnx", "b/r.onnx", "config.json"]
     assert chosen_file("it", [*files, "onnx/model.onnx"], None) == "onnx/model.onnx"

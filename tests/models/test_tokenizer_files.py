@@ -33,7 +33,7 @@ def tokens(file, texts):
     ],
 )
 def test_a_vocab_txt_is_read_as_berts(home, tmp_path, more, settings, want):
-    (tmp_path / "vocab.txt").write_text("\r\n".join([*WORDS, *more, ""]), encoding="utf-8-sig")
+    (tmp_path / "vocab.txt").write_text(" \r\n".join([*WORDS, *more, ""]), encoding="utf-8-sig")
     if settings:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert tokens(as_tokenizer_json(tmp_path), ["Films café"]) == [want]

@@ -191,7 +191,7 @@ def _size(size: Any, number_is_square: bool) -> _Size:
             return height, width
         case {"shortest_edge": int(side), **others} if not others:
             return side
-    raise ValueError(f"the size {str(size)[:80]} is not a short side, or a height and a width")
+    raise ValueError(f"the size {repr(size)[:80]} is not a short side, or a height and a width")
 
 
 def _channels(value: Any) -> list[float]:

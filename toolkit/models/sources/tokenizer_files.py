@@ -51,7 +51,8 @@ def _word_pieces(path: Path) -> str | None:
     kind = str(kind or config.get("model_type") or "bert").lower().partition("tokenizer")[0]
     if path.suffix.lower() != ".txt" or kind not in _LIKE_BERT or added:
         return None
-    ids = {word: i for i, word in enumerate(read_text(path).removesuffix("\n").split("\n"))}
+    lines = read_text(path).removesuffix("\n").split("\n")
+    ids = {line.rstrip(" \t"): index for index, line in enumerate(lines)}
     if absent := [token for token in _BERT_TOKENS if token not in ids]:
         raise InputError(
             f"{path} is not a vocabulary of BERT's kind: it has no line {absent[0]}.",
