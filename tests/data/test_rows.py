@@ -36,7 +36,7 @@ def numbers(rows):
 
 
 @pytest.mark.parametrize(
-    "first", ["0.5,#N/A,1", ",0.5,1", "0.5,1,", "0.5,,", "#DIV/0!,NULL,-", "0.5,question,1"]
+    "first", ["0.5,#N/A,1", ",0.5,1", "0.5,1,", "0.5,,", "#DIV/0!,NULL,?", "0.5,question,1"]
 )
 def test_a_first_row_with_gaps_or_words_is_a_row(read, first):
     word = "answer" if "question" in first else "2"
@@ -63,6 +63,12 @@ def test_an_uncertain_first_line_is_named_and_can_be_overruled(read, content, co
     assert f"give {'--no-header' if count == 1 else '--header'}" in caplog.text
 
 
+def test_a_stray_word_in_a_first_row_of_numbers_is_a_fault_of_that_row(read):
+    with pytest.raises(InputError, match="line 1, has 'oops'"):
+        numbers(read("oops,0.5,2\n1,2,3\n"))
+    assert read("size,2023,2024\n1,2,3\n").names == ("size", "2023", "2024")
+
+
 def test_a_row_of_empty_cells_is_named(read, caplog):
     assert len(read("a,b\n1,2\n,\n3,4\n")) == 2
     assert "only empty cells: line 3" in caplog.text
@@ -78,6 +84,8 @@ def test_a_row_of_empty_cells_is_named(read, caplog):
         ("a.txt", "1.5e+00 -2.0e+00\n1.23425e+03 1.25e-01\n"),
         ("a.txt", "# a b\n     1.5   -2\n 1234.25 \t 0.125 \n"),
         ("a.txt", "1.5, -2\n1234.25, 0.125\n"),
+        ("a.csv", 'a,b\n1.5,\N{MINUS SIGN}2\n"1,234.25",0.125\n'),
+        ("a.csv", 'a,b\n"1,5",-2\n"1.234,25","0,125"\n'),
         ("a.txt", "1,5 -2\n1234,25 0,125\n"),
         ("a.json", '{"0": {"a": 1.5, "b": -2}, "1": {"a": 1234.25, "b": 0.125}}'),
         ("a.json", '{"instances": [[1.5, -2], [1234.25, 0.125]]}'),
@@ -102,6 +110,10 @@ def test_a_mark_that_may_stand_for_thousands_is_refused(read, content):
 
 def test_a_target_with_decimal_commas(read):
     assert read("a;y\n1,125;2,5\n", label="y").labels == ("2.5",)
+
+
+def test_a_space_does_not_split_a_csv_files_only_column(read):
+    assert read("text\nRoute 66\nArea 51\n").inputs == (("Route 66",), ("Area 51",))
 
 
 def test_a_txt_file_of_sentences_is_one_column(read):

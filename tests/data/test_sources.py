@@ -63,19 +63,22 @@ def test_compressed_lines_that_are_cut_short_or_too_large(tmp_path, codec, monke
 
 def test_the_first_sheet_with_data_or_the_one_named(tmp_path, caplog):
     other = [[], [None, "Export"], [None, "text"], [None, "fine"], [None, 12]]
-    path = write_xlsx(tmp_path / "a.xlsx", Empty=[], Reviews=ROWS, More=other)
+    path = write_xlsx(tmp_path / "a.xlsx", Cover=[["Exported in May"]], Reviews=ROWS, More=other)
     assert is_the_frame(read_texts(path))
     assert "the sheet 'Reviews'" in caplog.text
-    assert "not 'More'" in caplog.text
+    assert "not 'Cover', 'More'" in caplog.text
     for sheet in ("more", "3"):
         assert read_texts(path, Columns(sheet=sheet)).inputs == ("fine", "12")
-    with pytest.raises(InputError, match=r"no sheet 'Gone'.*'Empty', 'Reviews', 'More'"):
+    with pytest.raises(InputError, match=r"no sheet 'Gone'.*'Cover', 'Reviews', 'More'"):
         read_texts(path, Columns(sheet="Gone"))
 
 
 def test_a_sheets_faults(tmp_path, monkeypatch):
     path = write_xlsx(tmp_path / "a.xlsx", One=[[], *ROWS, [None, 1]])
     with pytest.raises(InputError, match="line 6, has nothing in the column 'text'"):
+        read_texts(path)
+    monkeypatch.setattr(spreadsheets, "MAX_CELLS", 9)
+    with pytest.raises(InputError, match="limit of 9 cells"):
         read_texts(path)
     monkeypatch.setattr(spreadsheets, "MAX_UNPACKED_BYTES", 100)
     with pytest.raises(InputError, match="unpacks to more than"):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from toolkit.data.tables import in_chunks
 
 _MISSING = frozenset(
     {
-        *("", "na", "n/a", "n.a.", "nan", "null", "none", "?", "-", "<na>", "\\n"),
+        *("", "na", "n/a", "n.a.", "nan", "null", "none", "?", "<na>", "\\n"),
         *("#n/a", "#na", "#nv", "#null!", "#div/0!", "#num!", "#value!", "#ref!", "#name?"),
     }
 )
@@ -24,12 +25,17 @@ _AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 
 has_decimal_comma = re.compile(_WITH_COMMA).fullmatch
 is_ambiguous = re.compile(_AMBIGUOUS).fullmatch
+_has_thousands_commas = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+|,\d{3})").fullmatch
 _is_in_comma_style = re.compile(rf"{_WITH_COMMA}|[-+]?{_GROUPED}").fullmatch
 
 
 def to_number(cell: Any, decimal_comma: bool = False) -> float | None:
     """Return a cell's number, NaN if it marks a missing value, or else None."""
     word = "" if cell is None else str(cell).strip().casefold()
+    if not word.isascii():
+        word = unicodedata.normalize("NFKC", word).replace("\N{MINUS SIGN}", "-")
+    if "," in word and not decimal_comma and _has_thousands_commas(word):
+        word = word.replace(",", "")
     if decimal_comma and isinstance(cell, str):
         if "." in word and is_ambiguous(word):
             return None
@@ -58,8 +64,8 @@ def uses_decimal_commas(lines: Callable[[], Iterable[str]], separator: str) -> b
     """Whether some of a file's numbers have a decimal comma, and none has a decimal point."""
 
     def occurs(number: str, mark: str, in_quotes: bool = False) -> bool:
-        edge = f'["\n{re.escape(separator)}]'
-        cell = re.compile(f'"{number}"' if in_quotes else f"{edge} *{number} *{edge}")
+        quoted, edge = f'" *{number} *"', f"[\n{re.escape(separator)}]"
+        cell = re.compile(quoted if in_quotes else f"{quoted}|{edge} *{number} *{edge}")
         blocks = ("\n".join(["", *chunk, ""]) for chunk in in_chunks(lines(), 256))
         return any(mark in block and cell.search(block) for block in blocks)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from toolkit.data.bad_rows import without_bad_rows
 from toolkit.data.columns import Columns
 from toolkit.data.examples import Examples, Feed, concatenate, with_labels
+from toolkit.data.formats.delimited import Delimited
 from toolkit.data.formats.in_memory import tables_in
 from toolkit.data.numbers import is_ambiguous, to_number, with_decimal_point
 from toolkit.data.sources import open_tables
@@ -47,7 +48,8 @@ def feed_rows(source: Any, columns: Columns = _USUAL) -> Feed:
     """Stream rows from a file, a folder of parts, a DataFrame, an array, or a list of rows."""
     if isinstance(source, str | os.PathLike):
         read = open_tables(Path(source), columns, of_numbers=True)
-        count = sum(len(table.lines) - len(table.faults) for table in read())
+        sizes = (len(table.lines) - len(table.faults) for table in read())
+        count = read.good_rows if isinstance(read, Delimited) else sum(sizes)
         return Feed(_chunks(read(), columns), count)
     is_table = hasattr(source, "iloc") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, Mapping):

@@ -37,7 +37,7 @@ def open_tables(path: Path, columns: Columns, *, of_numbers: bool = False) -> Re
     if spreadsheets.is_spreadsheet(path):
         rows = spreadsheets.sheet_lines(path, columns.sheet)
         header = find_header(path, rows, usual, columns, ",")
-        return Delimited(path, lambda: rows, header, columns.skip_bad_rows, of_numbers).tables
+        return Delimited(path, lambda: rows, header, columns.skip_bad_rows, of_numbers)
     if columns.sheet is not None:
         progress.warn(f"{path} is not a spreadsheet, so --sheet is not used.")
     if parquet.is_parquet(path):
@@ -63,7 +63,7 @@ def open_tables(path: Path, columns: Columns, *, of_numbers: bool = False) -> Re
     if file.suffix == ".txt":
         # numpy.savetxt writes a header as a comment.
         header = replace(header, names=(header.names[0].removeprefix("# "), *header.names[1:]))
-    return Delimited(path, lines, header, columns.skip_bad_rows, of_numbers).tables
+    return Delimited(path, lines, header, columns.skip_bad_rows, of_numbers)
 
 
 def _is_table(header: Header, columns: Columns, of_numbers: bool) -> bool:
@@ -88,7 +88,8 @@ def _has_numbers_between_spaces(file: TextFile) -> bool:
         words = [cell for cell in cells if not is_number(cell) and to_number(cell) is None]
         if " " not in line or ("\t" in line and words) or re.search("[,;|]", "".join(words)):
             return False
-        return 2 * len(words) <= len(cells)
+        # In a CSV file of one column, a cell such as `Route 66` is a text.
+        return not words if file.suffix in (".csv", ".tsv") else 2 * len(words) <= len(cells)
 
     early = islice(numbered_lines(file.lines()), HEADER_WITHIN_LINES)
     rows = [line for _, line in early if line[0] != "#"]

@@ -13,7 +13,7 @@ from toolkit import progress
 from toolkit.data.byte_streams import format_suffix
 from toolkit.data.formats.headers import SEPARATORS, Header
 from toolkit.data.numbers import uses_decimal_commas
-from toolkit.data.tables import CHUNK_ROWS, Fault, Table, in_chunks
+from toolkit.data.tables import Fault, Table, in_chunks
 from toolkit.data.text_files import NoRows, excerpt
 from toolkit.errors import InputError, plural
 
@@ -41,7 +41,7 @@ class _Scan:
 
 
 class Delimited:
-    """The rows below a header. All are checked at once, and only empty rows are skipped."""
+    """A Reader of the rows below a header, all of which it checks at once."""
 
     def __init__(
         self,
@@ -69,6 +69,7 @@ class Delimited:
                 f"{source} has no rows below its header (line {header.line}).",
                 "Put one example on each line. If the first line is a row, give --no-header.",
             )
+        self.good_rows = scan.rows - scan.skipped
         # Two stray quotes make valid CSV that hides the rows between them in one field.
         if row := scan.merged:
             progress.warn(
@@ -85,8 +86,8 @@ class Delimited:
             )
         self._decimal_comma = of_numbers and uses_decimal_commas(lines, header.separator)
 
-    def tables(self, size: int = CHUNK_ROWS) -> Iterator[Table]:
-        for rows in in_chunks(self._rows(self._quoting), size):
+    def __call__(self) -> Iterator[Table]:
+        for rows in in_chunks(self._rows(self._quoting)):
             lines, _, cells, faults = zip(*rows, strict=True)
             yield Table(
                 self._source,

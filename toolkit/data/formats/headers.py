@@ -177,8 +177,9 @@ class _Sample:
         numbers = [to_number(own.replace(",", ".")) or 0 for own in cells if is_number(own)]
         over_numbers = self._over_numbers(line)
         if words.intersection(over_numbers):
-            # Names that are numbers, such as years, come in order.
-            is_header = bool(recognised) or numbers == sorted(set(numbers))
+            # Names that are numbers, such as years or wavelengths, come in order.
+            is_series = len(numbers) > 2 or all(own % 1 == 0 for own in numbers)
+            is_header = bool(recognised) or (is_series and numbers == sorted(set(numbers)))
             return is_header, bool(recognised) or not numbers
         if recognised > 1 and not numbers:
             return True, True
@@ -203,7 +204,9 @@ class _Sample:
             is_present=is_header,
             recognised=self.recognised(first) if is_header else 0,
             is_regular=2 * fitting >= len(later),
-            has_numbers=bool(self.number_columns(first)) or all(map(is_number, first.names)),
+            has_numbers=bool(self.number_columns(first))
+            if later
+            else all(map(is_number, first.names)),
         )
 
 

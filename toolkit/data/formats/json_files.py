@@ -17,6 +17,9 @@ from toolkit.errors import InputError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 
+# Making a decoder takes as long as parsing a short line.
+_DECODER = json.JSONDecoder(strict=False)
+
 _MakeObject = Callable[[list[tuple[str, Any]]], Any]
 
 
@@ -68,6 +71,8 @@ def parse_json(
 ) -> Any:
     """Parse the whole of `path`, or the one `line` of it, and name the place of any fault."""
     try:
+        if make_object is None:
+            return _DECODER.decode(text)
         return json.loads(text, strict=False, object_pairs_hook=make_object)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)

@@ -68,9 +68,11 @@ def _list_parts(folder: Path) -> list[Path]:
         raise unreadable(error.filename, error) from error
 
     files: list[Path] = []
-    for visited, (parent, folders, names) in enumerate(os.walk(folder, True, refuse, True)):
+    for visited, (parent, folders, names) in enumerate(os.walk(folder, onerror=refuse)):
         # Writers mark their own files, such as _SUCCESS, with a leading point or underscore.
         folders[:] = [name for name in folders if name[0] not in "._"]
+        # A link to a folder is not followed, so it is listed among the files that are not read.
+        names += [name for name in folders if Path(parent, name).is_symlink()]
         files += [Path(parent, name) for name in names if name[0] not in "._"]
         if visited + len(files) > MAX_FILES:
             raise InputError(f"{folder} is a folder of more than {MAX_FILES:,} files.", _FORM)

@@ -3,7 +3,7 @@
 import csv
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from toolkit.errors import InputError, first_words
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MAX_UNPACKED_BYTES = 512 * 2**20
+MAX_CELLS = 20_000_000
 
 
 def is_spreadsheet(path: Path) -> bool:
@@ -36,10 +37,8 @@ def sheet_lines(path: Path, sheet: str | None) -> list[str]:
                 and own.typ == calamine.SheetTypeEnum.WorkSheet
             ]
             names = shown if sheet is None else [_named(path, book.sheet_names, str(sheet))]
-            chosen = next((own for own in map(book.get_sheet_by_name, names) if own.start), None)
-            if chosen is None:
-                raise InputError(f"{path} has nothing in {listed(names)}.", "Check its sheets.")
-            if others := names[names.index(chosen.name) + 1 :]:
+            chosen = _first_with_data(path, map(book.get_sheet_by_name, names), names)
+            if others := [name for name in names if name != chosen.name]:
                 progress.warn(
                     f"Reading the sheet {chosen.name!r} of {path}, not {listed(others)}. Choose "
                     "with --sheet."
@@ -63,6 +62,24 @@ def _check_size(path: Path, stream: io.BufferedReader) -> None:
             "Save the sheet as CSV, which has no limit.",
         )
     stream.seek(0)
+
+
+def _first_with_data(path: Path, sheets: Iterable[Any], names: Sequence[str]) -> Any:
+    """Return the first sheet that has more than a title, or else the first that has anything."""
+    chosen = None
+    for sheet in (own for own in sheets if own.start):
+        if sheet.height * sheet.width > MAX_CELLS:
+            raise InputError(
+                f"The sheet {sheet.name!r} of {path} spans more than the limit of {MAX_CELLS:,} "
+                "cells.",
+                "Delete any stray cells far from the table, or save the sheet as CSV.",
+            )
+        if sheet.height > 1:
+            return sheet
+        chosen = chosen or sheet
+    if chosen is None:
+        raise InputError(f"{path} has nothing in {listed(names)}.", "Check its sheets.")
+    return chosen
 
 
 def _named(path: Path, names: Sequence[str], wanted: str) -> str:

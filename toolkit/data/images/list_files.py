@@ -88,7 +88,7 @@ def _tables(path: Path, columns: Columns, is_metadata: bool) -> Iterable[Table]:
         if columns.header is None and any(map(_ENTRY.fullmatch, header.names)):
             header = find_header(path, text, (), replace(columns, header=False))
         header = replace(header, doubt=None)
-        return Delimited(path, lambda: text, header, columns.skip_bad_rows).tables()
+        return Delimited(path, lambda: text, header, columns.skip_bad_rows)()
     return [_from_lines(path, text, columns)]
 
 
