@@ -128,7 +128,9 @@ class TextFile:
             # DOS tools end a file with Ctrl-Z, and a line's ending may span two blocks.
             end = max(len(text.rstrip("\r\x1a")), len(text) - 3) if content else len(text)
             text, held = text[:end] if content else text.removesuffix("\x1a"), text[end:]
-            yield text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+            if "\r" in text:
+                text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+            yield text
 
     def _check(self, encoding: str) -> None:
         """Raise an InputError if the file is binary, is empty, or is not valid in `encoding`."""

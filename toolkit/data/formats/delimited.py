@@ -25,7 +25,7 @@ class _Row(NamedTuple):
     last_line: int
     cells: list[str]
     # What is wrong with a row that is to be skipped.
-    fault: str | None = None
+    fault: str | None
 
 
 @dataclass
@@ -126,10 +126,12 @@ class Delimited:
                     if not any(cells):
                         if len(cells) >= width and len(self._empty) <= 10:
                             self._empty[line] = None
+                    elif len(cells) == width:
+                        yield _Row(line, last_line, cells, None)
                     elif len(cells) < width or any(cells[width:]):
                         yield self._bad_row(self._wrong_width(line, cells), line, cells)
                     else:
-                        yield _Row(line, last_line, cells[:width])
+                        yield _Row(line, last_line, cells[:width], None)
                     if unfinished:
                         next(islice(unfinished, last_line - line, None))
                     line = last_line + 1
