@@ -8,7 +8,7 @@ import numpy as np
 from toolkit import progress
 from toolkit.agreement import metrics
 from toolkit.agreement.metrics import Summaries
-from toolkit.agreement.recording import Kinds, Recording
+from toolkit.agreement.recording import Kinds, Recorded
 from toolkit.bundle import Bundle, BundleInfo, OutputAgreement, OutputKind
 from toolkit.bundle.output_kinds import Kind
 from toolkit.errors import InputError
@@ -75,7 +75,7 @@ class Compared:
         )
 
 
-def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> list[Compared]:
+def compare(ours: Recorded, theirs: Recorded, task: Task | None = None) -> list[Compared]:
     """Compare every output. A `task` that compares answers judges the outputs that it decodes."""
     decoded = task.decoded_outputs() if task and task.compares_answers else {}
     by_answers = task.agreement(ours.answers, theirs.answers) if task and decoded else None
@@ -83,7 +83,7 @@ def compare(ours: Recording, theirs: Recording, task: Task | None = None) -> lis
     for kind, mine, reference in zip(ours.kinds, ours.summaries, theirs.summaries, strict=True):
         if kind.output in decoded and not kind.is_given:
             is_alike = mine and len(mine) == len(reference)
-            snr_db = _errors(kind, mine, reference).snr_db if is_alike else None
+            snr_db = metrics.value_errors(kind, mine, reference).snr_db if is_alike else None
             found.append(Compared(kind, by_answers, snr_db))
         elif kind.kind == "ignore" or not mine or not reference:
             found.append(Compared(kind.model_copy(update={"kind": "ignore"})))
@@ -142,7 +142,7 @@ def _rename_outputs(kinds: Kinds, names: Mapping[str, str]) -> Kinds:
 
 
 def _compare_output(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Compared:
-    errors, doubt = _errors(kind, ours, theirs), None
+    errors, doubt = metrics.value_errors(kind, ours, theirs), None
 
     def scores_as(candidate: Kind) -> SampleScores | None:
         if candidate == "classes":
@@ -167,8 +167,3 @@ def _compare_output(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Com
         doubt = f"The model picks and sorts the rows of {kind.name}, so they may have only moved."
     others = {candidate: own for candidate in kind.alternatives if (own := scores_as(candidate))}
     return Compared(kind, sample_scores, errors.snr_db, others, doubt)
-
-
-def _errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> metrics.ValueErrors:
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.packed_values]
-    return metrics.value_errors(kind, *zip(*pairs, strict=True))

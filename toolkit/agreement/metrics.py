@@ -1,22 +1,27 @@
 """How well one model's output agrees with another's, for each kind of output.
 
-Each function takes our summaries and the baseline's, sample by sample.
+Each function takes our summaries and the baseline's, sample by sample. They may be on disk,
+so a function passes over them again and keeps only a few numbers for each sample.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.agreement.moments import Moments
 from toolkit.agreement.summaries import NOT_COUNTED, SURE, Summary
 from toolkit.bundle import OutputKind
+from toolkit.data.tables import in_chunks
 from toolkit.tasks import SampleScores
 from toolkit.tasks.common.embeddings import cosines, embedding_agreement
+from toolkit.tasks.common.task import stacked
 
 Summaries = Sequence[Summary]
 
@@ -30,23 +35,19 @@ _NEAR_SHARE = 0.75
 # Channels are judged together while their standard deviations are within this factor.
 _SAME_SCALE = 3
 MAX_SNR_DB = 150.0
+# The values of this many samples are unpacked at a time.
+_BLOCK = 256
 
 
 def class_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
     """Score the share of positions with the same class, or less if one class is being lost."""
-    shares: list[tuple[int, int]] = []
-    kept: list[Counter[int]] = []
-    totals: list[Counter[int]] = []
-    for mine, reference in zip(ours, theirs, strict=True):
-        (found, _), (wanted, weights) = mine.classes(), reference.classes()
-        is_alike = len(found) == len(wanted)
-        same = found == wanted if is_alike else np.zeros(len(wanted), bool)
-        counted, sure = weights != NOT_COUNTED, weights == SURE
-        shares.append((int((same & counted).sum()), max(int(counted.sum()), not is_alike)))
-        kept.append(_tally(wanted[sure & same]))
-        totals.append(_tally(wanted[sure]))
-    rows = np.array(shares)
-    all_kept, all_totals = _total(kept), _total(totals)
+    rows = np.empty((len(theirs), 2), np.int64)
+    all_kept: Counter[int] = Counter()
+    all_totals: Counter[int] = Counter()
+    for index, (share, kept, sure) in enumerate(_class_matches(ours, theirs)):
+        rows[index] = share
+        all_kept.update(_tally(kept))
+        all_totals.update(_tally(sure))
     # Among many classes, one will look bad by chance.
     z = NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / max(len(all_totals), 1))
     worst = min(all_totals, key=lambda c: _recall_bound(all_kept[c], all_totals[c], z), default=0)
@@ -54,7 +55,8 @@ def class_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
         return (
             SampleScores(rows[:, 0] == 1) if (rows[:, 1] == 1).all() else SampleScores(rows, _share)
         )
-    own = [(hits[worst], total[worst]) for hits, total in zip(kept, totals, strict=True)]
+    matches = _class_matches(ours, theirs)
+    own = stacked(((kept == worst).sum(), (sure == worst).sum()) for _, kept, sure in matches)
 
     def overall(drawn: NDArray[Any]) -> float:
         hits, total = drawn[:, 2:].sum(axis=0)
@@ -63,16 +65,24 @@ def class_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
     return SampleScores(np.hstack([rows, own]), overall)
 
 
-def _tally(classes: NDArray[Any]) -> Counter[int]:
+def _class_matches(
+    ours: Summaries, theirs: Summaries
+) -> Iterator[tuple[tuple[int, int], NDArray[Any], NDArray[Any]]]:
+    """Yield each sample's same and counted positions, the sure classes that we kept, and all."""
+    for mine, reference in zip(ours, theirs, strict=True):
+        (found, _), (wanted, weights) = mine.classes(), reference.classes()
+        is_alike = len(found) == len(wanted)
+        same = found == wanted if is_alike else np.zeros(len(wanted), bool)
+        counted, sure = weights != NOT_COUNTED, weights == SURE
+        share = int((same & counted).sum()), max(int(counted.sum()), not is_alike)
+        yield share, wanted[sure & same], wanted[sure]
+
+
+def _tally(classes: NDArray[Any]) -> dict[int, int]:
+    if len(classes) < 2:
+        return dict.fromkeys(classes.tolist(), 1)
     values, counts = np.unique(classes, return_counts=True)
-    return Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-
-
-def _total(tallies: Sequence[Counter[int]]) -> Counter[int]:
-    total: Counter[int] = Counter()
-    for tally in tallies:
-        total.update(tally)
-    return total
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _recall_bound(kept: int, total: int, z: float) -> float:
@@ -99,12 +109,11 @@ def score_agreement(ours: Summaries, theirs: Summaries) -> SampleScores | None:
     """
     top = highest_score(theirs)
     threshold = _HIGH_SHARE * (top if top >= _NOTHING_FOUND else 1)
-    rows = []
-    for mine, reference in zip(ours, theirs, strict=True):
+    counts = np.empty((len(theirs), 2), np.int64)
+    for index, (mine, reference) in enumerate(zip(ours, theirs, strict=True)):
         lower, higher = _lower_and_higher(mine, reference)
         is_high = higher >= threshold
-        rows.append(((lower[is_high] >= _NEAR_SHARE * higher[is_high]).sum(), is_high.sum()))
-    counts = np.array(rows)
+        counts[index] = (lower[is_high] >= _NEAR_SHARE * higher[is_high]).sum(), is_high.sum()
     return SampleScores(counts, _share) if counts.any() else None
 
 
@@ -147,24 +156,43 @@ class ValueErrors:
 
 
 def value_errors(kind: OutputKind, ours: Summaries, theirs: Summaries) -> ValueErrors:
-    wanted = [summary.values() for summary in theirs]
-    errors = [_squared_errors(*own) for own in zip(ours, theirs, wanted, strict=True)]
-    if len({len(own) for own in wanted if own.size}) != 1:
-        wanted, errors = ([own.reshape(1, -1) for own in side] for side in (wanted, errors))
-    present = [np.ma.masked_invalid(own) for own in wanted if own.size]
-    if not present:
-        is_off = np.array([float(own.sum() > 0) for own in errors])
+    """Measure the errors in those samples whose values were kept, which are the first ones."""
+
+    def pairs() -> Iterator[tuple[Summary, Summary]]:
+        return takewhile(lambda pair: pair[0].packed_values, zip(ours, theirs, strict=True))
+
+    by_size = {(own.channels, own.positions): own for _, own in pairs()}
+    shapes = {values.shape for own in by_size.values() if (values := own.values()).size}
+    # Samples with different numbers of channels are each taken as one channel.
+    is_flat = len({channels for channels, _ in shapes}) != 1
+
+    def arranged(values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(1, -1) if is_flat else values
+
+    errors = (arranged(_squared_errors(a, b, b.values())).sum(axis=1) for a, b in pairs())
+    if not shapes:
+        is_off = stacked(float(own.sum() > 0) for own in errors)
         return ValueErrors(is_off, -MAX_SNR_DB if is_off.any() else MAX_SNR_DB)
-    joined = np.ma.masked_invalid(np.hstack([own for own in wanted if own.size]))
-    signal = _signal(present, joined)
-    # A row for each sample, and a column for each channel.
-    per_channel = np.array([np.broadcast_to(own.sum(axis=1), len(joined)) for own in errors])
-    per_channel = per_channel * len(errors) / joined.shape[1]
+    has_one_shape = len({math.prod(shape) for shape in shapes}) == 1
+    by_channel, by_entry, positions = Moments(), Moments(), 0
+    present = (arranged(values) for _, own in pairs() if (values := own.values()).size)
+    for block in in_chunks(present, _BLOCK):
+        joined = np.hstack(block)
+        by_channel, positions = by_channel.adding(joined.T), positions + joined.shape[1]
+        if has_one_shape:
+            by_entry = by_entry.adding(np.stack(block))
+    signal = _signal(by_channel, by_entry)
+    groups = [list(range(len(signal)))] if _has_one_scale(kind) else _scale_groups(signal)
+    # Each block has a row for each sample, and a column for each channel.
+    rows = (np.broadcast_to(own, len(signal)) for own in errors)
+    blocks = map(np.array, in_chunks(rows, _BLOCK))
+    by_group = np.hstack([[block[:, group].mean(axis=1) for group in groups] for block in blocks])
+    by_group *= by_group.shape[1] / positions
     shares, snr = [], MAX_SNR_DB
-    for group in [list(range(len(signal)))] if _has_one_scale(kind) else _scale_groups(signal):
-        error, floor = per_channel[:, group].mean(axis=1), max(signal[group].mean(), 1e-30)
+    for group, error in zip(groups, by_group, strict=True):
+        floor = max(signal[group].mean(), 1e-30)
         shares.append(np.minimum(error / floor, 1e30))
-        variance = max(float(np.ma.filled(joined[group].var(), 0)), floor)
+        variance = max(by_channel.pooled_variance(group), floor)
         snr = min(snr, 10 * math.log10(variance / np.clip(error.mean(), 1e-200, 1e200)))
     return ValueErrors(max(shares, key=np.mean), max(snr, -MAX_SNR_DB))
 
@@ -185,17 +213,17 @@ def _squared_errors(mine: Summary, reference: Summary, wanted: NDArray[Any]) -> 
     return np.where(np.isfinite(wanted), errors, 0)
 
 
-def _signal(samples: Sequence[Any], joined: Any) -> NDArray[np.float64]:
+def _signal(by_channel: Moments, by_entry: Moments) -> NDArray[np.float64]:
     """Return each channel's variance that depends on the input.
 
     A detector's boxes mostly follow a fixed grid, which a ruined model would still get right.
     """
-    variance = joined.var(axis=1).filled(0)
-    if len(samples) > 1 and len({own.shape for own in samples}) == 1:
-        varying = np.ma.stack(samples).var(axis=0, ddof=1).mean(axis=1).filled(0)
+    variance = by_channel.variance().filled(0)
+    if by_entry.rows > 1:
+        varying = by_entry.variance(ddof=1).mean(axis=1).filled(0)
         variance = np.clip(varying, 0.01 * variance, variance)
     # The floor keeps a channel that barely varies from magnifying rounding noise.
-    floored: NDArray[np.float64] = np.maximum(variance, (1e-3 * joined.mean(axis=1).filled(0)) ** 2)
+    floored: NDArray[np.float64] = np.maximum(variance, (1e-3 * by_channel.mean) ** 2)
     return floored
 
 
@@ -218,10 +246,13 @@ def _scale_groups(signal: NDArray[Any]) -> list[list[int]]:
 
 def vector_agreement(ours: Summaries, theirs: Summaries) -> SampleScores:
     """Score embeddings. A sample with several vectors finds its neighbours by their mean."""
-    pairs = [(a.values().T, b.values().T) for a, b in zip(ours, theirs, strict=True)]
-    if len({own.shape[1] for pair in pairs for own in pair}) > 1:
-        return SampleScores(np.zeros(len(pairs)))
-    alike = np.array([cosines(a, b).mean() if a.shape == b.shape else 0 for a, b in pairs])
+    by_size = {(own.channels, own.positions): own for side in (ours, theirs) for own in side}
+    if len({len(own.values()) for own in by_size.values()}) > 1:
+        return SampleScores(np.zeros(len(theirs)))
+    pairs = ((a.values().T, b.values().T) for a, b in zip(ours, theirs, strict=True))
+    samples = (
+        (a.mean(axis=0), b.mean(axis=0), cosines(a, b).mean() if a.shape == b.shape else 0)
+        for a, b in pairs
+    )
     with np.errstate(invalid="ignore"):
-        mine, reference = (np.array([pair[side].mean(axis=0) for pair in pairs]) for side in (0, 1))
-    return embedding_agreement(mine, reference, alike)
+        return embedding_agreement(samples, len(theirs))

@@ -1,6 +1,7 @@
 """Running a model on examples, and keeping its answers and a summary of every output."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +27,20 @@ Kinds = tuple[OutputKind, ...]
 
 
 @dataclass(frozen=True)
-class Recording:
+class Recorded:
     """What a model gave on some examples: its answers, and a summary of every output."""
 
-    answers: list[Answer]
+    answers: Sequence[Answer]
     kinds: Kinds
     # For each of `kinds`, a summary of each sample.
+    summaries: Sequence[Sequence[Summary]]
+
+
+@dataclass(frozen=True)
+class Recording(Recorded):
+    """The same in memory, as a worker returns it."""
+
+    answers: list[Answer]
     summaries: list[list[Summary]]
 
     def __add__(self, later: "Recording") -> "Recording":
@@ -43,16 +52,48 @@ def record(
     bundle: Bundle, backend_name: str, threads: int, examples: Examples, kinds: Kinds | None
 ) -> Recording:
     """Run a model on examples, in a worker. With no `kinds`, its answers decide them."""
-    info, session = bundle.info, open_checked(bundle, BACKENDS[backend_name], Settings(threads))
-    task, title = task_of(bundle), f"Running {info.name} ({info.variant}) on {backend_name}"
-    recorder = Recorder(task, kinds, skips_decoded=task.compares_answers)
-    with (
-        blaming_the_model(f"run {info.name} on {backend_name}"),
-        progress.step(title, len(examples)) as advance,
-        _RecordingRunner(info, session, advance, recorder) as runner,
-    ):
-        answers = task.answers(runner, examples)
-    return recorder.recording(answers)
+    return _RecordedModel(bundle, backend_name, threads, kinds).record(examples, is_last=True)
+
+
+def start_recording(bundle: Bundle, backend_name: str, threads: int, kinds: Kinds | None) -> None:
+    """Load a model in a worker, for `record_chunk`."""
+    _started[:] = [_RecordedModel(bundle, backend_name, threads, kinds)]
+
+
+def record_chunk(examples: Examples, is_last: bool) -> Recording:
+    """Do what `record` does, for the next chunk of the examples."""
+    return _started[0].record(examples, is_last=is_last)
+
+
+def recording_title(info: BundleInfo, backend_name: str) -> str:
+    return f"Running {info.name} ({info.variant}) on {backend_name}"
+
+
+class _RecordedModel:
+    """A loaded model, which records the chunks of a data set in turn."""
+
+    def __init__(
+        self, bundle: Bundle, backend_name: str, threads: int, kinds: Kinds | None
+    ) -> None:
+        session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
+        self._task, self._backend_name = task_of(bundle), backend_name
+        self._recorder = Recorder(self._task, kinds, skips_decoded=self._task.compares_answers)
+        self._runner = _RecordingRunner(bundle.info, session, self._recorder)
+
+    def record(self, examples: Examples, *, is_last: bool) -> Recording:
+        info, runner = self._task.info, self._runner
+        with (
+            blaming_the_model(f"run {info.name} on {self._backend_name}"),
+            progress.step(recording_title(info, self._backend_name), len(examples)) as advance,
+            # On exit, the runner warns of all the texts that it has truncated.
+            runner if is_last else nullcontext(),
+        ):
+            runner.report_to(advance)
+            answers = self._task.answers(runner, examples)
+        return self._recorder.recording(answers)
+
+
+_started: list[_RecordedModel] = []
 
 
 def kinds_of(
@@ -126,8 +167,10 @@ class Recorder:
         self._summarize_waiting()
 
     def recording(self, answers: Sequence[Answer] = ()) -> Recording:
+        """Hand over the samples that were added since the last call."""
         kinds = self._summarize_waiting()
         by_index: list[Mapping[int, Summary]] = [self._summaries.get(kind, {}) for kind in kinds]
+        self._summaries = {}
         return Recording(list(answers), kinds, [[own[p] for p in sorted(own)] for own in by_index])
 
     def _summarize_waiting(self) -> Kinds:
@@ -148,11 +191,12 @@ class Recorder:
 class _RecordingRunner(BatchRunner):
     """A BatchRunner that also hands every batch's outputs to a Recorder."""
 
-    def __init__(
-        self, info: BundleInfo, session: Session, advance: progress.Advance, recorder: Recorder
-    ) -> None:
-        super().__init__(info, session, advance)
+    def __init__(self, info: BundleInfo, session: Session, recorder: Recorder) -> None:
+        super().__init__(info, session)
         self._recorder, self._rows_so_far = recorder, 0
+
+    def report_to(self, advance: progress.Advance) -> None:
+        self._advance = advance
 
     def run(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
         first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,13 +17,28 @@ if TYPE_CHECKING:
 _PIPE_WIDTH = 100
 
 
-def print_json(document: Mapping[str, Any]) -> None:
+def list_marker(index: int) -> str:
+    """Return the text that stands in a document for one of `print_json`'s long lists."""
+    return f"\0list {index}\0"
+
+
+def print_json(document: Mapping[str, Any], long_lists: Sequence[Iterable[Any]] = ()) -> None:
+    """Print a document. The long lists are printed a part at a time, each on one line."""
     # A pod's log mixes stdout with stderr, so a Job prints its Result on one line to keep it whole.
     indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
-    click.echo(strict_json({"schema": 1, **document}, indent))
+    text = strict_json({"schema": 1, **document}, indent)
+    parts = re.split(r'"\\u0000list (\d+)\\u0000"', text) if long_lists else [text]
+    for before, index in zip(parts[::2], parts[1::2], strict=False):
+        click.echo(f"{before}[", nl=False)
+        items, comma = iter(long_lists[int(index)]), ""
+        while some := list(islice(items, 2048)):
+            click.echo(comma + strict_json(some)[1:-1], nl=False)
+            comma = ", "
+        click.echo("]", nl=False)
+    click.echo(parts[-1])
 
 
-def print_result_json(result: Any) -> None:
+def print_result_json(result: Any, long_lists: Sequence[Iterable[Any]] = ()) -> None:
     """Print a Result, and the command that made it without its API key or a URL's password."""
     words = sys.argv[1:]
     pairs = zip(["", *words], words, strict=False)
@@ -31,7 +46,7 @@ def print_result_json(result: Any) -> None:
         word for before, word in pairs if before != "--api-key" and not word.startswith("--api-key")
     ]
     command = ["toolkit", *(re.sub(r"(?<=://)[^/@]+@", "", word) for word in safe_words)]
-    print_json({**result.to_json(), "command": command})
+    print_json({**result.to_json(), "command": command}, long_lists)
 
 
 def printable(text: str) -> str:

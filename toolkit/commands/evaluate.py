@@ -35,13 +35,19 @@ def evaluate(
     label_map: Mapping[str, str] | None = None,
     task_options: Mapping[str, Any] | None = None,
     timeout: float = 120.0,
+    answers_on_disk: bool = False,
     **other_options: Any,
 ) -> EvalResult:
-    """Score each variant on each backend. With `max_drop`, the result says whether all `passed`."""
+    """Score each variant on each backend. With `max_drop`, the result says whether all `passed`.
+
+    With `answers_on_disk`, `expected` and each row's `predicted` are sequences that read from
+    temporary files instead of tuples, which keeps memory flat for millions of examples.
+    """
     request = EvalRequest(
         data=DatasetSpec.of(data or "", columns, task_options, label_map, limit),
         variants=split_names(variant),
         max_drop=max_drop,
+        answers_on_disk=answers_on_disk,
     )
     if fleet := Fleet.taken_from(other_options):
         check_fleet_options([model], other_options)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
-from toolkit.data import Examples
+from toolkit.evaluation.dataset import Dataset
 from toolkit.models.origin import Origin
 from toolkit.results.records import Disagreement, EvalRow
 from toolkit.tasks import Answer, Task
@@ -18,20 +19,21 @@ def with_disagreements(
     answers: Sequence[Answer],
     baseline: Sequence[Answer],
     task: Task,
-    examples: Examples,
+    examples: Dataset,
     source: Origin | None,
 ) -> EvalRow:
     """List in `row` where an exact model differs. `source` is the model that both came from."""
     if task.has_variants:
         return row
-    indices = np.flatnonzero(~task.agreement(answers, baseline).rows).tolist()
-    if not indices:
+    differs = ~task.agreement(answers, baseline).rows
+    if not differs.any():
         return row
 
-    shown = task.display_answer
-    lines = examples.lines or range(len(examples))
+    shown, cases = task.display_answer, zip(examples.lines(), baseline, answers, strict=True)
     found = tuple(
-        Disagreement(lines[at], shown(baseline[at]), shown(answers[at])) for at in indices
+        Disagreement(line, shown(theirs), shown(ours))
+        for line, theirs, ours in compress(cases, differs)
     )
-    step = source.step_at_fault(examples.take(indices[:_TRACED_ROWS])) if source else None
+    traced = next(examples.take(np.flatnonzero(differs)[:_TRACED_ROWS]))
+    step = source.step_at_fault(traced) if source else None
     return replace(row, disagreements=found, step_at_fault=step)

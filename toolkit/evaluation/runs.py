@@ -1,20 +1,30 @@
 """Choosing a baseline, and running it and the models on the examples in workers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from toolkit import progress
 from toolkit.agreement.comparison import kinds_for, with_kinds_given_for
-from toolkit.agreement.recording import Kinds, Recording, record
+from toolkit.agreement.recording import (
+    Kinds,
+    Recorded,
+    record_chunk,
+    recording_title,
+    start_recording,
+)
+from toolkit.agreement.summaries import Summary
 from toolkit.backends import Backend, default_backend
 from toolkit.bundle import Bundle
-from toolkit.data import Examples
+from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor
 from toolkit.errors import InputError
+from toolkit.evaluation.dataset import Dataset
 from toolkit.hardware import default_threads
 from toolkit.models.origin import Origin
 from toolkit.models.tuned import tuned_settings
-from toolkit.tasks import task_of
+from toolkit.processors.base import Processor
+from toolkit.tasks import Answer, task_of
 
 _MAX_FOLDERS = 16
 
@@ -70,8 +80,8 @@ def _check_comparable(baseline: Bundle, bundle: Bundle) -> None:
 
 
 def record_runs(
-    runs: Sequence[Run], baseline: Run | None, executor: Executor, examples: Examples
-) -> dict[tuple[str, str], Recording]:
+    runs: Sequence[Run], baseline: Run | None, executor: Executor, examples: Dataset
+) -> dict[tuple[str, str], Recorded]:
     """Record each run once, by its key. The baseline is first, as it decides the outputs' kinds."""
     recordings = {}
     if baseline:
@@ -87,28 +97,59 @@ def record_runs(
     return recordings
 
 
-def _record(run: Run, executor: Executor, examples: Examples, kinds: Kinds | None) -> Recording:
+def _record(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None) -> Recorded:
     bundle, launcher = run.bundle, executor.launcher(run.backend)
     tuned = tuned_settings(bundle.info, launcher.machine)
     threads = tuned.threads_alone(launcher.machine) if tuned else default_threads(launcher.machine)
-    task, files = task_of(bundle), []
+    processor = task_of(bundle).processor
+    answers: Spool[Answer] = Spool()
+    summaries: list[Spool[Summary]] = []
+    with launcher.start(threads, [bundle.path, *_enclosing_folders(processor, examples)]) as worker:
+        inside = bundle.at(worker.inside(bundle.path))
+        worker.send(start_recording, inside, run.backend.name, threads, kinds).result()
+        title = recording_title(bundle.info, run.backend.name)
+        with progress.step(title, len(examples)) as advance, progress.reporting_to(_Steps(advance)):
+            sent = 0
+            for chunk in examples:
+                sent += len(chunk)
+                moved = processor.with_paths(chunk, lambda path: worker.inside(path.resolve()))
+                bare = replace(moved, label_places={})
+                found = worker.send(record_chunk, bare, sent == len(examples)).result()
+                answers.add_block(found.answers)
+                summaries = summaries or [Spool() for _ in found.kinds]
+                for spool, block in zip(summaries, found.summaries, strict=True):
+                    spool.add_block(block)
+    return Recorded(answers, found.kinds, summaries)
 
-    def resolve_and_collect(path: Path) -> Path:
-        files.append(path.resolve())
-        return files[-1]
 
-    examples = task.processor.with_paths(examples, resolve_and_collect)
-    with launcher.start(threads, [bundle.path, *_enclosing_folders(files)]) as worker:
-        bundle, examples = (
-            bundle.at(worker.inside(bundle.path)),
-            task.processor.with_paths(examples, worker.inside),
-        )
-        return worker.send(record, bundle, run.backend.name, threads, examples, kinds).result()
+class _Steps:
+    """A Reporter that shows the steps of all the chunks as the progress of one."""
+
+    def __init__(self, advance: progress.Advance) -> None:
+        self._advance, self.note = advance, progress.current().note
+
+    def begin(self, step: int, title: str, total: float | None) -> None:
+        pass
+
+    def update(self, step: int, advance: float, detail: str) -> None:
+        self._advance(advance, detail)
+
+    def end(self, step: int, ok: bool) -> None:
+        pass
 
 
-def _enclosing_folders(files: Sequence[Path]) -> list[Path]:
-    """Find a few folders that hold all the files, as a thousand would be too many mounts."""
-    folders = {file.parent for file in files}
+def _enclosing_folders(processor: Processor, examples: Dataset) -> list[Path]:
+    """Find a few folders that hold all the examples' files, as a thousand mounts are too many."""
+    folders = set()
+
+    def collect(path: Path) -> Path:
+        folders.add(path.resolve().parent)
+        return path
+
+    for chunk in examples:
+        processor.with_paths(chunk, collect)
+        if not folders:
+            break
     while len(folders) > _MAX_FOLDERS:
         depth = max(len(folder.parts) for folder in folders)
         folders = {folder.parent if len(folder.parts) == depth else folder for folder in folders}

@@ -1,6 +1,6 @@
 """Turning each example's score into metrics and drops, with their 95% intervals."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.agreement.comparison import Compared, compare, worst
-from toolkit.agreement.recording import Recording
+from toolkit.agreement.recording import Recorded
 from toolkit.data import Examples
+from toolkit.data.spool import Spool
 from toolkit.errors import InputError
+from toolkit.evaluation.dataset import warning_once
 from toolkit.results.statistics import Estimate, paired_drop, proportion
 from toolkit.tasks import Answer, LabelMap, SampleScores, Task
 
@@ -40,8 +42,8 @@ class Loss:
 
 def loss(
     task: Task,
-    ours: Recording,
-    theirs: Recording,
+    ours: Recorded,
+    theirs: Recorded,
     expected: Sequence[Answer] | None,
     *,
     strictly: bool = False,
@@ -90,8 +92,18 @@ def no_verdict(max_drop: float, hint: str) -> InputError:
 
 def labels_in(task: Task, examples: Examples, label_map: LabelMap) -> list[Answer] | None:
     """Return the right answers, if the data has labels and the model can be scored by them."""
+    expected = labels_in_chunks(task, [examples], label_map)
+    return None if expected is None else list(expected)
+
+
+def labels_in_chunks(
+    task: Task, chunks: Iterable[Examples], label_map: LabelMap
+) -> Sequence[Answer] | None:
     if task.takes_labels:
-        return task.expected(examples, label_map)
+        with warning_once():
+            expected = Spool(own for chunk in chunks for own in task.expected(chunk, label_map))
+        task.check_expected(expected)
+        return expected
     progress.warn(
         f"{task.info.name} gives one score and no classes, so the labels are not used. It is "
         "judged by its agreement with float."

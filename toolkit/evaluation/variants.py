@@ -1,7 +1,7 @@
 """Scoring a model's variants on some backends, against labels and against a baseline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from toolkit import progress
@@ -9,11 +9,13 @@ from toolkit.backends import Backend
 from toolkit.benchmark.choices import variants_named
 from toolkit.bundle import Accuracy, Bundle
 from toolkit.data import DatasetSpec, Examples
+from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor, Launcher
 from toolkit.errors import InputError
+from toolkit.evaluation.dataset import Dataset
 from toolkit.evaluation.disagreements import with_disagreements
 from toolkit.evaluation.runs import Run, choose_baseline, record_runs
-from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in, loss
+from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in_chunks, loss
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
 from toolkit.models.recipes import Recipes
@@ -30,6 +32,8 @@ class EvalRequest:
     data: DatasetSpec
     variants: Sequence[str]
     max_drop: float | None
+    # Whether the Result's answers for each example stay in temporary files.
+    answers_on_disk: bool = False
 
     def __post_init__(self) -> None:
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
@@ -59,15 +63,20 @@ def evaluate_variants(
     baseline = choose_baseline(runs, origin, named_baseline, in_image=bool(executor.image))
     if baseline is None and (max_drop is not None or expected is None):
         if max_drop is None and task.takes_labels and task.metrics != ("agreement",):
-            raise _no_labels(task, examples)
+            raise _no_labels(task, next(iter(examples)))
         raise _no_baseline(runs[0].bundle, "--max-drop" if expected else "Data without labels")
     recordings = record_runs(runs, baseline, executor, examples)
     reference = recordings[baseline.key] if baseline else None
     losses = {k: loss(task, own, reference, expected) for k, own in recordings.items() if reference}
 
+    collect: Callable[[Iterable[Answer]], Sequence[Answer]]
+    collect = Spool if request.answers_on_disk else tuple
+    predicted = {k: collect(map(task.as_expected, own.answers)) for k, own in recordings.items()}
+
     def row_for(run: Run) -> EvalRow:
         answers, launcher = recordings[run.key].answers, executor.launcher(run.backend)
         row = _scored_row(run, launcher, task, answers, expected, losses.get(run.key))
+        row = replace(row, predicted=predicted[run.key])
         if baseline and run.key == baseline.key:
             return replace(row, drop=NO_DROP)
         if reference:
@@ -90,7 +99,7 @@ def evaluate_variants(
         baseline=row_for(baseline) if baseline else None,
         rows=rows,
         unsupported=skipped,
-        expected=tuple(expected or ()),
+        expected=collect(expected or ()),
     )
 
 
@@ -112,14 +121,15 @@ def _supported_pairs(
 
 def _read_data(
     origin: Origin, backend: Backend, data: DatasetSpec
-) -> tuple[Task, Examples, list[Answer] | None]:
+) -> tuple[Task, Dataset, Sequence[Answer] | None]:
     """Return the model's task, the examples, and their right answers if they have labels."""
     # The data is read first, so that a fault in it is reported before a long export.
-    examples = origin.task_type().read(data.path, data.columns, data.task_options)
+    examples = Dataset(origin.task_type().read_chunks(data.path, data.columns, data.task_options))
     task = task_of(origin.bundle(origin.native or backend.format))
-    examples = task.for_scoring(examples, data.label_map).sample(data.limit)
-    has_labels = examples.labels or data.names_labels
-    return task, examples, labels_in(task, examples, data.label_map) if has_labels else None
+    examples = Dataset(task.for_scoring(chunk, data.label_map) for chunk in examples)
+    examples = examples.sample(data.limit)
+    has_labels = examples.has_labels or data.names_labels
+    return task, examples, labels_in_chunks(task, examples, data.label_map) if has_labels else None
 
 
 def _scored_row(
@@ -151,7 +161,6 @@ def _scored_row(
         build=dict(launcher.versions),
         image=launcher.image_id,
         bundle_checksum=run.bundle.checksum,
-        predicted=tuple(map(task.as_expected, answers)),
     )
 
 

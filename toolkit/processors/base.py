@@ -11,9 +11,11 @@ from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.data import Columns, Examples, Feed
 from toolkit.data.bad_rows import Faults, without_bad_rows
+from toolkit.data.tables import CHUNK_ROWS
 from toolkit.data.unused_names import is_option
 from toolkit.errors import InputError
 from toolkit.files import value_digest
+from toolkit.processors.runner import index_ranges
 
 # What messages call inputs that a Python caller passed in memory.
 IN_MEMORY = Path("The input")
@@ -21,6 +23,7 @@ IN_MEMORY = Path("The input")
 FIRST_CHUNK = 32
 # Comparing names is slow, and a server does it in the thread that answers every request.
 MAX_COMPARED_KEYS = 200
+_MAX_CHUNKS = 32
 
 
 class Processor(ABC):
@@ -63,6 +66,14 @@ class Processor(ABC):
     @abstractmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
         """Read a data set, with its labels if it has any."""
+
+    @classmethod
+    def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
+        """Read what `read` does in chunks, for `eval`. Override it if the data can be streamed."""
+        whole = cls.read(path, columns)
+        # Each chunk would search the whole gallery, or open a large file of arrays, again.
+        size = len(whole) if whole.gallery else max(CHUNK_ROWS, len(whole) // _MAX_CHUNKS)
+        return map(whole.take, index_ranges(len(whole), size)) if len(whole) > size else [whole]
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """The processor for the rows of a table, which scikit-learn estimators take."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,12 @@ class TableProcessor(Processor):
     @classmethod
     def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
         return rows.feed_rows(source, columns)
+
+    @classmethod
+    def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
+        for chunk in cls.from_arguments([str(path)], columns).chunks:
+            label = columns.label
+            yield rows.labelled_by(chunk, rows.position_of(chunk, label)) if label else chunk
 
     @classmethod
     def is_one_input(cls, given: Any) -> bool:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
@@ -64,6 +64,10 @@ class TextProcessor(Processor):
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder.of(self.bundle)
+
+    @classmethod
+    def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
+        return feed_texts(path, columns, cls.label_names).chunks
 
     def check(self) -> None:
         _ = self.encoder

@@ -12,7 +12,15 @@ from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, WrapValidator, with_config
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WrapValidator,
+    with_config,
+)
 from pydantic_core import to_jsonable_python
 
 from toolkit import progress
@@ -36,6 +44,8 @@ _Machine = Annotated[Machine, PlainValidator(lambda saved: Machine.from_json(dic
 _Figure = Annotated[
     float, WrapValidator(lambda saved, check: math.nan if saved is None else check(saved))
 ]
+# A tuple, unless `eval` was asked to keep the answers on disk.
+_Answers = Annotated[Sequence[Any], AfterValidator(tuple)]
 _Metrics = Annotated[
     Mapping[str, Estimate],
     BeforeValidator(lambda saved: {k: v for k, v in dict(saved).items() if v["value"] is not None}),
@@ -47,7 +57,7 @@ def _as_json(value: Any) -> Any:
         return value.to_json()
     if isinstance(value, Mapping):
         return {key: _as_json(item) for key, item in value.items()}
-    return to_jsonable_python(value, inf_nan_mode="null")
+    return to_jsonable_python(value, inf_nan_mode="null", fallback=list)
 
 
 @dataclass(frozen=True)
@@ -182,7 +192,7 @@ class EvalRow:
     build: Mapping[str, str] = field(default_factory=dict)
     image: str | None = None
     bundle_checksum: str | None = None
-    predicted: tuple[Any, ...] = field(default=(), repr=False)
+    predicted: _Answers = field(default=(), repr=False)
     node: str | None = None
     cpu: str | None = None
     error: str | None = None
@@ -228,7 +238,7 @@ class EvalResult(_Result):
     baseline: EvalRow | None
     rows: Annotated[tuple[EvalRow, ...], Field(min_length=1)]
     unsupported: tuple[Skipped, ...] = ()
-    expected: tuple[Any, ...] = field(repr=False)
+    expected: _Answers = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from toolkit.tasks.common.call_forms import CallForms, Keywords
 from toolkit.tasks.common.embeddings import embedding_agreement
 from toolkit.tasks.common.heads import Head, float_outputs
 from toolkit.tasks.common.pooling import POOLING_PATTERN, normalize, pool, read_pooling
-from toolkit.tasks.common.task import Answer, LabelMap, Prediction, SampleScores
+from toolkit.tasks.common.task import Answer, LabelMap, Prediction, SampleScores, stacked
 from toolkit.tasks.common.text_task import TextTask, TruncationOptions
 
 # What exporters call an embedding that the graph makes itself. BERT's `pooler_output` is not one.
@@ -178,11 +178,13 @@ class FeatureExtraction(TextTask):
                     f"The score {excerpt(label)} ({examples.label_places[label]}) is not a number.",
                     "Give each pair a number that rises with its similarity, or use --label-map.",
                 )
-        if len(set(scores)) < 2:
+        return scores
+
+    def check_expected(self, expected: Sequence[Answer]) -> None:
+        if min(expected) == max(expected):
             raise InputError(
                 "All the pairs have one score, so they cannot be ranked.", "Give more."
             )
-        return scores
 
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
         """An answer is a pair's similarity, and the first text's embedding in float16."""
@@ -195,13 +197,13 @@ class FeatureExtraction(TextTask):
     def score(
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
-        rows = np.array([list(map(cls.as_expected, answers)), expected]).T
+        rows = stacked(zip(map(cls.as_expected, answers), expected, strict=True))
         return {"spearman": SampleScores(rows, _spearman)}
 
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
-        ours, theirs = (np.array([_unpack(own[1]) for own in side]) for side in (answers, others))
-        return embedding_agreement(ours, theirs)
+        pairs = zip(answers, others, strict=True)
+        return embedding_agreement(((_unpack(a[1]), _unpack(b[1])) for a, b in pairs), len(others))
 
     def decoded_outputs(self) -> dict[str, Kind]:
         return {self._embedding_output(): "embedding"}

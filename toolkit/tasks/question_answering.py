@@ -36,6 +36,7 @@ from toolkit.tasks.common.task import (
     SampleScores,
     score_lines,
     softmax,
+    stacked,
 )
 from toolkit.tasks.common.text_task import TextTask
 
@@ -279,13 +280,14 @@ class QuestionAnswering(TextTask):
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
         """Score as SQuAD does, against the nearest of the right answers."""
-        pairs = [
+        pairs = (
             (_words(answer), list(map(_words, right)))
             for (answer,), right in zip(answers, expected, strict=True)
-        ]
-        f1 = [max(_f1(ours, own) for own in right) for ours, right in pairs]
-        is_exact = [ours in right for ours, right in pairs]
-        return {"f1": SampleScores(np.array(f1)), "exact_match": SampleScores(np.array(is_exact))}
+        )
+        f1, is_exact = stacked(
+            (max(_f1(ours, own) for own in right), ours in right) for ours, right in pairs
+        ).T
+        return {"f1": SampleScores(f1.copy()), "exact_match": SampleScores(is_exact == 1)}
 
 
 def _no_context(source: object) -> InputError:

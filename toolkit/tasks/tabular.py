@@ -24,7 +24,7 @@ from toolkit.tasks.common.classifier import (
     labels_and_scores,
     top_classes,
 )
-from toolkit.tasks.common.task import Answer, LabelMap, Prediction, SampleScores, Task
+from toolkit.tasks.common.task import Answer, LabelMap, Prediction, SampleScores, Task, stacked
 
 # Values agree within this share of their size and of their spread. float32 has seven digits.
 _TOLERANCE = 1e-5
@@ -111,7 +111,7 @@ class TabularClassification(_Tabular):
     def score(
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
-        return {"accuracy": SampleScores(np.array(answers) == np.array(expected))}
+        return {"accuracy": SampleScores(stacked(answers) == stacked(expected))}
 
     def display_answer(self, answer: Answer) -> Answer:
         return self.labels[answer]
@@ -155,11 +155,11 @@ class TabularRegression(_Tabular):
     def score(
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
-        return {"r2": SampleScores(np.array([answers, expected]).T, _r_squared)}
+        return {"r2": SampleScores(stacked(zip(answers, expected, strict=True)), _r_squared)}
 
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
-        return SampleScores(rows_match(np.array(answers), np.array(others)))
+        return SampleScores(rows_match(stacked(answers), stacked(others)))
 
 
 def rows_match(

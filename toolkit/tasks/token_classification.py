@@ -42,6 +42,7 @@ from toolkit.tasks.common.task import (
     SampleScores,
     score_lines,
     softmax,
+    stacked,
 )
 from toolkit.tasks.common.text_task import TextTask
 
@@ -314,11 +315,9 @@ class TokenClassification(TextTask):
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
         """An entity is right only if all its words and its type are."""
-        hits, found, wanted = np.array(
-            [
-                [sum(span in right for span in ours), len(ours), len(right)]
-                for ours, right in zip(answers, expected, strict=True)
-            ]
+        hits, found, wanted = stacked(
+            [sum(span in right for span in ours), len(ours), len(right)]
+            for ours, right in zip(answers, expected, strict=True)
         ).T
         totals = {
             "f1": (found + wanted) / 2,

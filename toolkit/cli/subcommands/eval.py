@@ -1,5 +1,7 @@
 """`toolkit eval`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,7 +9,14 @@ import click
 from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_every_job_failed, print_fleet
 from toolkit.cli.help import Command
-from toolkit.cli.output import line_width, print_result_json, print_table, print_text, table_width
+from toolkit.cli.output import (
+    line_width,
+    list_marker,
+    print_result_json,
+    print_table,
+    print_text,
+    table_width,
+)
 from toolkit.cli.outputs_table import print_outputs
 from toolkit.errors import GateError, plural
 
@@ -70,9 +79,9 @@ def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments:
     """
     from toolkit.commands.evaluate import evaluate
 
-    result = evaluate(label_map=label_map, **arguments)
+    result = evaluate(label_map=label_map, answers_on_disk=True, **arguments)
     if as_json:
-        print_result_json(result)
+        _print_json(result)
     elif result.runner == "kube":
         first = next((row for row in result.rows if not row.error), result.rows[0])
         print_fleet(result, _headings(first) or [""], lambda row: _figures(row, None, 1))
@@ -81,6 +90,22 @@ def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments:
     fail_if_every_job_failed(result)
     if result.passed is False:
         raise _gate_error(result)
+
+
+def _print_json(result: "EvalResult") -> None:
+    """Print the Result without bringing every example's answers into memory."""
+    answers: list[Sequence[Any]] = []
+
+    def marker(own: Sequence[Any]) -> str:
+        answers.append(own)
+        return list_marker(len(answers) - 1)
+
+    def marked(row: "EvalRow") -> "EvalRow":
+        return replace(row, predicted=marker(row.predicted))
+
+    rows, baseline = tuple(map(marked, result.rows)), result.baseline and marked(result.baseline)
+    short = replace(result, rows=rows, baseline=baseline, expected=marker(result.expected))
+    print_result_json(short, answers)
 
 
 def _gate_error(result: "EvalResult") -> GateError:

@@ -25,6 +25,7 @@ from toolkit.tasks.common.task import (
     Task,
     score_lines,
     softmax,
+    stacked,
 )
 
 # transformers also takes its enumerations, whose values are these words.
@@ -154,7 +155,7 @@ class Classifier(Task):
     def score(
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
-        is_right = np.array(answers) == np.array(expected)[:, None]
+        is_right = stacked(answers) == stacked(expected)[:, None]
         counts = zip(cls.metrics, cls.top_counts, strict=True)
         return {name: SampleScores(is_right[:, :count].any(axis=1)) for name, count in counts}
 

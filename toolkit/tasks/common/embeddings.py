@@ -1,5 +1,7 @@
 """The agreement of two models' embeddings."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,19 +27,19 @@ def cosines(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.float64]:
     return np.where((ours == theirs).all(axis=-1), 1.0, found)
 
 
-def embedding_agreement(
-    ours: NDArray[Any], theirs: NDArray[Any], similarity: NDArray[Any] | None = None
-) -> SampleScores:
+def embedding_agreement(samples: Iterator[tuple[Any, ...]], count: int) -> SampleScores:
     """Score by the lower of the mean cosine and the share of unchanged nearest neighbours.
 
     The cosine alone stays high when all vectors share a large offset, however they are mixed up.
-    `similarity` has the cosines, where a row is the mean of several vectors.
+    A sample is our vector and theirs, and then their cosine if each is the mean of several.
     """
-    if ours.shape != theirs.shape:
-        return SampleScores(np.zeros(len(theirs)))
-    blocks = np.array_split(np.arange(len(ours)), -(-len(ours) // _BLOCK))
-    kept = np.concatenate([_keeps_neighbour(ours[rows], theirs[rows]) for rows in blocks])
-    rows = np.stack([cosines(ours, theirs) if similarity is None else similarity, kept], axis=1)
+    rows = np.empty((count, 2))
+    for block in np.array_split(rows, -(-count // _BLOCK)):
+        ours, theirs, *similarity = map(np.array, zip(*islice(samples, len(block)), strict=True))
+        if ours.shape != theirs.shape:
+            return SampleScores(np.zeros(count))
+        block[:, 0] = similarity[0] if similarity else cosines(ours, theirs)
+        block[:, 1] = _keeps_neighbour(ours, theirs)
     return SampleScores(rows, lambda drawn: drawn.mean(axis=0).min())
 
 

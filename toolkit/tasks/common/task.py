@@ -1,7 +1,7 @@
 """The Task interface. `run`, `eval`, `tune`, `serve` and pipelines know a model only by it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from toolkit.bundle import Bundle
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
+from toolkit.data.spool import Spool
+from toolkit.data.tables import in_chunks
 from toolkit.errors import InputError, suggest
 from toolkit.processors.base import Processor
 from toolkit.processors.raw_outputs import summary
@@ -127,6 +129,15 @@ class Task(ABC):
         validated = cls.options.validated(options or {})
         return replace(cls.processor_type.read(path, columns), options=validated)
 
+    @classmethod
+    def read_chunks(
+        cls, path: Path, columns: Columns, options: Mapping[str, Any]
+    ) -> Iterator[Examples]:
+        """Read the same as `read`, a chunk at a time."""
+        validated = cls.options.validated(options)
+        chunks = cls.processor_type.read_chunks(path, columns)
+        return (replace(chunk, options=validated) for chunk in chunks)
+
     @classmethod  # noqa: B027
     def check_examples(cls, examples: Examples) -> None:
         """Refuse examples or options that lack something, before any model is loaded."""
@@ -152,6 +163,9 @@ class Task(ABC):
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         """Return the right answers that the labels give, or name a label that cannot be used."""
 
+    def check_expected(self, expected: Sequence[Answer]) -> None:  # noqa: B027
+        """Refuse right answers that give no score, taken all together."""
+
     @abstractmethod
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
         """Return the model's answer for each example."""
@@ -161,12 +175,12 @@ class Task(ABC):
     def score(
         cls, answers: Sequence[Answer], expected: Sequence[Answer]
     ) -> dict[str, SampleScores]:
-        """Return each of `metrics` for these answers."""
+        """Return each of `metrics` for these answers, which may be on disk: iterate over them."""
 
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
         """Score without labels: by default the first metric, if `others` count as right."""
-        return cls.score(answers, list(map(cls.as_expected, others)))[cls.metrics[0]]
+        return cls.score(answers, Spool(map(cls.as_expected, others)))[cls.metrics[0]]
 
     @staticmethod
     def as_expected(answer: Answer) -> Answer:
@@ -205,6 +219,11 @@ class Task(ABC):
     def check_request(self, unused_keys: Sequence[str], options: Collection[str]) -> list[str]:
         """Return warnings about a request's options. Raise if one of its unused keys is needed."""
         return []
+
+
+def stacked(rows: Iterable[Any]) -> NDArray[Any]:
+    """Return the rows as one array, without holding them all as Python objects."""
+    return np.concatenate([np.array(chunk) for chunk in in_chunks(rows)] or [np.array([])])
 
 
 def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
