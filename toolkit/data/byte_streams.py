@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from toolkit.errors import InputError, SystemFault, first_words
+from toolkit.files import writing_to
 
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 # A file may decompress to this many bytes, or to this many times its size if that is more.
@@ -55,8 +56,9 @@ class ByteSource:
             if not stream.seekable():
                 self._copy = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as self)
                 weakref.finalize(self, self._copy.close)
-                shutil.copyfileobj(stream, self._copy)
-                self._copy.flush()
+                with writing_to(Path(tempfile.gettempdir())):
+                    shutil.copyfileobj(stream, self._copy)
+                    self._copy.flush()
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[int], bytes]]:

@@ -157,3 +157,10 @@ def with_labels(
         if label not in places:
             places[label] = f"{examples.source}, {unit} {line}"
     return replace(examples, labels=tuple(labels), label_places=places, why_unlabelled=None)
+
+
+def with_own_label_places(examples: Examples) -> Examples:
+    """Forget the labels that only other examples of the source have."""
+    places = examples.label_places
+    own = {label: places[label] for label in examples.labels or () if label in places}
+    return replace(examples, label_places=own)

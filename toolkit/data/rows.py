@@ -44,6 +44,12 @@ def read_rows(path: Path, columns: Columns) -> Examples:
     return labelled_by(rows, position_of(rows, columns.label)) if columns.label else rows
 
 
+def read_row_chunks(path: Path, columns: Columns) -> Iterator[Examples]:
+    """Read what `read_rows` does, a chunk at a time."""
+    for rows in _chunks(open_tables(path, columns, of_numbers=True)(), columns):
+        yield labelled_by(rows, position_of(rows, columns.label)) if columns.label else rows
+
+
 def feed_rows(source: Any, columns: Columns = _USUAL) -> Feed:
     """Stream rows from a file, a folder of parts, a DataFrame, an array, or a list of rows."""
     if isinstance(source, str | os.PathLike):

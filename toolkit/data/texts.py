@@ -20,8 +20,11 @@ def read_texts(
     path: Path, columns: Columns = _USUAL, label_names: LabelNames = LABEL_NAMES
 ) -> Examples:
     """Read all the texts in a file or a folder of parts into memory."""
-    chunks = _examples_in(open_tables(path, columns)(), columns, label_names)
-    return replace(concatenate(chunks), source=path)
+    return replace(concatenate(read_text_chunks(path, columns, label_names)), source=path)
+
+
+def read_text_chunks(path: Path, columns: Columns, label_names: LabelNames) -> Iterator[Examples]:
+    return _examples_in(open_tables(path, columns)(), columns, label_names)
 
 
 def feed_texts(

@@ -11,7 +11,7 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.data import Examples
-from toolkit.data.examples import concatenate
+from toolkit.data.examples import concatenate, with_own_label_places
 from toolkit.data.spool import Spool
 from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
@@ -31,7 +31,7 @@ class Dataset:
         self._count, self.has_labels = 0, False
         with warning_once():
             for chunk in filter(len, chunks):
-                self._chunks.add_block([_with_own_places(chunk)])
+                self._chunks.add_block([with_own_label_places(chunk)])
                 self._count += len(chunk)
                 self._options |= chunk.options
                 self.has_labels |= bool(chunk.labels)
@@ -74,7 +74,7 @@ class Dataset:
                     parts, count = [], 0
                 part = chunk.take([int(index) - start for index in indices[first:stop]])
                 # One copy of the shared labels is enough for the joined chunk.
-                parts.append(_with_own_places(part) if parts else part)
+                parts.append(with_own_label_places(part) if parts else part)
                 count += len(part)
             start += len(chunk)
         yield _joined(parts)
@@ -85,11 +85,6 @@ class Dataset:
         for chunk in self._chunks:
             yield from chunk.lines or range(start, start + len(chunk))
             start += len(chunk)
-
-
-def _with_own_places(chunk: Examples) -> Examples:
-    places = chunk.label_places
-    return replace(chunk, label_places={k: places[k] for k in chunk.labels or () if k in places})
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:

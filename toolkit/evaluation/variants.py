@@ -126,7 +126,7 @@ def _read_data(
     # The data is read first, so that a fault in it is reported before a long export.
     examples = Dataset(origin.task_type().read_chunks(data.path, data.columns, data.task_options))
     task = task_of(origin.bundle(origin.native or backend.format))
-    examples = Dataset(task.for_scoring(chunk, data.label_map) for chunk in examples)
+    examples = Dataset(task.chunks_for_scoring(examples, data.label_map))
     examples = examples.sample(data.limit)
     has_labels = examples.has_labels or data.names_labels
     return task, examples, labels_in_chunks(task, examples, data.label_map) if has_labels else None

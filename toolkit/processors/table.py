@@ -1,8 +1,9 @@
 """The processor for the rows of a table, which scikit-learn estimators take."""
 
 import csv
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, rows
 from toolkit.data.bad_rows import Faults
+from toolkit.data.examples import with_own_label_places
 from toolkit.data.tables import Fault, position_names
 from toolkit.errors import InputError, plural, suggest
 from toolkit.processors.base import Processor, is_one_record
@@ -60,9 +62,7 @@ class TableProcessor(Processor):
 
     @classmethod
     def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
-        for chunk in cls.from_arguments([str(path)], columns).chunks:
-            label = columns.label
-            yield rows.labelled_by(chunk, rows.position_of(chunk, label)) if label else chunk
+        return rows.read_row_chunks(path, columns)
 
     @classmethod
     def is_one_input(cls, given: Any) -> bool:
@@ -87,15 +87,19 @@ class TableProcessor(Processor):
     def display_inputs(self, examples: Examples) -> Sequence[Any]:
         return [rows.place_of(examples, index) for index in range(len(examples))]
 
-    def with_usual_labels(self, examples: Examples) -> Examples:
+    def with_usual_labels(self, chunks: Iterable[Examples]) -> Iterator[Examples]:
         """Take the labels from a spare column with a usual name, and check all the other cells."""
-        position = None if examples.labels else self._label_position(examples)
-        if position is not None:
-            examples = rows.labelled_by(examples, position)
-        if examples.skip_bad_rows:
-            (examples,) = self.without_bad_rows([examples])
-        self.batch(examples)
-        return examples
+
+        def labelled(chunk: Examples) -> Examples:
+            position = None if chunk.labels else self._label_position(chunk)
+            # The label of a row that is skipped must not stay among those of other chunks.
+            chunk = with_own_label_places(chunk)
+            return chunk if position is None else rows.labelled_by(chunk, position)
+
+        for skips, group in groupby(map(labelled, chunks), lambda chunk: chunk.skip_bad_rows):
+            for chunk in self.without_bad_rows(group) if skips else group:
+                self.batch(chunk)
+                yield chunk
 
     def _label_position(self, examples: Examples) -> int | None:
         has_spare = len(examples.names or ()) > self.table.width or self.table.names

@@ -21,6 +21,7 @@ from toolkit.data import Columns, Examples, Feed, feed_texts, read_texts
 from toolkit.data.columns import LabelNames, choose_columns, is_usual_text
 from toolkit.data.sources import DATA_SUFFIXES
 from toolkit.data.tables import LABEL_NAMES, Table
+from toolkit.data.texts import read_text_chunks
 from toolkit.data.unused_names import is_option, is_second_text
 from toolkit.errors import InputError
 from toolkit.files import value_digest
@@ -67,7 +68,7 @@ class TextProcessor(Processor):
 
     @classmethod
     def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
-        return feed_texts(path, columns, cls.label_names).chunks
+        return read_text_chunks(path, columns, cls.label_names)
 
     def check(self) -> None:
         _ = self.encoder

@@ -1,6 +1,6 @@
 """Classification and regression on the rows of a table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -61,7 +61,12 @@ class _Tabular(Task):
     has_variants = False
 
     def for_scoring(self, examples: Examples, label_map: LabelMap) -> Examples:
-        return self.processor.with_usual_labels(examples)
+        return next(self.chunks_for_scoring([examples], label_map))
+
+    def chunks_for_scoring(
+        self, chunks: Iterable[Examples], label_map: LabelMap
+    ) -> Iterator[Examples]:
+        return self.processor.with_usual_labels(chunks)
 
     def decoded_outputs(self) -> dict[str, Kind]:
         return {s.name: "values" if s.name == "values" else "classes" for s in self.info.outputs}

@@ -14,6 +14,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 
 import toolkit
 import toolkit.data
+from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
 
 NAMES = list("abcde")
@@ -39,6 +40,18 @@ def test_eval_scores_the_conversion_against_scikit_learn(cli, forest):
     assert (found["baseline"]["backend"], row["backend"]) == ("sklearn", "onnxruntime")
     assert row["value"] == pytest.approx(100 * estimator.score(frame[NAMES], frame.label))
     assert (row["agreement"], row["disagreements"]) == (100, [])
+
+
+def test_eval_takes_a_long_table_whose_last_chunk_is_one_bad_row(forest, tmp_path):
+    estimator, folder, frame = forest
+    long = frame.sample(2 * CHUNK_ROWS, replace=True, random_state=0)
+    (data := tmp_path / "rows.csv").write_text(long.to_csv(index=False) + "oops,1,1,1,1,no class\n")
+    with pytest.raises(InputError, match=f"line {len(long) + 2}, has 'oops'"):
+        toolkit.evaluate(folder / "forest.skops", data)
+    columns = toolkit.data.Columns(label="label", skip_bad_rows=True)
+    (row,) = toolkit.evaluate(folder / "forest.skops", data, columns=columns).rows
+    assert row.value == pytest.approx(100 * estimator.score(long[NAMES], long.label))
+    assert (row.samples, row.agreement) == (len(long), 100)
 
 
 def test_regression_is_scored_by_r2_on_a_file_with_no_header(table, tmp_path):

@@ -159,6 +159,11 @@ class Task(ABC):
         """Check examples that are to be scored, and add any options that their labels imply."""
         return examples
 
+    def chunks_for_scoring(
+        self, chunks: Iterable[Examples], label_map: LabelMap
+    ) -> Iterator[Examples]:
+        return (self.for_scoring(chunk, label_map) for chunk in chunks)
+
     @abstractmethod
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         """Return the right answers that the labels give, or name a label that cannot be used."""
