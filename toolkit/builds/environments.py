@@ -54,12 +54,14 @@ def interpreter(path: str | Path | None = None) -> Interpreter:
         lines = run_command([found, "-I", "-c", script]).lines if found else ()
     except OSError:
         lines = ()
-    if not found or len(lines) < 2 or not lines[-1].startswith("Python 3"):
+    if not found or not lines or not lines[-1].startswith("Python 3"):
         raise InputError(
             f"{path} is not a working Python 3 interpreter.",
             "Give --python the path of one, such as /usr/bin/python3.",
         )
-    return Interpreter(Path(found).absolute(), lines[-1].split()[1], tuple(json.loads(lines[-2])))
+    # Its warnings are among the lines too.
+    search = next((json.loads(line) for line in lines if line.startswith('["')), [])
+    return Interpreter(Path(found).absolute(), lines[-1].split()[1], tuple(search))
 
 
 def wrong_python(build: Build, python: Interpreter) -> str | None:
