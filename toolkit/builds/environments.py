@@ -60,7 +60,7 @@ def interpreter(path: str | Path | None = None) -> Interpreter:
             "Give --python the path of one, such as /usr/bin/python3.",
         )
     # Its warnings are among the lines too.
-    search = next((json.loads(line) for line in lines if line.startswith('["')), [])
+    search: list[str] = next((json.loads(line) for line in lines if line.startswith('["')), [])
     return Interpreter(Path(found).absolute(), lines[-1].split()[1], tuple(search))
 
 
