@@ -42,7 +42,7 @@ benchmarks: dev $(VENV)/has-benchmarks
 		for name in tuned pipelines published; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || failed=1; done; \
 		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || failed=1; \
-		for name in backends estimators soak gate loadgen; do \
+		for name in backends estimators eval_memory soak gate loadgen; do \
 		$(BIN)/python benchmarks/$$name.py || failed=1; done; \
 		exit $$failed
 

@@ -10,10 +10,11 @@ import click
 from toolkit import progress
 from toolkit.backends import BACKENDS
 from toolkit.cli.help import SectionOption
+from toolkit.techniques import VARIANTS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-VARIANT_NAMES = "float, bf16, int8, pruned or pruned-int8"
+VARIANT_NAMES = f"{', '.join(VARIANTS[:-1])} or {VARIANTS[-1]}"
 DEFAULT_VARIANT_HELP = "Default: the Bundle's own variant, or else float."
 # Help does not look for plug-ins, which would slow every command's start.
 _BACKEND_NAMES = f"{', '.join(BACKENDS.built_in)} or a plug-in"
@@ -127,7 +128,7 @@ _table_option = partial(click.option, cls=SectionOption, heading="Reading the da
 _task_option = partial(click.option, cls=SectionOption, heading="Task options")
 _executor_option = partial(click.option, cls=SectionOption, heading="Where to run")
 
-complete_variant = _list_completer(lambda: re.split(", | or ", VARIANT_NAMES))
+complete_variant = _list_completer(lambda: list(VARIANTS))
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON document."
 )
