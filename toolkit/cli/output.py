@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from toolkit.files import strict_json
-
 if TYPE_CHECKING:
     from toolkit.results.statistics import Estimate
 
@@ -24,6 +22,8 @@ def list_marker(index: int) -> str:
 
 def print_json(document: Mapping[str, Any], long_lists: Sequence[Iterable[Any]] = ()) -> None:
     """Print a document. The long lists are printed a part at a time, each on one line."""
+    from toolkit.files import strict_json
+
     # A pod's log mixes stdout with stderr, so a Job prints its Result on one line to keep it whole.
     indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
     text = strict_json({"schema": 1, **document}, indent)

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from toolkit.errors import SystemFault
 from toolkit.hardware.machine import Machine
-from toolkit.hardware.readers.captures import read_capture
 from toolkit.hardware.readers.linux import read_linux
 from toolkit.hardware.readers.trees import Folder
 
 
 def detect(capture: str | os.PathLike[str] | None = None) -> Machine:
     """Describe this machine as the calling process may use it now, or the one in `capture`."""
-    return read_live(Path("/")) if capture is None else read_capture(os.fspath(capture))
+    if capture is None:
+        return read_live(Path("/"))
+    from toolkit.hardware.readers.captures import read_capture
+
+    return read_capture(os.fspath(capture))
 
 
 def read_live(root: Path) -> Machine:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from toolkit import progress
 from toolkit.backends import Backend, table_backends
 from toolkit.bundle import Bundle
-from toolkit.convert.sklearn.comparison import USE_SKLEARN
 from toolkit.data import Examples
 from toolkit.data.bad_rows import set_aside
 from toolkit.errors import Unsupported
@@ -57,6 +56,8 @@ class EstimatorOrigin(Origin):
         return is_wanted and self._conversion_refusal() is None
 
     def check_conversion(self, rows: Examples, asked: Collection[str | None]) -> None:
+        from toolkit.convert.sklearn.comparison import USE_SKLEARN
+
         if self.needs_conversion_check(asked):
             source, converted = self.bundle("sklearn"), self.bundle("onnx")
             if rows.skip_bad_rows:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import InputError
-from toolkit.files import write_atomically
 from toolkit.hardware.machine import Machine
 
 FORMAT_VERSION = 1
 
 
 def save_machine(machine: Machine, path: str | os.PathLike[str]) -> None:
+    from toolkit.files import write_atomically
+
     destination = Path(os.path.realpath(path))
     # An atomic write would put the file in place of a folder or a device.
     if destination.exists() and not destination.is_file():

@@ -1,4 +1,7 @@
-"""Bundles of the zoo's estimators and of estimator objects, and checks of a conversion on data."""
+"""Bundles of the zoo's estimators and of estimator objects, and checks of a conversion on data.
+
+Every command that takes a model imports this module, so each function imports its jobs itself.
+"""
 
 import tempfile
 from hashlib import sha256
@@ -9,7 +12,6 @@ from toolkit.backends import BACKENDS
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.builds import environments
 from toolkit.bundle import MODEL_FILES, Bundle, Source
-from toolkit.convert.sklearn import jobs
 from toolkit.data import Examples
 from toolkit.errors import InputError
 from toolkit.execution.ready import run_job
@@ -34,6 +36,8 @@ class Estimator(Protocol):
 
 def fitted(entry: Entry, features: int) -> Bundle:
     """Return a zoo entry's estimator, fitted to synthetic rows with this many features."""
+    from toolkit.convert.sklearn import jobs
+
     if not (isinstance(features, int) and 1 <= features <= MAX_FEATURES):
         raise InputError(f"--features cannot be {features!r}.", f"Give 1 to {MAX_FEATURES:,}.")
     source = Source(name=f"{entry.estimator} on seeded rows", license=entry.license)
@@ -54,6 +58,8 @@ def _can_convert_here() -> bool:
 
 def from_object(estimator: Estimator) -> Bundle:
     """Return a Bundle of a fitted estimator, in scikit-learn's format."""
+    from toolkit.convert.sklearn import jobs
+
     name = type(estimator).__name__
     with blaming_the_model(f"read the {name}"):
         content = jobs.pickled(estimator)
@@ -71,6 +77,8 @@ def from_object(estimator: Estimator) -> Bundle:
 
 def object_in(estimator: Estimator, native: Bundle, wanted: str) -> Bundle:
     """Return an estimator's Bundle in the format `wanted`. `native` is from `from_object`."""
+    from toolkit.convert.sklearn import jobs
+
     if wanted != "onnx" or not _can_convert_here():
         return converted(native, wanted)
     label = f"{native.info.name} onnx"
@@ -81,6 +89,8 @@ def difference_on(
     estimator: Estimator | None, native: Bundle, conversion: Bundle, rows: Examples
 ) -> str | None:
     """Describe how a conversion differs from scikit-learn on a sample of `rows`, if it does."""
+    from toolkit.convert.sklearn import jobs
+
     rows = rows.sample(CHECKED_ROWS)
     # A value that the estimator refuses is reported here, before a worker is started.
     inputs = task_of(native).processor.batch(rows)
@@ -100,6 +110,8 @@ def difference_on(
 
 def step_at_fault(estimator: Estimator | None, native: Bundle, rows: Examples) -> str | None:
     """Say which step of a pipeline is converted wrongly, if one can be found on these rows."""
+    from toolkit.convert.sklearn import jobs
+
     if estimator is not None and _can_convert_here():
         return jobs.fault_in(estimator, native, rows)
     return run_job("Looking for the step at fault", _SKLEARN, jobs.find_fault, native, rows)
