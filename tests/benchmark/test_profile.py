@@ -28,6 +28,7 @@ def test_torch_names_its_own_operators(cli):
     assert row["profile"]["operators"][0]["name"].startswith("aten::")
 
 
+@pytest.mark.slow
 def test_the_table_and_a_model_with_no_task(cli, text_bundle, tmp_path):
     printed = cli("bench", text_bundle.path, "--profile", "--duration", "0.1s").out
     assert all(word in printed for word in [*STAGES, "MatMul", "made-up inputs"])

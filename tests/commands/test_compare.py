@@ -96,6 +96,7 @@ def test_other_machines_warn_and_a_new_failure_fails(cli, write):
         toolkit.compare(old, write("d.json", STEADY, batch=64))
 
 
+@pytest.mark.slow
 def test_accuracy_is_paired_from_results_and_from_bundles(colours, colour_bundle, tmp_path):
     model = tiny.colour_net()
     head = next(own for own in model.graph.initializer if own.name == "head")

@@ -79,6 +79,7 @@ def test_kinds_are_saved_in_the_bundle(tmp_path):
     assert [own["kind"] for own in outputs] == ["values", "scores", "embedding"]
 
 
+@pytest.mark.slow
 def test_an_output_that_could_be_two_kinds_gets_no_verdict_that_depends_on_which(
     cli, tmp_path, monkeypatch
 ):
@@ -164,6 +165,7 @@ def test_eval_takes_unlabelled_texts_and_photos(words, colours, texts, tmp_path)
             assert (result.rows[0].metric, result.passed) == ("agreement", factor > 0)
 
 
+@pytest.mark.slow
 def test_tune_reports_outputs_and_gates_on_each(tmp_path, monkeypatch):
     # The timings do not matter here, so every turn is cut short.
     take_turn = rounds._take_turn

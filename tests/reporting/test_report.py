@@ -89,6 +89,7 @@ def test_speed_is_recommended_only_with_its_accuracy(saved, tmp_path, drop, phra
 
 
 @pytest.mark.parametrize("budget", [25, 0.01])
+@pytest.mark.slow
 def test_tunes_choice_is_the_recommendation(colours, tmp_path, budget):
     result = toolkit.tune(
         colours.model, colours.data, budget=budget, backend="onnxruntime", **colours.description

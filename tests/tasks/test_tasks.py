@@ -78,11 +78,11 @@ def test_sentences_are_told_from_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "good").mkdir()
     (tmp_path / "my rows.txt").write_text("one\ntwo\n")
-    arguments = ["good", "my rows.txt", "see notes.txt", "x" * 5000]
+    arguments = ["fine", "my rows.txt", "see notes.txt", "x" * 5000]
     feed = TextClassification.processor_type.from_arguments(arguments, Columns())
     found = tuple(text for chunk in feed.chunks for text in chunk.inputs)
-    assert found == ("good", "one", "two", "see notes.txt", "x" * 5000)
-    for path in ("missing.tsv", "missing/rows.jsonl", "good/"):
+    assert found == ("fine", "one", "two", "see notes.txt", "x" * 5000)
+    for path in ("missing.tsv", "missing/rows.jsonl", "good/", "good"):
         with pytest.raises(InputError, match=path.strip("/")):
             TextClassification.processor_type.from_arguments([path], Columns())
 

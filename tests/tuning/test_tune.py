@@ -15,6 +15,9 @@ from tests.waiting import is_alive, wait_until
 from toolkit.bundle import open_bundle
 from toolkit.data import read_texts
 
+# Each test is a whole run of tune. The other files in this folder test its parts quickly.
+pytestmark = pytest.mark.slow
+
 
 def command(twins, *options):
     calibration = ["--calibration", twins.model.with_name("unlabelled.txt")]

@@ -52,6 +52,7 @@ def test_only_the_filter_bank_before_a_logarithm_stays_in_float(tmp_path, recipe
     assert made.bundle.info.quantization.recipe.startswith("static scales for 2 layers")
 
 
+@pytest.mark.real
 def test_the_repair_holds_on_openvino(tmp_path):
     model = ruined.spectrogram(tmp_path)
     made, data = (

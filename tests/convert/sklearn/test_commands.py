@@ -102,6 +102,7 @@ def test_run_writes_a_prediction_for_each_row(cli, forest, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_pickle_loads_only_when_it_is_trusted(cli, forest, table, tmp_path):
     file = forest[1] / "forest.joblib"
     assert (
@@ -169,6 +170,7 @@ def test_an_imputed_gap_and_a_header_in_capitals_are_taken(strict):
     assert [own["score"] for own in found] == pytest.approx(estimator.predict_proba(frame).max(1))
 
 
+@pytest.mark.slow
 def test_a_gap_that_passes_through_is_null_in_json(cli, tmp_path):
     skops.io.dump(StandardScaler().fit([[0, 0], [2, 2]]), tmp_path / "scaler.skops")
     (tmp_path / "rows.csv").write_text("a,b\n3,\n")
@@ -211,6 +213,7 @@ def test_bench_compares_four_backends_by_batch_and_width(cli):
     assert "unsupported: An estimator has no int8 variant" in ran.out
 
 
+@pytest.mark.slow
 def test_timed_rows_change_from_call_to_call():
     from toolkit.benchmark.timing import changing_inputs
 

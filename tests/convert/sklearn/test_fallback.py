@@ -120,6 +120,7 @@ def test_tune_does_not_race_a_conversion_that_is_wrong_on_its_data(capped, tmp_p
         toolkit.tune(capped[0], tmp_path / "far.csv", backend="onnxruntime")
 
 
+@pytest.mark.slow
 def test_commands_use_scikit_learn_and_say_why_once(cli, tmp_path):
     frame = pd.DataFrame({"note": TEXTS, "label": [1, 0] * 6})
     columns = make_column_transformer((HashingVectorizer(), "note"))
