@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -110,7 +111,8 @@ def prefer(environment: Environment, python: Interpreter) -> None:
     """Make later commands use this environment, which was found or made for `python`."""
     file = _preference_file(environment.build)
     if environment.folder:
-        (environment.folder / READY_FILE).touch()
+        # The file system's own clock is too coarse to order two choices made in quick succession.
+        os.utime(environment.folder / READY_FILE, ns=(time.time_ns(),) * 2)
         remove(file)
     else:
         saved = {"path": str(python.path), "version": python.version, "search": python.search}
