@@ -196,7 +196,7 @@ def containers(inputs: Inputs) -> Benchmarks:
     yield Reported(
         "resnet50 int8 in a container",
         90,
-        (*TOOLKIT, "bench", RESNET_INT8, "--container", "--duration", 1),
+        (*TOOLKIT, "bench", RESNET_INT8, "--container", "--duration", "1s"),
         Quantity("latency", "ms"),
         lambda result: result["rows"][0]["latency_ms"]["p50"],
     )
