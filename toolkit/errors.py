@@ -154,6 +154,11 @@ def full_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
+def flag_for(option: str) -> str:
+    """Return the command-line flag of a keyword argument."""
+    return "--" + option.replace("_", "-")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

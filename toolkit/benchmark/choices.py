@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.backends import Backend, backend_named
-from toolkit.errors import InputError
+from toolkit.errors import InputError, flag_for
 from toolkit.techniques import variant_named
 
 Names = str | Sequence[str] | None
@@ -35,4 +35,4 @@ def refuse_given(options: Mapping[str, Any], cause: str, hint: str) -> None:
     """Refuse the first of these options that has a value. `cause` follows its flag."""
     for name, value in options.items():
         if value is not False and as_list(value) not in ([], [None], [""], [{}]):
-            raise InputError(f"--{name.replace('_', '-')} {cause}", hint)
+            raise InputError(f"{flag_for(name)} {cause}", hint)

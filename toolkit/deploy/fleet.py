@@ -16,7 +16,7 @@ from toolkit import progress
 from toolkit.data import Columns
 from toolkit.deploy.dockerfile import ROOT
 from toolkit.deploy.references import checked_reference
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, flag_for, suggest
 from toolkit.execution.cluster import TYPE_LABEL, Cluster, JobOutcome, NodeKind
 from toolkit.execution.limits import parse_size
 from toolkit.hardware import Machine
@@ -51,7 +51,7 @@ class Fleet:
         taken = {name: options.pop(name, None) for name in names}
         given = {name: value for name, value in taken.items() if value not in (None, {})}
         if given and not is_wanted:
-            raise InputError(f"{_flag(next(iter(given)))} is for a cluster.", "Add --kube.")
+            raise InputError(f"{flag_for(next(iter(given)))} is for a cluster.", "Add --kube.")
         return cls(**given) if is_wanted else None
 
     def __post_init__(self) -> None:
@@ -135,10 +135,6 @@ def run_on_each_kind(
     return [(kind, _read_result(outcomes[name], result_type)) for name, kind in kinds.items()]
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _words(flags: Mapping[str, Any]) -> list[str]:
     """Spell out the options that have a value as a command line."""
     words = []
@@ -146,11 +142,11 @@ def _words(flags: Mapping[str, Any]) -> list[str]:
         if isinstance(value, Mapping):
             value = [f"{key}={item}" for key, item in value.items()]
         if value is True:
-            words.append(_flag(name))
+            words.append(flag_for(name))
         elif value not in (None, False, [], [None]):
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
             # Kubernetes expands $(NAME) in arguments, unless the sign is doubled.
-            words.append(f"{_flag(name)}={text.replace('$', '$$')}")
+            words.append(f"{flag_for(name)}={text.replace('$', '$$')}")
     return words
 
 

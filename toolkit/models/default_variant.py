@@ -8,7 +8,8 @@ from toolkit.hardware.features import int8_kernels
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import prepare
 from toolkit.models.recipes import Recipes, apply_recipe, refusal_of
-from toolkit.models.steps.quantize import self_check_of, shipped_ranges
+from toolkit.models.sources.manifests import shipped_ranges
+from toolkit.models.steps.quantize import self_check_of
 from toolkit.models.steps.step import needs_calibration
 from toolkit.models.store import making_models
 from toolkit.tasks import task_type_of

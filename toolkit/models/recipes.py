@@ -10,7 +10,7 @@ from typing import Any
 from toolkit import progress
 from toolkit.bundle import Bundle, write_info
 from toolkit.data import Columns, DatasetSpec
-from toolkit.errors import InputError, Unsupported
+from toolkit.errors import InputError, Unsupported, flag_for
 from toolkit.hardware import Machine, detect
 from toolkit.models.steps.step import Step, StepContext
 from toolkit.models.store import stored
@@ -79,7 +79,7 @@ def recipes_from(
         if word not in asked and (unused := [name for name in step.options if name in given]):
             example = f"{word}-int8" if f"{word}-int8" in VARIANTS else word
             raise InputError(
-                f"{_flag(unused[0])} is for {word} variants.", f"Add --variant {example}."
+                f"{flag_for(unused[0])} is for {word} variants.", f"Add --variant {example}."
             )
 
     def recipe_for(variant: str | None) -> Recipe:
@@ -107,7 +107,9 @@ def apply_recipe(bundle: Bundle, recipe: Recipe) -> Bundle:
     info, variant = bundle.info, recipe.variant
     if recipe.steps is None or variant == info.variant:
         for name in recipe.option_names if info.variant != "float" else ():
-            progress.warn(f"{info.name} is {info.variant} already, so {_flag(name)} is not used.")
+            progress.warn(
+                f"{info.name} is {info.variant} already, so {flag_for(name)} is not used."
+            )
         return bundle
     if info.variant != "float" and not str(variant).startswith(f"{info.variant}-"):
         raise InputError(
@@ -181,7 +183,3 @@ def _joined(steps: Sequence[Step]) -> Iterator[Step]:
 
 def _runs_last(step: Step) -> bool:
     return step.runs_last
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from toolkit.bundle import INFO_FILE, REFERENCE_FILE, Bundle, BundleInfo
 from toolkit.files import home, write_atomically
-from toolkit.models.sources.manifests import entry_for
+from toolkit.models.sources.manifests import shipped_ranges
 
 # The fields that say how a model is fed and read. One model file can be stored with several
 # descriptions.
@@ -37,17 +37,16 @@ def record_calibration(variant: Bundle, digests: Iterable[str] | None) -> None:
     """Keep the digests of the samples that calibrated `variant`. None means they are not known."""
     if digests is not None:
         with suppress(OSError):
-            samples = {*digests, *(_recorded(variant) or ())}
-            write_atomically(_record_file(variant), json.dumps(sorted(samples)))
+            recorded = _recorded(variant)
+            if (samples := frozenset(digests).union(recorded or ())) != recorded:
+                write_atomically(_record_file(variant), json.dumps(sorted(samples)))
 
 
 def calibration_samples(variant: Bundle) -> frozenset[str] | None:
     """Return the digests of the user's samples that calibrated `variant`, or None if unknown."""
     if (recorded := _recorded(variant)) is not None:
         return recorded
-    source = variant.info.source
-    entry = entry_for(source.name, source.revision) if source.revision else None
-    shipped = entry.read_ranges() if entry else None
+    shipped = shipped_ranges(variant)
     no_user_data = (None, "no data", shipped.data if shipped else None)
     steps = (variant.info.quantization, variant.info.pruning)
     used_no_samples = all(step is None or step.calibration in no_user_data for step in steps)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from toolkit.errors import flag_for
 from toolkit.hardware import Machine
 from toolkit.reporting.advice import advise
 from toolkit.reporting.points import Point, points_in
@@ -67,7 +68,7 @@ def _infer_command(saved: Saved) -> list[str]:
     words = ["toolkit", saved.kind, *dict.fromkeys(row.model for row in rows)]
     for name in _ROW_OPTIONS[saved.kind]:
         if values := dict.fromkeys(str(value) for row in rows if (value := getattr(row, name))):
-            words += [f"--{name.replace('_', '-')}", ",".join(values)]
+            words += [flag_for(name), ",".join(values)]
     if isinstance(saved.result, EvalResult):
         words += ["--data", saved.result.data]
     return [*words, "--json"]

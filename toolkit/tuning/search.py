@@ -10,8 +10,9 @@ from toolkit import progress
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.models.recipes import apply_steps, step_type, variant_of
+from toolkit.models.sources.manifests import shipped_ranges
 from toolkit.models.steps.prune import Prune, sensitivity_analysis
-from toolkit.models.steps.quantize import Method, Quantize, shipped_ranges
+from toolkit.models.steps.quantize import Method, Quantize
 from toolkit.models.steps.step import Step, StepContext
 from toolkit.tasks import task_of
 from toolkit.techniques import TECHNIQUES

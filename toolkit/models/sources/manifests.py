@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from toolkit import progress
-from toolkit.bundle import FileName, ImageSettings, Record
+from toolkit.bundle import Bundle, FileName, ImageSettings, Record
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
@@ -163,3 +163,10 @@ def entry_for(source: str, revision: str | None) -> Entry | None:
     """Return the built-in entry that pins this Hub model, at this revision if one is given."""
     matches = (e for e in _built_in_entries() if e.source == source and e.files)
     return next((entry for entry in matches if revision in (None, entry.revision)), None)
+
+
+def shipped_ranges(bundle: Bundle) -> RangesFile | None:
+    """Return the activation ranges that the zoo has for this model, if it has any."""
+    source = bundle.info.source
+    entry = entry_for(source.name, source.revision) if source.revision else None
+    return entry.read_ranges() if entry else None

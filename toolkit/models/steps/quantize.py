@@ -12,7 +12,7 @@ from toolkit.bundle import Bundle, SelfCheck, Target
 from toolkit.errors import GateError, InputError, suggest
 from toolkit.execution.ready import run_job
 from toolkit.hardware import Machine
-from toolkit.models.sources.manifests import RangesFile, entry_for
+from toolkit.models.sources.manifests import shipped_ranges
 from toolkit.models.steps.step import Step, StepContext, needs_calibration
 from toolkit.models.store import making_models
 
@@ -113,13 +113,6 @@ def int8_target(cpus: Sequence[Machine]) -> Target:
 
     first, *others = map(target_for, cpus)
     return first if all(other.any_features for other in others) else Target(name=first.name)
-
-
-def shipped_ranges(bundle: Bundle) -> RangesFile | None:
-    """Return the activation ranges that the zoo has for this model, if it has any."""
-    source = bundle.info.source
-    entry = entry_for(source.name, source.revision) if source.revision else None
-    return entry.read_ranges() if entry else None
 
 
 def self_check_of(bundle: Bundle) -> SelfCheck | None:
