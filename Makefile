@@ -9,10 +9,15 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The markers of the tests that `make test` leaves out; see docs/contributing.md.
 HEAVY := real or services or slow
 
+# The floors are tested on the oldest Python that pyproject.toml allows, for which they have wheels.
+OLDEST_PYTHON ?= python3.11
+FLOORS := $(VENV)/floors
+FLOOR_TESTS ?= @.ci/floor-tests
+
 # Without cached bytecode, each of the tests' many processes would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test test-heavy test-all lint benchmarks
+.PHONY: demo dev test test-heavy test-all test-floors lint benchmarks
 
 demo: $(VENV)/has-base
 	$(BIN)/toolkit detect
@@ -28,6 +33,12 @@ test-heavy: dev
 
 test-all: dev
 	$(PYTEST) $(PYTEST_ARGS)
+
+# Old packages warn of what their newer dependencies deprecate, which is no fault of toolkit's.
+test-floors:
+	$(MAKE) PYTHON=$(OLDEST_PYTHON) VENV=$(FLOORS) $(FLOORS)/has-serve+sklearn+floors
+	$(FLOORS)/bin/python -m pytest -n 2 --dist loadfile -W ignore -m "not ($(HEAVY))" \
+		$(FLOOR_TESTS) $(PYTEST_ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

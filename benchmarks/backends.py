@@ -70,6 +70,8 @@ def compare(name: str, folder: Path) -> bool:
 
 if __name__ == "__main__":
     usable = [name for name in BACKENDS if not BACKENDS[name].build.unsuited(toolkit.detect())]
+    # No model of the zoo comes as a .tflite file.
+    usable = [name for name in usable if BACKENDS[name].format != "tflite"]
     with tempfile.TemporaryDirectory() as scratch:
         passed = [compare(name, Path(scratch)) for name in sys.argv[1:] or usable]
     sys.exit(not all(passed))

@@ -20,7 +20,7 @@ from common.sides import (
     checkpoint_of,
     time_sides,
 )
-from tuned import Case
+from common.tuned_cases import Case
 
 from toolkit.backends import BACKENDS
 from toolkit.data import read_texts
@@ -90,7 +90,8 @@ def one_short_input(task: str, work: Path) -> bool:
 
 def whole_data_set(data: Path, work: Path) -> bool:
     task, name = "sentiment-analysis", "distilbert-sst2"
-    tuned, _ = Case(name, data, work).tune(1)
+    options = ["--calibration", data / "sst2/unlabelled.txt", "--budget", "30m"]
+    tuned, _ = Case(name, data, work).tune(name, options)
     print_heading("SST-2 dev, end to end")
     texts = read_texts(data / "sst2/dev.tsv")
     peers = {

@@ -1,10 +1,15 @@
 """Install this checkout into a virtual environment, for the Makefile.
 
 python scripts/make_venv.py FOLDER [EXTRA ...]
+
+With the extra `floors`, each dependency and each package of the other extras is installed at the
+lowest version that pyproject.toml allows.
 """
 
+import re
 import subprocess
 import sys
+import tomllib
 import venv
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +34,21 @@ def pip_for(folder: Path) -> list[str]:
     )
 
 
+def floor_of(requirement: str) -> str:
+    """Turn `name>=1.2,<2; marker` into `name==1.2; marker`."""
+    versions, semicolon, marker = requirement.partition(";")
+    found = re.match(r"([\w.-]+).*?[>=]=\s*([\w.]+)", versions)
+    if not found:
+        sys.exit(f"{requirement!r} in pyproject.toml has no lowest version. Give it one with >=.")
+    return f"{found[1]}=={found[2]}{semicolon}{marker}"
+
+
+def floors(extras: set[str]) -> list[str]:
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    optional = (own for extra in sorted(extras) for own in project["optional-dependencies"][extra])
+    return [floor_of(own) for own in (*project["dependencies"], *optional)]
+
+
 def main(folder: str, *extras: str) -> int:
     print(f"Installing toolkit into {folder} ...", flush=True)
     command = [*pip_for(Path(folder)), "install", "--disable-pip-version-check", "--editable"]
@@ -37,6 +57,8 @@ def main(folder: str, *extras: str) -> int:
         command += [f".[{','.join(extras)}]", "--no-compile"]
     else:
         command += ["."]
+    if "floors" in extras:
+        command += floors(set(extras) - {"floors"})
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as pip:

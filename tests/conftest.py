@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import toolkit
-from tests import redundant, reference, tiny
+from tests import redundant, reference, tiny, topics
 from tests.fork_server import ForkServer, run_process
 from tests.outcomes import Ran
 from toolkit.backends import BACKENDS
@@ -130,6 +130,23 @@ def text_bundle(words):
 def twins(tmp_path_factory):
     """A tiny encoder whose heads and neurons come in identical pairs, with texts for it."""
     return redundant.encoder_project(tmp_path_factory.mktemp("twins"))
+
+
+@pytest.fixture(scope="session")
+def topic_project(tmp_path_factory):
+    """A tiny text classifier that has easy and hard inputs, with unlabelled texts for it."""
+    return topics.project(tmp_path_factory.mktemp("topics"))
+
+
+@pytest.fixture(scope="session")
+def topic_bundle(topic_project):
+    return toolkit.get(topic_project.model, variant="float", **topic_project.description).bundle
+
+
+@pytest.fixture(scope="session")
+def cascade_bundle(topic_bundle):
+    """That classifier in int8, with an early exit."""
+    return topics.with_exit(toolkit.get(topic_bundle.path, variant="int8").bundle, topic_bundle)
 
 
 def python_of(backend):

@@ -11,16 +11,19 @@ from toolkit.errors import InputError, suggest
 # Each technique's Step, under the word that stands for it in a variant's name.
 TECHNIQUES = {
     "pruned": "toolkit.models.steps.prune:Prune",
+    "distilled": "toolkit.models.steps.distill:Distill",
+    "cascade": "toolkit.models.steps.cascade:Cascade",
     "int8": "toolkit.models.steps.quantize:Quantize",
     "bf16": "toolkit.models.steps.bf16:Bf16",
 }
 
 _PRECISIONS = ("float", "bf16", "int8")
+# A cascade has the variant of its last stage, which is its model file, unless that one is float.
+_CASCADE = "cascade"
+_WORDS = [word for word in TECHNIQUES if word not in (*_PRECISIONS, _CASCADE)]
 # Every technique that leaves a model in float can be followed by int8.
-VARIANTS = (
-    *_PRECISIONS,
-    *(name for word in TECHNIQUES if word not in _PRECISIONS for name in (word, f"{word}-int8")),
-)
+ASKED_VARIANTS = (*_PRECISIONS, *(name for word in _WORDS for name in (word, f"{word}-int8")))
+VARIANTS = (*ASKED_VARIANTS, _CASCADE)
 
 
 def variant_named(name: str) -> str:
@@ -37,7 +40,8 @@ def techniques_in(variant: str) -> list[str]:
 
 def variant_made_by(techniques: Collection[str]) -> str:
     """Return the name of the variant that these techniques make."""
-    return "-".join(sorted(set(techniques), key=lambda word: word in _PRECISIONS)) or "float"
+    words = set(techniques) - {_CASCADE} or set(techniques)
+    return "-".join(sorted(words, key=lambda word: word in _PRECISIONS)) or "float"
 
 
 def variant_that_is(*, pruned: object, int8: object) -> str:

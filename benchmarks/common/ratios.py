@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 import toolkit
 from toolkit.results.statistics import paired_ratio
 
@@ -55,3 +57,16 @@ def print_ratio(
         line += f"  {stated}: {verdict(is_within)}"
     print(line, flush=True)
     return is_within
+
+
+def print_ratio_of_means(
+    label: str, values: Sequence[float], references: Sequence[float], at_least: float = 0
+) -> bool:
+    """Print the ratio of two sides' total times. Its interval comes from resampling the rounds."""
+    pairs = np.array([values, references])
+    draws = np.random.default_rng(0).integers(len(values), size=(2000, len(values)))
+    low, high = np.percentile(np.divide(*pairs[:, draws].sum(axis=2)), [2.5, 97.5])
+    ratio = sum(values) / sum(references)
+    bound = f"  at least {at_least:g}: {verdict(ratio >= at_least)}" if at_least else ""
+    print(f"  {label:<44}{ratio:7.3f} ({low:.3f} to {high:.3f}){bound}", flush=True)
+    return ratio >= at_least

@@ -1,6 +1,7 @@
 """The sides of a comparison, each of which runs in a process of its own."""
 
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,10 @@ class Side(Protocol):
 
 @dataclass(frozen=True)
 class ModelSide:
-    """A model on a runtime: `onnxruntime`, `openvino`, `torch`, `toolkit` or `toolkit:BACKEND`."""
+    """A model on a runtime: `onnxruntime`, `openvino`, `torch`, `toolkit` or `toolkit:BACKEND`.
+
+    `zero-shot:BACKEND` is toolkit's pipeline, whose inputs are a `text` and its `labels`.
+    """
 
     kind: str
     model: Path
@@ -118,3 +122,30 @@ def time_sides(sides: Mapping[str, Side], inputs: Path, rounds: int, seconds: fl
             # The first turn only warms up.
             turns[name]()
         return interleave(turns, rounds)
+
+
+def time_in_slices(
+    sides: Mapping[str, Side], inputs: Path, rounds: int
+) -> tuple[dict[str, list[list[float]]], dict[str, list[int]]]:
+    """Run every batch once on each side, a slice of them in each round.
+
+    Return each side's seconds for each batch of each round, and its best classes.
+    """
+    times: dict[str, list[list[float]]] = {name: [] for name in sides}
+    answers: dict[str, list[int]] = {name: [] for name in sides}
+    with ExitStack() as stack:
+        pipes = {"text": True, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started = (
+            (name, subprocess.Popen(side.command(inputs), **pipes)) for name, side in sides.items()
+        )
+        processes = [(name, stack.enter_context(process)) for name, process in started]
+        # The first round, which is not counted, loads and warms up every side.
+        for number, index in enumerate([0, *range(rounds)]):
+            random.Random(number).shuffle(processes)
+            for name, process in processes:
+                print("slice", index, rounds, file=process.stdin, flush=True)
+                seconds, classes = json.loads(process.stdout.readline())
+                if number:
+                    times[name].append(seconds)
+                    answers[name] += classes
+    return times, answers

@@ -5,17 +5,20 @@
 
 For each line of seconds on standard input, it runs through all the batches for that long, and
 prints the median seconds for one batch. For the line `answers`, it prints each batch's best class.
-For `save PATH`, it writes every output of every batch there.
+For `save PATH`, it writes every output of every batch there. For `slice I N`, it runs the I-th of N
+slices of the batches once, and prints each one's seconds and best class.
 """
 
+import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from timing import median_seconds, read_batches
+from timing import median_seconds, read_batches, wait_until_idle
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
@@ -47,6 +50,11 @@ def load(kind: str, model: str, first: dict[str, Any], threads: int) -> Callable
 
         loaded = toolkit.load(model, threads=threads)
         return lambda inputs: [*loaded.infer(inputs).values()]
+    if kind == "zero-shot":
+        import toolkit
+
+        classify, labels = toolkit.pipeline(model=model, threads=threads), first["labels"].tolist()
+        return lambda row: [np.equal(labels, classify(str(row["text"]), labels)["labels"][0])]
     if kind == "onnxruntime":
         import onnxruntime
 
@@ -68,6 +76,20 @@ def load(kind: str, model: str, first: dict[str, Any], threads: int) -> Callable
     return lambda inputs: [module(**{k: torch.from_numpy(v) for k, v in inputs.items()}).logits]
 
 
+def time_each(call: Callable[[Any], Any], batches: list[Any]) -> tuple[list[float], list[int]]:
+    # Another side's weights fill the caches, and this one's threads are asleep.
+    for batch in batches[-3:]:
+        call(batch)
+    seconds, classes = [], []
+    for batch in batches:
+        began = time.perf_counter()
+        outputs = call(batch)
+        seconds.append(time.perf_counter() - began)
+        classes.append(int(outputs[0].argmax()))
+    wait_until_idle()
+    return seconds, classes
+
+
 def main(kind: str, model: str, inputs_file: str, last: str) -> None:
     batches = read_batches(inputs_file)
     if kind == "export":
@@ -77,6 +99,10 @@ def main(kind: str, model: str, inputs_file: str, last: str) -> None:
     for line in sys.stdin:
         if line.strip() == "answers":
             print([int(call(batch)[0].argmax()) for batch in batches], flush=True)
+        elif line.startswith("slice "):
+            index, count = map(int, line.split()[1:])
+            own = batches[index * len(batches) // count : (index + 1) * len(batches) // count]
+            print(json.dumps(time_each(call, own)), flush=True)
         elif line.startswith("save "):
             outputs = [[np.array(output) for output in call(batch)] for batch in batches]
             np.savez(line[5:].strip(), *map(np.concatenate, zip(*outputs, strict=True)))

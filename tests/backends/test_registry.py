@@ -57,6 +57,11 @@ def test_an_estimator_is_compared_with_its_own_framework_first():
     assert names == ["sklearn", "onnxruntime", "onnxruntime-bind", "numpy"]
 
 
+def test_boosted_trees_are_compared_on_their_library_and_the_compilers():
+    names = [backend.name for backend in table_backends("lightgbm", has_boosters=True)]
+    assert names == ["lightgbm", "llvm-trees", "onnxruntime", "onnxruntime-bind", "tl2cgen"]
+
+
 @pytest.fixture
 def external(tmp_path):
     """A model whose initializer and constant are both in model.onnx.data, and its weights."""

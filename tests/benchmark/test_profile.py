@@ -35,4 +35,4 @@ def test_the_table_and_a_model_with_no_task(cli, text_bundle, tmp_path):
     bare = tiny.save(tiny.dense(np.ones((8, 8))), tmp_path / "bare.onnx")
     profile = toolkit.bench(bare, profile=True, duration=0.1).rows[0].profile
     assert [stage.name for stage in profile.stages] == ["inference"]
-    cli("bench", bare, "--data", tmp_path).refused(2, "--profile")
+    cli("bench", bare, "--data", tmp_path).refused(2, "not known how to prepare data")

@@ -105,7 +105,8 @@ def test_debug_adds_a_traceback(cli, arguments):
 def test_list(cli):
     (model,) = cli("list", "--task", "sentiment-analysis", "--json").json["models"]
     assert model["name"] == "distilbert-sst2"
-    assert model["variants"] == ["float", "bf16", "int8", "pruned", "pruned-int8"]
+    made = ["int8", "pruned", "pruned-int8", "distilled", "distilled-int8"]
+    assert model["variants"] == ["float", "bf16", *made]
     assert (model["formats"], model["license"]) == (["onnx", "torch", "tensorflow"], "apache-2.0")
     assert "resnet50" in cli("list").out
 
@@ -128,7 +129,7 @@ def test_bench_json_has_the_public_keys(cli, words):
     keys = "model backend variant batch threads instances throughput peak_rss_bytes error"
     for row in document["rows"]:
         assert row.keys() >= set(keys.split())
-        assert row["latency_ms"].keys() == {"p50", "p90", "p99"}
+        assert row["latency_ms"].keys() == {"p50", "p90", "p99", "mean"}
         assert row["speedup"].keys() == {"value", "low", "high"}
 
 

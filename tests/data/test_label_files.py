@@ -69,6 +69,8 @@ def test_a_wordnet_id_stays_with_its_name(write, content):
         ('{"model_type": "bert"}', "id2label"),
         ('["cat",\n', "line 2, is not valid JSON"),
         ("[]", "no class names"),
+        ("id,name\n", "no class names below its header"),
+        ('{"label2id": {"cat": 0, "dog": null}}', "gives 'dog' the index 'null'"),
     ],
 )
 def test_bad_class_names(write, content, message):

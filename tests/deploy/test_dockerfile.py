@@ -150,3 +150,8 @@ def test_a_zips_scripts_can_be_run(colour_bundle, tmp_path):
     with zipfile.ZipFile(tmp_path / "b.zip") as archive:
         assert archive.getinfo("run_bench.sh").external_attr >> 16 & 0o111
         assert "README.txt" in archive.namelist()
+
+
+def test_only_an_image_that_needs_openmp_installs_it():
+    assert "libgomp1" in str(toolkit.dockerfile(backend="lightgbm"))
+    assert "libgomp1" not in str(toolkit.dockerfile(backend="llvm-trees"))

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+import pyarrow.parquet
 import pytest
 
 import toolkit
 from tests import tiny
 from tests.marks import without_vnni
 from tests.waiting import wait_until
+from tests.workbooks import write_xlsx
 from toolkit.backends import BACKENDS
 from toolkit.deploy import context as contexts
 from toolkit.deploy import wheels
@@ -57,6 +59,22 @@ def test_threads_are_fitted_at_start(image, docker_run, limit):
     assert docker_run(image.id, ["python", "-c", script], **limit).stdout == "1 1\n"
 
 
+def test_commands_inside_read_every_format_and_say_how_to_add_parquet(image, docker_run, tmp_path):
+    tiny.write_photo(tmp_path / "a.png", "red")
+    write_xlsx(tmp_path / "list.xlsx", photos=[["image"], ["a.png"]])
+    (tmp_path / "list.csv.zst").write_bytes(pyarrow.compress(b"image\na.png\n", "zstd", True))
+    pyarrow.parquet.write_table(pyarrow.table({"image": ["a.png"]}), tmp_path / "list.parquet")
+    tmp_path.chmod(0o755)
+
+    def run(*names):
+        command = ["toolkit", "run", "/opt/toolkit/model", "--json", *(f"/d/{n}" for n in names)]
+        return docker_run(image.id, command, volumes=[f"{tmp_path}:/d:ro"])
+
+    ran = run("list.xlsx", "list.csv.zst")
+    assert [own["label"] for own in json.loads(ran.stdout)["predictions"]] == ["red"] * 2
+    assert "toolkit build --with-parquet" in run("list.parquet").stderr
+
+
 def test_unchanged_inputs_build_nothing(image, colour_bundle, cli):
     again = cli(
         "build", colour_bundle.path, "--tag", "toolkit-test:a", "--tag", "toolkit-test", "--json"
@@ -91,6 +109,14 @@ def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine,
     assert layers(engine, odd_image)[-1] != layers(engine, image)[-1]
     labels = engine.client.images.get(odd_image.image).labels
     assert labels["org.opencontainers.image.title"] == ODD_NAME.replace("\n", " ")
+
+
+def test_an_image_runs_a_cascade(engine, cascade_bundle, docker_run):
+    texts = ["food1 food2 food3 food4", "law1 law2 law3 law4"]
+    command = ["toolkit", "run", "/opt/toolkit/model", "--json", *texts]
+    ran = docker_run(toolkit.build(cascade_bundle.path).id, command)
+    found = [(own["label"], own["stage"]) for own in json.loads(ran.stdout)["predictions"]]
+    assert found == [("food", "exit"), ("law", "model")]
 
 
 @without_vnni
@@ -184,8 +210,9 @@ def test_podmans_socket_builds_and_measures(colour_bundle, colours, service, cli
 def test_wheels_are_for_the_images_python_and_architecture_not_the_hosts(monkeypatch):
     monkeypatch.setattr(wheels, "WORKER_PACKAGES", ("pillow>=11",))
     build = replace(BACKENDS["onnxruntime"].build, packages=("psutil>=6",))
-    folder = wheels.gather_wheels(build, Base("3.13", 36), "aarch64")
+    folder = wheels.gather_wheels(build, Base("3.13", 36), "aarch64", with_parquet=True)
     names = [path.name for path in folder.glob("*.whl") if "none-any" not in path.name]
     assert next(name for name in names if name.startswith("pillow")).count("cp313") == 2
+    assert any(name.startswith("pyarrow") for name in names)
     assert all("aarch64" in name or name == "pip.whl" for name in names)
     shutil.rmtree(folder)

@@ -85,7 +85,7 @@ def test_a_broken_one_does_not_stop_the_others(tmp_path, colour_bundle, caplog, 
         with pytest.raises(SystemFault, match=f"package toolkit-reference.*{cause}"):
             toolkit.load(colour_bundle.path, backend="reference")
         assert toolkit.load(colour_bundle.path).backend == "onnxruntime"
-        assert toolkit.setup(dry_run=True).builds[-1].name == "numpy"
+        assert "numpy" in [build.name for build in toolkit.setup(dry_run=True).builds]
 
 
 def test_one_that_gives_wrong_answers_is_refused(tmp_path, home):

@@ -23,6 +23,22 @@ def test_a_recipe_can_say_what_a_preset_does(tmp_path):
     assert read(tmp_path, text) == preset("imagenet", (224, 224))
 
 
+def test_a_recipe_can_be_a_line_of_options(cli, colours):
+    line = "size=256,resize=short-side,crop=224x224,scale=1/255,mean=0.485,0.456,0.406"
+    found = ImageSettings(**preprocess_identity(f"{line}, std=[0.229, 0.224, 0.225]"))
+    assert found == preset("imagenet", (224, 224))
+    with pytest.raises(InputError, match="gives size twice"):
+        preprocess_identity(f"{line},size=8")
+    line = "size=16,channel-order=bgr,scale=1/255,mean=0.2,std=0.5"
+    options = "--labels", colours.description["labels"], "--preprocess", line, "--json"
+    ran = cli("run", colours.model, colours.data / "red" / "00.png", *options)
+    assert ran.json["predictions"][0]["label"] == "blue"
+
+
+def test_a_size_may_be_written_with_a_point(tmp_path):
+    assert read(tmp_path, '{"size": [8.0, 9.0], "scale": 1}', "own.json").size == (8, 9)
+
+
 def test_mean_and_deviation_are_in_the_models_channel_order(tmp_path):
     text = '{"size": [2, 3], "channel_order": "BGR", "scale": 2, "mean": [1, 2, 3], "std": 0.5}'
     pixels = transform(read(tmp_path, text, "own.json"), Image.new("RGB", (9, 7), (10, 20, 30)))

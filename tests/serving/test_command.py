@@ -105,6 +105,18 @@ def test_bad_options_are_refused(colour_bundle, options, phrase):
         toolkit.Server(colour_bundle.path, **options, **ANY_PORTS)
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "name"),
+    [("config.pbtxt", "\n", "x"), ("Config.TOML", '[[inputs]]\nname = "in"\nshape = [2]', "in")],
+)
+def test_a_config_may_be_empty_or_named_in_capitals(tmp_path, file, text, name):
+    (tmp_path / "net/1").mkdir(parents=True)
+    tiny.save(tiny.dense(np.eye(2)), tmp_path / "net/1/model.onnx")
+    (tmp_path / "net" / file).write_text(text)
+    with toolkit.Server(repository=tmp_path, **ANY_PORTS) as server:
+        assert ask(server.url, "/v2/models/net")[1]["inputs"][0]["name"] == name
+
+
 def test_a_repository_in_amds_and_tritons_layouts(tmp_path):
     root = tmp_path / "models"
     for place, factor in (("amd/1", 2), ("triton/2", 3), ("triton/10", 4), ("../outside/1", 5)):

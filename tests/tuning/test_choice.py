@@ -12,6 +12,7 @@ from toolkit.results.noise import Control, Noise
 from toolkit.results.records import Percentiles, Score
 from toolkit.results.statistics import Estimate
 from toolkit.tuning.choice import choose
+from toolkit.tuning.gate import Gate
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 
@@ -26,7 +27,7 @@ def timing(trial, speed, p99=1.0, batch=1):
 class FakeMeasurements:
     """Stands in for timing and scoring. More pruning is faster; only some ratios are confirmed."""
 
-    backends = (RUNTIME,)
+    backends, gate = (RUNTIME,), Gate(1, False, 100)
 
     def __init__(self, confirmable):
         self.confirmable, self.checked = confirmable, []
@@ -61,6 +62,39 @@ def test_the_fastest_that_is_confirmed_wins():
 
 def test_the_safest_candidate_is_checked_last_and_then_float_wins():
     assert chosen(confirmable=set()) == (None, [0.6, 0.5, 0.4, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("expected_drops", "highest", "winner"),
+    [
+        # The fastest has no margin, so the next is preferred.
+        ((0.5, 0.7, 0.95), 2.0, 0.2),
+        # The data confirms the fastest, which then needs none.
+        ((0.5, 0.7, 0.95), 1.0, 0.3),
+        # None has a margin, and the one that loses least is still better than float.
+        ((0.9, 0.85, 0.95), 2.0, 0.2),
+    ],
+)
+def test_a_margin_is_preferred_where_the_data_cannot_confirm(expected_drops, highest, winner):
+    trials = [Trial("float")]
+    for number, drop in enumerate(expected_drops, 1):
+        found = Score(400, 100 - drop, 100, Estimate(drop, 0, highest), 100 - drop)
+        trials.append(Trial("pruned", prune=number / 10, search=found, pooled=found))
+    measurements = FakeMeasurements(confirmable={0.1, 0.2, 0.3})
+    best = choose(trials, measurements, measurements, Goal("latency", None))
+    assert best.setting.trial.prune == winner
+    assert ("margin" in str(trials[-1].refusal)) == (winner != 0.3)
+
+
+def test_a_last_stage_that_fails_takes_its_other_cascades_with_it():
+    fine, poor = (Score(400, 90, 91, Estimate(d, -1, 3), a) for d, a in ((0, 99), (2, 95)))
+    trials = [Trial("float")] + [
+        Trial("pruned", prune=prune, cascade=number, search=fine, pooled=found)
+        for number, (prune, found) in enumerate([(0.3, fine), *[(0.6, poor)] * 4], 1)
+    ]
+    measurements = FakeMeasurements(confirmable={0.3})
+    best = choose(trials, measurements, measurements, Goal("latency", None))
+    assert (best.setting.trial.prune, measurements.checked) == (0.3, [0.6, 0.3])
 
 
 def test_the_most_work_within_the_limit_or_else_the_nearest_to_it():

@@ -24,7 +24,7 @@ def test_a_stored_variant_is_gated_even_if_the_search_gets_nowhere(twins, home, 
         raise OutOfTime
 
     int8 = toolkit.get(twins.model, variant="int8", **twins.description).bundle
-    monkeypatch.setattr(Search, "run", out_of_time)
+    monkeypatch.setattr(Search, "try_cheap_recipes", out_of_time)
     options = {"backend": "onnxruntime", "budget": SHORT_BUDGET - 1, "max_drop": 3}
     with scripted_timings():
         result = toolkit.tune(twins.model, twins.data, **options, **twins.description)

@@ -10,7 +10,12 @@ import pytest
 import toolkit
 from tests import redundant, tiny
 from tests.marks import two_cores
-from tests.tuning.timings import AMPLE_BUDGET, run_in_this_process, scripted_timings
+from tests.tuning.timings import (
+    AMPLE_BUDGET,
+    run_in_this_process,
+    scripted_timings,
+    without_training,
+)
 from tests.waiting import is_alive, wait_until
 from toolkit.bundle import open_bundle
 from toolkit.data import read_texts
@@ -19,10 +24,16 @@ from toolkit.data import read_texts
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_training():
+    with without_training():
+        yield
+
+
 def command(twins, *options):
     calibration = ["--calibration", twins.model.with_name("unlabelled.txt")]
     data = ["--data", twins.data, *calibration]
-    usual = ["--backend", "onnxruntime", "--budget", f"{AMPLE_BUDGET}s"]
+    usual = ["--backend", "onnxruntime", "--budget", f"{AMPLE_BUDGET}s", "--no-cascade"]
     return ["tune", twins.model, *twins.flags, *data, *usual, *options]
 
 

@@ -6,6 +6,8 @@ give it AMPLE_BUDGET, and shorten or replace the timing, which is what takes mos
 
 import math
 from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
 from unittest.mock import patch
 
 from click.testing import CliRunner
@@ -14,12 +16,14 @@ from tests.outcomes import Ran
 from toolkit.cli.main import cli
 from toolkit.results.records import Percentiles
 from toolkit.results.statistics import Estimate
-from toolkit.tuning.search import Search
+from toolkit.tuning import cascades
+from toolkit.tuning.distilling import Distiller
+from toolkit.tuning.run import TuningRun
 from toolkit.tuning.timing import Timer, Timing
 
 AMPLE_BUDGET = 3600
 
-_really_time = Timer._time_together
+_really_time, _really_probe = Timer._time_together, cascades.CascadeSearch._probe
 
 
 def run_in_this_process(*arguments):
@@ -30,7 +34,12 @@ def run_in_this_process(*arguments):
 
 def without_search():
     """Tune makes no variants of its own."""
-    return patch.object(Search, "run", lambda _: None)
+    return patch.object(TuningRun, "_compress", lambda *_: None)
+
+
+def without_training():
+    """Tune trains nothing, and so needs no torch."""
+    return patch.object(Distiller, "_why_no_training", lambda _: "The test trains nothing.")
 
 
 def _time_briefly(timer, settings, _seconds):
@@ -47,6 +56,9 @@ def scripted_latency_ms(setting, reference):
     latency = 10 * (1 - (setting.trial.prune or 0)) * math.sqrt(setting.batch)
     if "int8" in setting.trial.variant:
         latency /= 2
+    if setting.trial.cascade:
+        last = len(setting.trial.bundle.info.cascade.stages)
+        latency *= 0.1 + fmean(stage == last for stage in setting.trial.stages)
     if setting.layout.shape != reference.layout.shape:
         latency *= 2
     return latency
@@ -70,5 +82,12 @@ def scripted_timings(*, also_run=False):
                 Estimate(speedup, speedup, speedup),
             )
 
-    with patch.object(Timer, "_time_together", time_by_script):
+    def probe_by_script(search, title, job, bundle, *others, **options):
+        found = _really_probe(search, title, job, bundle, *others, **options)
+        return replace(found, seconds=1 if others else 5 if bundle.info.quantization else 10)
+
+    with (
+        patch.object(Timer, "_time_together", time_by_script),
+        patch.object(cascades.CascadeSearch, "_probe", probe_by_script),
+    ):
         yield

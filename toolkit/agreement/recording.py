@@ -1,8 +1,9 @@
 """Running a model on examples, and keeping its answers and a summary of every output."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from toolkit.backends.checks.loading import blaming_the_model, open_checked
 from toolkit.bundle import Bundle, BundleInfo, OutputKind
 from toolkit.data import Examples
 from toolkit.processors.runner import Batch, BatchRunner
-from toolkit.tasks import Answer, Task, task_of, task_type_of
+from toolkit.tasks import Answer, Prediction, Task, task_of, task_type_of
 
 # Kinds are worked out from the first samples, which wait in memory until then.
 _FIRST_SAMPLES, _FIRST_VALUES = 64, 20_000_000
@@ -34,6 +35,8 @@ class Recorded:
     kinds: Kinds
     # For each of `kinds`, a summary of each sample.
     summaries: Sequence[Sequence[Summary]]
+    # For a cascade, the index of the stage that gave each answer.
+    stages: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,20 @@ class Recording(Recorded):
 
     answers: list[Answer]
     summaries: list[list[Summary]]
+    stages: list[int] = field(default_factory=list)
+    # For a classifier, the score of each answer.
+    scores: list[float] = field(default_factory=list)
 
     def __add__(self, later: "Recording") -> "Recording":
         joined = [a + b for a, b in zip(self.summaries, later.summaries, strict=True)]
-        return Recording(self.answers + later.answers, self.kinds, joined)
+        stages, scores = self.stages + later.stages, self.scores + later.scores
+        return Recording(self.answers + later.answers, self.kinds, joined, stages, scores)
+
+
+def stage_counts(info: BundleInfo, stages: Iterable[int]) -> list[int]:
+    """Count the answers of each stage of a cascade."""
+    counts = Counter(stages)
+    return [counts[index] for index in range(len(info.cascade.stage_names) if info.cascade else 0)]
 
 
 def record(
@@ -62,7 +75,7 @@ def start_recording(bundle: Bundle, backend_name: str, threads: int, kinds: Kind
 
 def record_chunk(examples: Examples, is_last: bool) -> Recording:
     """Do what `record` does, for the next chunk of the examples."""
-    return _started[0].record(examples, is_last=is_last)
+    return replace(_started[0].record(examples, is_last=is_last), scores=[])
 
 
 def recording_title(info: BundleInfo, backend_name: str) -> str:
@@ -90,7 +103,8 @@ class _RecordedModel:
         ):
             runner.report_to(advance)
             answers = self._task.answers(runner, examples)
-        return self._recorder.recording(answers)
+        stages, scores = runner.take_notes()
+        return replace(self._recorder.recording(answers), stages=stages, scores=scores)
 
 
 _started: list[_RecordedModel] = []
@@ -194,6 +208,17 @@ class _RecordingRunner(BatchRunner):
     def __init__(self, info: BundleInfo, session: Session, recorder: Recorder) -> None:
         super().__init__(info, session)
         self._recorder, self._rows_so_far = recorder, 0
+        self._notes: tuple[list[int], list[float]] = [], []
+
+    def note_classes(self, predictions: Sequence[Prediction]) -> None:
+        stages, scores = self._notes
+        scores += (own["score"] for own in predictions)
+        if cascade := self._info.cascade:
+            stages += (cascade.stage_names.index(own["stage"]) for own in predictions)
+
+    def take_notes(self) -> tuple[list[int], list[float]]:
+        notes, self._notes = self._notes, ([], [])
+        return notes
 
     def report_to(self, advance: progress.Advance) -> None:
         self._advance = advance

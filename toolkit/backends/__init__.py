@@ -40,9 +40,16 @@ _BUILT_IN = {
     "openvino": "toolkit.backends.openvino:BACKEND",
     "tensorflow": "toolkit.backends.tensorflow:BACKEND",
     "zentf": "toolkit.backends.zentf:BACKEND",
+    "litert": "toolkit.backends.litert:BACKEND",
     "zentorch": "toolkit.backends.zentorch:BACKEND",
     "sklearn": "toolkit.backends.sklearn:BACKEND",
     "numpy": "toolkit.backends.numpy:BACKEND",
+    "llvm-trees": "toolkit.backends.trees.llvm:BACKEND",
+    "tl2cgen": "toolkit.backends.trees.tl2cgen:BACKEND",
+    "xgboost": "toolkit.backends.boosters:XGBOOST",
+    "lightgbm": "toolkit.backends.boosters:LIGHTGBM",
+    "catboost": "toolkit.backends.boosters:CATBOOST",
+    "boosters": "toolkit.backends.boosters:ALL_THREE",
 }
 BACKENDS: "Registry[Backend]" = Registry("backend", "toolkit.backends", _BUILT_IN, _is_backend)
 
@@ -84,7 +91,16 @@ def default_backend(
     return next(chain(fallbacks, (b for b in BACKENDS.values() if b.format == model_format)))
 
 
-def table_backends() -> "list[Backend]":
+def table_backends(native: str | None = None, has_boosters: bool = False) -> "list[Backend]":
     """Return the backends that an estimator is compared on, starting with its own framework."""
-    usual = [backend for backend in BACKENDS.values() if backend.is_usual_for_tables]
+    known = BACKENDS.values()
+    if has_boosters:
+        usual = [
+            own for own in known if own.is_usual_for_boosters or own.format == native != "onnx"
+        ]
+        # `tune` settles a tie on one row for the earlier backend, and this one is best on batches.
+        usual.sort(key=lambda own: own.name != "llvm-trees")
+    else:
+        usual = [own for own in known if own.is_usual_for_tables]
+        usual = [own for own in usual if native != "onnx" or own.format == "onnx"]
     return sorted(usual, key=lambda backend: backend.format == "onnx")

@@ -35,7 +35,7 @@ class Settings:
     exact_int8: bool = False
     # There will be few calls, with other work between them, so run the graph as it is written.
     briefly: bool = False
-    # A server and its clients need the cores between calls, so idle threads must not spin.
+    # A server, or another stage of a cascade, needs the cores between calls: no thread may spin.
     is_served: bool = False
     # Compute a float model in bfloat16.
     bf16: bool = False
@@ -79,6 +79,8 @@ class Backend:
     # Whether `tune` tries it without being asked, on neural networks and on estimators.
     is_usual: bool = False
     is_usual_for_tables: bool = False
+    # Whether `bench` and `tune` try it on XGBoost, LightGBM and CatBoost models.
+    is_usual_for_boosters: bool = False
     # Whether several threads can call one session at once.
     is_reentrant: bool = False
     # Whether it supports `Settings.exact_int8`.

@@ -1,6 +1,7 @@
 """An ONNX graph as a list of NumPy calls. For a tiny model, that beats a runtime's overhead."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
@@ -11,12 +12,19 @@ from numpy.typing import NDArray
 from toolkit.backends import Backend, Settings, Tensors
 from toolkit.builds.catalog import Build
 
+# Takes a graph, its opsets and its constants, and returns the kind and the function of each step.
+_Planner = Callable[[Any, dict[str, int], Tensors], Iterable[tuple[str, Any]]]
 
-class _Session:
-    def __init__(self, path: Path, settings: Settings) -> None:
+
+def _plain_steps(graph: Any, opsets: dict[str, int], _: Tensors) -> list[tuple[str, Any]]:
+    from toolkit.backends.numpy_operators import step_for
+
+    return [(node.op_type, step_for(node, opsets)) for node in graph.node]
+
+
+class NumpySession:
+    def __init__(self, path: Path, plan: _Planner = _plain_steps) -> None:
         import onnx
-
-        from toolkit.backends.numpy_operators import step_for
 
         model = onnx.load(path, format="protobuf", load_external_data=False)
         graph, folder = model.graph, str(path.parent)
@@ -29,8 +37,8 @@ class _Session:
         onnx.load_external_data_for_model(model, folder)
         self._outputs = [output.name for output in graph.output]
         opsets = {entry.domain: entry.version for entry in model.opset_import}
-        self._kinds = [node.op_type for node in graph.node]
-        self._steps = [step_for(node, opsets) for node in graph.node]
+        steps = list(plan(graph, opsets, self._constants))
+        self._kinds, self._steps = [kind for kind, _ in steps], [step for _, step in steps]
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
         values = {**self._constants, **inputs}
@@ -38,7 +46,9 @@ class _Session:
             step(values)
         return {name: values[name] for name in self._outputs}
 
-    def operator_seconds(self, inputs: Tensors, calls: int) -> dict[str, float]:
+    def profile(self, inputs: Tensors, calls: int) -> dict[str, float]:
+        """Return the seconds that a call spends in each kind of operator, after a warm-up."""
+        self.infer(inputs)
         seconds = defaultdict[str, float](float)
         for _ in range(calls):
             values = {**self._constants, **inputs}
@@ -52,7 +62,7 @@ class _Session:
 def _operator_seconds(
     model: Path, settings: Settings, inputs: Tensors, calls: int
 ) -> dict[str, float]:
-    return _Session(model, settings).operator_seconds(inputs, calls)
+    return NumpySession(model).profile(inputs, calls)
 
 
 BACKEND = Backend(
@@ -66,7 +76,7 @@ BACKEND = Backend(
     ),
     format="onnx",
     variants=("float", "pruned"),
-    open=_Session,
+    open=lambda model, _: NumpySession(model),
     import_runtime=lambda: import_module("toolkit.backends.numpy_operators"),
     operator_seconds=_operator_seconds,
     is_usual_for_tables=True,

@@ -6,45 +6,29 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, helper
+
+from toolkit.backends.formats.tree_ensembles import read_ensemble
 
 _Array = NDArray[Any]
 _Attributes = dict[str, Any]
 _Call = Callable[..., Any]
-_Step = Callable[[dict[str, Any]], None]
+Step = Callable[[dict[str, Any]], None]
 
 # How many pairs of a row and a tree are traversed together. This many fit in the CPU's cache.
 _PAIRS_AT_ONCE = 1 << 15
 
 
 def _tree_ensemble(attributes: _Attributes) -> _Call | None:
-    def array(name: str) -> _Array:
-        """Read an attribute that is stored as a list, or as a tensor if it holds doubles."""
-        if tensor := attributes.get(f"{name}_as_tensor"):
-            return numpy_helper.to_array(tensor)
-        return np.asarray(attributes.get(name, ()))
-
-    modes = np.array(attributes["nodes_modes"])
-    is_plain = attributes.get("aggregate_function", b"SUM") == b"SUM"
-    is_plain &= attributes.get("post_transform", b"NONE") == b"NONE"
-    trees, nodes = (
-        array("nodes_treeids"),
-        array("nodes_nodeids"),
-    )
-    roots = np.flatnonzero(nodes == 0)
-    is_in_order = trees.max() < len(roots) and (roots[trees] + nodes == np.arange(len(nodes))).all()
-    if not (is_plain and is_in_order and np.isin(modes, [b"LEAF", b"BRANCH_LEQ"]).all()):
+    if (ensemble := read_ensemble(attributes)) is None:
         return None
-    is_leaf, features = modes == b"LEAF", array("nodes_featureids")
-    thresholds = array("nodes_values")
-    missing_left = np.resize(array("nodes_missing_value_tracks_true"), len(nodes)) > 0
+    roots, is_leaf, features = ensemble.roots, ensemble.is_leaf, ensemble.features
+    thresholds, missing_left, base = ensemble.thresholds, ensemble.missing_yes, ensemble.base
+    has_sets, has_base = ensemble.is_equal.any(), base.any()
     # A node's right child is at twice its index, and its left one next. A leaf leads to itself.
-    sides = [roots[trees] + array(f"nodes_{side}nodeids") for side in ("false", "true")]
-    children = np.where(is_leaf, np.arange(len(nodes)), sides).T.ravel()
-    weights = np.zeros((len(nodes), attributes["n_targets"]))
-    leaves = roots[array("target_treeids")] + array("target_nodeids")
-    np.add.at(weights, (leaves, array("target_ids")), array("target_weights"))
-    base = array("base_values")
+    children = np.where(is_leaf, np.arange(len(is_leaf)), [ensemble.no, ensemble.yes]).T.ravel()
+    weights = np.zeros((len(is_leaf), len(base)))
+    np.add.at(weights, (ensemble.leaves, ensemble.targets), ensemble.weights)
 
     def walk(rows: _Array) -> _Array:
         flat, has_missing = rows.ravel(), np.isnan(rows).any()
@@ -53,11 +37,13 @@ def _tree_ensemble(attributes: _Attributes) -> _Call | None:
         while not is_leaf.take(at).all():
             values = flat.take(starts + features.take(at))
             left = values <= thresholds.take(at)
+            if has_sets:
+                left &= ~ensemble.is_equal.take(at) | (values == thresholds.take(at))
             if has_missing:
                 left |= np.isnan(values) & missing_left.take(at)
             at = children.take(2 * at + left)
         total: _Array = weights.take(at, axis=0).sum(axis=0)
-        return total + base if base.size else total
+        return total + base if has_base else total
 
     def call(rows: _Array) -> _Array:
         step = max(_PAIRS_AT_ONCE // len(roots), 1)
@@ -128,6 +114,19 @@ def _softmax(attributes: _Attributes) -> _Call:
     return call
 
 
+def _text_lookup(attributes: _Attributes) -> _Call | None:
+    if not {"keys_strings", "values_int64s"} <= attributes.keys():
+        return None
+    keys, default = attributes["keys_strings"], attributes.get("default_int64", -1)
+    table = dict(zip(map(bytes.decode, keys), attributes["values_int64s"], strict=True))
+
+    def call(texts: _Array) -> _Array:
+        found = [table.get(text, default) for text in texts.ravel().tolist()]
+        return np.array(found, np.int64).reshape(texts.shape)
+
+    return call
+
+
 def _affine(rows: _Array, weights: _Array, bias: _Array | int = 0) -> _Array:
     found: _Array = rows @ weights
     found += bias
@@ -148,9 +147,11 @@ _FAST_OPERATORS: dict[str, Callable[[_Attributes], _Call | None]] = {
     "Concat": lambda attributes: lambda *parts: np.concatenate(parts, attributes["axis"]),
     "Div": _without_attributes(_divide),
     "Equal": _without_attributes(lambda a, b: a == b),
+    "Floor": _without_attributes(np.floor),
     "Gather": lambda attributes: lambda values, at: values.take(at, attributes.get("axis", 0)),
     "Gemm": lambda attributes: None if attributes else _affine,
     "Identity": _without_attributes(lambda values: values),
+    "LabelEncoder": _text_lookup,
     "MatMul": _without_attributes(np.matmul),
     "Mul": _without_attributes(np.multiply),
     "Reshape": lambda attributes: None if attributes.get("allowzero") else _reshape,
@@ -158,15 +159,19 @@ _FAST_OPERATORS: dict[str, Callable[[_Attributes], _Call | None]] = {
     "Sub": _without_attributes(np.subtract),
     "TopK": _top_k,
     "TreeEnsembleRegressor": _tree_ensemble,
+    "Where": _without_attributes(np.where),
 }
 
 
-def step_for(node: NodeProto, opsets: dict[str, int]) -> _Step:
+def attributes_of(node: NodeProto) -> _Attributes:
+    return {own.name: helper.get_attribute_value(own) for own in node.attribute}
+
+
+def step_for(node: NodeProto, opsets: dict[str, int]) -> Step:
     """Return a function that adds a node's outputs to the values computed so far."""
     reads, writes = list(node.input), list(node.output)
-    attributes = {own.name: helper.get_attribute_value(own) for own in node.attribute}
-    make = _FAST_OPERATORS.get(node.op_type) if opsets.get("", 0) >= 13 and all(reads) else None
-    call = make(attributes) if make else None
+    make = _FAST_OPERATORS.get(node.op_type)
+    call = make(attributes_of(node)) if make and opsets.get("", 0) >= 13 and all(reads) else None
     if call is None:
         return _reference_step(node, opsets)
 
@@ -177,12 +182,17 @@ def step_for(node: NodeProto, opsets: dict[str, int]) -> _Step:
 
     def general(values: dict[str, Any]) -> None:
         found = call(*[values[name] for name in reads])
-        values.update(zip(writes, found if len(writes) > 1 else [found], strict=True))
+        values.update(zip(writes, found, strict=True))
 
-    return with_one_output if len(reads) > 1 and len(writes) == 1 else general
+    def with_one_input(values: dict[str, Any]) -> None:
+        values[writes[0]] = call(fetch(values))
+
+    if len(writes) > 1:
+        return general
+    return with_one_output if len(reads) > 1 else with_one_input
 
 
-def _reference_step(node: NodeProto, opsets: dict[str, int]) -> _Step:
+def _reference_step(node: NodeProto, opsets: dict[str, int]) -> Step:
     """Run a node on ONNX's reference implementation, which is correct but may be slow."""
     from onnx.reference import ReferenceEvaluator
 

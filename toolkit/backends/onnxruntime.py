@@ -91,7 +91,8 @@ BACKEND = Backend(
         purpose=_purpose,
         tools=ONNX_TOOLS,
         env={"ORT_DISABLE_TELEMETRY": "1"},
-        accepts=(("onnxruntime>=1.23", "onnx>=1.18", "onnx-ir>=1.2"),),
+        # Before 1.30, the int8 kernels that cannot overflow abort the process on some graphs.
+        accepts=(("onnxruntime>=1.30", "onnx>=1.19.1", "onnx-ir>=1.2"),),
     ),
     format="onnx",
     variants=tuple(variant for variant in VARIANTS if variant != "bf16"),
@@ -100,6 +101,7 @@ BACKEND = Backend(
     operator_seconds=operator_seconds,
     is_usual=True,
     is_usual_for_tables=True,
+    is_usual_for_boosters=True,
     is_reentrant=True,
     has_exact_int8=True,
 )

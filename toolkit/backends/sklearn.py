@@ -59,7 +59,7 @@ BACKEND = Backend(
         purpose=lambda _: "Reads, runs and converts scikit-learn estimators.",
         tools=("skl2onnx==1.20.0", "ndonnx==0.23.1", "onnx==1.24.0", "onnxruntime==1.32.0"),
         pythons=">=3.11,<3.15",
-        accepts=(("scikit-learn>=1.6", "skops>=0.11", "pandas>=2", "skl2onnx>=1.19", "ndonnx"),),
+        accepts=(("scikit-learn>=1.6", "skops>=0.11", "pandas>=2", "skl2onnx>=1.20", "ndonnx"),),
         computes_in_numpy=True,
     ),
     format="sklearn",

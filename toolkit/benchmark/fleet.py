@@ -35,7 +35,9 @@ def bench_fleet(
         **sweep.sizes(),
         "duration": sweep.duration and f"{sweep.duration:f}s",
         "timeout": f"{sweep.timeout:f}s",
-        "data": fleet.on_volume(data.source) if profile and fleet.data_volume else None,
+        "data": fleet.on_volume(data.source)
+        if (profile or data.source) and fleet.data_volume
+        else None,
         **column_flags(data.columns),
         **data.task_options,
     }

@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from toolkit import progress
+from toolkit.benchmark.on_data import WORST_CASE_WARNING, TimingData
 from toolkit.benchmark.planning import choose_length
 from toolkit.benchmark.rounds import Candidate, Measurement, control_of, measure
 from toolkit.benchmark.speedups import widen_for_noise, widen_for_stalls
@@ -26,7 +27,12 @@ _TIMEOUT = 120.0
 
 
 def compare_speed(
-    old: Origin, new: Origin, seconds: float, tolerance: Tolerance, executor: Executor
+    old: Origin,
+    new: Origin,
+    seconds: float,
+    tolerance: Tolerance,
+    executor: Executor,
+    data: TimingData | None,
 ) -> tuple[CompareRow, Noise]:
     """Time both models for `seconds` each, beside a copy of the old one as a control."""
     before, after = _as_served("old", old, executor), _as_served("new", new, executor)
@@ -34,6 +40,11 @@ def compare_speed(
         raise InputError(
             "The two take inputs of different lengths.", "Compare two forms of one model."
         )
+    has_cascade = any(own.bundle.info.cascade for own in (before, after))
+    if has_cascade and data:
+        before, after = (data.given_to(own)[0] for own in (before, after))
+    elif has_cascade:
+        progress.warn(WORST_CASE_WARNING)
     runs = _measure_repeatedly([before, after, replace(before, label="the control")], seconds)
     old_rates, new_rates, copy_rates = ([geometric_mean(m.rates) for m in own] for own in runs)
     meters = (ContentionMeter.total(measurement.meter for measurement in own) for own in runs)

@@ -78,6 +78,10 @@ class PreparedModel:
     ready: tuple[Bundle, Launcher] | ToolkitError
     tuned: TunedSettings | None = None
 
+    @property
+    def is_cascade(self) -> bool:
+        return isinstance(self.ready, tuple) and self.ready[0].info.cascade is not None
+
 
 def plan_sweep(
     origins: Sequence[Origin], sweep: Sweep, recipes: Recipes, executor: Executor

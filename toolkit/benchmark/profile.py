@@ -12,7 +12,6 @@ from toolkit.backends.checks.loading import (
     blaming_the_model,
     open_unchecked,
     settings_for,
-    with_components,
 )
 from toolkit.benchmark.timing import TimingJob, repeat, timing_inputs
 from toolkit.data import DatasetSpec, Examples
@@ -57,7 +56,6 @@ def profile_model(job: TimingJob, data: DatasetSpec, read: ReadExamples | None =
         calls = min(max(round(_SECONDS / call_seconds), 2), _MAX_CALLS)
         stages, source = {"inference": call_seconds / batch}, "made-up tensors"
         if bundle.info.task:
-            session = with_components(session, bundle, backend, Settings(job.threads))
             stages, source = _time_stages(job, session, data, read, calls * batch)
         settings = settings_for(bundle, backend, Settings(job.threads))
         operators = backend.operator_seconds(bundle.model_path, settings, inputs, min(calls, 20))

@@ -44,8 +44,9 @@ class Candidate:
 
     def job_for(self, worker: Worker) -> timing.TimingJob:
         bundle = self.bundle.at(worker.inside(self.bundle.path))
+        inputs = self.inputs and worker.inside(self.inputs)
         return timing.TimingJob(
-            bundle, self.backend.name, self.layout.threads, self.batch, self.length, self.inputs
+            bundle, self.backend.name, self.layout.threads, self.batch, self.length, inputs
         )
 
     def is_identical_to(self, other: "Candidate") -> bool:
@@ -54,7 +55,7 @@ class Candidate:
 
     def _work(self) -> tuple[object, ...]:
         info = self.bundle.info
-        model = info.model_digest, info.variant
+        model = info.model_digest, info.variant, info.cascade
         runtime = self.backend.name, self.launcher.image_id, self.layout.shape
         return model, runtime, self.batch, self.length, self.inputs
 
@@ -163,8 +164,9 @@ def _start(measurement: Measurement, timeout: float, *, is_checked: bool = False
     # The parity check has a process of its own, so that it adds nothing to the peak memory.
     if not is_checked:
         check_parity(candidate.launcher, bundle, backend, timeout)
+    folders = [bundle.path, *filter(None, [candidate.inputs])]
     for cpus in layout.cpus or [None] * layout.instances:
-        worker = candidate.launcher.start(layout.threads, [bundle.path], cpus, layout.instances)
+        worker = candidate.launcher.start(layout.threads, folders, cpus, layout.instances)
         measurement.workers.append(worker)
     replies = [own.send(timing.start, candidate.job_for(own)) for own in measurement.workers]
     patience = timeout * (_COMPILE_ALLOWANCE if backend.compiles else 1)

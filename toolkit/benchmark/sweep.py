@@ -5,17 +5,19 @@ from dataclasses import replace
 from itertools import product
 
 from toolkit import progress
+from toolkit.benchmark.on_data import WORST_CASE_WARNING, TimingData
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Sweep, plan_row, plan_sweep
 from toolkit.benchmark.profile import profile_model, read_for_profile
 from toolkit.benchmark.rounds import Candidate, Measurement, measure_with_control
 from toolkit.benchmark.speedups import speedup_over, winner_among
 from toolkit.data import DatasetSpec
 from toolkit.deploy.executors import Executor
-from toolkit.errors import ToolkitError, Unsupported
+from toolkit.errors import InputError, ToolkitError, Unsupported
 from toolkit.models.origin import Origin
 from toolkit.models.recipes import Recipes
 from toolkit.results.noise import Noise
 from toolkit.results.records import (
+    WORST_CASE,
     BatchWinner,
     BenchResult,
     BenchRow,
@@ -33,9 +35,15 @@ def run_sweep(
     recipes: Recipes,
     executor: Executor,
     profile: DatasetSpec | None,
+    data: TimingData | None,
 ) -> BenchResult:
     """Time each combination. If every row fails, raise the first error."""
     models, sweep = plan_sweep(origins, sweep, recipes, executor)
+    # Beside a profile, the data replaces the made-up inputs only where a cascade needs that.
+    if profile and not any(model.is_cascade for model in models):
+        data = None
+    if data and list(sweep.lengths) != [None]:
+        raise InputError("--data brings its own lengths.", "Leave out --seq-len or --data.")
     machine, seconds = executor.machine, sweep.duration or DEFAULT_SECONDS
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
@@ -47,7 +55,7 @@ def run_sweep(
         alike = [model for model in models if model.origin.features == features]
         combinations = product(sweep.batches, alike, sweep.threads, sweep.instances)
         plans = [
-            plan_row(model, machine, length, batch, threads, instances)
+            _with_inputs(*plan_row(model, machine, length, batch, threads, instances), data)
             for batch, model, threads, instances in combinations
         ]
         candidates = [plan for _, plan in plans if isinstance(plan, Candidate)]
@@ -71,6 +79,10 @@ def run_sweep(
         batch_winners += _batch_winners(rows, timed, noise)
     if len(errors) == len(rows):
         raise errors[0]
+    figures = noise_fields(row.noise for row in rows)
+    if any(row.timed_on == WORST_CASE for row in rows):
+        progress.warn(WORST_CASE_WARNING)
+        figures["warnings"] += (WORST_CASE_WARNING,)
     return BenchResult(
         machine=machine,
         runner=executor.name,
@@ -78,8 +90,20 @@ def run_sweep(
         winner=winners[0],
         winners=tuple(batch_winners),
         rows=tuple(rows),
-        **noise_fields(row.noise for row in rows),
+        **figures,
     )
+
+
+def _with_inputs(
+    row: BenchRow, plan: Candidate | ToolkitError, data: TimingData | None
+) -> tuple[BenchRow, Candidate | ToolkitError]:
+    """Give a candidate the data to be timed on, and say in its row what that is."""
+    if isinstance(plan, ToolkitError):
+        return row, plan
+    if data is None:
+        return replace(row, timed_on=WORST_CASE if plan.bundle.info.cascade else None), plan
+    candidate, stages = data.given_to(plan)
+    return replace(row, seq_len=None, timed_on=data.spec.short_name, stages=stages), candidate
 
 
 def _with_figures(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_si
 from toolkit.backends.checks.loading import blaming_the_model, open_unchecked
 from toolkit.backends.checks.parity import read_cases
 from toolkit.backends.checks.shapes import conform
+from toolkit.benchmark.workload import predicting_calls
 from toolkit.bundle import Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
 
@@ -90,20 +92,21 @@ def start(job: TimingJob) -> tuple[float, Activity | None]:
     """Load and warm up a model. Return the seconds to its first answer, and what its plugin did."""
     global _call, _cycle
     bundle, cases = job.bundle, job.cases
-    inputs = (
-        [conform(bundle.info, case.inputs) for case in read_cases(cases)]
-        if cases
-        else changing_inputs(bundle, job.batch, job.length)
-    )
-    if not cases:
+    if cases:
+        inputs = [conform(bundle.info, case.inputs) for case in read_cases(cases)]
+    else:
+        # Made-up inputs say nothing of how often a cascade answers early.
+        bundle, inputs = bundle.worst_case(), changing_inputs(bundle, job.batch, job.length)
         _warn_of_guessed_sizes(bundle.info, inputs[0])
-    _cycle, turns = len(inputs) if cases else 1, cycle(inputs)
-    backend = BACKENDS[job.backend]
+    _cycle, backend = len(inputs) if cases else 1, BACKENDS[job.backend]
     with blaming_the_model(f"run {bundle.info.name} on {job.backend}"):
         backend.import_runtime()
         began = time.perf_counter()
         session = open_unchecked(bundle, backend, Settings(job.threads, fixed_shapes=_cycle == 1))
-        _call = lambda: session.infer(next(turns))  # noqa: E731
+        calls = predicting_calls(cases, bundle, session) if cases else []
+        calls = calls or [partial(session.infer, own) for own in inputs]
+        turns = cycle(calls)
+        _call = lambda: next(turns)()  # noqa: E731
         _call()
         load_seconds = time.perf_counter() - began
         activity = backend.activity(session, inputs[0])

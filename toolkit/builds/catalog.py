@@ -73,6 +73,10 @@ class Build:
     switch: Switch | None = None
     # Whether NumPy's own thread pool does the work.
     computes_in_numpy: bool = False
+    # Whether `setup` leaves it out unless it is named, since few models need it.
+    is_on_demand: bool = False
+    # Whether its wheels use the system's OpenMP library, which an image must then have.
+    needs_libgomp: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.packages, str) or not self.packages:

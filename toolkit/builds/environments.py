@@ -19,7 +19,7 @@ from toolkit.builds import pip
 from toolkit.builds.catalog import WORKER_PACKAGES, Build
 from toolkit.builds.commands import run_command
 from toolkit.errors import InputError, SystemFault
-from toolkit.files import home, locked, remove, value_digest, write_atomically
+from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
 
 # Written last, once an environment is complete. It names the interpreter that made it.
 READY_FILE = "ready"
@@ -160,6 +160,18 @@ def install(
         except BaseException:
             remove(folder)
             raise
+
+
+def add_on(build: Build, requirement: str) -> Path:
+    """Return a folder with a package that a build needs for a few models only, for `sys.path`."""
+    name = Requirement(requirement).name
+    folder = home() / "envs" / f"{name}-{value_digest(requirement)[:8]}"
+    with locked(f"build-{name}", f"installing {name}"):
+        if not folder.is_dir():
+            with progress.step(f"Installing {name}") as advance, staged(folder) as staging:
+                staging.mkdir()
+                pip.install_apart(build, staging, requirement, advance)
+    return folder
 
 
 def new_folder(build: Build) -> Path:

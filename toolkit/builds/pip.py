@@ -25,6 +25,12 @@ def install(build: Build, folder: Path, wheels: Path | None, advance: progress.A
     _fetch(build, folder, [*command, *build.requirements()], [], advance)
 
 
+def install_apart(build: Build, folder: Path, requirement: str, advance: progress.Advance) -> None:
+    """Put one pure Python package in `folder`, without what it depends on."""
+    command = ["install", "--no-user", "--no-compile", "--no-deps", f"--target={folder}"]
+    _fetch(build, folder, [*command, requirement], [], advance)
+
+
 def download(
     build: Build, folder: Path, wanted: list[str], platform: list[str], advance: progress.Advance
 ) -> None:

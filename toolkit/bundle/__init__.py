@@ -3,9 +3,11 @@
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.folder import Bundle, open_bundle, seal, write_info, write_labels
 from toolkit.bundle.info import (
+    BOOSTER_FILES,
     FORMAT_VERSION,
     INFO_FILE,
     LABELS_FILE,
+    LIBRARY_NAMES,
     MAX_INFO_BYTES,
     MODEL_FILES,
     REFERENCE_FILE,
@@ -21,7 +23,7 @@ from toolkit.bundle.info import (
 from toolkit.bundle.output_kinds import OutputAgreement, OutputKind
 from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
 from toolkit.bundle.record import Record
-from toolkit.bundle.tensors import TEXT, TensorSpec
+from toolkit.bundle.tensors import TEXT, Quantized, TensorSpec
 from toolkit.bundle.variants import (
     Pruning,
     Quantization,
@@ -32,9 +34,11 @@ from toolkit.bundle.variants import (
 )
 
 __all__ = [
+    "BOOSTER_FILES",
     "FORMAT_VERSION",
     "INFO_FILE",
     "LABELS_FILE",
+    "LIBRARY_NAMES",
     "MAX_INFO_BYTES",
     "MODEL_FILES",
     "REFERENCE_FILE",
@@ -54,6 +58,7 @@ __all__ = [
     "Pooling",
     "Pruning",
     "Quantization",
+    "Quantized",
     "Record",
     "Repair",
     "SelfCheck",

@@ -21,6 +21,8 @@ class Tuning(Record):
     machine_kind: str
     # Whether one instance had as many threads as that Machine could give it.
     is_widest: bool
+    # For a cascade: the percentage of answers that early stages may change before an audit warns.
+    max_changed: float | None = None
     evidence: dict[str, JsonValue] = Field(default={})
 
     def __str__(self) -> str:

@@ -24,11 +24,11 @@ from toolkit.bundle.info import (
     BundleInfo,
     Component,
 )
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, Unsupported, suggest
 from toolkit.files import file_digest, value_digest, write_atomically
 
-# These say how a Bundle was stored, made or measured. They do not change what it computes.
-_NOT_IN_CHECKSUM = {"format_version", "recipe", "accuracy", "tuning"}
+# These say how a Bundle was stored, made or measured, or what loads it, not what it computes.
+_NOT_IN_CHECKSUM = {"format_version", "recipe", "accuracy", "tuning", "opset", "oldest_runtime"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,16 @@ class Bundle:
         files = {path.partition("/")[2]: digest for path, digest in info.files_of(name).items()}
         fields = dict(info.components[name])
         own = BundleInfo(name=f"{info.name} {name}", source=info.source, files=files, **fields)
-        return Bundle(self.path / name, own)
+        return Bundle(self.path / name, own.needing(info.oldest_runtime.get("onnxruntime"), None))
+
+    def last_stage(self) -> "Bundle":
+        """Return a cascade's main model alone."""
+        return Bundle(self.path, self.info.model_copy(update={"cascade": None}))
+
+    def worst_case(self) -> "Bundle":
+        """Return a cascade that takes every input through every stage. Any other model stays."""
+        cascade = self.info.cascade and self.info.cascade.never_answering_early()
+        return Bundle(self.path, self.info.model_copy(update={"cascade": cascade}))
 
     def with_components(self, folder: Path, components: Mapping[str, "Bundle"]) -> "Bundle":
         """Write into `folder` a Bundle that has the main graphs of `components` beside its own."""
@@ -96,6 +105,11 @@ class Bundle:
 
     def converted(self, folder: Path, model_format: str, **changes: Any) -> "Bundle":
         """Start this model in another format: `folder` gets all but the model's own files."""
+        if self.info.cascade:
+            raise Unsupported(
+                f"{self.info.name} is a cascade, which has no {model_format} format.",
+                "Keep it as ONNX, or tune it with --no-cascade.",
+            )
         self.copy_files(folder, skip=(self.info.model_file, SAVED_MODEL_FILE))
         changes |= {"format": model_format, "model_file": MODEL_FILES[model_format]}
         changes |= {"accuracy": None, "tuning": None, "savings": ()}
@@ -133,6 +147,9 @@ def seal(folder: Path, info: BundleInfo) -> Bundle:
             "seven levels of folders.",
         )
     files = {name: file_digest(folder / name) for name in sorted(names - {INFO_FILE})}
+    graphs = info.onnx_files
+    if not graphs or any(files.get(name) != info.files.get(name) for name in graphs):
+        info = info.needing(None, None)
     info = info.model_copy(update={"files": files, "format_version": FORMAT_VERSION})
     write_info(folder, info)
     return Bundle(folder, info)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, StringConstraints, model_validator
 
+from toolkit.bundle.cascade import Cascade
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.output_kinds import OutputKind
 from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
@@ -24,8 +25,19 @@ MODEL_FILES = {
     "onnx": "model.onnx",
     "torch": "model.pt2",
     "tensorflow": "model.pb",
+    "tflite": "model.tflite",
     "sklearn": "model.joblib",
 }
+# The formats of estimators, each of which is named after the backend that runs it.
+LIBRARY_NAMES = {
+    "sklearn": "scikit-learn",
+    "xgboost": "XGBoost",
+    "lightgbm": "LightGBM",
+    "catboost": "CatBoost",
+    "boosters": "several boosting libraries",
+}
+# The libraries' own model files, which run no code. XGBoost's may hold JSON or UBJSON.
+BOOSTER_FILES = {"xgboost": "model.xgb", "lightgbm": "model.txt", "catboost": "model.cbm"}
 # The torch format can be asked for in its older form, under this name.
 TORCHSCRIPT, TORCHSCRIPT_FILE = "torchscript", "model.pt"
 SAVED_MODEL_FILE = "saved_model.pb"
@@ -38,6 +50,7 @@ _NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]*"
 # No part of a path starts with a dot, so a path cannot lead out of the Bundle.
 PATH_PATTERN = f"^{_NAME}(/{_NAME}){{0,7}}$"
 FileName = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
+Release = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){1,2}$")]
 RelativePath = Annotated[str, StringConstraints(pattern=PATH_PATTERN)]
 
 
@@ -93,10 +106,15 @@ class BundleInfo(Record):
     quantization: Quantization | None = None
     pruning: Pruning | None = None
     target: Target | None = None
+    cascade: Cascade | None = None
     # The checksum of the float model file that this one was made from.
     parent: str | None = None
     accuracy: Accuracy | None = None
     tuning: Tuning | None = None
+    # The highest opset of its ONNX graphs, and the oldest release that loads them all, under the
+    # name of the runtime's package. Both follow from the files, and older Bundles have neither.
+    opset: int | None = None
+    oldest_runtime: dict[str, Release] = Field(default={})
     files: dict[RelativePath, str] = Field(default={})
 
     @model_validator(mode="after")
@@ -107,6 +125,8 @@ class BundleInfo(Record):
             raise ValueError("only the sklearn format has a .skops file")
         if MAIN_COMPONENT in self.components:
             raise ValueError(f"only the main component may be named {MAIN_COMPONENT!r}")
+        if self.cascade and not self.components.keys() >= set(self.cascade.components):
+            raise ValueError("each stage of a cascade needs a component")
         return self
 
     def files_of(self, name: str) -> dict[str, str]:
@@ -116,6 +136,18 @@ class BundleInfo(Record):
             for path, digest in self.files.items()
             if path in (name, name + WEIGHTS_SUFFIX) or path.startswith(f"{name}/")
         }
+
+    @property
+    def onnx_files(self) -> list[str]:
+        """The paths of the ONNX graphs of all its components."""
+        parts = self.components.items()
+        others = [f"{name}/{own.model_file}" for name, own in parts if own.format == "onnx"]
+        return [self.model_file, *others] if self.format == "onnx" else others
+
+    def needing(self, release: str | None, opset: int | None) -> Self:
+        """Return the description with this oldest release of ONNX Runtime, and this opset."""
+        oldest = {"onnxruntime": release} if release else {}
+        return self.model_copy(update={"oldest_runtime": oldest, "opset": opset})
 
     @property
     def model_digest(self) -> str:
@@ -137,6 +169,12 @@ class BundleInfo(Record):
         return next((s for s in self.inputs if s.name == self.input_name), self.inputs[0])
 
     @property
+    def mask_input(self) -> str | None:
+        """The input that marks a text's real tokens, if there is one."""
+        masks = (s.name for s in self.inputs if s.name in ("attention_mask", "input_mask"))
+        return next(masks, None) if self.text else None
+
+    @property
     def main_output(self) -> TensorSpec:
         named = (spec for spec in self.outputs if spec.name == self.output_name)
         scores = (spec for spec in self.outputs if spec.dtype.startswith("float"))
@@ -152,7 +190,8 @@ class BundleInfo(Record):
         """Whether loading it can run any code."""
         parts: list[BundleInfo | Component] = [self, *self.components.values()]
         return any(
-            part.format in ("torch", "sklearn") and part.model_file != "model.skops"
+            part.format in ("torch", *LIBRARY_NAMES)
+            and part.model_file not in ("model.skops", BOOSTER_FILES.get(part.format))
             for part in parts
         )
 

@@ -62,6 +62,8 @@ class TableSettings(Record):
     classes: tuple[int, ...] | tuple[str, ...] = ()
     # Whether the estimator holds the user's own classes or functions.
     has_own_code: bool = False
+    # Whether it is an XGBoost, LightGBM or CatBoost model, or has one among its steps or members.
+    boosted_trees: Literal["alone", "inside"] | None = None
 
     @property
     def number_columns(self) -> list[int]:

@@ -52,7 +52,8 @@ def _cells(row: "BenchRow") -> list[str]:
     assert row.load
     load, timings = row.load, [""] * 4
     if row.latency_ms:
-        timings = list(map(short_number, [*vars(row.latency_ms).values(), row.throughput or 0]))
+        ms = row.latency_ms
+        timings = list(map(short_number, [ms.p50, ms.p90, ms.p99, row.throughput or 0]))
     return [
         f"{row.model}, {row.seq_len} tokens" if row.seq_len else row.model,
         str(row.batch),

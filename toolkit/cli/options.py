@@ -1,6 +1,5 @@
 """The options and option groups that several commands share."""
 
-import re
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -10,70 +9,24 @@ import click
 from toolkit import progress
 from toolkit.backends import BACKENDS
 from toolkit.cli.help import SectionOption
-from toolkit.techniques import VARIANTS
+from toolkit.cli.parameter_types import (
+    CommaList,
+    Duration,
+    complete_model,
+    list_completer,
+    parse_output_kinds,
+    parse_prices,
+    parse_shapes,
+    parse_task_options,
+)
+from toolkit.techniques import ASKED_VARIANTS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-VARIANT_NAMES = f"{', '.join(VARIANTS[:-1])} or {VARIANTS[-1]}"
+VARIANT_NAMES = f"{', '.join(ASKED_VARIANTS[:-1])} or {ASKED_VARIANTS[-1]}"
 DEFAULT_VARIANT_HELP = "Default: the Bundle's own variant, or else float."
 # Help does not look for plug-ins, which would slow every command's start.
 _BACKEND_NAMES = f"{', '.join(BACKENDS.built_in)} or a plug-in"
-
-
-class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """A comma-separated list. With `numbers`, each item is a positive integer or in `words`."""
-
-    name = "list"
-
-    def __init__(self, *, numbers: bool = False, words: tuple[str, ...] = ()) -> None:
-        self._numbers, self._words = numbers, words
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        items = [item.strip() for item in str(value).split(",") if item.strip()]
-        if not items:
-            self.fail("the list is empty.", param, ctx)
-        if not self._numbers:
-            return items
-        for item in items:
-            if item not in self._words and not re.fullmatch(r"0*[1-9][0-9]{0,6}", item):
-                allowed = " or ".join(["a whole number from 1 to 9,999,999", *self._words])
-                self.fail(f"{item!r} is not {allowed}.", param, ctx)
-        return [item if item in self._words else int(item) for item in items]
-
-
-class Duration(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """A time with a unit, such as `30s`, which is converted to seconds."""
-
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|m|h)", str(value))
-        if not match or not float(match[1]):
-            self.fail(f"{value!r} is not a duration with a unit, such as 30s or 2m.", param, ctx)
-        return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
-
-
-def _parse_shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
-    shapes = {}
-    for value in filter(None, ",".join(values).split(",")):
-        name, _equals, sizes = value.rpartition("=")
-        if not name or not re.fullmatch(r"[1-9][0-9]{0,6}(x[1-9][0-9]{0,6})*", sizes):
-            raise click.BadParameter(f"{value!r} is not of the form NAME=1x3x224x224.")
-        shapes[name] = tuple(map(int, sizes.split("x")))
-    return shapes
-
-
-def _parse_output_kinds(
-    _: click.Context, __: click.Parameter, values: tuple[str, ...]
-) -> dict[str, str]:
-    kinds: dict[str, str] = {}
-    for value in values:
-        name, _equals, kind = value.rpartition("=")
-        if not name or not kind:
-            raise click.BadParameter(f"{value!r} is not of the form NAME=KIND, as in out=scores.")
-        if kinds.setdefault(name, kind) != kind:
-            raise click.BadParameter(f"{name} is given two kinds, {kinds[name]} and {kind}.")
-    return kinds
 
 
 def _group(*options: Decorator) -> Decorator:
@@ -87,39 +40,8 @@ def _group(*options: Decorator) -> Decorator:
     return decorate
 
 
-def _parse_prices(
-    _: click.Context, __: click.Parameter, values: tuple[str, ...]
-) -> dict[str, float]:
-    try:
-        pairs = (pair.rsplit("=", 1) for pair in ",".join(values).split(",") if pair)
-        return {node_type: float(dollars.lstrip("$")) for node_type, dollars in pairs}
-    except ValueError:
-        raise click.BadParameter(
-            "a price has the form TYPE=DOLLARS, as in m7a.large=0.116."
-        ) from None
-
-
-def _list_completer(names: Callable[[], list[str]]) -> Callable[..., list[str]]:
-    """Return a shell completer for the last item of a comma-separated list."""
-
-    def complete(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
-        start, comma, last = typed.rpartition(",")
-        return [start + comma + name for name in names() if name.startswith(last)]
-
-    return complete
-
-
-def _complete_model(_: click.Context, __: click.Parameter, typed: str) -> list[Any]:
-    from click.shell_completion import CompletionItem
-
-    from toolkit.models.sources.manifests import entries
-
-    names = [name for name in entries() if name.startswith(typed)]
-    return names or [CompletionItem(typed, "file")]
-
-
 def model_argument(name: str = "model", **more: Any) -> Decorator:
-    return click.argument(name, shell_complete=_complete_model, **more)
+    return click.argument(name, shell_complete=complete_model, **more)
 
 
 _compression_option = partial(click.option, cls=SectionOption, heading="Quantization and pruning")
@@ -128,7 +50,7 @@ _table_option = partial(click.option, cls=SectionOption, heading="Reading the da
 _task_option = partial(click.option, cls=SectionOption, heading="Task options")
 _executor_option = partial(click.option, cls=SectionOption, heading="Where to run")
 
-complete_variant = _list_completer(lambda: list(VARIANTS))
+complete_variant = list_completer(lambda: list(ASKED_VARIANTS))
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON document."
 )
@@ -148,13 +70,13 @@ backends_option = click.option(
     "--backend",
     type=CommaList(),
     metavar="NAME,...",
-    shell_complete=_list_completer(BACKENDS.names),
+    shell_complete=list_completer(BACKENDS.names),
     help=f"The runtimes to use: any of {_BACKEND_NAMES}.",
 )
 backend_option = click.option(
     "--backend",
     metavar="NAME",
-    shell_complete=_list_completer(BACKENDS.names),
+    shell_complete=list_completer(BACKENDS.names),
     help=f"The runtime to use: {_BACKEND_NAMES}.",
 )
 variant_option = click.option(
@@ -185,6 +107,16 @@ compression_options = _group(
         metavar="PART",
         help="What to prune: weights (the default), or positions, which gives a vision model a "
         "lower resolution or fewer tokens.",
+    ),
+    _compression_option(
+        "--recover",
+        type=Duration(),
+        help="Train a pruned variant for this long on --calibration, to make up for the pruning.",
+    ),
+    _compression_option(
+        "--student",
+        metavar="FAMILY",
+        help="The network of a distilled variant: recurrent (the default) or pooled.",
     ),
     _compression_option(
         "--recipe",
@@ -231,7 +163,7 @@ kube_options = _group(
 price_option = _executor_option(
     "--price",
     multiple=True,
-    callback=_parse_prices,
+    callback=parse_prices,
     metavar="TYPE=DOLLARS",
     help="With --kube: the hourly price of a node type. Can be repeated.",
 )
@@ -261,7 +193,7 @@ describing_options = _group(
         "--output-kind",
         "output_kinds",
         multiple=True,
-        callback=_parse_output_kinds,
+        callback=parse_output_kinds,
         metavar="NAME=KIND",
         help="How to compare an output with the float model's: classes[:AXIS], scores, values, "
         "embedding or ignore. Can be repeated.",
@@ -270,7 +202,7 @@ describing_options = _group(
         "--shape",
         "shapes",
         multiple=True,
-        callback=_parse_shapes,
+        callback=parse_shapes,
         metavar="NAME=1x3x224x224",
         help="The shape to measure an input at, if the model does not fix it. Can be repeated.",
     ),
@@ -278,7 +210,8 @@ describing_options = _group(
         "--preprocess",
         metavar="NAME|FILE",
         help="How to preprocess inputs: imagenet, imagenet-bicubic, crop, cropwithmeansub, "
-        "bilinear, or the path of an image recipe, a preprocessor_config.json or a tokenizer.",
+        "bilinear, a recipe such as size=224,scale=1/255, "
+        "or the path of an image recipe, a preprocessor_config.json or a tokenizer.",
     ),
     _model_option(
         "--max-length",
@@ -341,27 +274,10 @@ _TASK_OPTIONS = {
 }
 
 
-def _parse_task_options(
-    _: click.Context, __: click.Parameter, values: tuple[str, ...]
-) -> dict[str, Any]:
-    import json
-
-    options: dict[str, Any] = {}
-    for value in values:
-        name, equals, text = value.partition("=")
-        if not name or not equals:
-            raise click.BadParameter(f"{value!r} is not of the form NAME=VALUE, as in stride=64.")
-        try:
-            options[name] = json.loads(text) if text.startswith("[") else text
-        except (ValueError, RecursionError):
-            options[name] = text
-    return options
-
-
 _any_task_option = _task_option(
     "--task-option",
     multiple=True,
-    callback=_parse_task_options,
+    callback=parse_task_options,
     metavar="NAME=VALUE",
     help="Set any option of the model's task, such as stride=64. Write a list as JSON. Can "
     "be repeated.",

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit.benchmark.choices import Names, as_list, refuse_given, split_names, variants_named
 from toolkit.benchmark.fleet import bench_fleet, check_fleet_options
+from toolkit.benchmark.on_data import TimingData
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Instances, Sweep
 from toolkit.benchmark.profile import check_profile_data
 from toolkit.benchmark.sweep import run_sweep
@@ -15,7 +16,7 @@ from toolkit.data import Columns, DatasetSpec
 from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.deploy.fleet import Fleet
 from toolkit.errors import InputError
-from toolkit.files import using_home
+from toolkit.files import scratch_folder, using_home
 from toolkit.hardware import detect
 from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve_all
@@ -51,8 +52,8 @@ def bench(
 
     By default it compares float with int8, or an estimator's four backends at five batch sizes. A
     tuned Bundle brings its own defaults. A combination that fails is a row with an `error`; if all
-    fail, the first error is raised. `profile` adds where each row's time goes, on `data` if that
-    is given. With `url`, `models` are the names of a server's models.
+    fail, the first error is raised. `data` has the inputs to time on, which a cascade needs, and
+    `profile` adds where each row's time goes. With `url`, `models` name a server's models.
     """
     sweep = Sweep(
         variants=split_names(variant),
@@ -84,8 +85,8 @@ def bench(
 
     if (concurrency, rate, max_p99_ms) != (None, None, None):
         raise InputError("--concurrency, --rate and --max-p99-ms load a server.", "Add --url.")
-    if has_inputs and not profile:
-        raise InputError("Data and a task's options are for the profile.", "Add --profile.")
+    if task_options and data is None and not profile:
+        raise InputError("A task's options need inputs to apply to.", "Add --data or --profile.")
     runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
     other_options["columns"] = columns
     recipes = recipes_from(other_options, variants_named(variant or "int8"), detect())
@@ -100,8 +101,9 @@ def bench(
     if has_inputs:
         for origin in origins:
             check_profile_data(inputs, origin.task_type())
-    with open_executor(runtime) as executor:
+    with open_executor(runtime) as executor, scratch_folder() as folder:
         if not origins:
             origins = [origin_in_image(executor)]
             sweep = replace(sweep, variants=sweep.variants or [origins[0].bundle().info.variant])
-        return run_sweep(origins, sweep, recipes, executor, inputs if profile else None)
+        timed_on = None if data is None else TimingData(inputs, folder)
+        return run_sweep(origins, sweep, recipes, executor, inputs if profile else None, timed_on)

@@ -35,6 +35,7 @@ class ImageOptions:
     recipe: Recipe
     backend: str | None
     base_image: str
+    with_parquet: bool = False
 
     @classmethod
     def from_arguments(cls, model: ModelName | None, arguments: dict[str, Any]) -> Self:
@@ -43,9 +44,10 @@ class ImageOptions:
         if model is None and variant:
             raise InputError("--variant needs a MODEL.", "Name one, such as resnet50.")
         base_image = base_image_named(rest.pop("base_image", None))
+        with_parquet = bool(rest.pop("with_parquet", False))
         target = detect(rest.pop("target", None))
         recipe = recipes_from(rest, [variant], target)[variant]
-        return cls(ModelSpec(model=model, **rest), recipe, backend, base_image)
+        return cls(ModelSpec(model=model, **rest), recipe, backend, base_image, with_parquet)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,12 +126,15 @@ def _result(spec: ImageSpec, size_bytes: int) -> BuildResult:
 def image_spec(options: ImageOptions) -> ImageSpec:
     """Choose the image's backend, and prepare its Bundle if it has a model."""
     recipe, target = options.recipe, options.recipe.machine
+    on_backend = partial(
+        ImageSpec, target=target, base_image=options.base_image, with_parquet=options.with_parquet
+    )
     if options.model.model is None:
-        return ImageSpec(backend_or_default(options.backend), target, options.base_image)
+        return on_backend(backend_or_default(options.backend))
     origin = resolve(options.model)
     check_conversion(origin, recipe, [options.backend])
     # This refuses a backend that does not suit the target, before the Bundle is made.
-    spec = ImageSpec(origin.backend(options.backend, [recipe.variant]), target, options.base_image)
+    spec = on_backend(origin.backend(options.backend, [recipe.variant]))
     bundle = prepare_for(origin, recipe, spec.backend)
     info = bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)})
     return replace(spec, bundle=Bundle(bundle.path, info))

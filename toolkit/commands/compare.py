@@ -8,13 +8,14 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.benchmark.head_to_head import compare_speed
+from toolkit.benchmark.on_data import TimingData
 from toolkit.bundle import INFO_FILE
 from toolkit.commands.evaluate import evaluate
-from toolkit.data import Columns
+from toolkit.data import Columns, DatasetSpec
 from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.errors import InputError
 from toolkit.evaluation.scoring import no_verdict
-from toolkit.files import using_home
+from toolkit.files import scratch_folder, using_home
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelSpec
 from toolkit.results.noise import worst_noise
@@ -58,8 +59,10 @@ def compare(
         noise = worst_noise([before.noise, after.noise])
     else:
         first, second = (resolve(ModelSpec(model=m, trust_pickle=trust_pickle)) for m in (old, new))
-        with open_executor(RuntimeSpec()) as executor:
-            speed, noise = compare_speed(first, second, duration, tolerance, executor)
+        with open_executor(RuntimeSpec()) as executor, scratch_folder() as folder:
+            spec = DatasetSpec.of(data, columns, None, label_map)
+            timed_on = TimingData(spec, folder) if data else None
+            speed, noise = compare_speed(first, second, duration, tolerance, executor, timed_on)
         rows, warnings = [speed], list(filter(None, [noise.warning()]))
         if data:
             scored = evaluate(

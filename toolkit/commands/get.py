@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.bundle import MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
+from toolkit.bundle import LIBRARY_NAMES, MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
 from toolkit.models import archives
 from toolkit.models.default_variant import choose_variant
+from toolkit.models.older_runtimes import check_opset, in_opset
 from toolkit.models.prepare import check_conversion, prepare
 from toolkit.models.recipes import Recipe, recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
-from toolkit.models.store import accuracy_of
+from toolkit.models.store import accuracy_of, with_oldest_runtime
 from toolkit.tasks import task_of
 
 
@@ -52,8 +53,11 @@ class GetResult:
             "recipe",
             "quantization",
             "pruning",
+            "cascade",
             "target",
             "tuning",
+            "opset",
+            "oldest_runtime",
         }
         return {
             "path": str(self.path),
@@ -82,11 +86,13 @@ def get(
     output: str | Path | None = None,
     force: bool = False,
     max_drop: float | None = None,
+    opset: int | None = None,
     **other_options: Any,
 ) -> GetResult:
     """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`.
 
-    `max_drop` is how many points of agreement int8 may lose in its self-check.
+    `max_drop` is how many points of agreement int8 may lose in its self-check. `opset` is the
+    highest ONNX opset that the model may have, for an older runtime.
     """
     paths = [model, target, *other_options.values()]
     recipes = recipes_from(other_options, [variant], detect(target), max_drop=max_drop)
@@ -97,11 +103,15 @@ def get(
     if destination:
         archives.check_output(destination, force, paths)
     wanted, reason = _format(format, destination), None
+    if opset is not None:
+        check_opset(opset, wanted)
+        wanted = "onnx"
     check_conversion(origin, recipes[variant], [wanted])
     if variant is None:
         bundle, reason = choose_variant(origin, recipes, wanted)
     else:
         bundle = prepare(origin, recipes[variant], wanted)
+    bundle = with_oldest_runtime(bundle if opset is None else in_opset(bundle, opset))
 
     path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
     if destination:
@@ -136,7 +146,7 @@ def _check_max_drop(recipe: Recipe) -> None:
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:
-    if asked is not None and asked not in (formats := (*MODEL_FILES, TORCHSCRIPT)):
+    if asked is not None and asked not in (formats := {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT}):
         raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
     implied = output and archives.format_of_output(output)
     asked = TORCHSCRIPT if (asked, implied) == ("torch", TORCHSCRIPT) else asked

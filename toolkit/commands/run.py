@@ -73,7 +73,9 @@ def run(
         with (
             progress.step(f"Running {info.name} ({info.variant})", feed.count) as advance,
             Model(bundle, runtime, threads) as loaded,
-            BatchRunner(info, loaded, advance, parallel_calls=calls, keeps_outputs=True) as runner,
+            BatchRunner(
+                info, loaded.task_session, advance, parallel_calls=calls, keeps_outputs=True
+            ) as runner,
         ):
             every: Iterator[Examples] = chain([first], chunks)
             if skips := columns.skip_bad_rows:

@@ -92,6 +92,9 @@ def _choose(
         or environments.wrong_python(build, python or environments.interpreter())
         or (None if wanted else "--backend leaves it out.")
         or (None if by_name else build.pointless(machine))
+        or (
+            "It is installed when a model needs it." if build.is_on_demand and not by_name else None
+        )
     )
     return BuildChoice(
         name=build.name,

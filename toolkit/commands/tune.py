@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends import table_backends
+from toolkit.agreement.limits import check_max_drop
 from toolkit.benchmark.choices import Names, backends_named
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, DatasetSpec, Examples
@@ -27,13 +27,14 @@ from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import machine_kind
 from toolkit.results.records import SplitRecord, TuneResult, noise_fields
-from toolkit.tasks import task_of
+from toolkit.results.statistics import samples_to_bound
+from toolkit.tasks import Task, task_of
 from toolkit.tuning.backends import backends_to_try
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
 from toolkit.tuning.run import TuningRun
-from toolkit.tuning.split import split
+from toolkit.tuning.split import MAX_SAMPLES, Parts, split
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.tuned_bundle import save
@@ -43,13 +44,22 @@ GOALS = ("latency", "throughput")
 _MADE_UP_ROWS = 3000
 
 
+class _Default(float):
+    """A number that the caller did not give."""
+
+
+_DEFAULT_DROP = _Default(1)
+
+
 @using_home()
 def tune(
     model: ModelName,
     data: str | Path | None = None,
     *,
     calibration: str | Path | None = None,
-    max_drop: float = 1.0,
+    max_drop: float | None = _DEFAULT_DROP,
+    max_changed: float | None = None,
+    cascade: bool = True,
     strict: bool = False,
     goal: str = "latency",
     max_p99_ms: float | None = None,
@@ -66,10 +76,16 @@ def tune(
 ) -> TuneResult:
     """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
 
+    `max_changed` is a guarantee: with 95% confidence, at most that percentage of answers differ
+    from the source's. `max_drop` defaults to it, or else to 1.
+
     If no candidate meets `max_p99_ms`, the result's `passed` is False and no error is raised. Only
     an estimator can be tuned without `data`.
     """
     began, here = time.monotonic(), detect()
+    _check_max_changed(max_changed)
+    if max_drop is None or max_drop is _DEFAULT_DROP:
+        max_drop = max_changed or float(_DEFAULT_DROP)
     _check_options(data, max_drop, goal, max_p99_ms, budget)
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))
@@ -85,7 +101,7 @@ def tune(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
     examples = _read_examples(origin, dataset)
-    asked = [own.name for own in named or table_backends()]
+    asked = [own.name for own in named or origin.table_backends()]
     check_conversion(origin, recipe, asked)
     if data is not None:
         origin.check_conversion(examples, asked)
@@ -98,6 +114,8 @@ def tune(
     has_labels = examples.labels or dataset.names_labels
     labels = labels_in(task, examples, label_map) if has_labels else None
     parts = split(base, examples, recipe.calibration, seed)
+    if max_changed:
+        _check_guarantee(task, parts, max_changed, len(examples))
 
     baseline = Trial(base.info.variant, bundle=base)
     setting = Setting(baseline, backends[0], plan_layout(here), base.info.fixed_batch or 1)
@@ -108,7 +126,8 @@ def tune(
         budget=budget,
         labels=labels,
         parts=parts,
-        gate=Gate(max_drop, strict, len(parts.confirm)),
+        gate=Gate(max_drop, strict, len(parts.confirm), max_changed),
+        tries_cascades=cascade,
         trials=[baseline],
         chosen=Timing(setting),
     )
@@ -144,7 +163,9 @@ def tune(
             calibration=parts.calibration_rows,
             calibrated_on=str(parts.calibration),
             overlap=parts.overlap,
+            training_samples=len(parts.training or ()),
         ),
+        guarantee=run.guarantee(),
         chosen=next(row for row in rows if row.status == "chosen"),
         candidates=rows,
         **noise_fields(timing.noise for timing in run.timings.values()),
@@ -157,14 +178,45 @@ def _check_options(
 ) -> None:
     if data == "":
         raise InputError("--data is empty.", "Give it a folder or a file of examples.")
-    if not 0 <= max_drop < math.inf:
-        raise InputError(f"--max-drop cannot be {max_drop}.", "Give it in points, from 0 up.")
+    check_max_drop(max_drop)
     if goal not in GOALS:
         raise InputError(f"There is no goal named {goal!r}.", suggest(goal, GOALS))
     if limit is not None and not 0 < limit < math.inf:
         raise InputError(f"--max-p99-ms cannot be {limit}.", "Give it in milliseconds, above 0.")
     if not (isinstance(budget, int | float) and 0 < budget < math.inf):
         raise InputError(f"The budget cannot be {budget!r}.", "Give it in seconds, above 0.")
+
+
+def _check_max_changed(limit: float | None) -> None:
+    if limit is not None and not (isinstance(limit, int | float) and 0 < limit < 100):
+        raise InputError(
+            f"--max-changed cannot be {limit!r}.", "Give a percentage above 0 and below 100."
+        )
+
+
+def _check_guarantee(task: Task, parts: Parts, limit: float, rows: int) -> None:
+    """Refuse a model whose answers cannot be counted, and data too small to show the bound."""
+    given = (kind.kind for kind in task.info.output_kinds if kind.is_given)
+    if kinds := {*task.decoded_outputs().values(), *given} - {"classes", "ignore"}:
+        raise InputError(
+            f"--max-changed counts answers that differ, and {task.info.name} gives {min(kinds)} "
+            "outputs, which always do.",
+            "Use --max-drop.",
+        )
+    unseen, needed = len(set(parts.confirm.digests)), samples_to_bound(limit)
+    if unseen < needed:
+        parts_count = 3 if parts.calibration_rows else 2
+        remedy = (
+            f"Give --data at least {parts_count * needed:,} different rows, and better three "
+            "times as many. They need no labels."
+        )
+        if parts_count * needed > MAX_SAMPLES:
+            remedy = f"Raise it, since `tune` uses at most {MAX_SAMPLES:,} rows."
+        raise InputError(
+            f"--max-changed {limit:g} needs {needed:,} unseen samples even if no answer changes, "
+            f"and the {rows:,} rows leave {unseen:,}.",
+            remedy,
+        )
 
 
 def _check_target(info: BundleInfo, target: Machine) -> None:

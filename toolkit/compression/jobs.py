@@ -81,8 +81,9 @@ def optimize_graph(bundle: Bundle) -> Bundle:
     It changes the Bundle's own folder, and needs neither settings nor data.
     """
     from toolkit.graph.optimizations.optimize import optimize_bundle
+    from toolkit.graph.requirements import state_requirement
 
-    return optimize_bundle(bundle)
+    return state_requirement(optimize_bundle(bundle))
 
 
 def quantize(

@@ -9,6 +9,7 @@ from toolkit.backends.checks.parity import read_cases, write_cases
 from toolkit.backends.onnxruntime import open_session
 from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, seal
 from toolkit.convert.importing import record_repeatable_cases
+from toolkit.graph.requirements import state_requirement
 from toolkit.graph.runtime import exact_settings
 from toolkit.graph.storage import save_model
 from toolkit.techniques import variant_that_is
@@ -24,4 +25,4 @@ def save_variant(source: Bundle, folder: Path, model: ir.Model, info: BundleInfo
         # The reference outputs are those where no sum overflows, whatever this CPU would give.
         cases = record_repeatable_cases(open_session(path, exact_settings()), inputs)
     write_cases(folder, cases)
-    return seal(folder, Bundle(source.path, info).changed_to(variant))
+    return state_requirement(seal(folder, Bundle(source.path, info).changed_to(variant)))

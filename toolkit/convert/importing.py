@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -87,15 +88,11 @@ def import_native(
     info = _with_known_shapes(
         apply_description(folder, info, replace(description, output_kinds={}))
     )
-    batches = reference_inputs(Bundle(folder, info), {})
+    # An input whose size is unknown is reported before the model is loaded.
+    reference_inputs(Bundle(folder, info), {})
     with blaming_the_model(f"run {source}"):
         session = backend.open(model, Settings(default_threads(detect())))
-        session.infer(batches[0])
-        if not _runs(session, batches[-1]):
-            # The first axis looked free, but the graph only works with a batch of one.
-            single = (s.model_copy(update={"shape": (1, *s.shape[1:])}) for s in info.inputs)
-            info = info.model_copy(update={"inputs": tuple(single)})
-            batches = reference_inputs(Bundle(folder, info), {})
+        info, batches = _inputs_that_run(Bundle(folder, info), session)
         cases = record_repeatable_cases(session, batches)
     write_cases(folder, cases)
     outputs = specs_found(cases)
@@ -109,6 +106,23 @@ def import_native(
         output_name=description.output_name, output_kinds=description.output_kinds
     )
     return seal(folder, apply_description(folder, info, about_outputs))
+
+
+def _inputs_that_run(bundle: Bundle, session: Session) -> tuple[BundleInfo, list[Tensors]]:
+    """Find reference inputs that the model takes. If there are none, return the last ones tried."""
+    info = bundle.info
+    # A first axis may look free, although the graph only works with a batch of one.
+    single = (
+        s.model_copy(update={"shape": (1, *s.shape[1:])}) if s.shape else s for s in info.inputs
+    )
+    # Keras takes an embedding's ids as floats, for which random numbers will not do.
+    ids = {spec.name: np.array([0, 1]) for spec in info.inputs if len(spec.shape) < 3}
+    trials = info, info.model_copy(update={"inputs": tuple(single)})
+    for trial, expected in product(trials, ({}, ids)):
+        batches = reference_inputs(Bundle(bundle.path, trial), expected)
+        if all(_runs(session, batch) for batch in batches):
+            break
+    return trial, batches
 
 
 def _with_free_axes(spec: TensorSpec) -> TensorSpec:

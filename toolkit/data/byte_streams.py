@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 # A file may decompress to this many bytes, or to this many times its size if that is more.
 MAX_DECOMPRESSED_BYTES, MAX_RATIO = 256 * 2**20, 200
 
+_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
@@ -35,14 +37,17 @@ def format_suffix(path: Path) -> str:
 
 
 def import_reader(module: str, what: str) -> Any:
-    """Import a library that reads `what`. Images and the builds' environments do not have these."""
+    """Import a library that reads `what`. The builds' environments do not have these."""
     try:
         return import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0].replace("_", "-")
+        package = module.removesuffix(".parquet").replace("_", "-")
+        remedy = "Install it"
+        if package == "pyarrow" and "TOOLKIT_IN_IMAGE" in os.environ:
+            remedy = "Make the image with `toolkit build --with-parquet`"
         raise SystemFault(
             f"{what} needs {package}, which this environment lacks.",
-            "Install it, or use CSV or JSON Lines, either plain or as .gz.",
+            f"{remedy}, or use CSV or JSON Lines, either plain or as .gz.",
         ) from error
 
 
@@ -70,8 +75,7 @@ class ByteSource:
                 yield cursor.read
                 return
             if codec == "zstd":
-                arrow = import_reader("pyarrow", "A .zst file")
-                stream = arrow.CompressedInputStream(arrow.PythonFile(cursor, "r"), codec)
+                stream = import_reader(_ZSTD_MODULE, "A .zst file").open(cursor)
             else:
                 stream = import_module(codec).open(cursor)
             limit = max(MAX_DECOMPRESSED_BYTES, MAX_RATIO * os.fstat(file.fileno()).st_size)

@@ -87,6 +87,13 @@ def _read_label_map(name: str) -> dict[str, str]:
 
 def _names_from_json(path: Path, document: object) -> tuple[str, ...]:
     if isinstance(document, dict):
+        by_name = None if document.get("id2label") else document.get("label2id")
+        for name, index in by_name.items() if isinstance(by_name, dict) else ():
+            if not _is_index(index):
+                raise InputError(
+                    f"{path} gives {excerpt(name)} the index {excerpt(json.dumps(index))}.",
+                    "Give each class in label2id a whole number, counting from 0.",
+                )
         document = document.get("id2label") or document.get("label2id") or document
     if isinstance(document, list):
         return _in_order(path, [_list_entry(path, *own) for own in enumerate(document)])
@@ -168,6 +175,8 @@ def _entries_below_header(path: Path, lines: Mapping[int, str]) -> list[tuple[ob
         header = next(split([texts[start]]))
         if found := _index_and_name(header):
             rows = [next(split([text])) for text in texts[start + 1 :]]
+            if not rows:
+                raise InputError(f"{path} has no class names below its header.", _NAME_FORMS)
             # The last column may hold separators without quotes, as ImageNet's names do.
             last = len(header) - 1
             rows = [[*(row + [""] * last)[:last], f"{separator} ".join(row[last:])] for row in rows]

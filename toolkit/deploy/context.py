@@ -25,7 +25,7 @@ _SCRIPT = "code/bin/toolkit"
 
 def assemble(spec: ImageSpec, base: Base) -> Context:
     """List the files of an image's context, downloading its wheels if need be."""
-    wheels = gather_wheels(spec.backend.build, base, spec.target.arch)
+    wheels = gather_wheels(spec.backend.build, base, spec.target.arch, spec.with_parquet)
     files: dict[str, bytes | Path] = {
         "Dockerfile": render_dockerfile(spec).encode(errors="replace"),
         _SCRIPT: f'#!/bin/sh\nexec {ROOT}/venv/bin/python -P -m toolkit "$@"\n'.encode(),

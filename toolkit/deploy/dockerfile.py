@@ -33,6 +33,7 @@ class ImageSpec:
     target: Machine
     base_image: str
     bundle: Bundle | None = None
+    with_parquet: bool = False
 
     def __post_init__(self) -> None:
         BACKENDS.check_works_in_image(self.backend.name)

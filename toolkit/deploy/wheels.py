@@ -21,12 +21,16 @@ LOCK_FILE = "requirements.txt"
 # What the command line and the server need, so that they work inside an image too.
 _COMMAND_PACKAGES = (
     *("click>=8.2", "rich>=13.9", "aiohttp>=3.11", "grpcio>=1.70", "protobuf>=5"),
-    *("orjson>=3.10", "prometheus-client>=0.20"),
+    *("orjson>=3.10", "prometheus-client>=0.20", "python-calamine>=0.11"),
 )
+# Python has this module from 3.14 on.
+_ZSTD_PACKAGE = "backports.zstd>=1"
+# It would add more than half to a serving image's packages, so it is left out unless asked for.
+_PARQUET_PACKAGE = "pyarrow>=17"
 _GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
 
 
-def gather_wheels(build: Build, base: Base, arch: str) -> Path:
+def gather_wheels(build: Build, base: Base, arch: str, with_parquet: bool = False) -> Path:
     """Return a folder with the wheels, their lock file and pip. It is downloaded only once."""
     if f"{base.python}.0" not in SpecifierSet(build.pythons):
         raise InputError(
@@ -34,6 +38,8 @@ def gather_wheels(build: Build, base: Base, arch: str) -> Path:
             "Choose another --base-image.",
         )
     wanted = [*build.runtime("linux", arch), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
+    wanted += [_ZSTD_PACKAGE] if base.python in SpecifierSet("<3.14") else []
+    wanted += [_PARQUET_PACKAGE] if with_parquet else []
     name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):

@@ -1,8 +1,7 @@
 """Choosing a baseline, and running it and the models on the examples in workers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from toolkit import progress
 from toolkit.agreement.comparison import kinds_for, with_kinds_given_for
@@ -11,10 +10,12 @@ from toolkit.agreement.recording import (
     Recorded,
     record_chunk,
     recording_title,
+    stage_counts,
     start_recording,
 )
 from toolkit.agreement.summaries import Summary
 from toolkit.backends import Backend, default_backend
+from toolkit.benchmark.workload import enclosing_folders
 from toolkit.bundle import Bundle
 from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor
@@ -23,10 +24,9 @@ from toolkit.evaluation.dataset import Dataset
 from toolkit.hardware import default_threads
 from toolkit.models.origin import Origin
 from toolkit.models.tuned import tuned_settings
-from toolkit.processors.base import Processor
+from toolkit.results.cascades import Audit, stage_shares
+from toolkit.results.records import EvalRow
 from toolkit.tasks import Answer, task_of
-
-_MAX_FOLDERS = 16
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,37 @@ def record_runs(
     return recordings
 
 
+def audit_stages(
+    row: EvalRow,
+    run: Run,
+    recordings: Mapping[tuple[str, str], Recorded],
+    executor: Executor,
+    examples: Dataset,
+) -> EvalRow:
+    """Add a cascade's shares to its row, and check its early answers against its last stage."""
+    info, task = run.bundle.info, task_of(run.bundle)
+    recorded, alone = recordings[run.key], Run(run.bundle.last_stage(), run.backend)
+    *early, late = counts = stage_counts(info, recorded.stages)
+    last = recordings.get(alone.key) or _record(alone, executor, examples, ())
+    disagreements = sum(
+        stage < len(early) and task.as_expected(ours) != task.as_expected(theirs)
+        for stage, ours, theirs in zip(recorded.stages, recorded.answers, last.answers, strict=True)
+    )
+    audit = Audit.of(info, 1 - late / sum(counts), sum(early), disagreements)
+    if audit.is_past_bound:
+        progress.warn(audit.warning(info.name))
+    return replace(row, stages=stage_shares(info, counts), audit=audit)
+
+
 def _record(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None) -> Recorded:
     bundle, launcher = run.bundle, executor.launcher(run.backend)
     tuned = tuned_settings(bundle.info, launcher.machine)
     threads = tuned.threads_alone(launcher.machine) if tuned else default_threads(launcher.machine)
     processor = task_of(bundle).processor
     answers: Spool[Answer] = Spool()
+    stages: Spool[int] = Spool()
     summaries: list[Spool[Summary]] = []
-    with launcher.start(threads, [bundle.path, *_enclosing_folders(processor, examples)]) as worker:
+    with launcher.start(threads, [bundle.path, *enclosing_folders(processor, examples)]) as worker:
         inside = bundle.at(worker.inside(bundle.path))
         worker.send(start_recording, inside, run.backend.name, threads, kinds).result()
         title = recording_title(bundle.info, run.backend.name)
@@ -116,10 +139,12 @@ def _record(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None
                 bare = replace(moved, label_places={})
                 found = worker.send(record_chunk, bare, sent == len(examples)).result()
                 answers.add_block(found.answers)
+                if found.stages:
+                    stages.add_block(found.stages)
                 summaries = summaries or [Spool() for _ in found.kinds]
                 for spool, block in zip(summaries, found.summaries, strict=True):
                     spool.add_block(block)
-    return Recorded(answers, found.kinds, summaries)
+    return Recorded(answers, found.kinds, summaries, stages)
 
 
 class _Steps:
@@ -136,21 +161,3 @@ class _Steps:
 
     def end(self, step: int, ok: bool) -> None:
         pass
-
-
-def _enclosing_folders(processor: Processor, examples: Dataset) -> list[Path]:
-    """Find a few folders that hold all the examples' files, as a thousand mounts are too many."""
-    folders = set()
-
-    def collect(path: Path) -> Path:
-        folders.add(path.resolve().parent)
-        return path
-
-    for chunk in examples:
-        processor.with_paths(chunk, collect)
-        if not folders:
-            break
-    while len(folders) > _MAX_FOLDERS:
-        depth = max(len(folder.parts) for folder in folders)
-        folders = {folder.parent if len(folder.parts) == depth else folder for folder in folders}
-    return sorted(folders)

@@ -1,10 +1,10 @@
 """Scoring a model's variants on some backends, against labels and against a baseline."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from toolkit import progress
+from toolkit.agreement.limits import check_max_drop
 from toolkit.backends import Backend
 from toolkit.benchmark.choices import variants_named
 from toolkit.bundle import Accuracy, Bundle
@@ -14,7 +14,7 @@ from toolkit.deploy.executors import Executor, Launcher
 from toolkit.errors import InputError
 from toolkit.evaluation.dataset import Dataset
 from toolkit.evaluation.disagreements import with_disagreements
-from toolkit.evaluation.runs import Run, choose_baseline, record_runs
+from toolkit.evaluation.runs import Run, audit_stages, choose_baseline, record_runs
 from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in_chunks, loss
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
@@ -36,10 +36,7 @@ class EvalRequest:
     answers_on_disk: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
-            raise InputError(
-                f"--max-drop cannot be {self.max_drop}.", "Give it in points, from 0 up."
-            )
+        check_max_drop(self.max_drop)
 
 
 def evaluate_variants(
@@ -61,6 +58,9 @@ def evaluate_variants(
 
     runs = [Run(prepare_for(origin, recipes[name], backend), backend) for backend, name in pairs]
     baseline = choose_baseline(runs, origin, named_baseline, in_image=bool(executor.image))
+    if baseline is None and expected is None and max_drop is None and runs[0].bundle.info.cascade:
+        # With no labels, a cascade is still worth comparing with its own last stage.
+        baseline = Run(runs[0].bundle.last_stage(), runs[0].backend)
     if baseline is None and (max_drop is not None or expected is None):
         if max_drop is None and task.takes_labels and task.metrics != ("agreement",):
             raise _no_labels(task, next(iter(examples)))
@@ -77,6 +77,8 @@ def evaluate_variants(
         answers, launcher = recordings[run.key].answers, executor.launcher(run.backend)
         row = _scored_row(run, launcher, task, answers, expected, losses.get(run.key))
         row = replace(row, predicted=predicted[run.key])
+        if run.bundle.info.cascade and run in runs:
+            row = audit_stages(row, run, recordings, executor, examples)
         if baseline and run.key == baseline.key:
             return replace(row, drop=NO_DROP)
         if reference:

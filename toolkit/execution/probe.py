@@ -64,6 +64,29 @@ def _write_tensorflow(path: Path) -> None:
     _write_graph(path, _INPUT.shape, lambda tf, x: tf.nn.relu(tf.matmul(x, _WEIGHTS)))
 
 
+def _write_tflite(path: Path) -> None:
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    shapes = {"X": [4, 32], "w": [16, 32], "y": [4, 16]}
+    layer = schema.OperatorT(
+        inputs=[0, 1, -1],
+        outputs=[2],
+        builtinOptionsType=schema.BuiltinOptions.FullyConnectedOptions,
+        builtinOptions=schema.FullyConnectedOptionsT(schema.ActivationFunctionType.RELU),
+    )
+    tensors = [schema.TensorT(shapes[own], buffer=int(own == "w"), name=own) for own in shapes]
+    model = schema.ModelT(
+        version=3,
+        operatorCodes=[schema.OperatorCodeT(schema.BuiltinOperator.FULLY_CONNECTED)],
+        subgraphs=[schema.SubGraphT(tensors, [0], [2], [layer])],
+        buffers=[schema.BufferT(), schema.BufferT(list(_WEIGHTS.T.tobytes()))],
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+
+
 def _write_sklearn(path: Path) -> None:
     import joblib
     from sklearn.linear_model import LinearRegression
@@ -84,6 +107,7 @@ def run_probe(backend_name: str, onnx_model: str) -> Activity | None:
         "onnx": lambda path: path.write_bytes(bytes.fromhex(onnx_model)),
         "torch": _write_torch,
         "tensorflow": _write_tensorflow,
+        "tflite": _write_tflite,
         "sklearn": _write_sklearn,
     }
     if backend.format not in writers:

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from toolkit.backends import BACKENDS, Backend, Session, Settings
+from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
+from toolkit.backends.cascade import STAGE_OUTPUT
 from toolkit.backends.checks.loading import backend_for_component, blame_the_model, open_checked
 from toolkit.backends.checks.shapes import InputValidator
 from toolkit.builds import environments
@@ -55,6 +56,11 @@ class Model:
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one batch. Inputs and outputs have the source model's names."""
+        outputs = self._infer(inputs)
+        outputs.pop(STAGE_OUTPUT, None)
+        return outputs
+
+    def _infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         session = self._session
         if session is None:
             raise InputError("The model is closed.", "Load it again.")
@@ -62,6 +68,10 @@ class Model:
             return session.infer(self._conformed(inputs))
         except Exception as error:
             blame_the_model(f"run {self.bundle.info.name}", error)
+
+    @property
+    def task_session(self) -> "TaskSession":
+        return TaskSession(self)
 
     def component(self, name: str) -> "Model":
         """Return another of the Bundle's components, which is loaded on first use."""
@@ -90,6 +100,19 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.bundle.info.name} {self.variant} on {self.backend}>"
+
+
+class TaskSession:
+    """A model as a task calls it. A cascade's outputs then say which stage answered each row."""
+
+    def __init__(self, model: Model) -> None:
+        self._session: Any = model._session
+        self.infer = model._infer
+        self.component = getattr(self._session, "component", model.component)
+
+    def infer_by_last_stage(self, inputs: Tensors) -> Tensors:
+        """Run a cascade that is loaded in this process, and let no stage answer early."""
+        return dict(self._session.infer(inputs, may_answer_early=False))
 
 
 def runs_here(backend: Backend) -> bool:

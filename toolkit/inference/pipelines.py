@@ -1,11 +1,11 @@
 """`toolkit.pipeline`."""
 
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import fields, replace
 from typing import Any, Self
 
-from toolkit.data import Columns
+from toolkit.data import Columns, Examples
 from toolkit.data.bad_rows import in_source_order
 from toolkit.errors import InputError
 from toolkit.inference.model import Model, load
@@ -15,7 +15,7 @@ from toolkit.models.sources.estimators import Estimator
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.processors.base import unknown_task
 from toolkit.processors.runner import BatchRunner
-from toolkit.tasks import TASKS, Task, task_name, task_of
+from toolkit.tasks import TASKS, Prediction, Task, task_name, task_of
 from toolkit.tasks.common.call_forms import Call, Keywords
 
 _COLUMNS = ("text_column", "text_pair_column")
@@ -49,6 +49,8 @@ class Pipeline:
         self._task.processor.check()
         _task_options(self._task, defaults)
         self.labels = model.bundle.labels()
+        # A server sets this, to count and audit a cascade's stages.
+        self.on_predictions: Callable[[Examples, list[Prediction]], None] | None = None
 
     @as_value_errors()
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -80,14 +82,19 @@ class Pipeline:
                 chunks = self._task.processor.without_bad_rows(chunks)
             while True:
                 runner = BatchRunner(
-                    self.bundle.info, self.model, advance, max_rows=options.get("batch_size")
+                    self.bundle.info,
+                    self.model.task_session,
+                    advance,
+                    max_rows=options.get("batch_size"),
                 )
                 with warning_the_caller(), runner:
                     if (chunk := next(chunks, None)) is None:
                         return
-                    found = self._task.predict(runner, replace(chunk, options=asked))
+                    found = self._task.predict(runner, chunk := replace(chunk, options=asked))
+                if self.on_predictions:
+                    self.on_predictions(chunk, found)
                 pairs = zip(chunk.inputs, found, strict=True)
-                results = [forms.result(text, own, options) for text, own in pairs]
+                results = [_with_stage(forms.result(x, own, options), own) for x, own in pairs]
                 yield from in_source_order(results, chunk, lambda _: None)
 
     def predict(self, inputs: Any) -> Any:
@@ -107,6 +114,14 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<Pipeline {self.task} with {self.model!r}>"
+
+
+def _with_stage(result: Any, prediction: Prediction) -> Any:
+    """Say in a result, or in each of its ranked classes, which stage of a cascade gave it."""
+    if "stage" not in prediction:
+        return result
+    stage = {"stage": prediction["stage"]}
+    return [own | stage for own in result] if isinstance(result, list) else result | stage
 
 
 def _task_options(task: Task | type[Task], options: Keywords) -> Keywords:

@@ -14,12 +14,18 @@ from toolkit.bundle.info import PATH_PATTERN
 from toolkit.errors import InputError
 from toolkit.files import check_parents, file_digest, home, staged, write_atomically
 from toolkit.models.sources.zips import extract, is_within_limits, opened_zip
-from toolkit.models.store import accuracy_of, stored
+from toolkit.models.store import accuracy_of, stored, with_oldest_runtime
 from toolkit.rendering import bundle_extras
 
-_MODEL_SUFFIXES = {".onnx": "onnx", ".pt2": "torch", ".pt": TORCHSCRIPT, ".pb": "tensorflow"}
+_MODEL_SUFFIXES = {
+    ".onnx": "onnx",
+    ".pt2": "torch",
+    ".pt": TORCHSCRIPT,
+    ".pb": "tensorflow",
+    ".tflite": "tflite",
+}
 _OTHER_FORMATS = (
-    *(".gz", ".h5", ".joblib", ".json", ".keras", ".pth", ".safetensors", ".skops"),
+    *(".gz", ".h5", ".hdf5", ".joblib", ".json", ".keras", ".pth", ".safetensors", ".skops"),
     *(".tar", ".tgz", ".xz"),
 )
 
@@ -54,6 +60,7 @@ def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
 
 def write_output(bundle: Bundle, output: Path) -> None:
     """Write a folder, a .zip, or the bare model file, as the suffix says."""
+    bundle = with_oldest_runtime(bundle)
     bundle = Bundle(bundle.path, bundle.info.model_copy(update={"accuracy": accuracy_of(bundle)}))
     if format_of_output(output):
         _check_fits_one_file(bundle.info, output)

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from toolkit.backends import BACKENDS
-from toolkit.bundle import TORCHSCRIPT, TORCHSCRIPT_FILE, Bundle
+from toolkit.bundle import LIBRARY_NAMES, TORCHSCRIPT, TORCHSCRIPT_FILE, Bundle
 from toolkit.errors import Unsupported
 from toolkit.execution.ready import ready_environment, run_job
 from toolkit.files import finding, record_pass
@@ -21,7 +21,10 @@ def converted(bundle: Bundle, wanted: str) -> Bundle:
     if wanted == info.format or (wanted, info.model_file) == (TORCHSCRIPT, TORCHSCRIPT_FILE):
         return bundle
     if wanted == "onnx":
-        return _from_estimator(bundle) if info.format == "sklearn" else _from_framework(bundle)
+        return _from_estimator(bundle) if info.format in LIBRARY_NAMES else _from_framework(bundle)
+    if wanted == "sklearn" and info.format in LIBRARY_NAMES and info.is_pickled:
+        # The user's own scikit-learn environment may have the boosting library too.
+        return Bundle(bundle.path, info.model_copy(update={"format": wanted}))
     if wanted == "tensorflow" and task_type_of(info).has_variants and info.is_exact:
         return _to_tensorflow(converted(bundle, "onnx"))
     raise Unsupported(
@@ -51,14 +54,17 @@ def _from_framework(bundle: Bundle) -> Bundle:
     with making_models():
         from toolkit.convert.onnx.jobs import adopt_onnx
         from toolkit.convert.tensorflow.importer import tensorflow_to_onnx
+        from toolkit.convert.tflite.to_onnx import tflite_to_onnx
         from toolkit.convert.torch.importer import torch_to_onnx
 
     def make(folder: Path) -> Bundle:
         info = bundle.info
-        job = torch_to_onnx if info.format == "torch" else tensorflow_to_onnx
+        jobs = {"torch": torch_to_onnx, "tflite": tflite_to_onnx}
+        job = jobs.get(info.format, tensorflow_to_onnx)
+        backend = BACKENDS["tensorflow" if info.format == "tflite" else info.format]
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=folder.name) as scratch:
             file = Path(scratch, "model.onnx")
-            run_job(f"Converting {info.name} to ONNX", BACKENDS[info.format], job, bundle, file)
+            run_job(f"Converting {info.name} to ONNX", backend, job, bundle, file)
             title = "Checking the conversion against the source model"
             return run_job(title, BACKENDS["onnxruntime"], adopt_onnx, bundle, file, folder)
 
@@ -73,7 +79,7 @@ def _from_estimator(bundle: Bundle) -> Bundle:
 
     def make(folder: Path) -> Bundle:
         title = f"Converting {bundle.info.name} to ONNX"
-        return run_job(title, BACKENDS["sklearn"], convert_estimator, bundle, folder)
+        return run_job(title, BACKENDS[bundle.info.format], convert_estimator, bundle, folder)
 
     label, key = _label_and_key(bundle, "onnx")
     # The user's own code, or its converter, may have changed since the last time.
@@ -83,7 +89,7 @@ def _from_estimator(bundle: Bundle) -> Bundle:
 
     def make_or_refuse(folder: Path) -> Bundle:
         """Convert the estimator. A refusal is recorded, so that later commands need not retry."""
-        versions = dict(ready_environment(BACKENDS["sklearn"]).versions)
+        versions = dict(ready_environment(BACKENDS[bundle.info.format]).versions)
         if known := finding(check := ["refusal", key, versions]):
             raise Unsupported(*known)
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from toolkit.backends import Backend, backend_named, default_backend
+from toolkit.backends import Backend, backend_named, default_backend, table_backends
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Examples
 from toolkit.errors import Unsupported
@@ -65,7 +65,18 @@ class Origin:
         wanted = list(filter(None, variants)) or [self.variant]
         model = next((self.supplied[v] for v in wanted if v in self.supplied), self)
         tuned = self.info.tuning.backend if self.info and self.info.tuning else None
+        if not tuned and model.format == "onnx" and self.boosted_trees == "alone":
+            tuned = "llvm-trees"
         return default_backend(model.format, wanted, tuned)
+
+    @property
+    def boosted_trees(self) -> str | None:
+        """The value of `TableSettings.boosted_trees`."""
+        return self.info.table.boosted_trees if self.info and self.info.table else None
+
+    def table_backends(self) -> list[Backend]:
+        """Return the backends that an estimator is compared on, starting with its own library."""
+        return table_backends(self.native, self.boosted_trees is not None)
 
     def backends_to_compare(self, variants: Collection[str | None]) -> list[Backend]:
         """Return what `bench` times by default: the model's own framework, then its conversion."""

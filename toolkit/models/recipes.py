@@ -72,18 +72,19 @@ def recipes_from(
     taken = {name: arguments.pop(name, None) for name in step_options()}
     given = {name: value for name, value in taken.items() if value is not None}
     calibration = calibration_data(given.get("calibration"), columns)
-    steps = {w: step_type(w).from_options({**given, "max_drop": max_drop}) for w in TECHNIQUES}
+    steps = {w: step_type(w).steps_from({**given, "max_drop": max_drop}) for w in TECHNIQUES}
     names = [variant_named(name) for name in variants if name is not None]
     asked = {word for name in names for word in techniques_in(name)}
-    for word, step in steps.items():
-        if word not in asked and (unused := [name for name in step.options if name in given]):
+    for word in steps:
+        if word not in asked and (unused := [n for n in step_type(word).options if n in given]):
             example = f"{word}-int8" if f"{word}-int8" in VARIANTS else word
             raise InputError(
                 f"{flag_for(unused[0])} is for {word} variants.", f"Add --variant {example}."
             )
 
     def recipe_for(variant: str | None) -> Recipe:
-        own = sorted(map(steps.__getitem__, techniques_in(variant or "float")), key=_runs_last)
+        words = techniques_in(variant or "float")
+        own = sorted((step for word in words for step in steps[word]), key=_runs_last)
         return Recipe(
             tuple(own) if variant else None, machine, calibration, should_verify, tuple(given)
         )
@@ -111,9 +112,10 @@ def apply_recipe(bundle: Bundle, recipe: Recipe) -> Bundle:
                 f"{info.name} is {info.variant} already, so {flag_for(name)} is not used."
             )
         return bundle
-    if info.variant != "float" and not str(variant).startswith(f"{info.variant}-"):
+    if info.cascade or not (info.variant == "float" or str(variant).startswith(f"{info.variant}-")):
+        what = "a cascade" if info.cascade else info.variant
         raise InputError(
-            f"{info.name} is {info.variant}, and {variant} cannot be made from that.",
+            f"{info.name} is {what}, and {variant} cannot be made from that.",
             "Leave out --variant, or start from the float model.",
         )
     if refusal := refusal_of(bundle, recipe):
@@ -159,8 +161,7 @@ def _apply_stored(source: Bundle, step: Step, context: StepContext) -> Bundle:
     result = stored(f"{info.name} {variant}", key, make)
     # `tune` reads this record, so that it never confirms a variant on samples that calibrated it.
     if (earlier := calibration_samples(source)) is not None:
-        samples = context.samples if step.uses_calibration else None
-        record_calibration(result, [*earlier, *(samples.sample_digests(source) if samples else ())])
+        record_calibration(result, [*earlier, *step.sample_digests(source, context)])
     return result
 
 

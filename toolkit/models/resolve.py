@@ -7,9 +7,10 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from toolkit.backends import BACKENDS
-from toolkit.bundle import INFO_FILE, TORCHSCRIPT, Bundle, Source, open_bundle, seal
+from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
 from toolkit.errors import InputError, SystemFault, Unsupported, suggest
 from toolkit.models.archives import from_zip, holds_a_bundle
@@ -17,14 +18,14 @@ from toolkit.models.conversions import converted
 from toolkit.models.estimator_origin import EstimatorOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.sources import checkpoints, estimators, hub, onnx_repositories
-from toolkit.models.sources.estimators import Estimator
 from toolkit.models.sources.manifests import Entry, entries, entry_for, entry_named
 from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
 from toolkit.models.spec import IMAGENET, ModelSpec
 from toolkit.models.store import stored
-from toolkit.processors.image_transforms import PRESET_NAMES
+from toolkit.models.tflite_origin import TfliteOrigin
+from toolkit.processors.preprocess import names_a_file
 from toolkit.tasks import TASKS, task_name
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*")
@@ -122,7 +123,9 @@ def origin_of(bundle: Bundle) -> Origin:
 
 
 def _origin_type(model_format: str) -> type[Origin]:
-    return EstimatorOrigin if model_format == "sklearn" else Origin
+    if model_format == "tflite":
+        return TfliteOrigin
+    return EstimatorOrigin if model_format in LIBRARY_NAMES else Origin
 
 
 def _task_named(spec: ModelSpec) -> str | None:
@@ -167,8 +170,9 @@ def _exportable(
     description.identity()
 
     def make(wanted: str) -> Bundle:
-        if wanted == "sklearn":
-            raise Unsupported(f"{name} is not a scikit-learn estimator.", "Use another --backend.")
+        if wanted in LIBRARY_NAMES:
+            kind = "a scikit-learn estimator" if wanted == "sklearn" else "a model of boosted trees"
+            raise Unsupported(f"{name} is not {kind}.", "Use another --backend.")
         exported = wanted if wanted in ("torch", TORCHSCRIPT) else "onnx"
         return converted(_with_description(export(exported), description), wanted)
 
@@ -183,7 +187,7 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
         name: getattr(entry, name) for name in vars(Description()) if name != "task" or entry.path
     }
     for name in ("labels", "preprocess"):
-        if defaults[name] not in (None, IMAGENET, *PRESET_NAMES):
+        if defaults[name] not in (None, IMAGENET) and names_a_file(defaults[name]):
             defaults[name] = entry.folder / defaults[name]
     spec = replace(spec, **{k: v for k, v in defaults.items() if not getattr(spec, k)})
     spec = replace(spec, file=spec.file or entry.file)
@@ -246,9 +250,9 @@ def _weights(entry: Entry, spec: ModelSpec) -> Path | None:
     return path
 
 
-def _from_object(estimator: object, spec: ModelSpec) -> Origin:
+def _from_object(estimator: Any, spec: ModelSpec) -> Origin:
     name = type(estimator).__name__
-    if not isinstance(estimator, Estimator) or isinstance(estimator, type):
+    if not estimators.is_model_object(estimator):
         raise InputError(
             f"A {name} is not a model's name, its path, or a scikit-learn estimator.",
             "Save it, and give the path.",
@@ -258,7 +262,7 @@ def _from_object(estimator: object, spec: ModelSpec) -> Origin:
         raise _file_not_wanted(name)
     native = _with_description(estimators.from_object(estimator), spec.description())
     make = partial(estimators.object_in, estimator, native)
-    return EstimatorOrigin(name, native.info.task, make, "sklearn", estimator=estimator)
+    return EstimatorOrigin(name, native.info.task, make, native.info.format, estimator=estimator)
 
 
 def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
@@ -308,8 +312,8 @@ def _from_files(files: Sequence[ModelFile], spec: ModelSpec) -> Origin:
     def native(file: ModelFile) -> Bundle:
         if file.is_pickled and not spec.trust_pickle:
             raise _untrusted_pickle(file.path)
-        if file.kind == "sklearn":
-            return _with_description(imported_estimator(file.path, spec.trust_pickle), description)
+        if file.kind in LIBRARY_NAMES:
+            return _with_description(imported_estimator(file, spec.trust_pickle), description)
         return imported(file, description, spec.trust_pickle)
 
     def make(wanted: str) -> Bundle:

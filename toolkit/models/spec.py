@@ -11,7 +11,7 @@ from toolkit.models.sources.estimators import Estimator
 from toolkit.models.sources.manifests import entry_named
 from toolkit.models.sources.model_files import SUFFIXES
 from toolkit.models.sources.tokenizer_files import as_tokenizer_json
-from toolkit.processors.image_transforms import PRESET_NAMES
+from toolkit.processors.preprocess import names_a_file
 
 ModelName = str | os.PathLike[str] | Estimator
 
@@ -40,7 +40,7 @@ class ModelSpec(Description):
             given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
             if not file.is_file():
                 write_atomically(file, "\n".join(imagenet_names()))
-        if self.preprocess and self.preprocess not in PRESET_NAMES:
+        if self.preprocess and names_a_file(self.preprocess):
             given["preprocess"] = as_tokenizer_json(self.preprocess)
         return Description(**given)
 

@@ -12,8 +12,10 @@ from toolkit import progress
 from toolkit.bundle import Accuracy, Bundle, open_bundle, write_info
 from toolkit.errors import InputError
 from toolkit.files import (
+    finding,
     home,
     locked,
+    record_pass,
     remove,
     scratch_folder,
     staged,
@@ -41,8 +43,31 @@ def stored(label: str, key: object, make: Callable[[Path], Bundle]) -> Bundle:
             remove(leftover)
         with staged(folder) as temporary:
             temporary.mkdir()
-            info = make(temporary).info
+            made = make(temporary)
+            if (info := with_oldest_runtime(made.at(temporary)).info) is not made.info:
+                write_info(temporary, info)
     return Bundle(folder, info)
+
+
+def with_oldest_runtime(bundle: Bundle) -> Bundle:
+    """Return a Bundle that states its opset and its oldest runtime, without changing its folder.
+
+    Those that an earlier release stored do not, nor those that were made outside toolkit's jobs.
+    """
+    info = bundle.info
+    if info.oldest_runtime or not info.onnx_files:
+        return bundle
+    key = ["oldest runtime", [info.files.get(name) for name in info.onnx_files]]
+    if not (known := finding(key)):
+        try:
+            with making_models():
+                from toolkit.graph.requirements import requirement_of
+            found = requirement_of(bundle.path / name for name in info.onnx_files)
+        except InputError:
+            # An image cannot read graphs, and a damaged graph is reported when it is loaded.
+            return bundle
+        record_pass(key, known := [found.release, found.opset])
+    return Bundle(bundle.path, info.needing(*known))
 
 
 def stored_by_content(label: str, make: Callable[[Path], Bundle]) -> Bundle:

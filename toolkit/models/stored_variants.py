@@ -29,6 +29,9 @@ def stored_variants(base: Bundle) -> Iterator[Bundle]:
         except (OSError, ValidationError):
             continue
         is_variant = info.parent == parent and (info.quantization or info.pruning)
+        # One that was written for older runtimes is slower than the one that it was made from.
+        if _opset_steps(info) != _opset_steps(base.info):
+            continue
         if is_variant and info.tuning is None and _description(info) == description:
             yield Bundle(file.parent, info)
 
@@ -62,6 +65,10 @@ def _recorded(variant: Bundle) -> frozenset[str] | None:
 
 def _record_file(variant: Bundle) -> Path:
     return home() / "evidence" / f"{variant.checksum}.calibration.json"
+
+
+def _opset_steps(info: BundleInfo) -> list[object]:
+    return [step for step in info.recipe if step.get("step") == "opset"]
 
 
 def _description(info: BundleInfo) -> dict[str, Any]:

@@ -30,6 +30,8 @@ from toolkit.processors.runner import Batch, BatchRunner, index_ranges
 MAX_DOWNLOAD_BYTES = 64 * 2**20
 
 _BATCH = 4
+# Calibration images need not span all the values that preprocessing can give, but do this share.
+_MIN_SHARED = 0.25
 _GREY_PIXEL_PNG = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
 )
@@ -56,12 +58,35 @@ class ImageProcessor(Processor):
             self._input.fixed(axis) in (None, size)
             for axis, size in zip(axes, (3, height, width), strict=True)
         )
-        if not fits or len(info.inputs) > 1 or not self._input.dtype.startswith("float"):
+        # A model that takes bytes does its own scaling.
+        self._takes_bytes = self._input.dtype == "uint8" and self._limits() == (0, 255)
+        has_type = self._takes_bytes or self._input.dtype.startswith("float")
+        if not fits or len(info.inputs) > 1 or not has_type:
             raise InputError(
                 f"The preprocessing makes one float input of {height}x{width} RGB images, but "
                 f"{info.name} takes {', '.join(map(str, info.inputs))}.",
-                "Give the --task and --preprocess that the model was trained with.",
+                "For a uint8 input, give a --preprocess that keeps values in 0..255, such as crop."
+                if self._input.dtype == "uint8"
+                else "Give the --task and --preprocess that the model was trained with.",
             )
+
+    def check(self) -> None:
+        """Refuse preprocessing on another scale than the one that an input was quantized for."""
+        if quantized := self._input.quantized:
+            (low, high), (least, most) = self._limits(), quantized.limits
+            shared = min(high, most) - max(low, least)
+            if shared < (high - low) * _MIN_SHARED or shared < (most - least) * _MIN_SHARED:
+                raise InputError(
+                    f"The preprocessing gives values from {low:.3g} to {high:.3g}, but the input "
+                    f"of {self.info.name} was quantized for {least:.3g} to {most:.3g}.",
+                    "Give the --preprocess that the model was trained with, before quantization.",
+                )
+
+    def _limits(self) -> tuple[float, float]:
+        """Return the least and the greatest value that the preprocessing can give."""
+        settings = self._settings
+        ends = (np.array([[0], [255]]) * settings.scale - settings.mean) / settings.std
+        return float(ends.min()), float(ends.max())
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
@@ -116,6 +141,7 @@ class ImageProcessor(Processor):
     def prepare(self, images: Iterable[Image.Image]) -> Tensors:
         pixels = np.stack([transform(self._settings, image) for image in images])
         pixels = pixels.transpose(0, 3, 1, 2) if self._channels_first else pixels
+        pixels = pixels.round() if self._takes_bytes else pixels
         return {self._input.name: np.ascontiguousarray(pixels, self._input.dtype)}
 
     def batch(self, examples: Examples) -> Tensors:
@@ -139,7 +165,7 @@ class ImageProcessor(Processor):
             if runner.keeps_outputs and len(info.outputs) > 1:
                 rows = (undecoded(info, outputs, [main], row, count) for row in range(count))
                 others = [{"outputs": row} for row in rows]
-            yield outputs[main], others
+            yield outputs[main], runner.with_stages(others, outputs)
 
     def _batches(self, runner: BatchRunner, examples: Examples) -> Iterator[Batch]:
         def read(index: int) -> Image.Image:

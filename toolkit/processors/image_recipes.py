@@ -1,5 +1,7 @@
-"""A user's own image recipe, which is a small TOML or JSON file."""
+"""A user's own image recipe, which is a small TOML or JSON file, or a line of options."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,7 +24,13 @@ def _number(value: Any) -> Any:
     return value
 
 
-_Side = Annotated[StrictInt, Field(gt=0)]
+def _whole(value: Any) -> Any:
+    """Take 224.0 for 224, as some programs write every number so."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_KEY = r"[a-z_-]+\s*="
+_Side = Annotated[StrictInt, Field(gt=0), BeforeValidator(_whole)]
 _Size = Annotated[tuple[_Side, _Side], _repeated(2)]
 _Byte = Annotated[int, Field(ge=0, le=255)]
 _Word = BeforeValidator(lambda value: str(value).lower().replace("_", "-").replace(" ", "-"))
@@ -66,6 +74,25 @@ class ImageRecipe(Record):
             mean=self.mean,
             std=self.std,
         )
+
+
+def is_recipe_line(preprocess: object) -> bool:
+    """Return whether `--preprocess` is a recipe itself, such as `size=224,scale=1/255`."""
+    is_like_one = isinstance(preprocess, str) and re.match(rf"\s*{_KEY}", preprocess)
+    return bool(is_like_one) and not os.path.exists(str(preprocess))  # noqa: PTH110  (never raises)
+
+
+def settings_from_line(line: str) -> ImageSettings:
+    """Read `KEY=VALUE` pairs. A list is written as `480x640` or as `0.5,0.4,0.3`."""
+    document: dict[str, Any] = {}
+    for pair in re.split(rf"[,;\s]+(?={_KEY})", line.strip(" ,")):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if (key := name.replace("-", "_")) in document:
+            raise InputError(f"--preprocess gives {name} twice.", "Keep one of them.")
+        items = re.split(r"\s*,\s*|(?<=\d)x(?=\d)", value.strip("[] "))
+        parsed = [int(item) if item.isdecimal() else item for item in items]
+        document[key] = parsed if len(parsed) > 1 else parsed[0]
+    return settings_from_recipe(document, "in --preprocess")
 
 
 def is_recipe(document: Mapping[str, Any]) -> bool:

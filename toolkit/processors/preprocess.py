@@ -11,7 +11,12 @@ from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words, suggest
 from toolkit.files import file_digest
 from toolkit.processors.image_configs import TYPE_KEYS, settings_from_config
-from toolkit.processors.image_recipes import is_recipe, settings_from_recipe
+from toolkit.processors.image_recipes import (
+    is_recipe,
+    is_recipe_line,
+    settings_from_line,
+    settings_from_recipe,
+)
 from toolkit.processors.image_transforms import PRESET_NAMES, preset
 from toolkit.processors.tokenization import pad_id_of, read_tokenizer
 
@@ -22,9 +27,14 @@ _MAX_CONFIG_BYTES = 1 << 20
 _DEFAULT_MAX_LENGTH = 512
 
 
+def names_a_file(preprocess: str | Path) -> bool:
+    """Return whether `--preprocess` is a path, and not a preset or a recipe on one line."""
+    return preprocess not in PRESET_NAMES and not is_recipe_line(preprocess)
+
+
 def preprocess_file(preprocess: str | Path) -> Path | None:
-    """Return the file that `--preprocess` names, or None if it names a preset."""
-    if preprocess in PRESET_NAMES:
+    """Return the file that `--preprocess` names, or None if it names none."""
+    if not names_a_file(preprocess):
         return None
     path = Path(preprocess)
     if path.is_dir():
@@ -41,6 +51,8 @@ def preprocess_file(preprocess: str | Path) -> Path | None:
 
 def preprocess_identity(preprocess: str | Path) -> object:
     """Validate `--preprocess`, and return what identifies it in the store."""
+    if is_recipe_line(preprocess):
+        return settings_from_line(str(preprocess)).model_dump(exclude_defaults=True)
     if (path := preprocess_file(preprocess)) is None:
         return preprocess
     image = _image_settings(path)
@@ -52,7 +64,9 @@ def read_preprocess(preprocess: str | Path, info: BundleInfo, folder: Path) -> d
 
     A model that has no task yet is taken for a classifier.
     """
-    if (path := preprocess_file(preprocess)) is None:
+    if is_recipe_line(preprocess):
+        image = settings_from_line(str(preprocess))
+    elif (path := preprocess_file(preprocess)) is None:
         spec = info.main_input
         height, width = map(spec.size, (1, 2) if spec.size(3) == 3 else (2, 3))
         image = preset(str(preprocess), (height or 224, width or 224))
@@ -87,7 +101,7 @@ def read_config(path: Path) -> dict[str, Any]:
         cause = first_words(error)
     raise InputError(
         f"{path} is not {'valid TOML' if is_toml else 'a JSON object'}: {cause}.",
-        "Correct it. An image recipe in TOML needs a name that ends in .toml.",
+        "Correct it. An image recipe is JSON, or TOML with a name that ends in .toml.",
     )
 
 

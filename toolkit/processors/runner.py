@@ -10,6 +10,7 @@ from typing import Any, Self
 from toolkit import progress
 from toolkit.backends import Session, Tensors
 from toolkit.backends.batch_axes import with_batch_size
+from toolkit.backends.cascade import STAGE_OUTPUT
 from toolkit.bundle import BundleInfo
 
 # The indices of some rows, and their inputs or outputs.
@@ -60,6 +61,22 @@ class BatchRunner:
             )
             if self._advance:
                 self._advance(len(indices) * examples / rows)
+
+    def with_stages(self, others: list[dict[str, Any]], outputs: Tensors) -> list[dict[str, Any]]:
+        """Add to each row's further keys the stage of a cascade that answered it."""
+        if not (self._info.cascade and STAGE_OUTPUT in outputs):
+            return others
+        names, stages = self._info.cascade.stage_names, outputs[STAGE_OUTPUT].tolist()
+        return [own | {"stage": names[at]} for own, at in zip(others, stages, strict=False)]
+
+    def note_answered(self, examples: int) -> None:
+        """Count examples that were answered without the main model."""
+        self._example_count += examples
+        if self._advance:
+            self._advance(examples)
+
+    def note_classes(self, predictions: Sequence[dict[str, Any]]) -> None:
+        """Take note of a classifier's predictions. Only a runner that records has a use for it."""
 
     def run_component(self, name: str, inputs: Tensors) -> Tensors:
         """Run one batch through another of the Bundle's components."""

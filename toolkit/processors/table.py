@@ -1,9 +1,10 @@
-"""The processor for the rows of a table, which scikit-learn estimators take."""
+"""The processor for the rows of a table, which estimators and boosted trees take."""
 
 import csv
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
+from toolkit.backends.formats.estimators import underscored
 from toolkit.bundle import Bundle
 from toolkit.data import Columns, Examples, Feed, rows
 from toolkit.data.bad_rows import Faults
@@ -23,6 +25,17 @@ from toolkit.processors.runner import BatchRunner, index_ranges
 _BATCH = 1024
 _TIMED_ROWS = 4096
 _MAX_EXAMPLE_WIDTH = 50
+
+
+def _with_whole_numbers(examples: Examples, places: Sequence[int]) -> Examples:
+    """Make 3.0 the category "3". An array has only floats, and CatBoost is fitted on none."""
+    if not any(isinstance(row[at], float) for row in examples.inputs for at in places):
+        return examples
+    cells = [list(row) for row in examples.inputs]
+    for row, at in product(cells, places):
+        if isinstance(row[at], float) and row[at].is_integer():
+            row[at] = int(row[at])
+    return replace(examples, inputs=tuple(map(tuple, cells)))
 
 
 class TableProcessor(Processor):
@@ -118,6 +131,9 @@ class TableProcessor(Processor):
         if table.names and examples.names and not self._goes_by_position(examples):
             read = {c: n for c, n in enumerate(table.names) if c not in table.unread_columns}
             found = rows.columns_called(examples, table.names)
+            if table.boosted_trees and len(found) < len(table.names):
+                respelt = replace(examples, names=tuple(map(underscored, examples.names)))
+                found = rows.columns_called(respelt, table.names) | found
             if missing := [column for column in read.values() if column not in found]:
                 raise InputError(
                     f"{examples.source} has no column {missing[0]!r}, which {name} needs.",
@@ -141,7 +157,9 @@ class TableProcessor(Processor):
             numbers = rows.numbers_in(examples, [positions[c] for c in table.number_columns])
             tensors["X"] = numbers.astype(self.info.inputs[0].dtype, copy=False)
         if table.text_columns:
-            tensors["texts"] = rows.texts_in(examples, [positions[c] for c in table.text_columns])
+            places = [positions[c] for c in table.text_columns]
+            given = _with_whole_numbers(examples, places) if table.boosted_trees else examples
+            tensors["texts"] = rows.texts_in(given, places)
         for name, cells in tensors.items():
             columns = table.text_columns if name == "texts" else table.number_columns
             self._check_cells(examples, cells, columns, positions)

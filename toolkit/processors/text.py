@@ -160,7 +160,7 @@ class TextProcessor(Processor):
                 for position, index in enumerate(indices):
                     found = undecoded(info, outputs, names, position, len(indices))
                     others[position] = {"outputs": self._unpad(found, padded, rows[index])}
-            yield indices, values, others
+            yield indices, values, runner.with_stages(others, outputs)
 
     def _unpad(self, outputs: dict[str, Any], padded: int, row: Row) -> dict[str, Any]:
         """Cut the padding off those of one row's outputs that have an entry for each token."""

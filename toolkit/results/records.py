@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -28,6 +29,7 @@ from toolkit.backends import Activity
 from toolkit.bundle import Accuracy, OutputAgreement
 from toolkit.hardware import Machine
 from toolkit.hardware.contention import Contention
+from toolkit.results.cascades import Audit, Guarantee, StageShare
 from toolkit.results.noise import Control, Noise, worst_noise
 from toolkit.results.statistics import Estimate, paired_ratio
 
@@ -35,6 +37,11 @@ from toolkit.results.statistics import Estimate, paired_ratio
 MAX_KEPT_SAMPLES = 5000
 # In `Score.expected_drop`, the prior weighs as much as this many observed changes of answer.
 _PRIOR_CHANGES = 20
+# The points lost for each percent of answers that a cascade's early stages change. They are sure
+# of those answers, so these are not close calls. Measured on SST-2 and ImageNet: 0.2 to 0.4.
+_EARLY_CHANGE_COST = 0.27
+
+WORST_CASE = "the worst case"
 
 _FINITE = ConfigDict(allow_inf_nan=False)
 _Amount = Annotated[float, Field(ge=0, le=1e15)]
@@ -65,6 +72,13 @@ class Percentiles:
     p50: _Amount
     p90: _Amount
     p99: _Amount
+    # Results from before cascades lack it.
+    mean: _Amount | None = None
+
+    @classmethod
+    def of(cls, milliseconds: NDArray[Any]) -> "Percentiles":
+        p50, p90, p99 = np.percentile(milliseconds, [50, 90, 99]).tolist()
+        return cls(p50, p90, p99, float(milliseconds.mean()))
 
 
 @dataclass(frozen=True)
@@ -125,6 +139,9 @@ class BenchRow:
     image: str | None = None
     bundle_checksum: str | None = None
     accuracy: Accuracy | None = None
+    # The data that it was timed on, or WORST_CASE for a cascade that was given none.
+    timed_on: str | None = None
+    stages: tuple[StageShare, ...] = ()
     profile: Profile | None = None
     load: Load | None = None
     # On a cluster: the kind of node, its CPU, and the dollars that a million items cost there.
@@ -199,6 +216,9 @@ class EvalRow:
     # For a table: the rows on which it differs from the baseline, and the step that causes that.
     disagreements: tuple[Disagreement, ...] = field(default=(), repr=False)
     step_at_fault: str | None = None
+    # For a cascade: what each stage answered, and how the early answers compare with the last's.
+    stages: tuple[StageShare, ...] = ()
+    audit: Audit | None = None
 
 
 @with_config(_FINITE)
@@ -253,6 +273,8 @@ class Score:
     outputs: tuple[OutputAgreement, ...] = ()
     # The largest drop in agreement among the outputs that the labels say nothing about.
     unlabelled_drop: float = 0.0
+    # The part of `changed` that a cascade's early stages changed.
+    changed_early: float = 0.0
 
     @property
     def changed(self) -> float:
@@ -262,18 +284,20 @@ class Score:
     def expected_drop(self) -> float:
         """A steadier estimate than `drop`, which on a few hundred samples is mostly chance."""
         seen = self.changed * self.samples / 100
-        usual = usual_drop(self.changed, 100 - self.baseline)
+        usual = usual_drop(self.changed, 100 - self.baseline, self.changed_early)
         steady = (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
-        return max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady
+        return float(max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady)
 
 
-def usual_drop(changed: float, wrong: float) -> float:
+def usual_drop(changed: Any, wrong: float, early: Any = 0.0) -> Any:
     """Estimate the points lost when `changed` percent of the answers change.
 
     Small noise changes only the close calls, and half of those were wrong anyway. Once it
-    changes more answers than float gets `wrong`, most of them are losses.
+    changes more answers than float gets `wrong`, most of them are losses. `early` is the part of
+    `changed` that a cascade's early stages change. Both may be arrays.
     """
-    return changed**2 / (changed + wrong) if changed else 0.0
+    by_early, by_last = (own**2 / (own + wrong + 1e-300) for own in (early, changed - early))
+    return by_last + np.maximum(by_early, _EARLY_CHANGE_COST * early)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,6 +324,9 @@ class TuneRow:
     confirmed: Score | None
     # How each output agrees with float's: on the part that confirms, or else in the search.
     outputs: tuple[OutputAgreement, ...] = ()
+    # For a cascade, what each stage answered in the search. A single model has none.
+    stages: tuple[StageShare, ...] = ()
+    guarantee: Guarantee | None = None
     # Whether no other row is both faster and expected to lose no more.
     frontier: bool = False
     resumed: bool
@@ -321,6 +348,8 @@ class SplitRecord:
     calibration: tuple[int, ...] = field(repr=False)
     calibrated_on: str
     overlap: int
+    # How many samples students could be trained on. None of them is in `search` or `confirm`.
+    training_samples: int = 0
 
 
 @with_config(_FINITE)
@@ -347,6 +376,7 @@ class TuneResult:
     budget_seconds: float
     seconds: float
     split: SplitRecord
+    guarantee: Guarantee | None = None
     chosen: TuneRow
     candidates: Annotated[tuple[TuneRow, ...], Field(min_length=1)]
     # The worst of each among the candidates.
@@ -405,7 +435,7 @@ def timed_row(row: BenchRow, latencies: Sequence[float], rates: Sequence[float])
     kept = milliseconds[:: math.ceil(len(milliseconds) / MAX_KEPT_SAMPLES)]
     return replace(
         row,
-        latency_ms=Percentiles(*np.percentile(milliseconds, [50, 90, 99]).tolist()),
+        latency_ms=Percentiles.of(milliseconds),
         throughput=fmean(rates),
         samples_ms=tuple(kept.round(5).tolist()),
         round_throughputs=tuple(rates),

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import NormalDist, fmean, stdev
 
+CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf(0.975)
 
 # Memory layout makes one process up to this much faster than another with the same model, for as
@@ -29,6 +31,26 @@ def proportion(hits: int, total: int) -> Estimate:
     centre = (share + weight / 2) / (1 + weight)
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     return Estimate(100 * hits / total, 100 * max(centre - half, 0), 100 * min(centre + half, 1))
+
+
+def binomial_upper_bound(hits: int, total: int) -> float:
+    """A share's exact one-sided 95% upper bound in points (Clopper and Pearson, 1934)."""
+    if hits >= total:
+        return 100.0
+    log_choose = list(
+        accumulate((math.log((total - k) / (k + 1)) for k in range(hits)), initial=0.0)
+    )
+
+    def at_most_hits(share: float) -> float:
+        odds, none = math.log(share / (1 - share)), total * math.log1p(-share)
+        return math.fsum(math.exp(ways + none + k * odds) for k, ways in enumerate(log_choose))
+
+    return 100 * _bisect(lambda share: at_most_hits(share) > 1 - CONFIDENCE, 1e-15, 1 - 1e-15)
+
+
+def samples_to_bound(points: float) -> int:
+    """The fewest samples whose `binomial_upper_bound` is within `points`, if they have no hit."""
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-points / 100))
 
 
 def paired_drop(lost: int, gained: int, total: int) -> Estimate:

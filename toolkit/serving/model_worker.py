@@ -16,15 +16,19 @@ import numpy as np
 
 from toolkit import progress
 from toolkit.backends import BACKENDS, Tensors
+from toolkit.backends.cascade import STAGE_OUTPUT
 from toolkit.backends.checks.parity import Case, deviation, read_cases
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, SystemFault, ToolkitError, unexpected
 from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.inference.model import Model
 from toolkit.inference.pipelines import Pipeline
+from toolkit.serving.audit import Auditor
 
 # A location in shared memory, as it is sent over the socket.
 LOCATION = struct.Struct("<QQ")
+# In place of an offset, this announces an audit. The second number is 1 if the stages disagreed.
+AUDITED = 2**64 - 1
 
 # Batching may change an output by this fraction of its spread, which is float32's rounding error.
 _BATCHING_TOLERANCE = 1e-5
@@ -57,16 +61,21 @@ class BatchResult(NamedTuple):
     compute_ns: int
     # Each request's predictions or error, or None where its tensors travel beside this.
     results: list[list[Any] | ToolkitError | None]
+    # For a cascade, how many rows each stage answered.
+    stage_counts: list[int]
 
 
 _model: Model
+_auditor: Auditor | None = None
 
 
 def load_model(bundle: Bundle, backend_name: str, threads: int) -> Capabilities:
     global _model
     _model = Model(bundle, BACKENDS[backend_name], threads, is_served=True)
     cases = read_cases(bundle.path)
-    seconds = min(timeit.repeat(partial(_model.infer, cases[0].inputs), repeat=3, number=1))
+    cascade, session = bundle.info.cascade, _model.task_session
+    slowest = session.infer_by_last_stage if cascade and not cascade.options else session.infer
+    seconds = min(timeit.repeat(partial(slowest, cases[0].inputs), repeat=3, number=1))
     return Capabilities(_rows_are_independent(cases), seconds)
 
 
@@ -101,9 +110,14 @@ def _slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:
     return {name: value[start:end] for name, value in tensors.items()}
 
 
-def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int) -> None:
+def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int, audit: float) -> None:
     """Run the batches that the server sends, until it closes the socket."""
+    global _auditor
     server = socket.socket(fileno=socket_fd)
+    if _model.bundle.info.cascade:
+        _auditor = Auditor(
+            _model, audit, lambda found: server.sendall(LOCATION.pack(AUDITED, found))
+        )
     inputs, outputs = SharedBuffer.attach(inputs_fd), SharedBuffer.attach(outputs_fd)
     # Nobody reads this worker's progress any more, and a full pipe would block it.
     warnings.simplefilter("ignore")
@@ -121,6 +135,7 @@ def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int) -> None:
             reply = BatchResult(
                 time.perf_counter_ns() - began,
                 [None if isinstance(result, dict) else result for result in results],
+                _auditor.take_counts() if _auditor else [],
             )
             groups = [[result] for result in results if isinstance(result, dict)]
             server.sendall(LOCATION.pack(*outputs.write(tuple(reply), groups)))
@@ -142,7 +157,11 @@ def _isolate_failures(run: Callable[[list[_Span]], list[Any]], spans: list[_Span
 def _infer(inputs: Tensors, is_one_request: bool, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
     # A request that is alone is not sliced, because its first axis need not be the batch.
-    outputs = _model.infer(inputs if is_one_request else _slice_rows(inputs, start, end))
+    inputs = inputs if is_one_request else _slice_rows(inputs, start, end)
+    outputs = _model.task_session.infer(inputs) if _auditor else _model.infer(inputs)
+    if _auditor:
+        _auditor.note_tensors(inputs, outputs)
+        outputs.pop(STAGE_OUTPUT, None)
     if len(spans) == 1:
         return [outputs]
     if any(value.shape[:1] != (end - start,) for value in outputs.values()):
@@ -152,5 +171,7 @@ def _infer(inputs: Tensors, is_one_request: bool, spans: list[_Span]) -> list[An
 
 def _predict(batch: Batch, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
-    predictions = Pipeline(_model, {}).each(batch.instances[start:end], batch.options or {})
+    pipeline = Pipeline(_model, {})
+    pipeline.on_predictions = _auditor.note_predictions if _auditor else None
+    predictions = pipeline.each(batch.instances[start:end], batch.options or {})
     return [predictions[first - start : last - start] for first, last in spans]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Literal
 
+from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
@@ -31,6 +32,8 @@ class Sizing:
     max_batch: int | None = None
     max_queue: int = 128
     timeout: float = 120.0
+    # The share of a cascade's early answers that are checked against its last stage.
+    audit: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("threads", "instances", "max_batch", "max_queue"):
@@ -40,6 +43,8 @@ class Sizing:
                 raise InputError(f"{name} cannot be {value!r}.", "Use a whole number from 1 up.")
         if not 0 < self.timeout < math.inf:
             raise InputError("The timeout must be above zero.", "It is in seconds.")
+        if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
+            raise InputError(f"--audit cannot be {self.audit!r}.", "Give a share from 0 to 1.")
         # Refuse a layout that does not fit this CPU before any model is built.
         plan_layout(detect(), self.threads, self.instances or "auto")
 
@@ -82,6 +87,8 @@ def plan_model(
 ) -> Plan:
     """Lay out a Bundle's workers on this Machine, installing the backend's build if needed."""
     machine = detect()
+    if sizing.audit and not bundle.info.cascade:
+        progress.warn(f"{name} is not a cascade, so --audit has nothing to check in it.")
     tuned = tuned_settings(bundle.info, machine)
     if tuned and not (sizing.threads or sizing.instances):
         layout = plan_layout(machine, tuned.threads, tuned.instances)

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from toolkit.backends import Backend, default_backend
-from toolkit.bundle import INFO_FILE, Bundle, TensorSpec
+from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, Bundle, TensorSpec
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.models.prepare import prepare_for
@@ -114,7 +114,7 @@ def _with_config(spec: ModelSpec, config: _Config, model_format: str | None) -> 
     shapes = {
         str(index) if by_position else name: shape
         for index, (name, shape) in enumerate(config.input_shapes().items())
-        if min(shape[1:], default=0) > 0 and model_format != "sklearn"
+        if min(shape[1:], default=0) > 0 and model_format not in LIBRARY_NAMES
     }
     outputs = config.output_names()
     output_name = outputs[0] if model_format == "tensorflow" and len(outputs) == 1 else None
@@ -128,13 +128,15 @@ def _aliases(configured: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str
 
 
 def _read_config(folder: Path) -> _Config:
-    path = next((p for p in (folder / "config.toml", folder / "config.pbtxt") if p.is_file()), None)
-    if path is None:
+    files = {own.name.lower(): own for own in folder.glob("*") if own.is_file()}
+    path = files.get("config.toml") or files.get("config.pbtxt")
+    # As in Triton, an empty file leaves everything to the model.
+    if path is None or (path.stat().st_size <= MAX_CONFIG_BYTES and not path.read_bytes().strip()):
         return _Config()
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError(f"it is over the limit of {MAX_CONFIG_BYTES:,} bytes")
-        parse = tomllib.loads if path.suffix == ".toml" else _parse_pbtxt
+        parse = tomllib.loads if path.suffix.lower() == ".toml" else _parse_pbtxt
         return _Config.model_validate(parse(read_text(path)))
     except ValidationError as error:
         problem = error.errors()[0]

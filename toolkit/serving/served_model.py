@@ -17,7 +17,7 @@ from toolkit.errors import ToolkitError, unexpected
 from toolkit.serving.errors import Overloaded, Unavailable
 from toolkit.serving.model_worker import Batch, BatchResult
 from toolkit.serving.plans import Plan
-from toolkit.serving.statistics import Statistics
+from toolkit.serving.statistics import StageStatistics, Statistics
 from toolkit.serving.worker_handle import WorkerHandle
 from toolkit.tasks import task_of
 
@@ -59,6 +59,7 @@ class ServedModel:
         self.outputs = {plan.aliases.get(spec.name, spec.name): spec for spec in self.info.outputs}
         self.labels = plan.bundle.labels() or ()
         self.statistics = Statistics()
+        self.stages = StageStatistics(self.name, self.info) if self.info.cascade else None
         self.max_batch = 1
         self._conform = InputValidator(self.info)
         self._queue: deque[_Request] = deque()
@@ -186,6 +187,8 @@ class ServedModel:
         self._idle.append(worker)
         self._dispatch()
         self.statistics.add_batch(sum(request.rows for request in batch.requests), reply.compute_ns)
+        if self.stages:
+            self.stages.add_answers(reply.stage_counts)
         outputs = iter(tensors)
         for request, result in zip(batch.requests, reply.results, strict=True):
             if isinstance(result, ToolkitError):
@@ -198,6 +201,10 @@ class ServedModel:
             if not request.future.done():
                 request.future.set_result(answer)
 
+    def _on_audit(self, has_disagreed: bool) -> None:
+        assert self.stages
+        self.stages.add_audit(has_disagreed)
+
     def _fail(self, requests: Iterable[_Request], error: ToolkitError) -> None:
         for request in requests:
             self.statistics.stages["fail"].add(time.perf_counter_ns() - request.arrived_ns)
@@ -207,7 +214,8 @@ class ServedModel:
     async def _add_worker(self, cpus: Sequence[int] | None) -> None:
         plan = self.plan
         worker = WorkerHandle(plan.environment, plan.layout.threads, cpus)
-        loading = asyncio.create_task(asyncio.to_thread(worker.load, plan.bundle, plan.backend))
+        load = partial(worker.load, plan.bundle, plan.backend, plan.sizing.audit)
+        loading = asyncio.create_task(asyncio.to_thread(load))
         try:
             capabilities = await asyncio.shield(loading)
         except BaseException:
@@ -220,7 +228,9 @@ class ServedModel:
         default = min(max(int(_BATCH_SECONDS / capabilities.seconds_per_row), 1), _MAX_BATCH_ROWS)
         self.max_batch = (plan.sizing.max_batch or default) if capabilities.can_batch else 1
         self._restart_failed = False
-        worker.watch(partial(self._on_result, worker), partial(self._on_death, worker, cpus))
+        worker.watch(
+            partial(self._on_result, worker), self._on_audit, partial(self._on_death, worker, cpus)
+        )
         self._idle.append(worker)
         self._dispatch()
 

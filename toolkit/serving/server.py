@@ -61,6 +61,7 @@ class Server:
         max_batch: int | None = None,
         max_queue: int = Sizing.max_queue,
         timeout: float = Sizing.timeout,
+        audit: float = 0.0,
         **other_options: Any,
     ) -> None:
         if host is None:
@@ -68,7 +69,7 @@ class Server:
         self._settings = PortSettings(
             host, http_port, grpc_port, api_key, tls_cert, tls_key, allow_load, max_body
         )
-        sizing = Sizing(threads, instances, max_batch, max_queue, timeout)
+        sizing = Sizing(threads, instances, max_batch, max_queue, timeout, audit)
         variants = split_names(variant)
         given = ModelList(
             as_list(models),

@@ -11,7 +11,7 @@ from toolkit.bundle import Bundle
 from toolkit.execution.process import ProcessWorker
 from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.serving import model_worker
-from toolkit.serving.model_worker import LOCATION, Batch, BatchResult, Capabilities
+from toolkit.serving.model_worker import AUDITED, LOCATION, Batch, BatchResult, Capabilities
 
 _LOAD_SECONDS = 1800
 
@@ -32,19 +32,20 @@ class WorkerHandle:
             self._worker = stack.enter_context(worker)
             self._resources = stack.pop_all()
 
-    def load(self, bundle: Bundle, backend: Backend) -> Capabilities:
+    def load(self, bundle: Bundle, backend: Backend, audit: float) -> Capabilities:
         """Load the model in the worker. This blocks, so call it outside the event loop."""
         reply = self._worker.send(model_worker.load_model, bundle, backend.name, self._threads)
         capabilities = reply.result(_LOAD_SECONDS)
-        self._worker.send(model_worker.serve_batches, *self._fds)
+        self._worker.send(model_worker.serve_batches, *self._fds, audit)
         return capabilities
 
     def watch(
         self,
         on_result: Callable[[BatchResult, Sequence[Tensors]], None],
+        on_audit: Callable[[bool], None],
         on_death: Callable[[], None],
     ) -> None:
-        """Have the event loop call back when the worker finishes a batch, or dies."""
+        """Have the event loop call back when the worker finishes a batch or an audit, or dies."""
 
         def on_readable() -> None:
             try:
@@ -53,8 +54,10 @@ class WorkerHandle:
                 packed = b""
             if len(packed) < LOCATION.size:
                 on_death()
+            elif (location := LOCATION.unpack(packed))[0] == AUDITED:
+                on_audit(bool(location[1]))
             else:
-                result, outputs = self._outputs.read(LOCATION.unpack(packed), copy=True)
+                result, outputs = self._outputs.read(location, copy=True)
                 on_result(BatchResult(*result), outputs)
 
         loop = asyncio.get_running_loop()

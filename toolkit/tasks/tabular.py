@@ -146,7 +146,7 @@ class TabularRegression(_Tabular):
         if self.info.main_output.fixed(1) != 1:
             raise InputError(
                 f"{self.info.name} gives several values a row, and one column cannot score them.",
-                "Remove the column of labels, to compare with scikit-learn alone.",
+                "Remove the column of labels, to compare with its own library alone.",
             )
         cells = tuple((label,) for label in given_labels(examples))
         column = Examples(examples.source, cells, names=("label",), lines=examples.lines)

@@ -1,6 +1,6 @@
 """Zero-shot classification, in which an entailment model judges a sentence about each label."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
 from toolkit import progress
+from toolkit.backends import Tensors
+from toolkit.backends.early_answers import calibrated, is_answered
+from toolkit.bundle.cascade import LAST_STAGE, NOVELTY_OUTPUT
 from toolkit.data import Examples, class_indices
 from toolkit.data.labels import label_names
 from toolkit.errors import InputError
@@ -27,7 +30,7 @@ MAX_CANDIDATES = 1000
 
 # The candidate labels for calibration texts that come with none.
 _ANY_LABELS = ("positive", "politics", "science and technology")
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _STAGE_TOKENS = 4096, 640
 _LABELS_HINT = "Give candidate_labels (--candidate-labels), such as travel,cooking,politics."
 
 
@@ -128,9 +131,57 @@ class ZeroShot(TextClassification):
         options = _Options.of(examples.options)
         labels = options.candidate_labels
         if not labels and examples.pairs:
-            return super().predict_part(runner, replace(examples, options={"top_k": options.top_k}))
+            found = super().predict_part(
+                runner, replace(examples, options={"top_k": options.top_k})
+            )
+            return [own | {"stage": LAST_STAGE} for own in found] if self.info.cascade else found
         self.check_examples(examples)
         self.warn_of_pairs(runner, examples)
+        if not self.info.cascade:
+            return self._predict_by_model(runner, examples, options)
+        early = self._predict_early(runner, examples, options)
+        rest = examples.take([row for row in range(len(examples)) if row not in early])
+        late = iter(self._predict_by_model(runner, rest, options) if len(rest) else ())
+        return [
+            early.get(row) or next(late) | {"stage": LAST_STAGE} for row in range(len(examples))
+        ]
+
+    def _predict_early(
+        self, runner: BatchRunner, examples: Examples, options: _Options
+    ) -> dict[int, Prediction]:
+        """Return the predictions that a cascade's early stages are sure of, by row."""
+        cascade, labels = self.info.cascade, options.candidate_labels
+        assert cascade
+        if self.cascade_options(examples.options) != cascade.options:
+            runner.warn_once(
+                f"The early stages of {self.info.name} were made for other labels or another "
+                "template, so the full model gives every answer."
+            )
+            return {}
+        found: dict[int, Prediction] = {}
+        order, encoder = [sorted(labels).index(label) for label in labels], self.processor.encoder
+        rows, cut = encoder.rows(examples.inputs, limit=options.max_length)
+        for stage in cascade.stages:
+            # A text that is too long is cut in another place beside each label.
+            waiting = sorted(set(range(len(rows))) - found.keys() - set(cut))
+            wanted = [spec.name for spec in self.info.components[stage.name].inputs]
+            batches = encoder.batches([rows[row] for row in waiting], None, _STAGE_TOKENS, False)
+            for indices, inputs in batches:
+                outputs = runner.run_component(stage.name, {name: inputs[name] for name in wanted})
+                logits = outputs[self.info.main_output.name].astype(np.float64)
+                sure = np.flatnonzero(is_answered(stage, logits, outputs[NOVELTY_OUTPUT]))
+                scores = softmax(calibrated(stage, logits[sure]))[:, order]
+                for at, own in zip(
+                    sure.tolist(), top_classes(scores, labels, options.top_k), strict=True
+                ):
+                    found[waiting[indices[at]]] = own | {"stage": stage.name}
+        runner.note_answered(len(found))
+        return found
+
+    def _predict_by_model(
+        self, runner: BatchRunner, examples: Examples, options: _Options
+    ) -> list[Prediction]:
+        labels = options.candidate_labels
         parts = index_ranges(len(examples), max(_ROWS_AT_ONCE // len(labels), 1))
         found = [self._logits(runner, examples.take(part), options) for part in parts]
         logits = np.concatenate([logits for logits, _ in found])
@@ -160,6 +211,31 @@ class ZeroShot(TextClassification):
             others.update(zip(indices, batch_others, strict=True))
         each = [of_several_rows([others[i] for i in own]) for own in index_ranges(len(rows), count)]
         return logits.reshape(len(examples), count, -1), each
+
+    def why_no_stages(self, options: Mapping[str, Any]) -> str | None:
+        if _Options.of(options).candidate_labels and not self.cascade_options(options):
+            return "each of its labels is scored alone"
+        if not self.cascade_options(options) or self.info.fixed_batch:
+            return "that takes fixed --candidate-labels, and a model with a free batch size"
+        return super().why_no_stages(options)
+
+    def cascade_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given = _Options.of(options)
+        labels = sorted(given.candidate_labels)
+        if given.multi_label or not 1 < len(set(labels)) == len(labels):
+            return {}
+        return {"candidate_labels": labels, "hypothesis_template": given.hypothesis_template}
+
+    def stage_rows(self, examples: Examples) -> Iterator[Tensors]:
+        if not self.cascade_options(examples.options):
+            return super().stage_rows(examples)
+        encoder = self.processor.encoder
+        return (encoder.tensors([row]) for row in encoder.rows(examples.inputs)[0])
+
+    def example_logits(self, runner: BatchRunner, examples: Examples) -> NDArray[Any] | None:
+        if not (options := self.cascade_options(examples.options)):
+            return None
+        return self._logits(runner, examples, _Options.of(options))[0][..., self._entailment]
 
     def for_scoring(self, examples: Examples, label_map: LabelMap) -> Examples:
         if examples.pairs or _Options.of(examples.options).candidate_labels:

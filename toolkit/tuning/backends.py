@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from toolkit import progress
-from toolkit.backends import BACKENDS, Backend, default_backend, table_backends
+from toolkit.backends import BACKENDS, Backend, default_backend
 from toolkit.builds import environments
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, Unsupported
@@ -16,7 +16,7 @@ from toolkit.models.steps.bf16 import Bf16, has_bf16
 from toolkit.tuning.trials import Trial
 
 # With a budget of fewer seconds, a runtime that is not installed yet is not worth the wait.
-_BUDGET_TO_INSTALL = 300
+BUDGET_TO_INSTALL = 300
 
 
 def backends_to_try(
@@ -24,18 +24,20 @@ def backends_to_try(
 ) -> list[Backend]:
     """Return the backends that can run the model on `cpus`, with the baseline's first.
 
-    The baseline is scikit-learn for an estimator, and an ONNX runtime for any other model.
+    The baseline is its own library for an estimator, and an ONNX runtime for any other model.
     """
     is_estimator = not origin.has_variants
-    first_format = "sklearn" if is_estimator else "onnx"
+    first_format = origin.native if is_estimator else "onnx"
     chosen: list[Backend] = []
     refusals = []
     for backend in sorted(named or _defaults(origin), key=lambda b: b.format != first_format):
         is_optional = not named and chosen
-        if is_optional and budget < _BUDGET_TO_INSTALL and not environments.find(backend.build):
+        if is_optional and budget < BUDGET_TO_INSTALL and not environments.find(backend.build):
             continue
         try:
             if reason := next(filter(None, (backend.build.unsuited(cpu) for cpu in cpus)), None):
+                raise Unsupported(reason)
+            if is_optional and (reason := backend.missing_tool()):
                 raise Unsupported(reason)
             # An export to another format waits until the search, where the deadline can stop it.
             if not chosen or backend.format == chosen[0].format or is_estimator:
@@ -54,7 +56,7 @@ def backends_to_try(
 
 def _defaults(origin: Origin) -> list[Backend]:
     if not origin.has_variants:
-        return [b for b in table_backends() if origin.native != "onnx" or b.format == "onnx"]
+        return origin.table_backends()
     native = default_backend(origin.native or "onnx", [origin.variant])
     # A model that was compressed in another framework is not converted.
     if origin.variant != "float" and native.format != "onnx":

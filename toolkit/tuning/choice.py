@@ -1,15 +1,19 @@
 """The last steps of `tune`: benchmark the candidates, and test the fastest on held-out data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left, within
+from toolkit.tuning.gate import Gate
 from toolkit.tuning.timing import Goal, Timer, Timing
 from toolkit.tuning.trials import Scorer, Trial
 
 # The more candidates are tested on the held-out data, the likelier it is that one passes by luck.
 MAX_CONFIRMATIONS = 4
+# A sequence for --max-changed is limited only by the time that each test takes.
+_MAX_SEQUENCE = 6
 
 
 def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) -> Timing | None:
@@ -19,9 +23,9 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
     could be benchmarked.
     """
     base = trials[0]
-    # If time is short, the most pruned and the latest candidates are the ones that get benchmarked.
+    # If time is short, cascades and the most pruned candidates are the ones that get benchmarked.
     scored = [trial for trial in reversed(trials[1:]) if trial.search]
-    passed = sorted((t for t in scored if not t.refusal), key=lambda t: -(t.prune or 0))
+    passed = sorted((t for t in scored if not t.refusal), key=_likely_speed, reverse=True)
     for backend in scorer.backends:
         # The first timings decide between int8 and float, so they get more of the time.
         is_first = not timer.timings_of(base)
@@ -31,12 +35,26 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
         return None
 
     faster = [trial for trial in passed if _is_faster(trial, base, timer)]
-    chosen = _fastest_confirmed(faster, scorer, timer, goal) or base
+    # Those that miss the limit on p99 come last.
+    bests = {trial: goal.best(timer.timings_of(trial)) for trial in faster}
+    faster.sort(key=lambda trial: (goal.allows(bests[trial]), _speed(timer, trial)), reverse=True)
+
+    def confirm(trial: Trial) -> bool:
+        return _confirm(trial, bests[trial], scorer)
+
+    if scorer.gate.max_changed is None:
+        chosen = _fastest_confirmed(faster, scorer.gate, confirm) or base
+    else:
+        chosen = fastest_guaranteed(faster, confirm) or base
     best = _best_setting(chosen, scorer, timer, goal, needs_confirming=chosen is not base)
     # Candidates that lost too much are benchmarked last, only to show their speed in the report.
     with suppress(OutOfTime):
         timer.time_trials([t for t in scored if t not in passed], best.setting.backend)
     return best
+
+
+def _likely_speed(trial: Trial) -> tuple[bool, bool, float]:
+    return "distilled" in trial.variant, bool(trial.cascade), trial.prune or 0
 
 
 def _is_faster(trial: Trial, base: Trial, timer: Timer) -> bool:
@@ -45,25 +63,85 @@ def _is_faster(trial: Trial, base: Trial, timer: Timer) -> bool:
     return any(timing.beats(best) for timing in timer.timings_of(trial))
 
 
+def _speed(timer: Timer, trial: Trial) -> float:
+    return max(timing.speed for timing in timer.timings_of(trial))
+
+
 def _fastest_confirmed(
-    candidates: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal
+    ranked: Sequence[Trial], gate: Gate, confirm: Callable[[Trial], bool]
 ) -> Trial | None:
-    """Test the candidates on the held-out data, fastest first, and return the first that passes."""
+    """Test the candidates, fastest first, and return the first that passes with a margin.
 
-    def speed(trial: Trial) -> float:
-        return max(timing.speed for timing in timer.timings_of(trial))
-
-    ranked = sorted(candidates, key=speed, reverse=True)
-    # The last test goes to the remaining candidate that changed the fewest predictions in the
-    # search, because only float is left if it fails.
-    fastest, rest = ranked[: MAX_CONFIRMATIONS - 1], ranked[MAX_CONFIRMATIONS - 1 :]
-    rest.sort(key=lambda trial: trial.search.changed if trial.search else 0)
-    tested = fastest + rest[:1]
-    chosen = next((t for t in tested if _confirm(t, goal.best(timer.timings_of(t)), scorer)), None)
+    If those that pass have no margin, return the one of them that is expected to lose least.
+    """
+    waiting, tested, without_margin, chosen = (
+        list(ranked),
+        list[Trial](),
+        dict[Trial, float](),
+        None,
+    )
+    while waiting and not chosen and len(tested) < MAX_CONFIRMATIONS:
+        tested.append(trial := _next_to_test(waiting, len(tested), gate))
+        waiting = waiting[waiting.index(trial) + 1 :]
+        if confirm(trial):
+            if trial.pooled is None or gate.has_margin(trial.pooled):
+                chosen = trial
+            else:
+                without_margin[trial] = trial.pooled.expected_drop
+        if not chosen and trial.cascade and trial.pooled and gate.blames_last_stage(trial.pooled):
+            # Other thresholds would not mend that.
+            for other in waiting if trial.prune else ():
+                if (other.prune or 0) >= (trial.prune or 0):
+                    other.refusal = (
+                        f"It is pruned as far as {trial}, whose last stage lost too much."
+                    )
+            waiting = [other for other in waiting if not other.refusal]
+    chosen = chosen or min(without_margin, key=without_margin.__getitem__, default=None)
     # The report must explain each candidate that is faster than the choice.
-    for trial in rest[1:]:
-        if chosen is None or speed(trial) > speed(chosen):
+    for trial in takewhile(lambda trial: trial is not chosen, ranked):
+        if trial in without_margin:
+            trial.refusal = (
+                f"The data is too small to confirm it, and its expected drop of "
+                f"{without_margin[trial]:.2f} leaves too little margin under {gate.max_drop:g}."
+            )
+        elif trial not in tested and not trial.refusal:
             trial.refusal = f"Only {MAX_CONFIRMATIONS} candidates are scored on the unseen samples."
+    return chosen
+
+
+def _next_to_test(waiting: Sequence[Trial], tests_done: int, gate: Gate) -> Trial:
+    """Test the fastest first, and then those that had a margin in the search.
+
+    The last test goes to the one that changed the fewest answers, as only float is left after it.
+    """
+    if tests_done == MAX_CONFIRMATIONS - 1:
+        return min(waiting, key=lambda trial: trial.changed)
+    likely = (trial for trial in waiting if trial.search and gate.has_margin(trial.search))
+    return next(likely, waiting[0]) if tests_done else waiting[0]
+
+
+def fastest_guaranteed(ranked: Sequence[Trial], confirm: Callable[[Trial], bool]) -> Trial | None:
+    """Test candidates from the safest to the fastest, and stop when one breaks the guarantee.
+
+    This is fixed-sequence testing. The order comes from the search alone, and a candidate that
+    changes too many answers is reached only if the first such one passed its own test. So the
+    chance of choosing one is at most that of a single test, however many are tried.
+    """
+    sequence: list[Trial] = []
+    for trial in ranked:
+        if not sequence or trial.changed <= sequence[0].changed:
+            sequence.insert(0, trial)
+    del sequence[1 : max(len(sequence) + 1 - _MAX_SEQUENCE, 1)]
+    chosen = None
+    for trial in sequence:
+        chosen = trial if confirm(trial) else chosen
+        if not (trial.guarantee and trial.guarantee.holds):
+            break
+    for trial in takewhile(lambda trial: trial is not chosen, ranked):
+        trial.refusal = trial.refusal or (
+            "It was not tested. The guarantee holds only if candidates are tested in a fixed "
+            "order, up to the first that fails."
+        )
     return chosen
 
 
@@ -79,7 +157,8 @@ def _best_setting(
     if (
         not needs_confirming
         or best.setting.backend == confirmed_on
-        or _confirm(trial, best, scorer)
+        # Another test would come after the sequence has ended, and would void the guarantee.
+        or (scorer.gate.max_changed is None and _confirm(trial, best, scorer))
     ):
         return best
     # That test wrote its failure into the trial, which still passes on the first backend.

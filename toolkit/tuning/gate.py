@@ -2,13 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from toolkit.agreement.recording import Recording
 from toolkit.evaluation.scoring import loss
+from toolkit.results.cascades import Guarantee
 from toolkit.results.records import Score, usual_drop
 from toolkit.results.statistics import Z, paired_drop, proportion
 from toolkit.tasks import Answer, Task
+
+# Where the data cannot confirm a candidate, it should use at most this share of the limit.
+MARGIN = 0.8
 
 
 def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:
@@ -24,6 +35,36 @@ def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answe
     return Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
 
 
+def pooled(searched: Score, confirmed: Score) -> Score:
+    """Join both parts' figures. The interval stays that of the part that the search never saw."""
+    samples = searched.samples + confirmed.samples
+
+    def mean(name: str) -> float:
+        total = sum(own.samples * attrgetter(name)(own) for own in (searched, confirmed))
+        return float(total / samples)
+
+    names = "value", "baseline", "agreement", "unlabelled_drop", "changed_early"
+    figures: dict[str, Any] = {name: mean(name) for name in names}
+    drop = replace(confirmed.drop, value=mean("drop.value"))
+    return replace(confirmed, samples=samples, drop=drop, **figures)
+
+
+def changed_answers(task: Task, ours: Recording, floats: Recording) -> NDArray[np.bool_]:
+    """Return whether each sample's answer, or any class in it, differs from float's."""
+    if task.decoded_outputs():
+        pairs = zip(ours.answers, floats.answers, strict=True)
+        return np.array([task.as_expected(a) != task.as_expected(b) for a, b in pairs])
+    # A model with no task has its classes only in the summaries of its outputs.
+    is_changed = np.zeros(len(ours.answers), bool)
+    for kind, mine, theirs in zip(ours.kinds, ours.summaries, floats.summaries, strict=True):
+        if kind.kind != "ignore":
+            is_changed |= [
+                kind.kind != "classes" or not np.array_equal(a.classes()[0], b.classes()[0])
+                for a, b in zip(mine, theirs, strict=True)
+            ]
+    return is_changed
+
+
 @dataclass(frozen=True)
 class Gate:
     """Allows a drop of `max_drop` points. If `strict`, the drop's upper bound must be within it."""
@@ -32,23 +73,58 @@ class Gate:
     strict: bool
     # The number of samples in the part to confirm on.
     samples: int
+    # The percentage of answers that may differ from float's, with 95% confidence.
+    max_changed: float | None = None
+    # The share of both limits that a prediction may use.
+    aim: float = 1.0
+
+    def scaled(self, aim: float) -> "Gate":
+        return replace(self, aim=aim * self.aim)
 
     def gated_drop(self, confirmed: Score) -> float:
         """Return the figure that is compared with `max_drop`."""
         return confirmed.drop.high if self.strict else confirmed.drop.value
 
-    def predicted_drop(self, lost: float, changed: float) -> float:
+    def predicted_drop(self, lost: Any, changed: Any) -> Any:
         """Predict `gated_drop` for a candidate with this true drop and share of changed answers."""
-        return lost + self.strict * Z * math.sqrt(100 * changed / self.samples)
+        return lost + self.strict * Z * np.sqrt(100 * changed / self.samples)
+
+    def allows(self, lost: Any, changed: Any) -> Any:
+        """Predict whether such a candidate passes. The figures may be arrays."""
+        is_within = self.predicted_drop(lost, changed) <= self.aim * self.max_drop
+        return is_within & (changed <= self.aim * self.most_changed)
+
+    def allows_cascade(self, floats: Score, early: Any, late: Any) -> Any:
+        """The same, from the percentages of answers that its early and its last stages change."""
+        changed = early + late
+        return self.allows(usual_drop(changed, 100 - floats.baseline, early), changed)
+
+    @cached_property
+    def most_changed(self) -> float:
+        """The largest percentage of changed answers on the unseen part that keeps the guarantee."""
+        if (limit := self.max_changed) is None:
+            return math.inf
+        fails = (n for n in count() if not Guarantee.tested(limit, n, self.samples).holds)
+        return 100 * (next(fails) - 1) / self.samples
 
     def is_promising(self, searched: Score) -> bool:
-        return self.predicted_drop(searched.expected_drop, searched.changed) <= self.max_drop
+        return bool(self.allows(searched.expected_drop, searched.changed))
 
     def is_hopeless(self, screened: Score) -> bool:
         """Return whether it would fail even with as few changed answers as the interval allows."""
         changed = proportion(round(screened.changed * screened.samples / 100), screened.samples).low
         least = max(usual_drop(changed, 100 - screened.baseline), screened.drop.low)
-        return least > self.max_drop
+        return bool(least > self.max_drop) or changed > self.most_changed
+
+    def has_margin(self, measured: Score) -> bool:
+        """Return whether the data shows the drop to be within the limit, or it is well within."""
+        is_shown = measured.drop.high <= self.max_drop
+        return is_shown or measured.expected_drop <= MARGIN * self.max_drop
+
+    def blames_last_stage(self, measured: Score) -> bool:
+        """Return whether a cascade's last stage alone is expected to use most of the limit."""
+        late = measured.changed - measured.changed_early
+        return bool(usual_drop(late, 100 - measured.baseline) > self.max_drop / 2)
 
     @property
     def can_pass(self) -> bool:

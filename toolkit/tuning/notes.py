@@ -20,6 +20,9 @@ def notes_on(run: TuningRun, is_for_another_cpu: bool) -> Iterator[str]:
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
     elif run.is_cut_short:
         yield "The budget ended the search. Run it again to go on, or raise --budget."
+    yield from dict.fromkeys(run.notes)
+    if run.chosen.setting.trial.cascade:
+        yield "A cascade's speed and accuracy hold for inputs like this data. See `serve --audit`."
     if note := _no_gain(run):
         yield note
     if is_for_another_cpu:

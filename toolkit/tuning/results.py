@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from toolkit.agreement.recording import stage_counts
+from toolkit.results.cascades import stage_shares
 from toolkit.results.records import TuneRow
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
@@ -59,7 +61,7 @@ def _why_not_chosen(faster: Timing, chosen: Timing) -> str:
 
 
 def _untimed_row(trial: Trial) -> TuneRow:
-    latest = trial.confirmed or trial.search
+    latest, info = trial.confirmed or trial.search, trial.bundle and trial.bundle.info
     return TuneRow(
         name=str(trial),
         variant=trial.variant,
@@ -72,6 +74,8 @@ def _untimed_row(trial: Trial) -> TuneRow:
         expected_drop=trial.search.expected_drop if trial.search else None,
         confirmed=trial.confirmed,
         outputs=latest.outputs if latest else (),
+        stages=stage_shares(info, stage_counts(info, trial.stages)) if info else (),
+        guarantee=trial.guarantee,
         resumed=trial.resumed,
         bundle_checksum=trial.bundle.checksum if trial.bundle else None,
     )

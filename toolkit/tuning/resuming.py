@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit.files import home, value_digest, write_atomically
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def cached(inputs: object, work: Callable[[], list[Any]]) -> tuple[list[Any], bool]:

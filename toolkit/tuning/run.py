@@ -1,6 +1,7 @@
 """One run of `tune`: sharing the time budget among the search, the timing and the confirmation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from toolkit import progress
@@ -12,9 +13,14 @@ from toolkit.files import scratch_folder
 from toolkit.hardware import Machine
 from toolkit.models.origin import Origin
 from toolkit.models.steps.step import StepContext
-from toolkit.tasks import Answer
+from toolkit.models.steps.training_data import TrainingData
+from toolkit.results.cascades import Guarantee
+from toolkit.results.statistics import CONFIDENCE
+from toolkit.tasks import Answer, task_of
 from toolkit.tuning.backends import ready_made_trials
+from toolkit.tuning.cascades import MIN_SEARCH_SAMPLES, CascadeSearch
 from toolkit.tuning.choice import choose
+from toolkit.tuning.distilling import Distiller
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.search import Search
 from toolkit.tuning.split import Parts
@@ -22,6 +28,13 @@ from toolkit.tuning.stored import SHORT_BUDGET, stored_trials, without_repeats
 from toolkit.tuning.time_budget import fit_to_budget
 from toolkit.tuning.timing import Goal, Setting, Timer, Timing
 from toolkit.tuning.trials import Scorer, Trial
+
+# The share of the budget for labelling the training data. A slow model is too large to prune within
+# the budget anyway, and gains most from a student that has seen enough.
+_LABELLING_SHARE, _SLOW_LABELLING_SHARE, _SLOW_SECONDS = 0.12, 0.35, 0.1
+_TEACHER_CHANGED = 2.0
+# Cascades get this share of the budget, and the time of so many of float's passes over the data.
+_CASCADE_SHARE, _CASCADE_PASSES = 0.08, 4
 
 
 @dataclass(kw_only=True)
@@ -40,6 +53,10 @@ class TuningRun:
     chosen: Timing
     timings: Mapping[Setting, Timing] = field(default_factory=dict)
     is_cut_short: bool = False
+    tries_cascades: bool = True
+    # Why students or cascades were not tried, or what limited them.
+    notes: list[str] = field(default_factory=list)
+    sample_seconds: float = 0.0
 
     def execute(self, backends: Sequence[Backend]) -> None:
         """Search, time and confirm. It raises OutOfTime at the caller's deadline."""
@@ -52,8 +69,9 @@ class TuningRun:
             executor.launcher(backends[0])
             backends = [backends[0], *(b for b in backends[1:] if _is_ready(executor, b))]
             self.parts, sample_seconds = fit_to_budget(
-                base, backends[0], self.parts, executor.machine, self.budget
+                base, backends[0], self.parts, executor.machine, self.budget, self.gate
             )
+            self.sample_seconds = sample_seconds
             self.gate = replace(self.gate, samples=len(self.parts.confirm))
             scorer = Scorer(base, backends, executor, self.parts, self.labels, self.gate)
             context = StepContext(base, (self.target, executor.machine), self.parts.calibration)
@@ -62,9 +80,24 @@ class TuningRun:
                 self._search(scorer, context, timing_seconds + sample_seconds * self.gate.samples)
 
             examples = self.parts.search.examples
-            timer = Timer(self.chosen.setting, executor, examples, sample_seconds, folder)
+            timer = Timer(
+                self.chosen.setting,
+                executor,
+                examples,
+                sample_seconds,
+                folder,
+                is_p99_limited=bool(self.goal.max_p99_ms),
+            )
             self.timings = timer.timings
             self.chosen = choose(self.trials, scorer, timer, self.goal) or self.chosen
+
+    def guarantee(self) -> Guarantee | None:
+        """Return the guarantee of the choice. The model as it came changes no answer."""
+        if self.gate.max_changed is None:
+            return None
+        unseen = len(set(self.parts.confirm.digests))
+        unchanged = Guarantee(self.gate.max_changed, CONFIDENCE, unseen, changed=0, upper=0.0)
+        return self.chosen.setting.trial.guarantee or unchanged
 
     def _search(self, scorer: Scorer, context: StepContext, reserve: float) -> None:
         """Make and score candidates. It leaves `reserve` seconds, or else half of the time."""
@@ -86,10 +119,61 @@ class TuningRun:
                     # A stored variant that passed still needs time to be timed and confirmed.
                     has_passed = any(not trial.refusal for trial, _ in stored)
                     with within(seconds_left() / (3 if has_passed and is_time_short else 1)):
-                        Search(self.trials, scorer, context).run()
+                        self._compress(scorer, context)
         except OutOfTime:
             self.is_cut_short = True
         self.trials = without_repeats(self.trials, [trial for trial, _ in stored])
+
+    def _compress(self, scorer: Scorer, context: StepContext) -> None:
+        """Try each kind of Recipe. One that runs out of its time leaves the next ones theirs."""
+        search = Search(self.trials, scorer, context)
+        plain = search.try_cheap_recipes()
+        context = self._with_training_data(context, plain)
+        distiller = Distiller(search, context, self.budget, self.sample_seconds, notes=self.notes)
+        has_cascades = self._can_have_cascades(context)
+        # Cascades gain most, so they keep their time. It grows with the time that scoring takes.
+        scoring = _CASCADE_PASSES * self.sample_seconds * len(self.parts.search)
+        for_cascades = min(scoring + _CASCADE_SHARE * self.budget, 0.45 * seconds_left())
+        for_cascades *= has_cascades
+        with self._leaving(for_cascades):
+            distiller.train_students(is_for_cascade=has_cascades)
+        search.spare_seconds = distiller.recovery_seconds
+        with self._leaving(for_cascades):
+            search.try_pruning(plain, starts_lightly=has_cascades)
+        with self._leaving(for_cascades):
+            distiller.recover()
+        if has_cascades:
+            times = self.budget, self.sample_seconds
+            CascadeSearch(self.trials, scorer, context, *times, self.notes).run(distiller.students)
+
+    @contextmanager
+    def _leaving(self, seconds: float) -> Iterator[None]:
+        try:
+            with within(seconds_left() - seconds):
+                yield
+        except OutOfTime:
+            self.is_cut_short = True
+
+    def _with_training_data(self, context: StepContext, int8: Trial) -> StepContext:
+        """Add the samples to train on. int8 labels more of them, if it answers as float does."""
+        if self.parts.training is None:
+            return context
+        is_faithful = int8.search and not int8.refusal and int8.changed <= _TEACHER_CHANGED
+        teacher = int8.bundle if is_faithful and int8.bundle else context.original
+        share = _SLOW_LABELLING_SHARE if self.sample_seconds > _SLOW_SECONDS else _LABELLING_SHARE
+        training = TrainingData(self.parts.training, teacher, share * self.budget)
+        return replace(context, given_training=training)
+
+    def _can_have_cascades(self, context: StepContext) -> bool:
+        task = task_of(context.original)
+        if not (self.tries_cascades and task.has_cascades):
+            return False
+        reason = task.why_no_stages(self.parts.search.examples.options)
+        if not reason and len(self.parts.search) < MIN_SEARCH_SAMPLES:
+            reason = f"choosing its thresholds takes {MIN_SEARCH_SAMPLES} samples to search on"
+        if reason:
+            self.notes.append(f"No cascade was tried, as {reason}.")
+        return not reason
 
 
 def _is_ready(executor: Executor, backend: Backend) -> bool:

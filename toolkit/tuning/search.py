@@ -11,6 +11,7 @@ from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.models.recipes import apply_steps, step_type, variant_of
 from toolkit.models.sources.manifests import shipped_ranges
+from toolkit.models.steps.distill import Distill, Recover
 from toolkit.models.steps.prune import Prune, sensitivity_analysis
 from toolkit.models.steps.quantize import Method, Quantize
 from toolkit.models.steps.step import Step, StepContext
@@ -29,7 +30,7 @@ from toolkit.tuning.trials import Scorer, Trial
 _RANGE_SAMPLES = 128
 # The shares of the compute to save by positions. The first is tried only if the second fails.
 _POSITION_RATIOS = (0.1, 0.2, 0.3, 0.4, 0.5)
-# Where positions can be pruned, the weights get this share of the accuracy budget.
+# Beside fewer positions or a cascade, the weights get this share of the accuracy budget.
 _WEIGHTS_SHARE = 0.25
 _MANY_CLASSES = 50
 
@@ -43,11 +44,22 @@ class Search:
         self._base = context.original
         # How long the last refit took, which is the estimate for the next.
         self._fit_seconds = 0.0
+        # The time to leave for recovery, once there is a result for it to start from.
+        self.spare_seconds = 0.0
+        self._passed: dict[float, Method | None] = {}
 
-    def run(self) -> None:
-        plain = self._try([Quantize("plain")], self._context_for_ranges())
+    def try_cheap_recipes(self) -> Trial:
+        """Try what needs no search, and return the trial of round-to-nearest int8."""
+        plain = self.try_steps([Quantize("plain")], self._context_for_ranges())
         self._try_other_techniques()
+        return plain
 
+    def highest_ratio(self) -> tuple[float | None, Method | None]:
+        """Return the highest ratio of the weights that passed, and the int8 method that it had."""
+        return max(self._passed.items(), default=(None, None))
+
+    def try_pruning(self, plain: Trial, *, starts_lightly: bool = False) -> None:
+        """`starts_lightly` first tries a ratio that leaves most of the limit to early stages."""
         method: Method = "fitted" if self._base.info.convolutional else "static"
         unpruned = plain
         outcomes: dict[float, Outcome] = {}
@@ -58,6 +70,9 @@ class Search:
                 self._search_weights_and_positions(method, unpruned, outcomes)
                 return
         sparsity = self._sparsity_search(unpruned)
+        light = sparsity.aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes) if starts_lightly else None
+        if plain.search and light is not None:
+            self._try_ratio(light, method, outcomes)
         if plain.search and self._search_weights(sparsity, method, outcomes):
             return
         # Scales for each row cost time, but no outlier can spoil them. Float is safer still.
@@ -66,7 +81,7 @@ class Search:
         in_float = replace(sparsity, int8_changed=0, ratios=sparsity.ratios[1:])
         self._search_weights(in_float, None, {})
 
-    def _try(self, steps: Sequence[Step], context: StepContext) -> Trial:
+    def try_steps(self, steps: Sequence[Step], context: StepContext) -> Trial:
         """Apply the Steps to the float model, and score the result."""
         trial = Trial(variant_of(steps))
         for step in steps:
@@ -74,6 +89,9 @@ class Search:
                 trial.method = step.method
             elif isinstance(step, Prune):
                 trial.prune = step.ratio
+            elif isinstance(step, Distill):
+                trial.method = step.family
+            trial.is_recovered |= isinstance(step, Recover)
         self._trials.append(trial)
         self._scorer.evaluate(trial, partial(apply_steps, self._base, steps, context))
         return trial
@@ -88,11 +106,11 @@ class Search:
         for technique in TECHNIQUES:
             step = step_type(technique)()
             if (
-                not isinstance(step, Quantize | Prune)
+                not isinstance(step, Quantize | Prune | Distill)
                 and any(technique in backend.variants for backend in backends)
                 and step.applies_to(self._base, self._context)
             ):
-                self._try([step], self._context)
+                self.try_steps([step], self._context)
 
     def _sparsity_search(self, unpruned: Trial) -> SparsitySearch:
         """Analyse the model's sensitivity. If that fails, the only ratio to try is 0."""
@@ -124,6 +142,9 @@ class Search:
     ) -> bool:
         """Try pruning ratios, and return whether any passed. With no `method`, they stay float."""
         while (ratio := sparsity.next_ratio(outcomes)) is not None:
+            can_stop = self.spare_seconds and self._passed and len(outcomes) > 1
+            if can_stop and 0 < seconds_left() - self.spare_seconds < self._fit_seconds:
+                break
             if seconds_left() < 2.2 * self._fit_seconds:
                 ratio = sparsity.last_ratio(outcomes) or sparsity.ratios[0]
             if ratio in outcomes or self._try_ratio(ratio, method, outcomes).search is None:
@@ -139,10 +160,12 @@ class Search:
         if method:
             steps.append(Quantize(method))
         began = time.monotonic()
-        trial = self._try(steps, self._context)
+        trial = self.try_steps(steps, self._context)
         self._fit_seconds = time.monotonic() - began
         if trial.search:
             outcomes[ratio] = Outcome(trial.search.changed, trial.refusal is None)
+        if ratio and not trial.refusal:
+            self._passed[ratio] = method
         return trial
 
     def _search_weights_and_positions(

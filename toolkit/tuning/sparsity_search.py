@@ -56,7 +56,7 @@ class SparsitySearch:
 
     def aimed_at(self, share: float) -> "SparsitySearch":
         """Return a search that aims to use only this share of the accuracy budget."""
-        return replace(self, gate=replace(self.gate, max_drop=share * self.gate.max_drop))
+        return replace(self, gate=self.gate.scaled(share))
 
     def last_ratio(self, tried: Outcomes) -> float | None:
         """Return the ratio for a last trial. If none has passed, it aims at half the budget."""
@@ -68,7 +68,7 @@ class SparsitySearch:
         by_pruning = self._slope(tried) * math.sqrt(self.estimated_error(ratio))
         changed = math.hypot(self.int8_changed, by_pruning)
         drop = usual_drop(changed, self.float_wrong)
-        return self.gate.predicted_drop(drop, changed) <= self.gate.max_drop
+        return bool(self.gate.allows(drop, changed))
 
     def _slope(self, tried: Outcomes) -> float:
         """Correct the assumed slope by the ratio of observed to predicted changes."""

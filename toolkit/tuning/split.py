@@ -16,6 +16,7 @@ from toolkit.compression.calibration.samples import (
 from toolkit.data import DatasetSpec, Examples, holds_arrays
 from toolkit.errors import InputError
 from toolkit.files import value_digest
+from toolkit.models.steps.training_data import MAX_TRAINING_SAMPLES
 from toolkit.tasks import task_of
 
 MAX_SAMPLES = 12_000
@@ -52,11 +53,14 @@ class Parts:
     calibration_rows: tuple[int, ...]
     # How many calibration samples were left out, as the data has them too.
     overlap: int
+    # All the samples that may train a student. Ready-made arrays for a task give none.
+    training: Examples | None = None
 
 
 def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed: int) -> Parts:
     """Split `data` at random. Each part is shuffled, so its first rows are a fair sample too."""
-    rows = data.random_order(seed)[:MAX_SAMPLES]
+    order = data.random_order(seed)
+    rows, spare = order[:MAX_SAMPLES], order[MAX_SAMPLES : MAX_SAMPLES + MAX_TRAINING_SAMPLES]
     digests = dict(zip(rows, task_of(bundle).processor.digests(data.take(rows)), strict=True))
     # Copies of one input stay together, or the search would have seen what confirms it.
     copies = defaultdict(list)
@@ -68,9 +72,9 @@ def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed:
             f"{len(copies)}.",
             "Give --data some hundreds, or better some thousands.",
         )
-    given, overlap = None, 0
+    given, training, overlap = None, None, 0
     if calibration is not None:
-        given, overlap = _without_overlap(bundle, calibration, data.options, set(copies))
+        given, training, overlap = _without_overlap(bundle, calibration, data.options, set(copies))
     groups, count = list(copies.values()), 2 if given else 3
 
     def part(index: int) -> Part:
@@ -78,26 +82,30 @@ def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed:
         return Part(data.take(own), tuple(own), tuple(digests[row] for row in own))
 
     if given:
-        return Parts(part(1), part(0), given, (), overlap)
+        return Parts(part(1), part(0), given, (), overlap, training)
     third = part(2)
-    return Parts(part(1), part(0), calibration_of(third.examples, bundle), third.rows, overlap)
+    spare_digests = task_of(bundle).processor.digests(data.take(spare))
+    unscored = (row for row, own in zip(spare, spare_digests, strict=True) if own not in copies)
+    training, samples = data.take([*third.rows, *unscored]), calibration_of(third.examples, bundle)
+    return Parts(part(1), part(0), samples, third.rows, overlap, training)
 
 
 def _without_overlap(
     bundle: Bundle, data: DatasetSpec, options: Mapping[str, Any], scored: set[str]
-) -> tuple[Calibration | None, int]:
-    """Return the calibration samples that are not also scored, and how many were left out."""
-    path, columns = data.path, data.columns
+) -> tuple[Calibration | None, Examples | None, int]:
+    """Return samples to calibrate and to train on that are not scored, and how many others were."""
+    path, columns, task = data.path, data.columns, task_of(bundle)
     if holds_arrays(path) and bundle.info.task:
-        return read_calibration(path, bundle, columns), 0
-    examples = task_of(bundle).read(path, columns, options).sample(sample_limit(bundle))
-    digests = task_of(bundle).processor.digests(examples)
-    own = [row for row, digest in enumerate(digests) if digest not in scored]
-    is_enough = len(own) >= min(len(examples), len(scored) // 3)
+        return read_calibration(path, bundle, columns), None, 0
+    limit = MAX_TRAINING_SAMPLES if task.processor.tokenizes else sample_limit(bundle)
+    examples = task.read(path, columns, options).sample(limit)
+    digests = task.processor.digests(examples)
+    own = examples.take([row for row, digest in enumerate(digests) if digest not in scored])
+    is_enough = len(own) >= min(len(examples), sample_limit(bundle), len(scored) // 3)
     if overlap := len(examples) - len(own):
         progress.warn(
             f"--calibration and --data overlap: {overlap:,} of {len(examples):,} calibration "
             "samples are in both. "
             + ("They do not calibrate." if is_enough else "A third of --data calibrates instead.")
         )
-    return calibration_of(examples.take(own), bundle) if is_enough else None, overlap
+    return (calibration_of(own, bundle), own, overlap) if is_enough else (None, None, overlap)

@@ -15,7 +15,9 @@ from toolkit.execution.ready import run_job
 from toolkit.hardware import Machine, default_threads
 from toolkit.models.tuned import machine_kind
 from toolkit.processors.runner import BatchRunner
+from toolkit.results.statistics import samples_to_bound
 from toolkit.tasks import task_of
+from toolkit.tuning.gate import Gate
 from toolkit.tuning.resuming import cached
 from toolkit.tuning.split import Parts
 
@@ -28,7 +30,7 @@ _MATRIX_SIDE = 1024
 
 
 def fit_to_budget(
-    bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float
+    bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float, gate: Gate
 ) -> tuple[Parts, float]:
     """Return the parts cut down to suit the budget, and the seconds that float takes a sample."""
 
@@ -42,8 +44,10 @@ def fit_to_budget(
     size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
     halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
     calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
+    # With three times the fewest samples that a guarantee needs, four answers may change.
+    unseen = max(size, 3 * samples_to_bound(gate.max_changed) if gate.max_changed else 0)
     cut = replace(
-        parts, search=parts.search[:size], confirm=parts.confirm[:size], calibration=calibration
+        parts, search=parts.search[:size], confirm=parts.confirm[:unseen], calibration=calibration
     )
     return cut, nanoseconds / 1e9
 

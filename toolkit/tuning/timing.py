@@ -10,6 +10,7 @@ import numpy as np
 from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure_with_control
 from toolkit.benchmark.speedups import speedup_over
+from toolkit.benchmark.workload import Workload
 from toolkit.data import Examples
 from toolkit.deploy.executors import Executor
 from toolkit.execution.deadline import seconds_left
@@ -19,7 +20,6 @@ from toolkit.results.records import Percentiles
 from toolkit.results.statistics import NO_CHANGE, WINNING_MARGIN, Estimate
 from toolkit.tasks import task_of
 from toolkit.tuning.trials import Trial
-from toolkit.tuning.workload import write_workload
 
 # So many candidates are in memory at once, beside the reference and its copy.
 _GROUP_SIZE = 5
@@ -119,12 +119,15 @@ class Timer:
         examples: Examples,
         sample_seconds: float,
         folder: Path,
+        *,
+        is_p99_limited: bool = False,
     ) -> None:
         assert reference.trial.bundle
         self.timings: dict[Setting, Timing] = {}
         self._reference, self._base = reference, reference.trial.bundle
         self._executor, self._examples = executor, examples
         self._sample_seconds, self._folder = sample_seconds, folder
+        self._is_p99_limited = is_p99_limited
 
     def timings_of(self, trial: Trial) -> list[Timing]:
         return [t for setting, t in self.timings.items() if setting.trial is trial and t.speedup]
@@ -190,37 +193,41 @@ class Timer:
                 self.timings.setdefault(timing.setting, timing)
 
     def _time_together(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
-        measurements, noise = measure_with_control(
-            list(map(self._candidate, settings)), seconds, _TIMEOUT
-        )
+        candidates = list(map(self._candidate, settings))
+        # A limit on p99 must hold for a cascade's slow path, however rare that is in the data.
+        slow = [s for s in settings if s.trial.cascade and self._is_p99_limited]
+        candidates += (self._candidate(setting, is_worst_case=True) for setting in slow)
+        measurements, noise = measure_with_control(candidates, seconds, _TIMEOUT)
         if error := measurements[0].error:
             raise error
-        for setting, measurement in zip(settings, measurements, strict=True):
-            if measurement.error:
-                yield Timing(setting, error=measurement.error.message)
+        worst_cases = dict(zip(slow, measurements[len(settings) :], strict=True))
+        for setting, measurement in zip(settings, measurements, strict=False):
+            slowest = worst_cases.get(setting, measurement)
+            if error := measurement.error or slowest.error:
+                yield Timing(setting, error=error.message)
                 continue
-            percentiles = 1000 * np.percentile(measurement.latencies, [50, 90, 99])
+            own, worst = (
+                Percentiles.of(1000 * np.array(m.latencies)) for m in (measurement, slowest)
+            )
             yield Timing(
                 setting,
-                Percentiles(*percentiles.tolist()),
+                replace(own, p99=max(own.p99, worst.p99)),
                 fmean(measurement.rates),
                 speedup_over(measurement, measurements[0], noise),
                 measurement.peak_rss_bytes,
                 noise=noise,
             )
 
-    def _candidate(self, setting: Setting) -> Candidate:
+    def _candidate(self, setting: Setting, *, is_worst_case: bool = False) -> Candidate:
         trial, backend, batch = setting.trial, setting.backend, setting.batch
-        # A table's rows are made up as it runs, since a tree is too fast on rows that repeat.
-        inputs = (
-            None
-            if task_of(self._base).processor.varies_timed_inputs
-            else self._folder / f"batch-{batch}"
-        )
-        if inputs and not inputs.exists():
-            write_workload(inputs, self._base, self._examples, batch, self._sample_seconds)
         assert trial.bundle
+        bundle = trial.bundle.worst_case() if is_worst_case else trial.bundle
+        number, stages = (0, ()) if is_worst_case else (trial.cascade, trial.stages)
+        inputs: Path | None = self._folder / f"batch-{batch}-cascade-{number}"
+        # A table's rows are made up as it runs, since a tree is too fast on rows that repeat.
+        if task_of(self._base).processor.varies_timed_inputs:
+            inputs = None
+        elif inputs and not inputs.exists():
+            Workload(self._examples, self._sample_seconds, stages).write(inputs, self._base, batch)
         label, launcher = f"{backend.name} {trial}", self._executor.launcher(backend)
-        return Candidate(
-            label, trial.bundle, backend, launcher, setting.layout, batch, None, inputs
-        )
+        return Candidate(label, bundle, backend, launcher, setting.layout, batch, None, inputs)

@@ -1,11 +1,13 @@
 """A trial of one candidate: making it, and scoring it against float."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import compress
 from operator import add
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from toolkit import progress
@@ -18,9 +20,11 @@ from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
+from toolkit.models.steps.training_data import TrainingData
+from toolkit.results.cascades import Guarantee
 from toolkit.results.records import Score
 from toolkit.tasks import Answer, task_of
-from toolkit.tuning.gate import Gate, score
+from toolkit.tuning.gate import Gate, changed_answers, pooled, score
 from toolkit.tuning.resuming import cached
 from toolkit.tuning.split import Part, Parts
 
@@ -49,6 +53,19 @@ class Trial:
     resumed: bool = False
     # Its format, if that differs from the baseline's.
     format: str | None = None
+    is_recovered: bool = False
+    # For a cascade: its number, which tells it from others with the same last stage, and the stage
+    # that answered each sample in the search.
+    cascade: int = 0
+    stages: Sequence[int] = ()
+    # Its score on both parts together, and the test of --max-changed on the part to confirm on.
+    pooled: Score | None = None
+    guarantee: Guarantee | None = None
+
+    @property
+    def changed(self) -> float:
+        """The percentage of answers that it changed in the search."""
+        return self.search.changed if self.search else 0.0
 
     def runs_on(self, backend: Backend) -> bool:
         assert self.bundle
@@ -56,8 +73,12 @@ class Trial:
         return backend.format == model_format and not backend.refusal(self.variant, model_format)
 
     def __str__(self) -> str:
-        parts = [self.variant, f"{self.prune:.0%}" if self.prune else None, self.method]
-        name = " ".join(filter(None, [*parts, self.format and f"as {self.format}"]))
+        parts = [self.variant, f"{self.prune:.0%}" if self.prune else None]
+        parts += [] if self.cascade else [self.method]
+        parts += ["recovered" if self.is_recovered else None, self.format and f"as {self.format}"]
+        name = " ".join(filter(None, parts))
+        if self.cascade:
+            name = f"cascade {self.cascade} to {'float' if name == 'cascade' else name}"
         return f"{name}, {self.positions}" if self.positions else name
 
 
@@ -75,21 +96,23 @@ class Scorer:
     ) -> None:
         """`labels` has the right answer for each row of the data."""
         self.gate, self.backends, self._task = gate, backends, task_of(base)
-        self._base, self._executor, self._parts, self._labels = base, executor, parts, labels
+        self._base, self._executor, self.parts, self._labels = base, executor, parts, labels
 
     def evaluate_baseline(self, trial: Trial) -> None:
         """Run float on both parts now, so that a confirmation near the deadline is quick."""
-        trial.search, trial.resumed = self._score(self._base, self.backends[0], self._stages())
-        trial.confirmed, _ = self._score(self._base, self.backends[0], [self._parts.confirm])
+        trial.search, trial.resumed = self._score(
+            self._base, self.backends[0], self._search_parts()
+        )
+        trial.confirmed, _ = self._score(self._base, self.backends[0], [self.parts.confirm])
 
     def evaluate(self, trial: Trial, make: Callable[[], Bundle]) -> None:
         """Make and score a candidate. If that fails, the error becomes the trial's refusal."""
         try:
             trial.bundle = bundle = make()
             backend = next(b for b in self.backends if trial.runs_on(b))
-            stages = self._stages()
-            for count in range(1, len(stages) + 1):
-                trial.search, trial.resumed = self._score(bundle, backend, stages[:count])
+            parts = self._search_parts()
+            for count in range(1, len(parts) + 1):
+                trial.search, trial.resumed = self._score(bundle, backend, parts[:count])
                 if self.gate.is_hopeless(trial.search):
                     break
         except ToolkitError as error:
@@ -101,6 +124,8 @@ class Scorer:
             raise
         result = trial.search
         assert result
+        if bundle.info.cascade:
+            trial.stages = self._recordings(bundle, backend, parts[:count])[0].stages
         figures = (
             f"changed {result.changed:.1f}% of {result.samples:,} answers in the search, for an "
             f"expected drop of {result.expected_drop:.1f}"
@@ -113,14 +138,24 @@ class Scorer:
         if self.gate.is_hopeless(result) or not self.gate.is_promising(result):
             bound = "its upper bound would be" if self.gate.strict else "that is"
             trial.refusal = f"It {figures}; {bound} over {self.gate.max_drop:g}."
+            if result.changed > self.gate.most_changed:
+                trial.refusal = (
+                    f"It {figures}; --max-changed {self.gate.max_changed:g} can be shown for at "
+                    f"most {self.gate.most_changed:.1f}% on {self.gate.samples:,} samples."
+                )
         source = " (resumed from an earlier run)" if trial.resumed else ""
         progress.note(f"{trial} {figures}{source}.")
 
     def confirm(self, trial: Trial, backend: Backend) -> bool:
         """Score a candidate on the unseen part, and return whether it passes the gate."""
         assert trial.bundle
-        trial.confirmed = result = self._score(trial.bundle, backend, [self._parts.confirm])[0]
-        if self.gate.gated_drop(result) > self.gate.max_drop:
+        trial.confirmed = result = self._score(trial.bundle, backend, [self.parts.confirm])[0]
+        trial.pooled = pooled(trial.search, result) if trial.search else result
+        if self.gate.max_changed is not None:
+            trial.guarantee = self._guarantee(trial.bundle, backend, self.gate.max_changed)
+        if trial.guarantee and not trial.guarantee.holds:
+            trial.refusal = f"{trial.guarantee}; that is over {self.gate.max_changed:g}."
+        elif self.gate.gated_drop(result) > self.gate.max_drop:
             what = "the upper bound" if self.gate.strict else "that"
             trial.refusal = (
                 f"On {result.samples:,} unseen samples it lost {result.drop.value:.1f} "
@@ -129,14 +164,50 @@ class Scorer:
             )
         return trial.refusal is None
 
-    def _stages(self) -> list[Part]:
+    def searched(self, bundle: Bundle) -> Recording:
+        """Return what a single model answered on the part to search on."""
+        return self._recordings(bundle, self.backends[0], self._search_parts())[0]
+
+    def answers_within(self, training: TrainingData, sample_seconds: float) -> list[Answer]:
+        """Return the teacher's answers to as many of the training samples as its time allows."""
+        count = min(max(int(training.seconds / (sample_seconds + 1e-9)), 1), len(training.examples))
+        part = Part(
+            training.examples, tuple(range(len(training.examples))), tuple(training.digests)
+        )
+        return self._recording(training.teacher, self.backends[0], part[:count], ())[0].answers
+
+    def key_of(self, part: Part) -> list[object]:
+        """Return all that a model's answers depend on in the part."""
+        return [part.digest, self._task.processor.exact_content(part.examples)]
+
+    def _guarantee(self, bundle: Bundle, backend: Backend, max_changed: float) -> Guarantee:
+        """Count each input once, since its copies are not independent samples."""
+        ours, floats, _ = self._recordings(bundle, backend, [part := self.parts.confirm])
+        is_changed = changed_answers(self._task, ours, floats)
+        changed = set(compress(part.digests, is_changed))
+        return Guarantee.tested(max_changed, len(changed), len(set(part.digests)))
+
+    def _search_parts(self) -> list[Part]:
         """Split the search part into the screening samples and the rest, if it is large enough."""
-        part, first = self._parts.search, _SCREENING_SAMPLES
+        part, first = self.parts.search, _SCREENING_SAMPLES
         return [part[:first], part[first:]] if len(part) >= 2 * first else [part]
 
     def _score(self, bundle: Bundle, backend: Backend, parts: list[Part]) -> tuple[Score, bool]:
         """Return the score on `parts`, and whether the answers came from an earlier run."""
-        base, first = self._base, self._stages()[0]
+        ours, floats, was_cached = self._recordings(bundle, backend, parts)
+        labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
+        found = score(self._task, ours, floats, labels)
+        if cascade := bundle.info.cascade:
+            is_early = np.array(ours.stages) < len(cascade.stages)
+            early = 100 * float(np.mean(changed_answers(self._task, ours, floats) & is_early))
+            found = replace(found, changed_early=min(early, found.changed))
+        return found, was_cached
+
+    def _recordings(
+        self, bundle: Bundle, backend: Backend, parts: list[Part]
+    ) -> tuple[Recording, Recording, bool]:
+        """Return the model's recording and float's, and whether the first was resumed."""
+        base, first = self._base, self._search_parts()[0]
         # Float's answers to the first samples decide what kind each output is, for all the parts.
         first_answers, was_cached = self._recording(base, self.backends[0], first, None)
 
@@ -149,9 +220,8 @@ class Scorer:
         if bundle is not base or backend is not self.backends[0]:
             kinds = kinds_for(bundle.info, base.info, first_answers.kinds)
             ours = [self._recording(bundle, backend, part, kinds) for part in parts]
-        labels = self._labels and [self._labels[row] for part in parts for row in part.rows]
         mine, theirs = (reduce(add, (own for own, _ in side)) for side in (ours, floats))
-        return score(self._task, mine, theirs, labels), ours[-1][1]
+        return mine, theirs, ours[-1][1]
 
     def _recording(
         self, bundle: Bundle, backend: Backend, part: Part, kinds: Kinds | None
@@ -164,11 +234,7 @@ class Scorer:
                 job = worker.send(record, bundle, backend.name, threads, part.examples, kinds)
                 return [_RECORDING.dump_python(job.result(), mode="json")]
 
-        inputs = (
-            part.digest,
-            self._task.processor.exact_content(part.examples),
-            kinds and [kind.model_dump(mode="json") for kind in kinds],
-        )
+        inputs = *self.key_of(part), kinds and [kind.model_dump(mode="json") for kind in kinds]
         runtime = backend.name, dict(launcher.versions), cpu_kind(launcher.machine)
         (result,), was_cached = cached(["answers", bundle.checksum, runtime, inputs], work)
         return _RECORDING.validate_python(result), was_cached

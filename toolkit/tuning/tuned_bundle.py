@@ -9,6 +9,7 @@ from toolkit.models.archives import write_output
 from toolkit.models.store import record_accuracy, stored
 from toolkit.models.tuned import machine_kind
 from toolkit.results.records import TuneResult
+from toolkit.results.statistics import binomial_upper_bound
 from toolkit.tuning.timing import Setting
 
 
@@ -25,6 +26,7 @@ def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
         machine=machine.summary(),
         machine_kind=machine_kind(machine),
         is_widest=layout.threads == default_threads(machine) and layout.instances == 1,
+        max_changed=_audit_bound(result),
         evidence={key: value for key, value in result.to_json().items() if key != "path"},
     )
     accuracy = _accuracy(result)
@@ -43,6 +45,16 @@ def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
         return Bundle(folder, info)
 
     return stored(f"{info.name} tuned", ["tuned", info.model_dump(mode="json")], copy).path
+
+
+def _audit_bound(result: TuneResult) -> float | None:
+    """Return a cascade's guarantee, or else the 95% bound on the answers that it changed."""
+    found = result.chosen.confirmed
+    if not (result.chosen.stages and found):
+        return None
+    if result.guarantee:
+        return result.guarantee.max_changed
+    return binomial_upper_bound(round(found.changed * found.samples / 100), found.samples)
 
 
 def _accuracy(result: TuneResult) -> Accuracy | None:

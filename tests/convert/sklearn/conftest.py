@@ -26,4 +26,6 @@ def customers():
     )
     stays = (frame.age > 45) ^ (frame.city == "Lima") ^ (random.random(count) < 0.1)
     frame.loc[::11, "age"] = np.nan
+    # Before pandas 3, None would stay in the column, as a value that is not NaN.
+    frame.loc[frame.city.isna(), "city"] = np.nan
     return frame, np.where(stays, "stays", "leaves")

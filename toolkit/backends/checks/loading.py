@@ -1,18 +1,23 @@
 """Opening a Bundle on a backend, and checking that it gives its reference outputs there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import NoReturn
+
+from packaging.version import Version
 
 from toolkit import progress
 from toolkit.backends import BACKENDS, Backend, Session, Settings, default_backend
+from toolkit.backends.cascade import CascadeSession, stage_settings
 from toolkit.backends.checks.parity import read_cases, run_parity_check
 from toolkit.builds.environments import Environment, running
 from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
+from toolkit.bundle.info import MAIN_COMPONENT
 from toolkit.errors import (
     InputError,
     SystemFault,
@@ -57,9 +62,64 @@ def blaming_the_model(action: str) -> Iterator[None]:
 
 
 def open_unchecked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    return _open(bundle, backend, settings, _open_graph)
+
+
+def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    """Open a Bundle, with a parity check if this kind of CPU has not run it yet."""
+    return _open(bundle, backend, settings, _open_checked_graph)
+
+
+def _open(
+    bundle: Bundle,
+    backend: Backend,
+    settings: Settings,
+    open_graph: Callable[[Bundle, Backend, Settings], Session],
+) -> Session:
+    """Open the main component. A task reaches any others through the session's `component`."""
+    info = bundle.info
+    if not info.components:
+        return open_graph(bundle, backend, settings)
+
+    @cache
+    def component(name: str) -> Session:
+        part, own = bundle.component(name), stage_settings(info, name, settings)
+        return open_graph(
+            part, backend if part is bundle else backend_for_component(part, backend), own
+        )
+
+    if info.cascade and not info.cascade.options:
+        return CascadeSession(info, component)
+    return SimpleNamespace(infer=component(MAIN_COMPONENT).infer, component=component)
+
+
+def _open_graph(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
     settings = settings_for(bundle, backend, settings)
     with blaming_the_model(f"load {bundle.info.name} on {backend.name}"):
-        return backend.open(bundle.model_path, settings)
+        try:
+            return backend.open(bundle.model_path, settings)
+        except Exception:
+            _check_release(bundle, backend)
+            raise
+
+
+def _check_release(bundle: Bundle, backend: Backend) -> None:
+    """Raise an error if a runtime that failed is older than the Bundle says that it needs."""
+    package = backend.build.name
+    if needed := bundle.info.oldest_runtime.get(package):
+        installed = getattr(backend.import_runtime(), "__version__", needed)
+        if Version(installed) < Version(needed):
+            raise SystemFault(
+                f"{bundle.info.name} needs {package} {needed} or later, and this is {installed}.",
+                f"Upgrade it with `pip install '{package}>={needed}'`, or write the model for an "
+                "older runtime with `toolkit get model MODEL --opset N`.",
+            )
+
+
+def _open_checked_graph(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
+    session = _open_graph(bundle, backend, settings)
+    _check(bundle, backend, None if backend.compiles else session)
+    return session
 
 
 def settings_for(bundle: Bundle, backend: Backend, settings: Settings) -> Settings:
@@ -82,36 +142,6 @@ def settings_for(bundle: Bundle, backend: Backend, settings: Settings) -> Settin
     return settings
 
 
-def open_checked(bundle: Bundle, backend: Backend, settings: Settings) -> Session:
-    """Open a Bundle, with a parity check if this kind of CPU has not run it yet."""
-    session = open_unchecked(bundle, backend, settings)
-    _check(bundle, backend, None if backend.compiles else session)
-    return with_components(session, bundle, backend, settings)
-
-
-class _SessionWithComponents:
-    """The session of a Bundle's main component, which opens the others on first use."""
-
-    def __init__(self, main: Session, bundle: Bundle, backend: Backend, settings: Settings) -> None:
-        self.infer = main.infer
-
-        @cache
-        def component(name: str) -> Session:
-            part = bundle.component(name)
-            return open_checked(part, backend_for_component(part, backend), settings)
-
-        self.component = component
-
-
-def with_components(
-    session: Session, bundle: Bundle, backend: Backend, settings: Settings
-) -> Session:
-    """Let a task reach a Bundle's other components, if it has any, through `session`."""
-    if not bundle.info.components:
-        return session
-    return _SessionWithComponents(session, bundle, backend, settings)
-
-
 def backend_for_component(component: Bundle, main: Backend) -> Backend:
     """A component runs on the main one's backend if that takes it, and otherwise on the default."""
     info = component.info
@@ -126,6 +156,8 @@ def is_checked(bundle: Bundle, backend: Backend, environment: Environment | None
 
 def check(bundle: Bundle, backend_name: str) -> None:
     """Refuse a Bundle that does not reproduce its reference outputs here."""
+    for name in bundle.info.cascade.components if bundle.info.cascade else ():
+        _check(bundle.component(name), BACKENDS[backend_name], None)
     _check(bundle, BACKENDS[backend_name], None)
 
 
@@ -134,7 +166,7 @@ def reference_deviation(bundle: Bundle, backend_name: str) -> float:
 
 
 def _deviation(bundle: Bundle, backend: Backend, session: Session | None) -> float:
-    session = session or open_unchecked(bundle, backend, Settings(default_threads(detect())))
+    session = session or _open_graph(bundle, backend, Settings(default_threads(detect())))
     with blaming_the_model(f"run {bundle.info.name} on {backend.name}"):
         return run_parity_check(session, read_cases(bundle.path))
 

@@ -22,6 +22,8 @@ class InputValidator:
     def __init__(self, info: BundleInfo) -> None:
         self._info, self._count = info, len(info.inputs)
         self._known: set[tuple[str, Any, tuple[int, ...]]] = set()
+        # For a model with one input: the type that a float array of a known shape is cast to.
+        self._casts: dict[tuple[str, Any, tuple[int, ...]], str] = {}
 
     def __call__(self, given: Any) -> Tensors:
         if type(given) is dict and len(given) == self._count:
@@ -33,9 +35,21 @@ class InputValidator:
                     break
             else:
                 return given
+            # Rows of another float type, say, need only the cast that they needed before.
+            if type(value) is np.ndarray and (
+                dtype := self._casts.get((name, value.dtype, value.shape))
+            ):
+                return {name: value.astype(dtype)}
         tensors = conform(self._info, given)
         if len(self._known) > _REMEMBERED:
             self._known.clear()
+            self._casts.clear()
+        if self._count == 1:
+            ((name, value),) = tensors.items()
+            before = given[name]
+            is_float = type(before) is np.ndarray and before.dtype.kind == value.dtype.kind == "f"
+            if is_float and before.shape == value.shape and before.dtype != value.dtype:
+                self._casts[name, before.dtype, before.shape] = value.dtype.name
         self._known.update((name, value.dtype, value.shape) for name, value in tensors.items())
         return tensors
 
@@ -70,6 +84,8 @@ def _cast(info: BundleInfo, spec: TensorSpec, value: NDArray[Any]) -> NDArray[An
         return value.astype(str, copy=False)
     if value.dtype == spec.dtype:
         return value
+    if spec.quantized and value.dtype == spec.quantized.dtype:
+        return np.asarray(spec.quantized.to_floats(value))
     if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
         raise _mismatch(info, f"The input {spec.name} is {value.dtype}.")
     cast = value.astype(spec.dtype)

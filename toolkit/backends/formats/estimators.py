@@ -3,6 +3,7 @@
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from toolkit import progress
 from toolkit.backends import Tensors
-from toolkit.bundle import TableSettings
+from toolkit.bundle import BOOSTER_FILES, TableSettings
 from toolkit.errors import InputError
 
 # These predict the class with the highest probability, so one call gives both outputs.
@@ -27,7 +28,17 @@ _PLAIN_TYPES = ("numpy.dtype", "builtins.slice", "builtins.object")
 _NO_MODEL_PARTS = ("sklearn.datasets", "sklearn.externals", "sklearn.utils._testing")
 
 
-def load_estimator(path: Path, *, trusted: bool = False) -> Any:
+def load_estimator(path: Path) -> Any:
+    """Load the model file of a Bundle, ready to predict."""
+    if library := next((k for k, name in BOOSTER_FILES.items() if name == path.name), None):
+        from toolkit.backends.formats.boosters import read_boosted_model
+
+        return read_boosted_model(path, library)
+    return adapted(load_saved(path))
+
+
+def load_saved(path: Path, *, trusted: bool = False) -> Any:
+    """Load a pickled or .skops estimator as it was saved."""
     from sklearn.exceptions import InconsistentVersionWarning
 
     with warnings.catch_warnings(record=True) as caught:
@@ -83,6 +94,82 @@ def is_from_sklearn(estimator: Any) -> bool:
     return type(estimator).__module__.startswith("sklearn.")
 
 
+def _boosting_library(estimator: Any) -> str | None:
+    """Name the library if the class is its own. A subclass may behave differently."""
+    library = type(estimator).__module__.partition(".")[0]
+    return library if library in BOOSTER_FILES and hasattr(estimator, "predict") else None
+
+
+def is_adapted_booster(estimator: Any) -> bool:
+    return type(estimator).__module__ == "toolkit.backends.formats.boosters"
+
+
+def is_booster(estimator: Any) -> bool:
+    """Say whether it is an XGBoost, LightGBM or CatBoost model."""
+    return is_adapted_booster(estimator) or _boosting_library(estimator) is not None
+
+
+def adapted(estimator: Any) -> Any:
+    """Return the estimator with a BoostedModel for each booster that its table can reach."""
+    if library := _boosting_library(estimator):
+        from toolkit.backends.formats.boosters import as_boosted_model
+
+        return as_boosted_model(estimator, library)
+    inner = unwrapped(estimator)
+    if is_booster(last_step(inner)):
+        if not hasattr(inner, "steps"):
+            return adapted(inner) if inner is not estimator else inner
+        *others, (name, last) = inner.steps
+        (inner := copy(inner)).steps = [*others, (name, adapted(last))]
+        return inner
+    if type(inner).__name__.startswith(("Voting", "Stacking", "MultiOutput")):
+        members = members_of(inner)
+        if any(is_booster(last_step(own)) for own in members):
+            (inner := copy(inner)).estimators_ = list(map(adapted, members))
+            if named := getattr(inner, "named_estimators_", None):
+                fitted = iter(inner.estimators_)
+                inner.named_estimators_ = {
+                    name: own if own == "drop" else next(fitted) for name, own in named.items()
+                }
+            return inner
+    return estimator
+
+
+def booster_categories(estimator: Any, width: int) -> dict[int, tuple[Any, Sequence[Any]]]:
+    """Find the table's columns that reach a booster as categories: the booster, and some values."""
+    readers = list(first_readers(estimator, range(width)))
+    pairs = [(step, dict(enumerate(own))) for step, own in readers if is_adapted_booster(step)]
+    if not pairs and is_adapted_booster(last := last_step(estimator)):
+        # The columns that the earlier steps only pass on are recognized by their names.
+        names = getattr(estimator, "feature_names_in_", [f"x{at}" for at in range(width)])
+        unchanged = {
+            underscored(names[at]): at
+            for step, own in readers
+            if step == "passthrough" or type(step).__name__ == "FunctionTransformer"
+            for at in own
+        }
+        try:
+            given = estimator[:-1].get_feature_names_out()
+        except (AttributeError, ValueError):
+            given = getattr(last, "feature_names_in_", ())
+        places = (
+            unchanged.get(name, unchanged.get(name.partition("__")[2]))
+            for name in map(underscored, given)
+        )
+        pairs = [(last, {at: own for at, own in enumerate(places) if own is not None})]
+    return {
+        columns[at]: (step, known)
+        for step, columns in pairs
+        for at, known in (dict.fromkeys(step.text_columns, _ANY_WORDS) | step.categories).items()
+        if at in columns and known
+    }
+
+
+def underscored(name: str) -> str:
+    """Spell a column's name as LightGBM saves it."""
+    return name.replace(" ", "_")
+
+
 def unwrapped(estimator: Any) -> Any:
     """Return the best estimator of a search, or the estimator inside a frozen one."""
     while hasattr(estimator, "best_estimator_") or type(estimator).__name__ == "FrozenEstimator":
@@ -126,6 +213,7 @@ def first_readers(estimator: Any, columns: Sequence[int]) -> Iterator[tuple[Any,
     elif type(estimator).__name__.startswith(_PASS_ON_THE_TABLE):
         members = list(map(unwrapped, members_of(estimator)))
         pipelines = [member for member in members if hasattr(member, "steps")]
+        pipelines += filter(is_adapted_booster, members)
         for member in pipelines:
             yield from first_readers(member, columns)
         if len(pipelines) < len(members) or getattr(estimator, "passthrough", False):
@@ -183,6 +271,8 @@ def recipe_of(estimator: Any) -> TableSettings:
         )
     readers = list(first_readers(estimator, range(width)))
     texts = {c for step, own in readers for at, c in enumerate(own) if known_texts(step, at)}
+    categories = booster_categories(estimator, width)
+    texts |= {at for at, (_, known) in categories.items() if isinstance(known[0], str)}
     # A column that no step reads may hold anything, as an id or a name does.
     unread = {c for step, own in readers if step == "drop" for c in own}
     unread -= {c for step, own in readers if step != "drop" for c in own}
@@ -260,6 +350,7 @@ def outputs_of(estimator: Any) -> Callable[[Any], dict[str, NDArray[Any]]]:
     is_likeliest = is_from_sklearn(last) and any(
         word in type(last).__name__ for word in _PREDICT_THE_LIKELIEST
     )
+    is_likeliest |= is_adapted_booster(last) and not last.class_weights
     if not len(classes):
         return values
     return with_probabilities if hasattr(estimator, "predict_proba") else label
@@ -280,7 +371,7 @@ def as_table(recipe: TableSettings, inputs: Tensors, estimator: Any) -> Any:
             markers[list(recipe.empty_text_columns)], markers[list(recipe.none_columns)] = "", None
             texts, columns = inputs["texts"].astype(object), list(recipe.text_columns)
             table[:, columns] = np.where(texts == "", markers[columns], texts)
-    if recipe.names is None:
+    if recipe.names is None or is_adapted_booster(estimator):
         return table
     import pandas
 

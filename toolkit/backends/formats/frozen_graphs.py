@@ -13,7 +13,7 @@ PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 
 _NO_OUTPUTS = ("NoOp", "Assert", "Const", "PlaceholderWithDefault", *PLACEHOLDERS)
 # A graph is data, but these would let it reach files, the network or Python.
-_UNSAFE_OPERATORS = re.compile(
+UNSAFE_OPERATORS = re.compile(
     r"File|PyFunc|Print|Rpc|Dataset|Reader|Summary|^Save|^Restore|^Debug|^ImmutableConst"
     r"|Checkpoints|^LoadAndRemap|^GenerateVocab"
 )
@@ -60,7 +60,7 @@ def check_operators(definition: Any, name: str, *, is_saved_model: bool = False)
             "Use the float model, exported with standard operators only.",
         )
     kinds -= set(_CHECKPOINTS if is_saved_model else ())
-    if unsafe := sorted(filter(_UNSAFE_OPERATORS.search, kinds)):
+    if unsafe := sorted(filter(UNSAFE_OPERATORS.search, kinds)):
         raise InputError(
             f"{name} has the operator {', '.join(unsafe[:5])}, which reaches outside the model.",
             "Export it without, or choose an --input-name and an --output-name that leave it out.",

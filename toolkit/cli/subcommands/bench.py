@@ -10,7 +10,6 @@ from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_every_job_failed, print_fleet
 from toolkit.cli.help import Command
 from toolkit.cli.load_table import print_load
-from toolkit.cli.options import CommaList, Duration
 from toolkit.cli.output import (
     human_size,
     line_width,
@@ -21,6 +20,7 @@ from toolkit.cli.output import (
     speedup_text,
     table_width,
 )
+from toolkit.cli.parameter_types import CommaList, Duration
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -95,7 +95,9 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 )
 @click.option("--profile", is_flag=True, help="Show each row's time by stage and by operator.")
 @click.option(
-    "--data", metavar="PATH", help="With --profile: the inputs to use. Default: synthetic inputs."
+    "--data",
+    metavar="PATH",
+    help="The inputs to time on. Default: synthetic inputs, and a cascade's worst case.",
 )
 @click.option(
     "--url", metavar="URL", help="Load-test the server at http://HOST:PORT or grpc://HOST:PORT."
@@ -181,11 +183,16 @@ def print_result(result: "BenchResult") -> None:
 
 
 def _print_tables(result: "BenchResult", varied: list[str]) -> None:
+    # Where the time depends on the input, the mean says more than the 90th percentile.
+    has_mean = any(row.timed_on for row in result.rows)
+    headings = ["mean ms", "p50", *_FIGURES[2:]] if has_mean else list(_FIGURES)
+
     def table(columns: list[str]) -> list[list[str]]:
-        lines = [["#", *(_SETTINGS[name][0] for name in columns), *_FIGURES]]
+        lines = [["#", *(_SETTINGS[name][0] for name in columns), *headings]]
         for index, row in enumerate(result.rows):
             number = f"{index}*" if index == result.winner else str(index)
-            lines.append([number, *(_setting(row, name) for name in columns), *_figures(row)])
+            settings = (_setting(row, name) for name in columns)
+            lines.append([number, *settings, *_figures(row, has_mean)])
         return lines
 
     # A setting that does not fit beside the figures gets a table for each of its values.
@@ -193,14 +200,14 @@ def _print_tables(result: "BenchResult", varied: list[str]) -> None:
     for name in ("model", "seq_len", "features", "batch", "layout", "backend"):
         if name in columns and table_width(table(columns)) > line_width():
             columns.remove(name)
-    headings, *body = table(columns)
+    first_line, *body = table(columns)
     sections: dict[str, list[list[str]]] = {}
     for row, line in zip(result.rows, body, strict=True):
         title = _describe(row, [name for name in _SETTINGS if name not in columns])
         sections.setdefault(title, []).append(line)
     for title, lines in sections.items():
         print_text(f"{title}\n")
-        print_table(headings, lines, text_columns=1 + len(columns))
+        print_table(first_line, lines, text_columns=1 + len(columns))
         print_text()
 
 
@@ -251,6 +258,11 @@ def _notes(result: "BenchResult") -> Iterator[str]:
             accuracy = row.accuracy or "accuracy not measured; run `toolkit eval` to measure it"
             yield f"{row.model} {row.variant}: {accuracy}."
     for row in result.rows:
+        if row.stages:
+            yield f"{row.model} answers {row.timed_on} by: {', '.join(map(str, row.stages))}."
+        elif row.timed_on:
+            yield f"{row.model} {row.variant} was timed on {row.timed_on}."
+    for row in result.rows:
         if row.plugin:
             yield f"{row.backend} on {row.model} {row.variant}: {row.plugin}."
     failures: dict[str, list[str]] = {}
@@ -278,11 +290,13 @@ def _setting(row: "BenchRow", name: str) -> str:
     return str(getattr(row, name) or "")
 
 
-def _figures(row: "BenchRow") -> list[str]:
+def _figures(row: "BenchRow", has_mean: bool = False) -> list[str]:
     if not (row.latency_ms and row.speedup):
         return ["unsupported" if row.unsupported else "failed"]
+    ms = row.latency_ms
+    times = [ms.mean or 0, ms.p50, ms.p99] if has_mean else [ms.p50, ms.p90, ms.p99]
     return [
-        *map(short_number, [*vars(row.latency_ms).values(), row.throughput or 0]),
+        *map(short_number, [*times, row.throughput or 0]),
         speedup_text(row.speedup),
         human_size(row.peak_rss_bytes or 0),
         f"{row.load_seconds:.1f}",

@@ -23,6 +23,11 @@ from toolkit.cli.output import human_size, print_fields, print_json
     metavar="DIR",
     help="Write the build context to this folder for another builder, and build nothing.",
 )
+@click.option(
+    "--with-parquet",
+    is_flag=True,
+    help="Add pyarrow, so that commands inside the image and --kube Jobs can read Parquet.",
+)
 @click.option("--force", is_flag=True, help="Replace the --context folder if it exists.")
 @options.model_options
 @options.data_options

@@ -7,6 +7,7 @@ import click
 from toolkit.cli import options
 from toolkit.cli.help import Command
 from toolkit.cli.output import print_json, print_table, print_text, short_number
+from toolkit.cli.parameter_types import Duration
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 )
 @click.option(
     "--duration",
-    type=options.Duration(),
+    type=Duration(),
     default="3s",
     help="How long to time each model. Default: 3s.",
 )

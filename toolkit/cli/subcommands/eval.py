@@ -18,6 +18,7 @@ from toolkit.cli.output import (
     table_width,
 )
 from toolkit.cli.outputs_table import print_outputs
+from toolkit.cli.parameter_types import CommaList, Duration
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ _SHOWN_ROWS = 10
 )
 @click.option(
     "--variant",
-    type=options.CommaList(),
+    type=CommaList(),
     shell_complete=options.complete_variant,
     metavar="NAME,...",
     help=f"The variants to score: any of {options.VARIANT_NAMES}. {options.DEFAULT_VARIANT_HELP}",
@@ -63,7 +64,7 @@ _SHOWN_ROWS = 10
 @options.kube_options
 @click.option(
     "--timeout",
-    type=options.Duration(),
+    type=Duration(),
     default="2m",
     help="With --kube: how long a Job may take to start. Default: 2m.",
 )
@@ -148,6 +149,8 @@ def _print_result(result: "EvalResult") -> None:
         print_text(f"{skipped.backend} {skipped.variant} is unsupported: {skipped.reason}")
     for row in result.rows:
         _print_disagreements(row, baseline)
+        if row.audit:
+            print_text(f"\nAnswered by: {', '.join(map(str, row.stages))}.\nAudit: {row.audit}.")
     if result.passed:
         print_text(f"\nPassed: no row loses more than {result.max_drop:g}.")
 

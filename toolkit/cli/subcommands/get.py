@@ -27,7 +27,15 @@ _SHOWN_REPAIRS = 6
 @click.option(
     "--format",
     metavar="NAME",
-    help="The model's format: onnx (the default), torch, torchscript, tensorflow or sklearn.",
+    help="The format: onnx (the default), torch, torchscript, tensorflow, tflite, or the "
+    "library of an estimator: sklearn, xgboost, lightgbm or catboost.",
+)
+@click.option(
+    "--opset",
+    type=int,
+    metavar="N",
+    help="The highest ONNX opset that the model may have, for an older runtime. 21 suits ONNX "
+    "Runtime 1.18 to 1.23.",
 )
 @options.target_option
 @options.compression_options
@@ -78,6 +86,7 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         ("Outputs", None if quantization and quantization.check else _describe_outputs(result)),
         ("Optimizations", ", ".join(info.savings)),
         ("Pruned", str(info.pruning or "")),
+        ("Cascade", str(info.cascade or "")),
     ]
     if quantization:
         weights = {
@@ -104,6 +113,9 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
             ("Calibration", next((step.calibration for step in steps if step), None)),
             ("Accuracy", str(result.accuracy or unmeasured)),
         ]
+    if release := info.oldest_runtime.get("onnxruntime"):
+        opset = f" (opset {info.opset})" if info.opset else ""
+        fields.append(("Runtime", f"ONNX Runtime {release} or later{opset}"))
     return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]
 
 

@@ -8,7 +8,7 @@ import click
 from toolkit import progress
 from toolkit.cli import options
 from toolkit.cli.help import Command
-from toolkit.cli.options import CommaList, Duration
+from toolkit.cli.parameter_types import CommaList, Duration
 
 
 def _port_option(name: str, default: int) -> options.Decorator:
@@ -84,6 +84,13 @@ def _count_option(name: str, help_text: str, default: int | None = None) -> opti
     type=Duration(),
     default="2m",
     help="Restart a worker that gives no answer for this long. Default: 2m.",
+)
+@click.option(
+    "--audit",
+    type=float,
+    default=0.0,
+    metavar="SHARE",
+    help="Check this share of a cascade's early answers against its last stage, such as 0.01.",
 )
 @options.compression_options
 @options.model_options

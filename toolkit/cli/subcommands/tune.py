@@ -11,6 +11,7 @@ from toolkit.cli.output import (
     short_number,
     speedup_text,
 )
+from toolkit.cli.parameter_types import CommaList, Duration
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _HEADINGS = (
     "candidate",
     "backend",
     "layout",
-    "p50 ms",
+    "mean ms",
     "p99",
     "speed-up (95%)",
     "same",
@@ -38,9 +39,20 @@ _HEADINGS = (
 @click.option(
     "--max-drop",
     type=float,
-    default=1.0,
     metavar="POINTS",
-    help="The accuracy that may be lost. Default: 1.",
+    help="The accuracy that may be lost. Default: 1, or the value of --max-changed.",
+)
+@click.option(
+    "--max-changed",
+    type=float,
+    metavar="PERCENT",
+    help="Guarantee, with 95% confidence, that at most this share of answers differ from the "
+    "model's own. It needs no labels.",
+)
+@click.option(
+    "--cascade/--no-cascade",
+    default=True,
+    help="Whether to try cascades, in which cheap stages answer the easy inputs. Default: yes.",
 )
 @click.option("--strict", is_flag=True, help="Apply --max-drop to the drop's upper 95% bound.")
 @click.option(
@@ -50,12 +62,12 @@ _HEADINGS = (
     "--max-p99-ms", type=float, metavar="N", help="A limit on the 99th percentile of latency."
 )
 @click.option(
-    "--budget", type=options.Duration(), default="15m", help="The most time to take. Default: 15m."
+    "--budget", type=Duration(), default="15m", help="The most time to take. Default: 15m."
 )
 @options.target_option
 @click.option(
     "--backend",
-    type=options.CommaList(),
+    type=CommaList(),
     metavar="NAME,...",
     help="The backends to try. Default: onnxruntime, openvino and the model's own framework.",
 )
@@ -77,9 +89,9 @@ def command(
 ) -> None:
     """Find the fastest way to run a model within an accuracy budget.
 
-    It searches variant, pruning ratio, recipe, backend, threads, instances and batch, and confirms
-    its choice on data that the search never saw. If you run it again, it resumes from its
-    finished trials.
+    It searches variant, pruning ratio, recipe, students, cascades, backend, threads, instances and
+    batch, and confirms its choice on data that the search never saw. If you run it again, it
+    resumes from its finished trials.
     """
     from toolkit.commands.tune import tune
 
@@ -114,7 +126,15 @@ def _print_result(result: "TuneResult") -> None:
             "In the search, `same` is the agreement with float and `drop` the drop to expect, in "
             "points.\n"
         )
+    cascades = {row.name.partition(" to ")[0]: row.stages for row in shown if row.stages}
+    for name, stages in sorted(cascades.items()):
+        print_text(f"{name.capitalize()} answers by {', '.join(map(str, stages))}.")
+    if cascades:
+        print_text()
     print_text(f"Chosen: {_describe(chosen)}.")
+    if chosen.stages and (ms := chosen.latency_ms):
+        mean, p50, p99 = map(short_number, (ms.mean or 0, ms.p50, ms.p99))
+        print_text(f"  A call takes {mean} ms on average; p50 is {p50} and p99 is {p99}.")
     if chosen.speedup and chosen.throughput:
         rate = f"{short_number(chosen.throughput)} items a second"
         if chosen.speedup.low > 1:
@@ -135,6 +155,8 @@ def _print_result(result: "TuneResult") -> None:
         )
         for output in found.outputs:
             print_text(f"  Output {output}.")
+    if result.guarantee and result.guarantee.upper:
+        print_text(f"  Guarantee: {result.guarantee}.")
     for line in _refusals(result):
         print_text(line)
     for note in result.notes:
@@ -161,7 +183,7 @@ def _cells(row: "TuneRow") -> list[str]:
         row.name.partition(",")[0] + ("^" if row.positions else ""),
         row.backend or "",
         f"{row.instances}x{row.threads} b{row.batch}",
-        short_number(row.latency_ms.p50),
+        short_number(row.latency_ms.mean or 0),
         short_number(row.latency_ms.p99),
         speedup_text(row.speedup),
         f"{row.search.agreement:.1f}" if row.search else "",

@@ -12,12 +12,21 @@ from toolkit.convert.describe import Description
 def import_onnx(path: Path, folder: Path, description: Description, variant: str) -> Bundle:
     """Make a Bundle in `folder` of a user's ONNX file."""
     from toolkit.convert.onnx.importer import bundle_from_file
+    from toolkit.graph.requirements import state_requirement
 
-    return bundle_from_file(path, folder, description, variant)
+    return state_requirement(bundle_from_file(path, folder, description, variant))
 
 
 def adopt_onnx(native: Bundle, converted: Path, folder: Path) -> Bundle:
     """Make a Bundle of what a framework's converter wrote, if it matches the original's outputs."""
     from toolkit.convert.onnx.importer import bundle_from_conversion
+    from toolkit.graph.requirements import state_requirement
 
-    return bundle_from_conversion(native, converted, folder)
+    return state_requirement(bundle_from_conversion(native, converted, folder))
+
+
+def write_in_opset(source: Bundle, folder: Path, version: int) -> Bundle:
+    """Make a Bundle in `folder` that has `source`'s ONNX graphs in an older opset."""
+    from toolkit.convert.onnx.older_opset import bundle_in_opset
+
+    return bundle_in_opset(source, folder, version)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.backends import Tensors
-from toolkit.backends.formats.estimators import first_readers, without_missing
+from toolkit.backends.formats.estimators import booster_categories, first_readers, without_missing
 from toolkit.bundle import TableSettings
 
 # More than these would take long to try, or would fill bundle.json.
@@ -53,5 +53,8 @@ def categories_of(estimator: Any, recipe: TableSettings) -> dict[int, tuple[str 
             for at, known in zip(columns, getattr(step, "categories_", ()), strict=False):
                 kind = str if at in recipe.text_columns else float
                 found[at] = tuple(map(kind, without_missing(known)))
+    for at, (booster, known) in booster_categories(estimator, recipe.width).items():
+        if booster.refuses_unseen_categories and not booster.has_lost_names(known):
+            found[at] = tuple(known)
     found = {at: known for at, known in found.items() if at not in imputed}
     return found if len(ascii(found)) <= _MAX_CHARACTERS else {}

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 from toolkit.backends.formats.estimators import (
+    booster_categories,
     first_readers,
+    is_adapted_booster,
     is_vectorizer,
     known_texts,
     without_missing,
@@ -103,8 +105,13 @@ def _edge_cases(
     missing: dict[int, Sequence[Any]] = {at: [np.nan] for at in recipe.number_columns}
     missing |= {at: [""] for at in recipe.text_columns}
     missing = {at: own for at, own in missing.items() if at not in recipe.needed_columns}
+    boundaries: dict[int, Sequence[Any]] = {}
     for step, columns in first_readers(estimator, range(recipe.width)):
-        if is_vectorizer(step):
+        if is_adapted_booster(step):
+            boundaries |= {columns[at]: own for at, own in _boundary_values(step)}
+            if not np.isnan(marker := getattr(step, "missing", np.nan)):
+                missing |= {at: [np.nan, marker] for at in columns if at in recipe.number_columns}
+        elif is_vectorizer(step):
             documents[columns[0]] = _awkward_texts(known_texts(step, 0), random)
         elif hasattr(step, "categories_"):
             categories |= dict(zip(columns, step.categories_, strict=False))
@@ -112,6 +119,7 @@ def _edge_cases(
             is_text = isinstance(marker, str)
             marked = (at for at in columns if (at in recipe.text_columns) == is_text)
             missing |= {at: [*missing.get(at, ()), marker] for at in marked}
+    categories |= {at: own for at, (_, own) in booster_categories(estimator, recipe.width).items()}
     unseen = {
         at: _unseen_categories(known, at in recipe.text_columns)
         for at, known in categories.items()
@@ -124,10 +132,22 @@ def _edge_cases(
         ("missing values", missing),
         ("unseen categories", unseen),
         ("zeros", zeros),
+        ("values on a threshold", boundaries),
         ("accents, digits or punctuation", documents),
     ):
         if choices:
             yield kind, changed(choices)
+
+
+def _boundary_values(booster: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Yield the values on either side of a column's thresholds, or codes that are no category's."""
+    from toolkit.convert.sklearn.booster_trees import split_values
+
+    for at, (values, are_codes) in split_values(booster).items():
+        own: Any = np.unique(values).astype(np.float32 if booster.rounds_to_float32 else np.float64)
+        if at not in booster.categories:
+            odd = [-1, -0.5, *(own + 0.5), own[-1] + 100]
+            yield at, odd if are_codes else [*own, *np.nextafter(own, np.inf)]
 
 
 def _unseen_categories(known: Sequence[Any], is_text: bool) -> Sequence[Any]:

@@ -9,19 +9,31 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import JsonValue
 
+from toolkit import progress
 from toolkit.backends import Settings
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import read_cases, record_cases, write_cases
-from toolkit.backends.formats.estimators import classes_of, foreign_types, load_estimator
+from toolkit.backends.formats.estimators import (
+    adapted,
+    classes_of,
+    foreign_types,
+    is_booster,
+    last_step,
+    load_estimator,
+    load_saved,
+)
 from toolkit.backends.onnxruntime import open_session
 from toolkit.backends.sklearn import EstimatorSession
 from toolkit.bundle import (
+    BOOSTER_FILES,
+    LIBRARY_NAMES,
     MODEL_FILES,
     TEXT,
     Bundle,
@@ -43,14 +55,26 @@ from toolkit.tasks.tabular import TabularClassification, TabularRegression
 # Rows are compared in batches of this size, as a vectorizer's are dense and wide in ONNX.
 _BATCH = 256
 # An estimator that is made only of these packages holds none of the user's own code.
-_LIBRARIES = {"sklearn", "numpy", "scipy", "pandas"}
+_LIBRARIES = {"sklearn", "numpy", "scipy", "pandas", "toolkit", *BOOSTER_FILES}
 _LIBRARIES |= {"builtins", "collections", "functools", "copyreg"}
 
 
-def import_estimator(path: Path, folder: Path, source: Source, trusted: bool) -> Bundle:
+def import_booster(path: Path, folder: Path, source: Source, library: str) -> Bundle:
+    """Make a Bundle in `folder` of a model file of XGBoost, LightGBM or CatBoost."""
+    from toolkit.backends.formats.boosters import read_boosted_model
+
+    with blaming_the_model(f"load {path}"):
+        booster = read_boosted_model(path, library)
+        shutil.copyfile(path, model := folder / BOOSTER_FILES[library])
+        return bundle_of(booster, model, Path(source.name).stem, source, library)
+
+
+def import_estimator(
+    path: Path, folder: Path, source: Source, trusted: bool, model_format: str = "sklearn"
+) -> Bundle:
     """Make a Bundle in `folder` of a saved estimator."""
     with blaming_the_model(f"load {path}"):
-        estimator = load_estimator(path, trusted=trusted)
+        estimator = load_saved(path, trusted=trusted)
         is_skops = path.suffix.lower() == ".skops"
         is_safe = is_skops and not foreign_types(path)
         model = folder / ("model.skops" if is_safe else MODEL_FILES["sklearn"])
@@ -58,7 +82,7 @@ def import_estimator(path: Path, folder: Path, source: Source, trusted: bool) ->
             model.write_bytes(pickled(estimator))
         else:
             shutil.copyfile(path, model)
-        return bundle_of(estimator, model, Path(source.name).stem, source)
+        return bundle_of(adapted(estimator), model, Path(source.name).stem, source, model_format)
 
 
 def fit_estimator(
@@ -97,11 +121,16 @@ def pickled(estimator: Any) -> bytes:
     try:
         import cloudpickle
     except ImportError:
+        # The boosting libraries can be installed without scikit-learn, and so without joblib.
+        if not find_spec("joblib"):
+            return pickle.dumps(estimator)
         from joblib.externals import cloudpickle
     return bytes(cloudpickle.dumps(estimator))
 
 
-def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
+def bundle_of(
+    estimator: Any, model: Path, name: str, source: Source, model_format: str = "sklearn"
+) -> Bundle:
     """Make a Bundle of the folder in which the estimator is saved as `model`."""
     from toolkit.convert.sklearn.synthetic_rows import synthetic_rows
 
@@ -110,6 +139,11 @@ def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
     recipe = session.recipe.model_copy(
         update={"has_own_code": _has_own_code(estimator), "categories": categories}
     )
+    if model_format != "sklearn":
+        for note in getattr(last_step(estimator), "notes", ()):
+            progress.warn(note)
+        place = "alone" if is_booster(estimator) else "inside"
+        recipe = recipe.model_copy(update={"boosted_trees": place})
     rows = synthetic_rows(estimator, recipe, session.infer)
     cases = record_cases(session, [{key: own[:1] for key, own in rows.items()}, rows])
     write_cases(folder, cases)
@@ -127,7 +161,7 @@ def bundle_of(estimator: Any, model: Path, name: str, source: Source) -> Bundle:
     info = BundleInfo(
         name=name,
         variant="float",
-        format="sklearn",
+        format=model_format,
         model_file=model.name,
         source=source,
         task=(TabularClassification if recipe.classes else TabularRegression).name,
@@ -215,7 +249,7 @@ def find_difference(native: Bundle, conversion: Bundle, rows: Examples) -> str |
 
 def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Examples) -> str | None:
 
-    name, task = native.info.name, task_of(native)
+    name, task, library = native.info.name, task_of(native), LIBRARY_NAMES[native.info.format]
     differing: list[int] = []
     with blaming_the_model(f"run {name}"), warnings.catch_warnings(action="ignore"):
         reference = EstimatorSession(estimator)
@@ -233,7 +267,7 @@ def difference_in(estimator: Any, native: Bundle, conversion: Bundle, rows: Exam
         step = fault_in(estimator, native, rows.take(differing[:_BATCH]))
     first = task.processor.display_inputs(rows)[differing[0]]
     return (
-        f"The ONNX form of {name} differs from scikit-learn on {len(differing):,} of "
+        f"The ONNX form of {name} differs from {library} on {len(differing):,} of "
         f"{plural(len(rows), 'row')} checked (the first is {first})"
         + (f", because of the step {step}." if step else ".")
     )

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from toolkit.backends import Settings, Tensors
-from toolkit.backends.formats.estimators import is_from_sklearn, is_vectorizer
+from toolkit.backends.formats.estimators import is_booster, is_from_sklearn, is_vectorizer
 from toolkit.backends.onnxruntime import open_session
 from toolkit.convert.sklearn.comparison import TOLERANCE, USE_SKLEARN, differing_rows
 from toolkit.convert.sklearn.converters import categories, linear, neighbours, trees, vectorizers
@@ -55,9 +55,8 @@ def convert_step(step: Step, rows: CheckRows) -> onnx.ModelProto:
     hint = USE_SKLEARN
     if causes[0] == _NO_CONVERTER:
         hint += " To convert it, register a converter with skl2onnx."
-    raise Unsupported(
-        f"The step {step} cannot be converted to ONNX: {causes[0].rstrip('.')}.", hint
-    )
+    subject = "The model" if is_booster(step.estimator) and not step.name else f"The step {step}"
+    raise Unsupported(f"{subject} cannot be converted to ONNX: {causes[0].rstrip('.')}.", hint)
 
 
 def wrong_rows(
@@ -74,6 +73,10 @@ def _run(model: onnx.ModelProto, step: Step) -> Tensors:
 def _converters_for(step: Step) -> list[Converter]:
     """List the converters to try, with the best first."""
     estimator, converters = step.estimator, []
+    if is_booster(estimator):
+        from toolkit.convert.sklearn.converters.boosters import convert_booster
+
+        return [convert_booster]
     if step.kind == "FunctionTransformer":
         from toolkit.convert.sklearn.converters.functions import convert_function
 

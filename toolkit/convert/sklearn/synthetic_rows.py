@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 from toolkit.backends.formats.estimators import (
+    booster_categories,
     first_readers,
+    is_adapted_booster,
     is_vectorizer,
     known_texts,
     without_missing,
@@ -35,6 +37,8 @@ def synthetic_rows(
     readers.sort(key=lambda pair: hasattr(pair[0], "categories_") - hasattr(pair[0], "statistics_"))
     for step, own in readers:
         columns |= dict(zip(own, _columns_for(step, len(own), random), strict=False))
+    for at, (_, known) in booster_categories(estimator, recipe.width).items():
+        columns[at] = random.choice(known, _ROWS)
     tensors: dict[str, NDArray[Any]] = {}
     if own := recipe.number_columns:
         cells = [columns.get(at, random.standard_normal(_ROWS)) for at in own]
@@ -67,6 +71,14 @@ def _columns_for(step: Any, count: int, random: np.random.Generator) -> list[NDA
     if is_vectorizer(step):
         words = random.choice(known_texts(step, 0), (_ROWS, 8))
         return [np.array([" ".join(row) for row in words])]
+    if is_adapted_booster(step):
+        from toolkit.convert.sklearn.booster_trees import split_values
+
+        columns = list(noise)
+        for at, (values, are_codes) in split_values(step).items():
+            drawn = random.choice(values, _ROWS)
+            columns[at] = drawn if are_codes else drawn + 0.2 * (values.std() or 1) * noise[at]
+        return columns
     if hasattr(step, "categories_"):
         return [random.choice(without_missing(known), _ROWS) for known in step.categories_]
     if hasattr(step, "statistics_"):

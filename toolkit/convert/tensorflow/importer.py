@@ -16,6 +16,7 @@ from toolkit.bundle import MODEL_FILES, SAVED_MODEL_FILE, Bundle, TensorSpec
 from toolkit.convert.describe import Description
 from toolkit.convert.importing import import_native, unconvertible
 from toolkit.convert.tensorflow import MAX_FROZEN_BYTES
+from toolkit.convert.tensorflow.keras_files import KERAS_SUFFIXES, load_keras
 from toolkit.errors import InputError, explain, first_words, suggest
 
 _OPSET = 18
@@ -23,7 +24,12 @@ _KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Cast")
 
 
 def import_tensorflow(
-    path: Path, folder: Path, description: Description, variant: str, trusted: bool
+    path: Path,
+    folder: Path,
+    description: Description,
+    variant: str,
+    trusted: bool,
+    keras_2: Path | None = None,
 ) -> Bundle:
     """Make a Bundle in `folder` of a user's TensorFlow model."""
     from toolkit.backends.formats import frozen_graphs as graphs
@@ -31,8 +37,8 @@ def import_tensorflow(
     with blaming_the_model(f"load {path}"):
         if path.is_dir() and _is_saved_model(path):
             definition = _freeze(*_serving_function(path), path)
-        elif path.suffix.lower() == ".keras":
-            definition = _freeze(*_keras_function(path, trusted), path)
+        elif path.suffix.lower() in KERAS_SUFFIXES:
+            definition = _freeze(*_keras_function(load_keras(path, trusted, keras_2)), path)
         else:
             definition = graphs.parse_graph(path / SAVED_MODEL_FILE if path.is_dir() else path)
         definition, end = _select_subgraph(definition, description)
@@ -103,37 +109,24 @@ def _serving_function(folder: Path) -> tuple[Any, Any]:
     return signatures.get("serving_default") or next(iter(signatures.values())), loaded
 
 
-def _keras_function(path: Path, trusted: bool) -> tuple[Any, Any]:
+def _keras_function(model: Any) -> tuple[Any, Any]:
     """Return a function that calls a Keras model, and the model, which owns its variables."""
-    import keras
     import tensorflow as tf
 
-    try:
-        model = keras.saving.load_model(path, compile=False, safe_mode=not trusted)
-    except ValueError as error:
-        if "safe_mode" not in str(error):
-            raise
-        raise InputError(
-            f"{path} holds Python code, as a Lambda layer does.",
-            "Add --trust-pickle if you trust where it came from.",
-        ) from None
-    except TypeError as error:
-        raise InputError(
-            f"{path} has a layer that Keras does not know: {first_words(error)[:160]}",
-            "Write a SavedModel with model.export(FOLDER), and give that.",
-        ) from None
     specs = {own.name: tf.TensorSpec(own.shape, own.dtype, own.name) for own in model.inputs}
-    is_keyed = isinstance(getattr(model, "_inputs_struct", None), Mapping)
+    # Keras 3 and Keras 2 keep the nesting of the inputs under different names.
+    nesting = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+    is_keyed = isinstance(nesting, Mapping)
 
     def call(**given: Any) -> dict[str, Any]:
         ordered = [given[name] for name in specs]
         if is_keyed:
-            ordered = keras.tree.pack_sequence_as(model._inputs_struct, ordered)
+            ordered = tf.nest.pack_sequence_as(nesting, ordered)
         found = model(ordered[0] if len(specs) == 1 and not is_keyed else ordered, training=False)
         if isinstance(found, Mapping):
             return dict(found)
         names = getattr(model, "output_names", None) or [model.layers[-1].name]
-        return dict(zip(names, keras.tree.flatten(found), strict=True))
+        return dict(zip(names, tf.nest.flatten(found), strict=True))
 
     return tf.function(call).get_concrete_function(**specs), model
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from toolkit.backends import BACKENDS
 from toolkit.backends.checks.loading import blaming_the_model
+from toolkit.backends.formats.estimators import adapted, is_booster
 from toolkit.builds import environments
 from toolkit.bundle import MODEL_FILES, Bundle, Source
 from toolkit.data import Examples
@@ -17,7 +18,9 @@ from toolkit.errors import InputError
 from toolkit.execution.ready import run_job
 from toolkit.files import has_passed, record_pass
 from toolkit.models.conversions import CONVERSION_VERSION, converted
+from toolkit.models.sources.boosters import format_of_content
 from toolkit.models.sources.manifests import Entry
+from toolkit.models.sources.model_files import ModelFile
 from toolkit.models.sources.own_models import imported_estimator
 from toolkit.models.store import stored, stored_by_content
 from toolkit.tasks import task_of
@@ -51,26 +54,30 @@ def fitted(entry: Entry, features: int) -> Bundle:
     return stored(f"{entry.name} {features}", key, make)
 
 
-def _can_convert_here() -> bool:
-    """Whether this process has scikit-learn's build, and so can use the caller's converters."""
-    return environments.running(_SKLEARN.build) is not None
+def _can_convert_here(model_format: str) -> bool:
+    """Whether this process has the format's build, and so can use the caller's converters."""
+    return environments.running(BACKENDS[model_format].build) is not None
 
 
-def from_object(estimator: Estimator) -> Bundle:
-    """Return a Bundle of a fitted estimator, in scikit-learn's format."""
+def is_model_object(given: object) -> bool:
+    return not isinstance(given, type) and (isinstance(given, Estimator) or is_booster(given))
+
+
+def from_object(estimator: Any) -> Bundle:
+    """Return a Bundle of a fitted estimator, in its own library's format."""
     from toolkit.convert.sklearn import jobs
 
     name = type(estimator).__name__
     with blaming_the_model(f"read the {name}"):
         content = jobs.pickled(estimator)
-        if not _can_convert_here():
+        if not _can_convert_here(model_format := format_of_content(content)):
             with tempfile.TemporaryDirectory() as scratch:
                 (file := Path(scratch, f"{name}.joblib")).write_bytes(content)
-                return imported_estimator(file, True)
+                return imported_estimator(ModelFile(file, "sklearn"), True)
 
         def make(folder: Path) -> Bundle:
             (model := folder / MODEL_FILES["sklearn"]).write_bytes(content)
-            return jobs.bundle_of(estimator, model, name, Source(name=name))
+            return jobs.bundle_of(adapted(estimator), model, name, Source(name=name), model_format)
 
         return stored_by_content(name, make)
 
@@ -79,10 +86,12 @@ def object_in(estimator: Estimator, native: Bundle, wanted: str) -> Bundle:
     """Return an estimator's Bundle in the format `wanted`. `native` is from `from_object`."""
     from toolkit.convert.sklearn import jobs
 
-    if wanted != "onnx" or not _can_convert_here():
+    if wanted != "onnx" or not _can_convert_here(native.info.format):
         return converted(native, wanted)
     label = f"{native.info.name} onnx"
-    return stored_by_content(label, lambda folder: jobs.onnx_bundle_of(estimator, native, folder))
+    return stored_by_content(
+        label, lambda folder: jobs.onnx_bundle_of(adapted(estimator), native, folder)
+    )
 
 
 def difference_on(
@@ -98,11 +107,13 @@ def difference_on(
     check = ["conversion", native.checksum, conversion.checksum, len(rows), digests]
     if has_passed(check):
         return None
-    if estimator is not None and _can_convert_here():
-        found = jobs.difference_in(estimator, native, conversion, rows)
+    if estimator is not None and _can_convert_here(native.info.format):
+        found = jobs.difference_in(adapted(estimator), native, conversion, rows)
     else:
         title = f"Checking the conversion on {rows.source.name}"
-        found = run_job(title, _SKLEARN, jobs.find_difference, native, conversion, rows)
+        found = run_job(
+            title, BACKENDS[native.info.format], jobs.find_difference, native, conversion, rows
+        )
     if found is None:
         record_pass(check)
     return found
@@ -112,6 +123,8 @@ def step_at_fault(estimator: Estimator | None, native: Bundle, rows: Examples) -
     """Say which step of a pipeline is converted wrongly, if one can be found on these rows."""
     from toolkit.convert.sklearn import jobs
 
-    if estimator is not None and _can_convert_here():
-        return jobs.fault_in(estimator, native, rows)
-    return run_job("Looking for the step at fault", _SKLEARN, jobs.find_fault, native, rows)
+    if estimator is not None and _can_convert_here(native.info.format):
+        return jobs.fault_in(adapted(estimator), native, rows)
+    return run_job(
+        "Looking for the step at fault", BACKENDS[native.info.format], jobs.find_fault, native, rows
+    )

@@ -22,7 +22,7 @@ from toolkit.bundle import Bundle, FileName, ImageSettings, Record
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
-from toolkit.techniques import VARIANTS
+from toolkit.techniques import ASKED_VARIANTS
 
 FOLDER = shipped_folder("model_zoo")
 MAX_MANIFEST_BYTES = 1 << 20
@@ -101,11 +101,15 @@ class Entry(Record):
             return None
         return RangesFile.model_validate(json.loads((self.folder / self.ranges).read_bytes()))
 
+    def _variants(self) -> list[str]:
+        has_students = self.task == "text-classification"
+        return [name for name in ASKED_VARIANTS if has_students or "distilled" not in name]
+
     def to_json(self) -> dict[str, Any]:
         formats = ["onnx", "sklearn"] if self.estimator else ["onnx", "torch", "tensorflow"]
         return {
             **self.model_dump(include=_LISTED),
-            "variants": ["float"] if self.estimator else list(VARIANTS),
+            "variants": ["float"] if self.estimator else self._variants(),
             "formats": ["onnx"] if self.path else formats,
             "needs_weights": bool(self.architecture and not self.source),
         }

@@ -13,6 +13,7 @@ from toolkit.bundle import Bundle
 from toolkit.errors import InputError, suggest
 from toolkit.execution.ready import run_job
 from toolkit.files import home, locked, value_digest, write_atomically
+from toolkit.models.steps.distill import Recover
 from toolkit.models.steps.quantize import Quantize
 from toolkit.models.steps.step import Step, StepContext, needs_calibration
 from toolkit.models.store import making_models
@@ -32,7 +33,7 @@ _RUNTIME = "onnxruntime"
 class Prune(Step):
     """Remove `ratio` of a model's compute."""
 
-    name, technique, options = "prune", "pruned", ("prune", "prune_by")
+    name, technique, options = "prune", "pruned", ("prune", "prune_by", "recover")
 
     ratio: float = DEFAULT_RATIO
     by: PrunedPart = "weights"
@@ -51,6 +52,13 @@ class Prune(Step):
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         return cls(options.get("prune", DEFAULT_RATIO), options.get("prune_by", "weights"))
+
+    @classmethod
+    def steps_from(cls, options: Mapping[str, Any]) -> tuple[Step, ...]:
+        step = cls.from_options(options)
+        if "recover" in options and step.by != "weights":
+            raise InputError("--recover is for pruned weights.", "Leave out --prune-by.")
+        return (step, Recover(options["recover"])) if "recover" in options else (step,)
 
     @property
     def uses_calibration(self) -> bool:

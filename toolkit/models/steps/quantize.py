@@ -1,12 +1,12 @@
 """Quantizing a model to int8."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from toolkit import progress
+from toolkit.agreement.limits import check_max_drop
 from toolkit.backends import BACKENDS
 from toolkit.bundle import Bundle, SelfCheck, Target
 from toolkit.errors import GateError, InputError, suggest
@@ -40,10 +40,7 @@ class Quantize(Step):
                 f"There is no int8 recipe named {self.method!r}.",
                 suggest(str(self.method), methods),
             )
-        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
-            raise InputError(
-                f"--max-drop cannot be {self.max_drop}.", "Give it in points, from 0 up."
-            )
+        check_max_drop(self.max_drop)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

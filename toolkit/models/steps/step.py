@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from toolkit.bundle import Bundle
-from toolkit.data import DatasetSpec
+from toolkit.data import DatasetSpec, holds_arrays
 from toolkit.errors import InputError, Unsupported
 from toolkit.hardware import Machine
-from toolkit.tasks import task_type_of
+from toolkit.models.steps.training_data import MAX_TRAINING_SAMPLES, TrainingData
+from toolkit.tasks import task_of, task_type_of
 
 if TYPE_CHECKING:
     from toolkit.compression.calibration.samples import Calibration
+
+_LABELLING_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,24 @@ class StepContext:
     # The CPUs that the result must suit. The first is the one that it is made for.
     cpus: tuple[Machine, ...]
     calibration: "DatasetSpec | Calibration | None" = None
+    # What distillation trains on, if that is not all of the calibration data.
+    given_training: TrainingData | None = None
+
+    @cached_property
+    def training(self) -> TrainingData | None:
+        """The samples to train on. They are read when a Step first asks for them."""
+        data = self.calibration
+        if self.given_training or not isinstance(data, DatasetSpec) or holds_arrays(data.path):
+            return self.given_training
+        examples = task_of(self.original).read(data.path, data.columns)
+        return TrainingData(
+            examples.sample(MAX_TRAINING_SAMPLES), self.original, _LABELLING_SECONDS
+        )
+
+    @property
+    def training_options(self) -> Mapping[str, Any]:
+        """The task's options that a student is made for."""
+        return self.given_training.examples.options if self.given_training else {}
 
     @cached_property
     def samples(self) -> "Calibration | None":
@@ -57,6 +78,11 @@ class Step(ABC):
         """Build the Step from the options that the user gave. Those left out are absent."""
         return cls(**{name: options[name] for name in cls.options if name in options})
 
+    @classmethod
+    def steps_from(cls, options: Mapping[str, Any]) -> "tuple[Step, ...]":
+        """Return the Steps that the technique's word stands for, which is usually just this one."""
+        return (cls.from_options(options),)
+
     def refusal(self, bundle: Bundle, context: StepContext) -> InputError | None:
         """Return the reason, if one is known without trying, why `bundle` cannot take this Step."""
         if (model_format := bundle.info.format) != "onnx":
@@ -72,6 +98,11 @@ class Step(ABC):
     def cache_key(self, bundle: Bundle, context: StepContext) -> object:
         """Return all that decides the result, apart from `bundle` and the Step's own fields."""
         return context.samples_key if self.uses_calibration else None
+
+    def sample_digests(self, bundle: Bundle, context: StepContext) -> list[str]:
+        """Return the digests of the user's samples that the result depends on."""
+        samples = context.samples if self.uses_calibration else None
+        return samples.sample_digests(bundle) if samples else []
 
     @abstractmethod
     def apply(self, bundle: Bundle, folder: Path, context: StepContext) -> Bundle:

@@ -1,6 +1,6 @@
 """Prometheus metrics, which are read from each model's statistics when they are scraped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.served_model import ServedModel
-from toolkit.serving.statistics import BUCKET_SECONDS
+from toolkit.serving.statistics import BUCKET_SECONDS, StageStatistics
 
 _LABELS = ("model", "version")
 # Each metric's help text, and the function that reads it from a model.
@@ -64,3 +64,24 @@ class Metrics(Collector):
             buckets = list(zip(bounds, counts, strict=True))
             latencies.add_metric(labels, buckets, statistics.stages["success"].ns / 1e9)
         yield from (requests, latencies)
+        if cascades := {labels: model.stages for labels, model in models.items() if model.stages}:
+            yield from _cascade_metrics(cascades)
+
+
+def _cascade_metrics(cascades: Mapping[tuple[str, str], StageStatistics]) -> list[core.Metric]:
+    by_stage = (*_LABELS, "stage")
+    answers, shares, audited, disagreements = families = (
+        core.CounterMetricFamily("toolkit_stage_answers", "Rows, by stage.", labels=by_stage),
+        core.GaugeMetricFamily("toolkit_stage_share", "Each stage's share.", labels=by_stage),
+        core.CounterMetricFamily("toolkit_audited", "Early answers checked.", labels=_LABELS),
+        core.CounterMetricFamily(
+            "toolkit_audit_disagreements", "Those that the last stage disputed.", labels=_LABELS
+        ),
+    )
+    for labels, own in cascades.items():
+        for stage, count in own.answers.items():
+            answers.add_metric((*labels, stage), count)
+            shares.add_metric((*labels, stage), count / max(sum(own.answers.values()), 1))
+        audited.add_metric(labels, own.audited)
+        disagreements.add_metric(labels, own.disagreements)
+    return list(families)

@@ -29,6 +29,7 @@ _PLATFORMS = {
     "onnx": "onnx_onnxv1",
     "torch": "pytorch_torchscript",
     "tensorflow": "tensorflow_graphdef",
+    "tflite": "tensorflow_lite",
 }
 
 

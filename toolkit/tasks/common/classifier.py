@@ -1,10 +1,10 @@
 """What classifiers share: the scores in an output, the best classes, and their accuracy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,8 @@ class Classification(ScoredClass):
     """The best class, and under `top` the best few."""
 
     top: list[ScoredClass]
+    # The stage of a cascade that gave the answer.
+    stage: NotRequired[str]
 
 
 class ClassifierHead(Head):
@@ -65,7 +67,7 @@ class ClassifierHead(Head):
 class Classifier(Task):
     output = Classification
     options: ClassVar[type[Options]] = RankOptions
-    compares_answers = False
+    compares_answers, has_cascades = False, True
     # For each metric, how many of the best classes count as right.
     top_counts: ClassVar[tuple[int, ...]] = (1,)
 
@@ -142,14 +144,32 @@ class Classifier(Task):
 
     @classmethod
     def describe(cls, prediction: Prediction) -> Iterator[str]:
-        return score_lines([(entry["score"], entry["label"]) for entry in prediction["top"]])
+        yield from score_lines([(entry["score"], entry["label"]) for entry in prediction["top"]])
+        if "stage" in prediction:
+            yield f"stage: {prediction['stage']}"
+
+    def why_no_stages(self, options: Mapping[str, Any]) -> str | None:
+        info, output = self.info, self._reference_output
+        activation = info.activations.get(info.main_output.name)
+        rows = output.reshape(len(output), -1) if output.ndim else output.reshape(1, 1)
+        is_distribution = rows.min() >= 0 and np.allclose(rows.sum(1).clip(rows.size == 1), 1, 0.01)
+        if self._is_single_score or (activation == "none" and not is_distribution):
+            return "it gives scores, and not one class"
+        if activation == "sigmoid" and rows.shape[1] > 1:
+            return "it can give several labels at once"
+        if len(info.outputs) > 1:
+            return "it has other outputs beside its classes"
+        if (info.fixed_batch or 1) > 1 or not info.is_batch_first or output.ndim < 2:
+            return "the rows of its batches cannot be regrouped"
+        return None
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return class_indices(examples, self.labels, self.class_count, label_map)
 
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
         examples = replace(examples, options={**examples.options, "top_k": max(self.top_counts)})
-        return [[entry["index"] for entry in own["top"]] for own in self.predict(runner, examples)]
+        runner.note_classes(predictions := self.predict(runner, examples))
+        return [[entry["index"] for entry in own["top"]] for own in predictions]
 
     @classmethod
     def score(

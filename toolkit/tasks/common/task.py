@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
 from toolkit.bundle.output_kinds import Kind
 from toolkit.data import Columns, Examples
@@ -101,6 +102,8 @@ class Task(ABC):
     # Whether int8 and pruned variants are made. If not, the model is kept exact: `tune` only
     # compares runtimes, for which made-up inputs will do, and `eval` lists each row that differs.
     has_variants: ClassVar[bool] = True
+    # Whether `tune` tries cascades, unless `why_no_stages` finds a reason in the model.
+    has_cascades: ClassVar[bool] = False
     # Whether a prediction's `top` can be shorter for one example than for another.
     has_ragged_top: ClassVar[bool] = False
 
@@ -213,6 +216,27 @@ class Task(ABC):
     def answer_space(self) -> object:
         """Return a value that is equal for two models whose answers can be compared."""
         return self.name
+
+    # Distillation and cascades.
+
+    def why_no_stages(self, options: Mapping[str, Any]) -> str | None:
+        """Say why no student or early stage can answer for this model, or return None if it can."""
+        return f"{self.name} does not choose one class for each input"
+
+    def cascade_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options that an early stage is made for, if it answers a whole example.
+
+        With none, an early stage answers one of the model's own rows, inside `infer`.
+        """
+        return {}
+
+    def stage_rows(self, examples: Examples) -> Iterator[Tensors]:
+        """Yield what a student or an early stage sees of each example, as a batch of its own."""
+        return self.processor.single_rows(examples)
+
+    def example_logits(self, runner: BatchRunner, examples: Examples) -> NDArray[Any] | None:
+        """Return each example's logits for a stage to learn, where it has `cascade_options`."""
+        return None
 
     # Serving.
 

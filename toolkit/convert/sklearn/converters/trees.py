@@ -14,7 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from toolkit.backends.formats.estimators import classes_of, is_from_sklearn, members_of, unwrapped
+from toolkit.backends.formats.estimators import (
+    classes_of,
+    is_adapted_booster,
+    is_from_sklearn,
+    members_of,
+    unwrapped,
+)
+from toolkit.backends.formats.tree_ensembles import rounded_down
 from toolkit.convert.sklearn.graph_builder import GraphBuilder, Outputs
 from toolkit.convert.sklearn.steps import DECISION_FUNCTION, Step
 
@@ -26,7 +33,7 @@ _GROUP_NODES = 12_000
 
 
 @dataclass(frozen=True)
-class _Tree:
+class Tree:
     feature: _Array
     threshold: _Array
     # Both are 0 or less at a leaf.
@@ -35,11 +42,15 @@ class _Tree:
     missing_left: _Array
     # One row for each node, and one column for each class or target.
     values: _Array
+    # The class or target of the first of those columns.
+    first_target: int = 0
+    # The nodes that send a value left if it equals the threshold, and not also if it is less.
+    is_equal: _Array | None = None
 
 
 @dataclass(frozen=True)
 class _Ensemble:
-    trees: Sequence[_Tree]
+    trees: Sequence[Tree]
     base: _Array | None = None
     # What the sums are divided by. For a softmax, this is its temperature.
     divisor: float = 1.0
@@ -50,23 +61,23 @@ class _Ensemble:
     has_log_link: bool = False
 
 
-def _read_tree(estimator: Any) -> _Tree:
+def _read_tree(estimator: Any) -> Tree:
     own = estimator.tree_
     values = own.value[:, 0] if hasattr(estimator, "classes_") else own.value[:, :, 0]
     parts = own.feature, own.threshold, own.children_left, own.children_right
-    return _Tree(*parts, own.missing_go_to_left, values)
+    return Tree(*parts, own.missing_go_to_left, values)
 
 
-def _read_hist_tree(nodes: _Array) -> _Tree:
+def _read_hist_tree(nodes: _Array) -> Tree:
     parts = nodes["feature_idx"], nodes["num_threshold"], nodes["left"], nodes["right"]
-    return _Tree(*parts, nodes["missing_go_to_left"], nodes["value"][:, None])
+    return Tree(*parts, nodes["missing_go_to_left"], nodes["value"][:, None])
 
 
-def _in_column(tree: _Tree, column: int, width: int, factor: float = 1.0) -> _Tree:
+def _in_column(tree: Tree, column: int, width: int, factor: float = 1.0) -> Tree:
     return replace(tree, values=factor * tree.values * np.eye(width)[column])
 
 
-def _bagged_trees(model: Any) -> list[_Tree]:
+def _bagged_trees(model: Any) -> list[Tree]:
     """Read bagged trees, each of which has its own columns and may not have seen every class."""
     trees = []
     for member, columns in zip(model.estimators_, model.estimators_features_, strict=True):
@@ -151,6 +162,9 @@ def splits_in(model: Any) -> Iterator[tuple[_Array, _Array]]:
 
 def rounds_to_float32(model: Any) -> bool:
     """Say whether the model is made of trees that round their inputs to float32."""
+    if is_adapted_booster(model):
+        # A category may be a number that float32 cannot hold.
+        return model.rounds_to_float32 and not model.categories
     members = np.ravel(np.array(getattr(model, "estimators_", [model]), object))
     return all(hasattr(own, "tree_") for own in members)
 
@@ -186,26 +200,27 @@ def _sum_of_trees(graph: GraphBuilder, dtype: Any, ensemble: _Ensemble) -> str:
     rows = rows if is_single else graph.cast(rows, np.float64)
     size = max(_GROUP_NODES * len(trees) // sum(len(tree.left) for tree in trees), 2)
     groups = (trees[start : start + size] for start in range(0, len(trees), size))
-    parts = [graph.cast(_ensemble_node(graph, rows, own, is_single), np.float64) for own in groups]
+    parts = [graph.cast(ensemble_node(graph, rows, own, is_single), np.float64) for own in groups]
     if ensemble.base is not None:
         parts.append(graph.constant(ensemble.base, np.float64))
     return graph.sum(parts)
 
 
-def _ensemble_node(graph: GraphBuilder, rows: str, trees: Sequence[_Tree], is_single: bool) -> str:
+def ensemble_node(graph: GraphBuilder, rows: str, trees: Sequence[Tree], is_single: bool) -> str:
     def every(field: str) -> _Array:
         return np.concatenate([getattr(tree, field) for tree in trees])
 
     tree_ids = np.repeat(np.arange(len(trees)), [len(tree.left) for tree in trees])
     nodes = np.concatenate([np.arange(len(tree.left)) for tree in trees])
+    firsts = np.array([tree.first_target for tree in trees])[tree_ids]
+    is_equal = np.concatenate(
+        [np.zeros(len(own.left), bool) if own.is_equal is None else own.is_equal for own in trees]
+    )
     is_leaf, values, thresholds = every("left") <= 0, every("values"), every("threshold")
     leaves, targets = np.nonzero(is_leaf[:, None] & ((values != 0) | (values.shape[1] == 1)))
     numbers = {"nodes_values": thresholds, "target_weights": values[leaves, targets]}
     if is_single:
-        rounded = thresholds.astype(np.float32)
-        numbers["nodes_values"] = np.where(
-            rounded > thresholds, np.nextafter(rounded, np.float32(-np.inf)), rounded
-        )
+        numbers["nodes_values"] = rounded_down(thresholds, np.float32)
         attributes: dict[str, Any] = {name: own.tolist() for name, own in numbers.items()}
     else:
         attributes = {
@@ -220,16 +235,16 @@ def _ensemble_node(graph: GraphBuilder, rows: str, trees: Sequence[_Tree], is_si
         "TreeEnsembleRegressor",
         rows,
         domain="ai.onnx.ml",
-        n_targets=values.shape[1],
+        n_targets=int(firsts.max()) + values.shape[1],
         nodes_treeids=tree_ids.tolist(),
         nodes_nodeids=nodes.tolist(),
-        nodes_modes=np.where(is_leaf, b"LEAF", b"BRANCH_LEQ").tolist(),
+        nodes_modes=np.select([is_leaf, is_equal], [b"LEAF", b"BRANCH_EQ"], b"BRANCH_LEQ").tolist(),
         nodes_featureids=of_branches("feature"),
         nodes_truenodeids=of_branches("left"),
         nodes_falsenodeids=of_branches("right"),
         nodes_missing_value_tracks_true=of_branches("missing_left"),
         target_treeids=tree_ids[leaves].tolist(),
         target_nodeids=nodes[leaves].tolist(),
-        target_ids=targets.tolist(),
+        target_ids=(firsts[leaves] + targets).tolist(),
         **attributes,
     )
