@@ -1,8 +1,6 @@
-"""When an early stage of a cascade answers, and the scores that it gives.
+"""When an early stage of a cascade answers, and the scores that it gives."""
 
-`compression/cascade/thresholds.py` applies the same rule to many thresholds at once.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,10 +55,16 @@ def confidence(leads: Floats) -> Floats:
 
 def is_answered(stage: Stage, logits: Floats, novelty: NDArray[Any]) -> NDArray[np.bool_]:
     """Return the rows that are sure, familiar and of a known class. A NaN fails the comparisons."""
-    found = (confidence(lead(logits)) >= stage.threshold) & (novelty <= stage.max_novelty)
-    if stage.classes is not None:
-        found &= np.isin(logits.argmax(axis=1), stage.classes)
-    return found
+    is_sure = confidence(lead(logits)) >= stage.threshold
+    return is_sure & is_familiar(novelty, logits.argmax(axis=1), stage.max_novelty, stage.classes)
+
+
+def is_familiar(
+    novelty: NDArray[Any], classes: NDArray[Any], max_novelty: float, known: Sequence[int] | None
+) -> NDArray[np.bool_]:
+    """Return the rows that are like the tuning data. Without `known`, that had every class."""
+    found = novelty <= max_novelty
+    return found if known is None else found & np.isin(classes, known)
 
 
 def log_odds(logits: Floats) -> Floats:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.backends import Tensors
-from toolkit.bundle import TOKENIZER_FILE, Bundle
+from toolkit.bundle import TOKENIZER_FILE, Bundle, BundleInfo
 from toolkit.errors import InputError, first_words
 from toolkit.processors.long_texts import TextCutter, longest_uncut
 from toolkit.processors.runner import Batch
@@ -29,6 +29,11 @@ _ROLES = {
 }
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _PAD_TOKENS = ("[PAD]", "<pad>")
+
+
+def ids_input(info: BundleInfo) -> str:
+    """Return the name of the input that takes the tokens."""
+    return info.input_name or "input_ids"
 
 
 class Row(NamedTuple):
@@ -64,7 +69,7 @@ class Encoder:
                 f"It is not known how to tokenize text for {info.name}.",
                 "Give --preprocess the model's tokenizer.json.",
             )
-        roles = {**_ROLES, info.input_name or "input_ids": "ids"}
+        roles = {**_ROLES, ids_input(info): "ids"}
         names = {spec.name for spec in info.inputs}
         if not names <= roles.keys() or "ids" not in map(roles.get, names):
             raise InputError(

@@ -30,16 +30,12 @@ from toolkit.bundle import Accuracy, OutputAgreement
 from toolkit.hardware import Machine
 from toolkit.hardware.contention import Contention
 from toolkit.results.cascades import Audit, Guarantee, StageShare
+from toolkit.results.expected_drop import blended_drop, usual_drop
 from toolkit.results.noise import Control, Noise, worst_noise
 from toolkit.results.statistics import Estimate, paired_ratio
 
 # A tiny model makes a million calls in a run. Percentiles use them all; a Result keeps this many.
 MAX_KEPT_SAMPLES = 5000
-# In `Score.expected_drop`, the prior weighs as much as this many observed changes of answer.
-_PRIOR_CHANGES = 20
-# The points lost for each percent of answers that a cascade's early stages change. They are sure
-# of those answers, so these are not close calls. Measured on SST-2 and ImageNet: 0.2 to 0.4.
-_EARLY_CHANGE_COST = 0.27
 
 WORST_CASE = "the worst case"
 
@@ -283,21 +279,9 @@ class Score:
     @property
     def expected_drop(self) -> float:
         """A steadier estimate than `drop`, which on a few hundred samples is mostly chance."""
-        seen = self.changed * self.samples / 100
         usual = usual_drop(self.changed, 100 - self.baseline, self.changed_early)
-        steady = (seen * self.drop.value + _PRIOR_CHANGES * usual) / (seen + _PRIOR_CHANGES)
+        steady = blended_drop(self.drop.value, usual, self.changed * self.samples / 100)
         return float(max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady)
-
-
-def usual_drop(changed: Any, wrong: float, early: Any = 0.0) -> Any:
-    """Estimate the points lost when `changed` percent of the answers change.
-
-    Small noise changes only the close calls, and half of those were wrong anyway. Once it
-    changes more answers than float gets `wrong`, most of them are losses. `early` is the part of
-    `changed` that a cascade's early stages change. Both may be arrays.
-    """
-    by_early, by_last = (own**2 / (own + wrong + 1e-300) for own in (early, changed - early))
-    return by_last + np.maximum(by_early, _EARLY_CHANGE_COST * early)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from toolkit import progress
-from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle
 from toolkit.bundle.cascade import StageKind
 from toolkit.compression.cascade.thresholds import EarlyStage, LastStage, Plan, fastest_plan
 from toolkit.compression.distillation.jobs import Family
-from toolkit.compression.distillation.training_set import unseen_classes
 from toolkit.errors import InputError, ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left, within
 from toolkit.execution.ready import run_job
@@ -27,7 +25,7 @@ from toolkit.models.steps.prune import Prune
 from toolkit.models.steps.step import StepContext
 from toolkit.models.tuned import machine_kind
 from toolkit.tasks import task_of
-from toolkit.tasks.common.classifier import Classifier
+from toolkit.tuning.known_classes import KnownClasses
 from toolkit.tuning.resuming import cached
 from toolkit.tuning.stage_probes import Probe, probe_early, probe_last
 from toolkit.tuning.trials import Scorer, Trial
@@ -164,12 +162,11 @@ class CascadeSearch:
             threads = 1 if step.kind == "student" else None
             title = f"Measuring the early stage {name}"
             probe = self._probe(title, probe_early, stage, self.context.original, threads=threads)
-            unseen = self._unseen_by_any if step.kind == "reduced" else self._unseen_in_training
+            known = self._known.in_any_data if step.kind == "reduced" else self._known.in_training
         except ToolkitError as error:
             progress.note(f"The early stage {name} is left out. {error.message}")
             return
-        classes, count = np.array(probe.classes), len(self._in_order_of_answers)
-        known = tuple(sorted(set(range(count)) - set(unseen))) if unseen else None
+        classes = np.array(probe.classes)
         leads, odds, novelty = map(np.array, (probe.leads, probe.log_odds, probe.novelty))
         is_changed = self._is_changed(self._in_order_of_answers[classes])
         early = EarlyStage(
@@ -213,43 +210,11 @@ class CascadeSearch:
         base, options = self.context.original, self.context.training_options
         if labels := task_of(base).cascade_options(options).get("candidate_labels"):
             return np.array(list(map(list(options["candidate_labels"]).index, labels)))
-        return np.arange(self._class_count)
+        return np.arange(self._known.count)
 
     @cached_property
-    def _class_count(self) -> int:
-        task = task_of(self.context.original)
-        assert isinstance(task, Classifier)
-        return task.class_count
-
-    @cached_property
-    def _unseen_in_training(self) -> tuple[int, ...]:
-        assert self.context.training
-        info = stage_description(self.context.original, self.context)
-        return self._noted(unseen_classes(info, read_cases(self.context.training.labelled())))
-
-    @cached_property
-    def _unseen_by_any(self) -> tuple[int, ...]:
-        """The classes that are neither a calibration sample's nor an answer in the search."""
-        seen = {*self._source_classes.tolist(), *self._calibration_classes()}
-        return self._noted(tuple(sorted(set(range(self._class_count)) - seen)))
-
-    def _calibration_classes(self) -> Iterator[int]:
-        if training := self.context.training:
-            if training.examples.labels:
-                with suppress(InputError), progress.reporting_to(progress.WarningKeeper()):
-                    yield from task_of(training.teacher).expected(training.examples, None)
-                    return
-            yield from (
-                answer[0] for answer in self.scorer.answers_within(training, self.sample_seconds)
-            )
-
-    def _noted(self, unseen: tuple[int, ...]) -> tuple[int, ...]:
-        if unseen:
-            self.notes.append(
-                f"The data has too few samples of {len(unseen):,} of the classes, so no early "
-                "stage answers with those."
-            )
-        return unseen
+    def _known(self) -> KnownClasses:
+        return KnownClasses(self.scorer, self.context, self.sample_seconds, self.notes)
 
     def _try(self, plan: Plan, last: Trial) -> None:
         scores = np.array(self.scorer.searched(self.context.original).scores).clip(1e-12, 1 - 1e-12)

@@ -74,28 +74,17 @@ def _fastest_confirmed(
 
     If those that pass have no margin, return the one of them that is expected to lose least.
     """
-    waiting, tested, without_margin, chosen = (
-        list(ranked),
-        list[Trial](),
-        dict[Trial, float](),
-        None,
-    )
-    while waiting and not chosen and len(tested) < MAX_CONFIRMATIONS:
+    waiting, tested = list(ranked), list[Trial]()
+    without_margin = dict[Trial, float]()
+    chosen = None
+    while waiting and len(tested) < MAX_CONFIRMATIONS:
         tested.append(trial := _next_to_test(waiting, len(tested), gate))
-        waiting = waiting[waiting.index(trial) + 1 :]
         if confirm(trial):
             if trial.pooled is None or gate.has_margin(trial.pooled):
                 chosen = trial
-            else:
-                without_margin[trial] = trial.pooled.expected_drop
-        if not chosen and trial.cascade and trial.pooled and gate.blames_last_stage(trial.pooled):
-            # Other thresholds would not mend that.
-            for other in waiting if trial.prune else ():
-                if (other.prune or 0) >= (trial.prune or 0):
-                    other.refusal = (
-                        f"It is pruned as far as {trial}, whose last stage lost too much."
-                    )
-            waiting = [other for other in waiting if not other.refusal]
+                break
+            without_margin[trial] = trial.pooled.expected_drop
+        waiting = _still_worth_testing(waiting[waiting.index(trial) + 1 :], trial, gate)
     chosen = chosen or min(without_margin, key=without_margin.__getitem__, default=None)
     # The report must explain each candidate that is faster than the choice.
     for trial in takewhile(lambda trial: trial is not chosen, ranked):
@@ -107,6 +96,15 @@ def _fastest_confirmed(
         elif trial not in tested and not trial.refusal:
             trial.refusal = f"Only {MAX_CONFIRMATIONS} candidates are scored on the unseen samples."
     return chosen
+
+
+def _still_worth_testing(slower: list[Trial], failed: Trial, gate: Gate) -> list[Trial]:
+    """Refuse those pruned as far as a last stage that lost too much, as no threshold mends that."""
+    if failed.cascade and failed.prune and failed.pooled and gate.blames_last_stage(failed.pooled):
+        for other in slower:
+            if (other.prune or 0) >= failed.prune:
+                other.refusal = f"It is pruned as far as {failed}, whose last stage lost too much."
+    return [other for other in slower if not other.refusal]
 
 
 def _next_to_test(waiting: Sequence[Trial], tests_done: int, gate: Gate) -> Trial:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from toolkit.agreement.recording import Recording
 from toolkit.evaluation.scoring import loss
 from toolkit.results.cascades import Guarantee
-from toolkit.results.records import Score, usual_drop
+from toolkit.results.expected_drop import usual_drop
+from toolkit.results.records import Score
 from toolkit.results.statistics import Z, paired_drop, proportion
 from toolkit.tasks import Answer, Task
 

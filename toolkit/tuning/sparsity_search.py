@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from toolkit.results.records import usual_drop
+from toolkit.results.expected_drop import usual_drop
 from toolkit.tuning.gate import Gate
 
 RATIO_STEP = 0.05

@@ -14,7 +14,6 @@ from toolkit.bundle import TOKENIZER_FILE, Bundle, TensorSpec
 from toolkit.bundle.cascade import NOVELTY_OUTPUT
 from toolkit.compression.distillation.student_graphs import (
     add_output,
-    ids_input,
     mean_over_tokens,
     token_mask,
 )
@@ -22,7 +21,7 @@ from toolkit.compression.distillation.training_set import IS_ORIGINAL
 from toolkit.graph.nodes import is_op, name_of, operand
 from toolkit.graph.runtime import open_model, shape_of
 from toolkit.graph.writer import GraphWriter
-from toolkit.processors.tokenization import read_tokenizer
+from toolkit.processors.tokenization import ids_input, read_tokenizer
 
 NOVELTY = TensorSpec(name=NOVELTY_OUTPUT, dtype="float32", shape=("batch",))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.backends.early_answers import Floats, confidence
+from toolkit.backends.early_answers import Floats, confidence, is_familiar
 from toolkit.bundle.cascade import Stage, StageKind
 
 # Given the percentages of answers that the early stages and the last change: which are allowed.
@@ -65,11 +65,8 @@ class EarlyStage:
     @cached_property
     def is_answered(self) -> NDArray[np.bool_]:
         """For each of the thresholds, the samples that the stage would answer."""
-        is_familiar = self.novelty <= self.max_novelty
-        if self.known_classes is not None:
-            is_familiar &= np.isin(self.classes, self.known_classes)
         found: NDArray[np.bool_] = confidence(self.leads) >= self.thresholds[:, None]
-        return found & is_familiar
+        return found & is_familiar(self.novelty, self.classes, self.max_novelty, self.known_classes)
 
     @cached_property
     def risks(self) -> Floats:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from toolkit.backends.early_answers import gives_probabilities
 from toolkit.bundle import BundleInfo, TensorSpec
 from toolkit.graph.writer import GraphWriter
+from toolkit.processors.tokenization import ids_input
 
 _OPSET, _IR_VERSION = 18, 8
 _FLOAT = ir.DataType.FLOAT
@@ -17,10 +18,6 @@ _FLOAT = ir.DataType.FLOAT
 
 def value_for(spec: TensorSpec) -> ir.Value:
     return ir.val(spec.name, ir.DataType.from_numpy(np.dtype(spec.dtype)), ir.Shape(spec.shape))
-
-
-def ids_input(info: BundleInfo) -> str:
-    return info.input_name or "input_ids"
 
 
 def student_graph(info: BundleInfo, arrays: Mapping[str, NDArray[Any]]) -> ir.Model:

@@ -10,14 +10,14 @@ from torch import nn
 from toolkit.backends.checks.parity import Case, read_cases
 from toolkit.bundle import TOKENIZER_FILE, Bundle, BundleInfo
 from toolkit.compression.distillation.jobs import Training
-from toolkit.compression.distillation.student_graphs import ids_input, student_graph
+from toolkit.compression.distillation.student_graphs import student_graph
 from toolkit.compression.distillation.training import classifier_loss, train
 from toolkit.compression.distillation.training_set import Schedule, teacher_logits, unseen_classes
 from toolkit.errors import Unsupported
 from toolkit.graph.nodes import constant, float_shape, is_op, operand
 from toolkit.graph.storage import load_model, save_model
 from toolkit.hardware import default_threads, detect
-from toolkit.processors.tokenization import read_tokenizer
+from toolkit.processors.tokenization import ids_input, read_tokenizer
 
 _WIDTH, _HIDDEN = 128, 256
 _EPOCHS, _BATCH_TOKENS, _RATE = 6, 768, 3e-3
