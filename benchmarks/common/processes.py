@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -42,9 +43,12 @@ def resident_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def measure_command(
-    command: Sequence[object], env: Mapping[str, str] | None = None, cwd: Path | None = None
+    command: Sequence[object],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    log: IO[str] | None = None,
 ) -> Usage:
-    """Run a command to its end. If it fails, the CalledProcessError holds its messages."""
+    """Run a command to its end. Its messages go to `log`, or else into a CalledProcessError."""
     arguments, sizes, ended = list(map(str, command)), [], threading.Event()
 
     def sample_memory() -> None:
@@ -54,8 +58,9 @@ def measure_command(
             sizes.append(resident_bytes(tree))
 
     cpu_before, began = _cpu_seconds_of_children(), time.perf_counter()
+    output, errors = log or subprocess.DEVNULL, log or subprocess.PIPE
     with subprocess.Popen(
-        arguments, env=env, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        arguments, env=env, cwd=cwd, stdout=output, stderr=errors, text=True
     ) as process:
         threading.Thread(target=sample_memory).start()
         try:

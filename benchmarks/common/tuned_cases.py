@@ -140,7 +140,9 @@ class Case:
         if not folder.exists():
             command = [sys.executable, "-m", "toolkit", "tune", self.name, "--output", folder]
             command += ["--candidate-labels", ",".join(SENTIMENTS)] if self.is_zero_shot else []
-            usage = measure_command([*command, "--data", self.write_given_half(), *options])
+            command += ["--data", self.write_given_half(), *options]
+            with (self.work / f"{label}.log").open("w") as log:
+                usage = measure_command(command, log=log)
             (folder / "cost.json").write_text(json.dumps([usage.peak_bytes, usage.seconds]))
         bundle = open_bundle(folder)
         evidence = bundle.info.tuning.evidence

@@ -87,5 +87,13 @@ def test_the_last_trial_that_there_is_time_for_takes_a_lower_ratio():
     assert search.last_ratio(passed) == search.next_ratio(passed)
 
 
+def test_beside_cascades_no_time_goes_to_the_least_ratio_or_to_one_that_is_likely_to_fail():
+    search = SparsitySearch(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    tried = {0.1: Outcome(0.5, True), 0.15: Outcome(0.5, True), 0.2: Outcome(12, True)}
+    assert search.next_ratio(tried) == 0.05
+    assert search.next_ratio({**tried, 0.05: Outcome(0.5, True)}) == 0.25
+    assert search.beside_cascades().next_ratio(tried) is None
+
+
 def test_when_nothing_passes_the_unpruned_model_is_tried_last():
     assert list(search_ratios(-1, 300))[-1] == 0

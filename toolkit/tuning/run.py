@@ -139,7 +139,7 @@ class TuningRun:
             distiller.train_students(is_for_cascade=has_cascades)
         search.spare_seconds = distiller.recovery_seconds
         with self._leaving(for_cascades):
-            search.try_pruning(plain, starts_lightly=has_cascades)
+            search.try_pruning(plain, has_cascades=has_cascades)
         with self._leaving(for_cascades):
             distiller.recover()
         if has_cascades:

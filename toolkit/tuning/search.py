@@ -58,8 +58,8 @@ class Search:
         """Return the highest ratio of the weights that passed, and the int8 method that it had."""
         return max(self._passed.items(), default=(None, None))
 
-    def try_pruning(self, plain: Trial, *, starts_lightly: bool = False) -> None:
-        """`starts_lightly` first tries a ratio that leaves most of the limit to early stages."""
+    def try_pruning(self, plain: Trial, *, has_cascades: bool = False) -> None:
+        """With cascades to come, it first tries a ratio that leaves them most of the limit."""
         method: Method = "fitted" if self._base.info.convolutional else "static"
         unpruned = plain
         outcomes: dict[float, Outcome] = {}
@@ -70,9 +70,10 @@ class Search:
                 self._search_weights_and_positions(method, unpruned, outcomes)
                 return
         sparsity = self._sparsity_search(unpruned)
-        light = sparsity.aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes) if starts_lightly else None
-        if plain.search and light is not None:
-            self._try_ratio(light, method, outcomes)
+        if plain.search and has_cascades:
+            sparsity = sparsity.beside_cascades()
+            if (light := sparsity.aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes)) is not None:
+                self._try_ratio(light, method, outcomes)
         if plain.search and self._search_weights(sparsity, method, outcomes):
             return
         # Scales for each row cost time, but no outlier can spoil them. Float is safer still.

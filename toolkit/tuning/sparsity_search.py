@@ -41,6 +41,8 @@ class SparsitySearch:
     int8_changed: float
     float_wrong: float
     prior_slope: float = FEW_CLASSES_SLOPE
+    # Whether to end with the step above the best ratio, although that is not likely to pass.
+    tries_unlikely: bool = True
 
     def next_ratio(self, tried: Outcomes) -> float | None:
         """Return the ratio to try next, where 0 is the unpruned model, or None to stop."""
@@ -52,7 +54,13 @@ class SparsitySearch:
                 return max(likely, default=between[0])
         fallbacks = [round(best - RATIO_STEP * steps, 2) for steps in _FALLBACK_STEPS]
         untried = [ratio for ratio in fallbacks if ratio in self.ratios and ratio not in tried]
-        return next(iter(untried + between[:1]), None)
+        unlikely = between[:1] if self.tries_unlikely else []
+        return next(iter(untried + unlikely), None)
+
+    def beside_cascades(self) -> "SparsitySearch":
+        """Leave out the ratios that gain less from their share of the limit than a cascade does."""
+        ratios = [ratio for ratio in self.ratios if ratio != RATIO_STEP]
+        return replace(self, ratios=ratios, tries_unlikely=False)
 
     def aimed_at(self, share: float) -> "SparsitySearch":
         """Return a search that aims to use only this share of the accuracy budget."""
