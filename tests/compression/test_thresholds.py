@@ -43,6 +43,13 @@ def test_a_careful_last_stage_wins_where_a_faster_one_would_use_up_the_limit():
     assert [plan.last for plan in plans] == [EXACT, pruned]
 
 
+def test_a_last_stage_that_was_lucky_on_the_samples_is_judged_by_its_prediction():
+    lucky = LastStage(7.0, EXACT.is_changed)
+    for pruned, is_chosen in ((lucky, True), (replace(lucky, unobserved=2), False)):
+        plan = fastest_plan([stage("a", 0.1, 4)], [EXACT, pruned], at_most(1))
+        assert (plan.last is pruned) == is_chosen
+
+
 def test_a_stage_that_saves_no_time_is_left_out():
     assert fastest_plan([stage("slow", 9.5, 4)], [EXACT], at_most(2)) is None
     stages = [stage("good", 1, 6), stage("poor", 2, 0.5, seed=1)]

@@ -95,5 +95,13 @@ def test_beside_cascades_no_time_goes_to_the_least_ratio_or_to_one_that_is_likel
     assert search.beside_cascades().next_ratio(tried) is None
 
 
+def test_a_ratio_that_changed_few_answers_by_luck_is_still_predicted_to_change_more():
+    search = SparsitySearch(Gate(1, False, 218), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    tried = {0.35: Outcome(1.4, True), 0.6: Outcome(1.4, True), 0.65: Outcome(3.7, False)}
+    light, heavy = (search.predicted_changed(ratio, tried) for ratio in (0.35, 0.6))
+    assert light < 2 < 2.5 < heavy < 3.7
+    assert 0.35 <= search.aimed_at(0.5).highest_likely(tried) < 0.6
+
+
 def test_when_nothing_passes_the_unpruned_model_is_tried_last():
     assert list(search_ratios(-1, 300))[-1] == 0

@@ -56,6 +56,8 @@ class CascadeSearch:
     budget: float
     # The time that float takes for one sample.
     sample_seconds: float
+    # The percentage of answers that a single model is taken to change.
+    likely_changed: Callable[[Trial], float]
     notes: list[str] = field(default_factory=list)
     _early: dict[EarlyStage, Bundle] = field(default_factory=dict)
 
@@ -81,7 +83,7 @@ class CascadeSearch:
         assert floats
 
         def fastest(aim: float, pruned_below: float) -> Plan | None:
-            able = [own for own, trial in lasts.items() if (trial.prune or 0) < pruned_below]
+            able = [own for own, trial in lasts.items() if trial.unrecovered_ratio < pruned_below]
             limit = partial(self.scorer.gate.scaled(aim).allows_cascade, floats)
             return fastest_plan([*self._early], able, limit)
 
@@ -90,7 +92,7 @@ class CascadeSearch:
         ratio = 1.0
         for _ in range(_LAST_STAGES_TRIED):
             yield (plan := fastest(_USUAL_AIM, max(ratio, _UNPRUNED)))
-            ratio = (lasts[plan.last].prune or 0) if plan else 0
+            ratio = lasts[plan.last].unrecovered_ratio if plan else 0
         yield from (fastest(aim, _UNPRUNED) for aim in _CAREFUL_AIMS)
 
     def _single_models(self) -> list[Trial]:
@@ -100,7 +102,7 @@ class CascadeSearch:
 
         def is_beaten(trial: Trial) -> bool:
             larger = (other for other in passed if (other.prune or 0) > (trial.prune or 0))
-            return any(other.changed <= trial.changed for other in larger)
+            return any(self.likely_changed(own) <= self.likely_changed(trial) for own in larger)
 
         kept = sorted((t for t in passed if not is_beaten(t)), key=lambda t: t.prune or 0)
         return [self.trials[0], *kept[:2], *kept[2:][3 - _MAX_LAST_STAGES :]]
@@ -111,7 +113,8 @@ class CascadeSearch:
     def _as_last(self, trial: Trial) -> LastStage:
         assert trial.bundle
         probe = self._probe("Timing a last stage", probe_last, trial.bundle)
-        return LastStage(probe.seconds, self._is_changed(self._classes(trial.bundle)))
+        is_changed = self._is_changed(self._classes(trial.bundle))
+        return LastStage(probe.seconds, is_changed, self.likely_changed(trial) - trial.changed)
 
     def _add_reduced(self, singles: Sequence[Trial]) -> None:
         """Add a vision model at fewer pixels or tokens. int8 comes before float."""

@@ -102,7 +102,7 @@ def _still_worth_testing(slower: list[Trial], failed: Trial, gate: Gate) -> list
     """Refuse those pruned as far as a last stage that lost too much, as no threshold mends that."""
     if failed.cascade and failed.prune and failed.pooled and gate.blames_last_stage(failed.pooled):
         for other in slower:
-            if (other.prune or 0) >= failed.prune:
+            if other.unrecovered_ratio >= failed.unrecovered_ratio:
                 other.refusal = f"It is pruned as far as {failed}, whose last stage lost too much."
     return [other for other in slower if not other.refusal]
 

@@ -17,15 +17,16 @@ from toolkit.models.steps.step import StepContext
 from toolkit.tasks import task_of
 from toolkit.tuning.backends import BUDGET_TO_INSTALL
 from toolkit.tuning.search import Search
-from toolkit.tuning.sparsity_search import RATIO_STEP
+from toolkit.tuning.trials import RECOVERED_RATIO
 
 # The most that each kind of training takes of the budget.
 _STUDENT_SHARES: dict[Family, float] = {"recurrent": 0.1, "pooled": 0.02}
 _RECOVERY_SHARE = 0.18
 # Pruning and quantizing around it take this much more.
 _RECOVERY_OVERHEAD = 1.5
-# Recovery is tried at this many steps above the highest ratio that passed without it.
-_RECOVERY_STEPS = 2
+# Recovery is tried once, and aims at this share of the accuracy limit. It is lower if there are
+# too few samples to predict well from, and lower again to leave room for a cascade's early stages.
+_AIM, _CAREFUL_AIM, _FEW_SAMPLES, _CASCADE_FACTOR = 0.9, 0.5, 1000, 0.7
 # Training on fewer rows than this mends too little. A row costs about three inferences,
 # or one for texts, which run much faster in batches.
 _MIN_RECOVERY_ROWS, _TRAINING_COST = 5000, 3
@@ -73,16 +74,17 @@ class Distiller:
         applies = is_affordable and Recover().applies_to(self.context.original, self.context)
         return _RECOVERY_OVERHEAD * seconds if applies and not self._why_no_training() else 0
 
-    def recover(self) -> None:
-        """Prune further than passed, and train the result to make up for it."""
-        highest, method = self.search.highest_ratio()
+    def recover(self, samples: int, *, is_for_cascade: bool) -> None:
+        """Prune further than would pass on so many samples, and train to make up for it."""
+        aim = _CAREFUL_AIM if samples < _FEW_SAMPLES else _AIM
+        likely, method = self.search.ratio_within(aim * (_CASCADE_FACTOR if is_for_cascade else 1))
         if (
             not self.recovery_seconds
-            or highest is None
+            or likely is None
             or seconds_left() < 0.9 * self.recovery_seconds
         ):
             return
-        ratio = round(highest + _RECOVERY_STEPS * RATIO_STEP, 2)
+        ratio = round(likely + RECOVERED_RATIO, 2)
         if ratio < sensitivity_analysis(self.context.original, self.context).max_ratio:
             int8 = [Quantize(method)] if method else []
             steps = [Prune(ratio), Recover(_RECOVERY_SHARE * self.budget), *int8]

@@ -141,10 +141,12 @@ class TuningRun:
         with self._leaving(for_cascades):
             search.try_pruning(plain, has_cascades=has_cascades)
         with self._leaving(for_cascades):
-            distiller.recover()
+            distiller.recover(len(self.parts.search), is_for_cascade=has_cascades)
         if has_cascades:
             times = self.budget, self.sample_seconds
-            CascadeSearch(self.trials, scorer, context, *times, self.notes).run(distiller.students)
+            CascadeSearch(
+                self.trials, scorer, context, *times, search.likely_changed, self.notes
+            ).run(distiller.students)
 
     @contextmanager
     def _leaving(self, seconds: float) -> Iterator[None]:

@@ -47,6 +47,9 @@ class Search:
         # The time to leave for recovery, once there is a result for it to start from.
         self.spare_seconds = 0.0
         self._passed: dict[float, Method | None] = {}
+        # The search over ratios once the model has been analysed, and its outcomes so far.
+        self._sparsity: SparsitySearch | None = None
+        self._outcomes: dict[float, Outcome] = {}
 
     def try_cheap_recipes(self) -> Trial:
         """Try what needs no search, and return the trial of round-to-nearest int8."""
@@ -54,15 +57,27 @@ class Search:
         self._try_other_techniques()
         return plain
 
-    def highest_ratio(self) -> tuple[float | None, Method | None]:
-        """Return the highest ratio of the weights that passed, and the int8 method that it had."""
-        return max(self._passed.items(), default=(None, None))
+    def ratio_within(self, share: float) -> tuple[float | None, Method | None]:
+        """Return the ratio predicted to use this share of the limit, with a method that passed."""
+        if not (self._passed and self._sparsity):
+            return None, None
+        highest, method = max(self._passed.items())
+        return min(self._sparsity.aimed_at(share).highest_likely(self._outcomes), highest), method
+
+    def likely_changed(self, trial: Trial) -> float:
+        """Return a trial's percentage of changed answers, or the predicted one if that is higher.
+
+        On a few hundred samples, one ratio may by luck change no more than a far lower one.
+        """
+        if not (self._sparsity and trial.prune) or trial.positions:
+            return trial.changed
+        predicted = self._sparsity.predicted_changed(trial.unrecovered_ratio, self._outcomes)
+        return max(trial.changed, predicted)
 
     def try_pruning(self, plain: Trial, *, has_cascades: bool = False) -> None:
         """With cascades to come, it first tries a ratio that leaves them most of the limit."""
         method: Method = "fitted" if self._base.info.convolutional else "static"
-        unpruned = plain
-        outcomes: dict[float, Outcome] = {}
+        unpruned, outcomes = plain, self._outcomes
         if plain.search and task_of(self._base).processor.has_one_size:
             unpruned = self._try_ratio(0.0, method, outcomes)
             best = next(t for t in (unpruned, plain, self._trials[0]) if t.search and not t.refusal)
@@ -71,8 +86,9 @@ class Search:
                 return
         sparsity = self._sparsity_search(unpruned)
         if plain.search and has_cascades:
+            light = sparsity.aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes)
             sparsity = sparsity.beside_cascades()
-            if (light := sparsity.aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes)) is not None:
+            if light is not None and light in sparsity.ratios:
                 self._try_ratio(light, method, outcomes)
         if plain.search and self._search_weights(sparsity, method, outcomes):
             return
@@ -136,7 +152,9 @@ class Search:
         # Until a refit has been timed, the analysis is the best guess at how long one takes.
         self._fit_seconds = self._fit_seconds or time.monotonic() - began
         ratios = ratios_up_to(analysis.max_ratio)
-        return replace(search, ratios=ratios, estimated_error=cache(analysis.estimated_error))
+        estimate = cache(analysis.estimated_error)
+        self._sparsity = replace(search, ratios=ratios, estimated_error=estimate)
+        return self._sparsity
 
     def _search_weights(
         self, sparsity: SparsitySearch, method: Method | None, outcomes: dict[float, Outcome]

@@ -16,6 +16,8 @@ FEW_CLASSES_SLOPE, MANY_CLASSES_SLOPE = 13.0, 30.0
 _PRIOR_CHANGES = 8
 # Ratios this many steps below the best are tried too, in case the best is not confirmed.
 _FALLBACK_STEPS = (1, 3)
+# Beside cascades, no ratio aims at more than this share of the accuracy budget.
+_CASCADE_AIM = 0.55
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class SparsitySearch:
     def beside_cascades(self) -> "SparsitySearch":
         """Leave out the ratios that gain less from their share of the limit than a cascade does."""
         ratios = [ratio for ratio in self.ratios if ratio != RATIO_STEP]
-        return replace(self, ratios=ratios, tries_unlikely=False)
+        return replace(self.aimed_at(_CASCADE_AIM), ratios=ratios, tries_unlikely=False)
 
     def aimed_at(self, share: float) -> "SparsitySearch":
         """Return a search that aims to use only this share of the accuracy budget."""
@@ -72,9 +74,17 @@ class SparsitySearch:
             return self.next_ratio(tried)
         return self.aimed_at(0.5).next_ratio(tried)
 
-    def _is_likely_to_pass(self, ratio: float, tried: Outcomes) -> bool:
+    def highest_likely(self, tried: Outcomes) -> float:
+        """Return the highest ratio that is predicted to pass, whether or not it was tried."""
+        return max((own for own in self.ratios if self._is_likely_to_pass(own, tried)), default=0)
+
+    def predicted_changed(self, ratio: float, tried: Outcomes) -> float:
+        """Predict the percentage of answers that a ratio changes, from all the trials together."""
         by_pruning = self._slope(tried) * math.sqrt(self.estimated_error(ratio))
-        changed = math.hypot(self.int8_changed, by_pruning)
+        return math.hypot(self.int8_changed, by_pruning)
+
+    def _is_likely_to_pass(self, ratio: float, tried: Outcomes) -> bool:
+        changed = self.predicted_changed(ratio, tried)
         drop = usual_drop(changed, self.float_wrong)
         return bool(self.gate.allows(drop, changed))
 

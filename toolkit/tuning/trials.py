@@ -30,6 +30,8 @@ from toolkit.tuning.split import Part, Parts
 
 # A candidate is scored on so many samples first, which is enough to drop a very poor one.
 _SCREENING_SAMPLES = 100
+# With recovery, a model changes about as many answers as one pruned this much less does without.
+RECOVERED_RATIO = 0.1
 _RECORDING = TypeAdapter(Recording)
 
 
@@ -66,6 +68,11 @@ class Trial:
     def changed(self) -> float:
         """The percentage of answers that it changed in the search."""
         return self.search.changed if self.search else 0.0
+
+    @property
+    def unrecovered_ratio(self) -> float:
+        """The pruning ratio that loses about as much as this one does, without recovery."""
+        return round((self.prune or 0) - (RECOVERED_RATIO if self.is_recovered else 0), 2)
 
     def runs_on(self, backend: Backend) -> bool:
         assert self.bundle

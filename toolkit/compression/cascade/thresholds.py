@@ -32,6 +32,8 @@ class LastStage:
 
     seconds: float
     is_changed: NDArray[np.bool_]
+    # The further percentage of answers that it is predicted to change on new samples.
+    unobserved: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +157,7 @@ def _fastest_thresholds(
     early = 100 * np.maximum(modelled, (modelled + observed) / 2)
     # The fewer the samples, the more new data can differ, so one standard error is added.
     early = early + np.sqrt(100 * early / len(last.is_changed))
-    late = 100 * (is_open & last.is_changed).mean(axis=-1)
+    late = 100 * (is_open & last.is_changed).mean(axis=-1) + last.unobserved
     seconds = np.where(is_allowed(early, late) & is_useful, seconds, np.inf)
     if not np.isfinite(seconds.min()):
         return None
