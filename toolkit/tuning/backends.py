@@ -13,6 +13,7 @@ from toolkit.models.origin import Origin
 from toolkit.models.prepare import prepare, prepare_for
 from toolkit.models.recipes import Recipe
 from toolkit.models.steps.bf16 import Bf16, has_bf16
+from toolkit.tuning.memory import memory_for, room_beside
 from toolkit.tuning.trials import Trial
 
 # With a budget of fewer seconds, a runtime that is not installed yet is not worth the wait.
@@ -39,6 +40,8 @@ def backends_to_try(
                 raise Unsupported(reason)
             if is_optional and (reason := backend.missing_tool()):
                 raise Unsupported(reason)
+            if is_optional and not is_estimator:
+                _check_memory(origin.bundle(chosen[0].format), chosen[0], backend)
             # An export to another format waits until the search, where the deadline can stop it.
             if not chosen or backend.format == chosen[0].format or is_estimator:
                 prepare_for(origin, Recipe(), backend)
@@ -52,6 +55,11 @@ def backends_to_try(
     for message in refusals if origin.variant == "float" else ():
         progress.note(message)
     return chosen
+
+
+def _check_memory(base: Bundle, first: Backend, other: Backend) -> None:
+    if memory_for(base, base, other) > room_beside(base, first):
+        raise Unsupported("That would take over 8 GB. Name it in --backend to try it anyway.")
 
 
 def _defaults(origin: Origin) -> list[Backend]:

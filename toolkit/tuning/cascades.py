@@ -35,7 +35,7 @@ MIN_SEARCH_SAMPLES = 50
 # The shares of the compute that a vision stage saves. The first three that a model allows are used.
 _REDUCTIONS, _MAX_REDUCTIONS = (0.74, 0.66, 0.48, 0.38), 3
 # The shares of a model's operations that an early exit has, or a student of its first layers.
-_EXIT_DEPTHS, _STUDENT_DEPTHS = (0.3, 0.55), (0.12, 0.3)
+_EXIT_DEPTHS, _STUDENT_DEPTHS = (0.3, 0.55), (0.3, 0.2, 0.42)
 # Fitting the head of each may take this share of the budget.
 _HEAD_SHARE = 0.025
 _MIN_SAMPLES_A_CLASS = 20

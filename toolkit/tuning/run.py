@@ -35,6 +35,8 @@ _LABELLING_SHARE, _SLOW_LABELLING_SHARE, _SLOW_SECONDS = 0.12, 0.35, 0.1
 _TEACHER_CHANGED = 2.0
 # Cascades get this share of the budget, and the time of so many of float's passes over the data.
 _CASCADE_SHARE, _CASCADE_PASSES = 0.08, 4
+# Analysing and refitting a model takes longer than float does for this many samples.
+_PRUNING_SAMPLES = 1000
 
 
 @dataclass(kw_only=True)
@@ -138,8 +140,12 @@ class TuningRun:
         with self._leaving(for_cascades):
             distiller.train_students(is_for_cascade=has_cascades)
         search.spare_seconds = distiller.recovery_seconds
-        with self._leaving(for_cascades):
-            search.try_pruning(plain, has_cascades=has_cascades)
+        is_too_slow = seconds_left() - for_cascades < _PRUNING_SAMPLES * self.sample_seconds
+        if is_too_slow and has_cascades and distiller.students:
+            self.notes.append("Pruning was not tried, as it would not have finished in the budget.")
+        else:
+            with self._leaving(for_cascades):
+                search.try_pruning(plain, has_cascades=has_cascades)
         with self._leaving(for_cascades):
             distiller.recover(len(self.parts.search), is_for_cascade=has_cascades)
         if has_cascades:

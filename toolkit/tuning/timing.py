@@ -19,9 +19,10 @@ from toolkit.results.noise import Noise
 from toolkit.results.records import Percentiles
 from toolkit.results.statistics import NO_CHANGE, WINNING_MARGIN, Estimate
 from toolkit.tasks import task_of
+from toolkit.tuning.memory import groups_within, memory_for, room_beside
 from toolkit.tuning.trials import Trial
 
-# So many candidates are in memory at once, beside the reference and its copy.
+# At most so many candidates are in memory at once, beside the reference and its copy.
 _GROUP_SIZE = 5
 # Loading a candidate and timing it for the fewest rounds takes these seconds and these calls.
 _CANDIDATE_SECONDS, _CANDIDATE_CALLS = 3.0, 30
@@ -186,11 +187,16 @@ class Timer:
         # A group that the deadline stops gives no result, so groups shrink as time runs out.
         each = _CANDIDATE_SECONDS + _CANDIDATE_CALLS * self._sample_seconds
         size = int(min(max(seconds_left() / each - 2, 1), _GROUP_SIZE))
-        for start in range(0, max(len(new), 1), size):
-            for timing in self._time_together(
-                [self._reference, *new[start : start + size]], seconds
-            ):
+        room = room_beside(self._base, self._reference.backend)
+        for group in groups_within(new, self._memory_for, room, size):
+            for timing in self._time_together([self._reference, *group], seconds):
                 self.timings.setdefault(timing.setting, timing)
+
+    def _memory_for(self, setting: Setting) -> float:
+        assert setting.trial.bundle
+        copies = 2 if setting.trial.cascade and self._is_p99_limited else 1
+        each = memory_for(setting.trial.bundle, self._base, setting.backend)
+        return copies * setting.layout.instances * each
 
     def _time_together(self, settings: Sequence[Setting], seconds: float) -> Iterator[Timing]:
         candidates = list(map(self._candidate, settings))
