@@ -37,7 +37,8 @@ def sheet_lines(path: Path, sheet: str | None) -> list[str]:
                 and own.typ == calamine.SheetTypeEnum.WorkSheet
             ]
             names = shown if sheet is None else [_named(path, book.sheet_names, str(sheet))]
-            chosen = _first_with_data(path, map(book.get_sheet_by_name, names), names)
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
+            chosen = _first_with_data(path, sheets, names)
             if others := [name for name in names if name != chosen.name]:
                 progress.warn(
                     f"Reading the sheet {chosen.name!r} of {path}, not {listed(others)}. Choose "
