@@ -100,9 +100,10 @@ def _fastest_confirmed(
 
 def _still_worth_testing(slower: list[Trial], failed: Trial, gate: Gate) -> list[Trial]:
     """Refuse those pruned as far as a last stage that lost too much, as no threshold mends that."""
-    if failed.cascade and failed.prune and failed.pooled and gate.blames_last_stage(failed.pooled):
+    ratio = failed.unrecovered_ratio
+    if failed.cascade and ratio and failed.pooled and gate.blames_last_stage(failed.pooled):
         for other in slower:
-            if other.unrecovered_ratio >= failed.unrecovered_ratio:
+            if other.unrecovered_ratio >= ratio:
                 other.refusal = f"It is pruned as far as {failed}, whose last stage lost too much."
     return [other for other in slower if not other.refusal]
 
