@@ -1,10 +1,14 @@
 """A real engine, a real registry and real builders."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pyarrow.parquet
 import pytest
@@ -109,6 +113,18 @@ def test_a_new_model_changes_only_the_last_layer_and_its_name_stays_text(engine,
     assert layers(engine, odd_image)[-1] != layers(engine, image)[-1]
     labels = engine.client.images.get(odd_image.image).labels
     assert labels["org.opencontainers.image.title"] == ODD_NAME.replace("\n", " ")
+
+
+def test_images_that_are_built_at_the_same_time_share_their_packages(engine, colours, words):
+    # The engine has no cached layer for a base that it has not seen.
+    recipe = f"FROM {base_image_named(None)}\nENV RUN={uuid.uuid4()}"
+    base = "localhost/toolkit-test:new-base"
+    engine.client.images.build(fileobj=io.BytesIO(recipe.encode()), tag=base, rm=True)
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(
+            partial(toolkit.build, base_image=base), [colours.model, words.model]
+        )
+    assert layers(engine, first)[:-1] == layers(engine, second)[:-1]
 
 
 def test_an_image_runs_a_cascade(engine, cascade_bundle, docker_run):

@@ -33,13 +33,15 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
     base_id, base = bases.inspect_base(engine, spec)
     files = context.assemble(spec, base)
     inputs = value_digest([context.digest(files), base_id])
+    if built := _built_from(engine, inputs):
+        return built
+    # Two builds that ran together would each make their own copy of the layers that they share.
     with (
-        locked(f"image-{inputs[:16]}", "building the same image"),
+        locked(f"image-{value_digest(base_id)[:16]}", "building on the same base image"),
         engine.errors("build the image"),
     ):
-        if found := engine.client.images.list(filters={"label": f"{_INPUTS_LABEL}={inputs}"}):
-            # An image that a user built on top of ours inherits the label, and has more layers.
-            return min(found, key=lambda image: len(image.attrs["RootFS"]["Layers"]))
+        if built := _built_from(engine, inputs):
+            return built
         title = f"Building the {spec.backend.name} image for {spec.platform}"
         # The engine adds one step for the label.
         steps = len(re.findall(r"^[A-Z]+ ", render_dockerfile(spec), re.MULTILINE)) + 1
@@ -59,6 +61,13 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
                 decode=True,
             )
             return engine.client.images.get(_follow_build(events, advance))
+
+
+def _built_from(engine: Engine, inputs: str) -> "Image | None":
+    with engine.errors("build the image"):
+        found = engine.client.images.list(filters={"label": f"{_INPUTS_LABEL}={inputs}"})
+    # An image that a user built on top of ours inherits the label, and has more layers.
+    return min(found, key=lambda image: len(image.attrs["RootFS"]["Layers"]), default=None)
 
 
 def _follow_build(events: Iterable[Mapping[str, Any]], advance: progress.Advance) -> str:
