@@ -80,6 +80,13 @@ def test_a_few_trials_find_the_highest_ratio_and_lower_ones_to_fall_back_to(limi
     assert len(tried) <= 6
 
 
+def test_a_fallback_that_fails_is_replaced_by_the_ratio_below_it():
+    search = SparsitySearch(Gate(1, False, 218), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
+    tried = {0.45: Outcome(1.4, True), 0.6: Outcome(1.4, True), 0.65: Outcome(3.7, False)}
+    assert search.next_ratio({**tried, 0.55: Outcome(3.2, False)}) == 0.5
+    assert search.next_ratio({**tried, 0.55: Outcome(1.4, True)}) is None
+
+
 def test_the_last_trial_that_there_is_time_for_takes_a_lower_ratio():
     search = SparsitySearch(Gate(1, False, 500), ratios_up_to(0.9), lambda r: 0.3 * r**3, 0.5, 9)
     assert 0 < search.last_ratio({}) < search.next_ratio({})

@@ -55,6 +55,8 @@ class SparsitySearch:
             if likely or best < 0:
                 return max(likely, default=between[0])
         fallbacks = [round(best - RATIO_STEP * steps, 2) for steps in _FALLBACK_STEPS]
+        if fallbacks[0] in tried and not tried[fallbacks[0]].passed:
+            fallbacks.append(round(fallbacks[0] - RATIO_STEP, 2))
         untried = [ratio for ratio in fallbacks if ratio in self.ratios and ratio not in tried]
         unlikely = between[:1] if self.tries_unlikely else []
         return next(iter(untried + unlikely), None)
