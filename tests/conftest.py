@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import toolkit
-from tests import redundant, reference, tiny, topics
+from tests import redundant, reference, search, tiny, topics
 from tests.fork_server import ForkServer, run_process
 from tests.outcomes import Ran
 from toolkit.backends import BACKENDS
@@ -22,7 +22,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A test gets a marker from the fixtures that it uses, directly or through others.
 FIXTURES_BY_MARKER = {
-    "real": {"in_torch", "in_tensorflow", "in_transformers", "in_transformers_4", "in_clients"},
+    "real": {
+        "in_torch",
+        "in_tensorflow",
+        "in_transformers",
+        "in_transformers_4",
+        "in_clients",
+        "in_search_clients",
+    },
     "services": {"engine", "service", "cluster"},
 }
 # These run first, so that no core is left idle at the end while another works through one of them.
@@ -141,6 +148,26 @@ def topic_project(tmp_path_factory):
 @pytest.fixture(scope="session")
 def topic_bundle(topic_project):
     return toolkit.get(topic_project.model, variant="float", **topic_project.description).bundle
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return search.embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def embedder_bundle(embedder):
+    return toolkit.get(embedder.model, variant="float", **embedder.description).bundle
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    return search.reranker(tmp_path_factory.mktemp("reranker"))
+
+
+@pytest.fixture(scope="session")
+def reranker_bundle(reranker):
+    return toolkit.get(reranker.model, variant="float", **reranker.description).bundle
 
 
 @pytest.fixture(scope="session")

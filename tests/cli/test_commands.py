@@ -87,7 +87,7 @@ def test_completion(typed, offered):
         (["get", "resnet50", "--output", "a.tar.gz"], ".zip"),
         (["get", "resnet50", "--output", f"{__file__}/x"], "is a file"),
         (["bench"], "No MODEL"),
-        (["list", "--task", "dancing"], "image-classification"),
+        (["list", "--task", "xyz"], "image-classification"),
     ],
 )
 def test_bad_usage_is_refused_before_any_download(cli, home, closed_port, arguments, phrase):

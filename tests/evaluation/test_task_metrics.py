@@ -35,7 +35,8 @@ ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("name", TASKS)
+# Labels score a reranker only by retrieval, which has tests of its own.
+@pytest.mark.parametrize("name", [name for name in TASKS if name != "reranking"])
 def test_each_metric_tells_a_ruined_model_from_a_sound_one(name):
     task, (sound, ruined, labels) = TASKS[name], ANSWERS[name]
     for metric in task.metrics:

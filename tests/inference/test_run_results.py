@@ -15,7 +15,7 @@ from tests.published import bare_outputs, normal, predictions, saved
 from toolkit.commands.run import run
 from toolkit.data.tables import CHUNK_ROWS
 from toolkit.errors import InputError
-from toolkit.inference.outputs import SUFFIXES, write_predictions
+from toolkit.inference.outputs import ROW_SUFFIXES, write_predictions
 from toolkit.tasks import TASKS
 from toolkit.tasks.arrays import Arrays
 
@@ -40,7 +40,7 @@ def reviews(tmp_path):
     return tmp_path / "reviews.csv"
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", ROW_SUFFIXES)
 def test_every_output_is_written(tmp_path, suffix):
     text = """g (float[n, 2, 2] x) => (float[n, 2, 2] y, int64[n, 2] score, float[n] values) {
         y = Neg(x)
@@ -142,7 +142,7 @@ def test_a_photo_lists_columns_and_the_other_outputs_are_kept(colours, tmp_path)
     )
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", ROW_SUFFIXES)
 def test_kept_cells_stay_as_they_were_written(text_bundle, reviews, tmp_path, suffix):
     found = predictions(text_bundle.path, reviews, keep_columns="all")
     first, second = written(tmp_path / f"out{suffix}", found)

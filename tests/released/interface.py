@@ -34,15 +34,24 @@ KEYWORDS = {
 DATA_KEYS = ("env", "versions", "build", "files", "numa_cpus")
 
 
+def works_without_value(command, spelling):
+    try:
+        command.make_context(command.name, [spelling])
+    except click.UsageError as error:
+        return not isinstance(error, click.BadOptionUsage)
+    return True
+
+
 def command_options():
     context = click.Context(cli)
     for name in cli.list_commands(context):
-        for option in cli.get_command(context, name).params:
+        command = cli.get_command(context, name)
+        for option in (own for own in command.params if isinstance(own, click.Option)):
             for spelling in (*option.opts, *option.secondary_opts):
-                if spelling.startswith("-"):
-                    yield f"option: toolkit {name} {spelling}" + (
-                        "" if option.is_flag else " VALUE"
-                    )
+                if option.is_flag or works_without_value(command, spelling):
+                    yield f"option: toolkit {name} {spelling}"
+                if not option.is_flag:
+                    yield f"option: toolkit {name} {spelling} VALUE"
 
 
 def parameters(name, function):

@@ -9,6 +9,7 @@ import toolkit
 from tests.serving.servers import ANY_PORTS
 
 CLIENTS = ("tritonclient[http,grpc]==2.75.0", "kserve==0.21.0")
+SEARCH_CLIENTS = ("openai==3.76.1", "langchain-openai==1.8.11", "cohere==7.4.0")
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +23,21 @@ def server(colour_bundle, text_bundle):
 @pytest.fixture(scope="session")
 def in_clients(session_home):
     """Run a script with the real clients, whose pins do not fit beside toolkit's."""
-    python = session_home / "clients/bin/python"
-    with FileLock(session_home / "clients.lock"):
-        if not (done := session_home / "clients/done").exists():
-            venv.create(session_home / "clients", symlinks=True)
+    return runner_with(CLIENTS, session_home / "clients")
+
+
+@pytest.fixture(scope="session")
+def in_search_clients(session_home):
+    return runner_with(SEARCH_CLIENTS, session_home / "search-clients")
+
+
+def runner_with(packages, folder):
+    python = folder / "bin/python"
+    with FileLock(f"{folder}.lock"):
+        if not (done := folder / "done").exists():
+            venv.create(folder, symlinks=True)
             pip = sys.executable, "-m", "pip", "--python", python
-            subprocess.run([*pip, "install", "-q", "--no-compile", *CLIENTS], check=True)
+            subprocess.run([*pip, "install", "-q", "--no-compile", *packages], check=True)
             done.touch()
 
     def run(script, *arguments):

@@ -126,4 +126,6 @@ def test_the_description_is_valid_and_each_route_in_it_answers(server):
     document = ask(server.url, "/openapi.json")[1]
     validate(json.loads(json.dumps(document)))
     for path in (path for path, verbs in document["paths"].items() if "get" in verbs):
-        assert ask(server.url, path.format(name="words", version=1))[0] == 200, path
+        # /info describes only an embedding model or a reranker.
+        status = 400 if path == "/info" else 200
+        assert ask(server.url, path.format(name="words", version=1))[0] == status, path

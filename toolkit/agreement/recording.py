@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,7 +64,10 @@ def record(
     bundle: Bundle, backend_name: str, threads: int, examples: Examples, kinds: Kinds | None
 ) -> Recording:
     """Run a model on examples, in a worker. With no `kinds`, its answers decide them."""
-    return _RecordedModel(bundle, backend_name, threads, kinds).record(examples, is_last=True)
+    model = _RecordedModel(bundle, backend_name, threads, kinds)
+    recording = model.record(examples)
+    model.finish()
+    return recording
 
 
 def start_recording(bundle: Bundle, backend_name: str, threads: int, kinds: Kinds | None) -> None:
@@ -73,9 +75,13 @@ def start_recording(bundle: Bundle, backend_name: str, threads: int, kinds: Kind
     _started[:] = [_RecordedModel(bundle, backend_name, threads, kinds)]
 
 
-def record_chunk(examples: Examples, is_last: bool) -> Recording:
-    """Do what `record` does, for the next chunk of the examples."""
-    return replace(_started[0].record(examples, is_last=is_last), scores=[])
+def record_chunk(examples: Examples, is_compared: bool) -> Recording:
+    """Do what `record` does for the next chunk. Unless it `is_compared`, give only its answers."""
+    return replace(_started[0].record(examples, is_compared=is_compared), scores=[])
+
+
+def finish_recording() -> None:
+    _started.pop().finish()
 
 
 def recording_title(info: BundleInfo, backend_name: str) -> str:
@@ -93,18 +99,20 @@ class _RecordedModel:
         self._recorder = Recorder(self._task, kinds, skips_decoded=self._task.compares_answers)
         self._runner = _RecordingRunner(bundle.info, session, self._recorder)
 
-    def record(self, examples: Examples, *, is_last: bool) -> Recording:
+    def record(self, examples: Examples, *, is_compared: bool = True) -> Recording:
         info, runner = self._task.info, self._runner
+        runner.is_recording = is_compared
         with (
             blaming_the_model(f"run {info.name} on {self._backend_name}"),
             progress.step(recording_title(info, self._backend_name), len(examples)) as advance,
-            # On exit, the runner warns of all the texts that it has truncated.
-            runner if is_last else nullcontext(),
         ):
             runner.report_to(advance)
-            answers = self._task.answers(runner, examples)
+            answers = self._task.for_data(examples).answers(runner, examples)
         stages, scores = runner.take_notes()
         return replace(self._recorder.recording(answers), stages=stages, scores=scores)
+
+    def finish(self) -> None:
+        self._runner.warn_of_truncation()
 
 
 _started: list[_RecordedModel] = []
@@ -207,7 +215,7 @@ class _RecordingRunner(BatchRunner):
 
     def __init__(self, info: BundleInfo, session: Session, recorder: Recorder) -> None:
         super().__init__(info, session)
-        self._recorder, self._rows_so_far = recorder, 0
+        self._recorder, self._rows_so_far, self.is_recording = recorder, 0, True
         self._notes: tuple[list[int], list[float]] = [], []
 
     def note_classes(self, predictions: Sequence[Prediction]) -> None:
@@ -224,6 +232,9 @@ class _RecordingRunner(BatchRunner):
         self._advance = advance
 
     def run(self, batches: Iterable[Batch], rows: int, examples: int) -> Iterator[Batch]:
+        if not self.is_recording:
+            yield from super().run(batches, rows, examples)
+            return
         first, self._rows_so_far = self._rows_so_far, self._rows_so_far + rows
         latest: dict[str, NDArray[Any]] = {}
 

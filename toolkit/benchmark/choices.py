@@ -34,5 +34,7 @@ def backends_named(names: Names) -> list[Backend]:
 def refuse_given(options: Mapping[str, Any], cause: str, hint: str) -> None:
     """Refuse the first of these options that has a value. `cause` follows its flag."""
     for name, value in options.items():
-        if value is not False and as_list(value) not in ([], [None], [""], [{}]):
+        # A switch that is off was not given, unless it has a third state.
+        is_off = value is False and name != "normalize"
+        if not is_off and as_list(value) not in ([], [None], [""], [{}]):
             raise InputError(f"{flag_for(name)} {cause}", hint)

@@ -55,7 +55,7 @@ class Candidate:
 
     def _work(self) -> tuple[object, ...]:
         info = self.bundle.info
-        model = info.model_digest, info.variant, info.cascade
+        model = info.model_digest, info.variant, info.cascade, info.rescoring, info.pooling
         runtime = self.backend.name, self.launcher.image_id, self.layout.shape
         return model, runtime, self.batch, self.length, self.inputs
 

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from toolkit.backends import Session, Tensors
 from toolkit.backends.batch_axes import at_measured_size
-from toolkit.backends.checks.parity import Case, write_cases
+from toolkit.backends.checks.parity import Case, read_cases, write_cases
 from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Examples
@@ -40,6 +40,13 @@ class Workload:
     sample_seconds: float = 0.0
     # For a cascade, the index of the stage that answers each.
     stages: Sequence[int] = ()
+    # The calls of the task to time instead, if it has any. `sample_seconds` is then for one call.
+    calls: Sequence[Examples] = ()
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether a call is so slow that a single typical one is timed."""
+        return bool(self.calls) and self.sample_seconds > _CYCLE_SECONDS
 
     def write(self, folder: Path, bundle: Bundle, batch: int) -> Path:
         """Write batches of rows in their own order, with padding, that span the work that occurs.
@@ -48,6 +55,8 @@ class Workload:
         axis for which `--shape` gave a size has that size instead.
         """
         task, examples, info = task_of(bundle), self.examples, bundle.info
+        if self.calls:
+            return self._write_calls(folder, bundle)
 
         def tensors_of(rows: list[int]) -> Tensors:
             tensors = at_measured_size(info, task.processor.batch(examples.take(rows)))
@@ -76,9 +85,20 @@ class Workload:
             (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(list(map(bare.take, chosen))))
         return folder
 
+    def _write_calls(self, folder: Path, bundle: Bundle) -> Path:
+        """Write calls at even quantiles of their texts' lengths."""
+        ranked = sorted(self.calls, key=lambda call: sum(map(len, call.inputs)))
+        count = min(max(round(_CYCLE_SECONDS / self.sample_seconds), _MIN_BATCHES), _MAX_BATCHES)
+        count = 1 if self.is_one_call else count
+        chosen = [ranked[int((at + 0.5) / count * len(ranked))] for at in range(count)]
+        folder.mkdir()
+        write_cases(folder, [Case(read_cases(bundle.path)[0].inputs, {})] * count)
+        (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(chosen))
+        return folder
+
 
 def predicting_calls(folder: Path, bundle: Bundle, session: Session) -> list[Callable[[], object]]:
-    """Return a call that predicts each batch, if one example is several of the model's rows."""
+    """Return a call that predicts each batch, if the whole task is to be timed."""
     if not (folder / _EXAMPLES_FILE).exists():
         return []
     task, runner = task_of(bundle), BatchRunner(bundle.info, session)

@@ -1,5 +1,6 @@
 """The description of a cascade: the early stages that may answer in place of the main model."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field, FiniteFloat, JsonValue, model_validator
@@ -8,6 +9,8 @@ from toolkit.bundle.record import Record
 
 # The name of the stage that answers what no early stage does. It is the main component.
 LAST_STAGE = "model"
+# The name of the first stage of a reranker's cascade.
+EXCERPT_STAGE = "excerpt"
 # Beside the model's output, an early stage gives each input's distance from the tuning data. An
 # early exit also gives its hidden states, from which the component REST_COMPONENT goes on.
 NOVELTY_OUTPUT, HIDDEN_OUTPUT = "toolkit.novelty", "toolkit.hidden"
@@ -62,3 +65,22 @@ class Cascade(Record):
     def __str__(self) -> str:
         early = (f"{stage.name} at a confidence of {stage.threshold:.4g}" for stage in self.stages)
         return f"{', then '.join(early)}, then the {LAST_STAGE}"
+
+
+class Rescoring(Record):
+    """A reranker's cascade. The model scores an excerpt of each document, and the best in full."""
+
+    # The tokens of a document that the first stage reads.
+    tokens: int = Field(ge=1)
+    # So many of `depth` documents are rescored. Of more documents it is the same share.
+    count: int = Field(ge=0)
+    depth: int = Field(ge=1)
+
+    def count_among(self, documents: int) -> int:
+        return max(self.count, math.ceil(self.count * documents / self.depth))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens} tokens of each document, then the best {self.count} of "
+            f"{self.depth} in full"
+        )

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, StringConstraints, model_validator
 
-from toolkit.bundle.cascade import Cascade
+from toolkit.bundle.cascade import Cascade, Rescoring
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.output_kinds import OutputKind
 from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
@@ -91,7 +91,8 @@ class BundleInfo(Record):
     input_name: str | None = None
     output_name: str | None = None
     # What turns an output into scores, for those where that is not a softmax.
-    activations: dict[str, Literal["sigmoid", "none"]] = Field(default={})
+    # "identity" leaves a logit as it is, and "none" is for an output that is a score already.
+    activations: dict[str, Literal["sigmoid", "none", "identity"]] = Field(default={})
     # How each output, or each part of one, is compared with the float model's.
     output_kinds: tuple[OutputKind, ...] = ()
     image: ImageSettings | None = None
@@ -107,6 +108,7 @@ class BundleInfo(Record):
     pruning: Pruning | None = None
     target: Target | None = None
     cascade: Cascade | None = None
+    rescoring: Rescoring | None = None
     # The checksum of the float model file that this one was made from.
     parent: str | None = None
     accuracy: Accuracy | None = None

@@ -1,12 +1,15 @@
 """How images, texts and tables become a model's inputs, and how token states are pooled."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from toolkit.bundle.record import Record
 
 _Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+_PoolingMode = Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
+POOLING_MODES: tuple[str, ...] = get_args(_PoolingMode)
+STEPS_FILE = "pooling.npz"
 
 
 class ImageSettings(Record):
@@ -70,14 +73,42 @@ class TableSettings(Record):
         return sorted(set(range(self.width)) - {*self.text_columns, *self.unread_columns})
 
 
-class Pooling(Record):
-    """How tokens' states become a sentence's embedding, as sentence-transformers describes it."""
+class PoolingStep(Record):
+    """A step after the pooling. A Dense step's weights are in STEPS_FILE, under its index."""
 
-    modes: tuple[
-        Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"], ...
-    ] = Field(default=("mean",), min_length=1)
+    kind: Literal["dense", "normalize"]
+    activation: str = "Identity"
+    has_residual: bool = False
+
+
+class Pooling(Record):
+    """How a text becomes an embedding, as sentence-transformers describes it."""
+
+    modes: tuple[_PoolingMode, ...] = Field(default=("mean",), min_length=1)
+    # Whether the user chose the mode, which then overrules a graph's own embedding.
+    is_mode_chosen: bool = False
+    steps: tuple[PoolingStep, ...] = ()
+    # After those steps, a vector is normalized, cut to its dimensions, and normalized again.
     normalize: bool = False
+    dimensions: PositiveInt | None = None
+    renormalize: bool = False
     max_length: PositiveInt | None = None
     lower_case: bool = False
+    # The text that is put before each input, and others that can be asked for by name.
+    prompt: str = ""
+    prompts: dict[str, str] = Field(default={})
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    # Whether the prompt's tokens are pooled too.
+    include_prompt: bool = True
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
     # A further step of the model's own, which toolkit does not support.
     unsupported: str | None = None
+
+    @property
+    def named_prompts(self) -> dict[str, str]:
+        """The prompts by name. Queries and documents that have none get the default one."""
+        query, document = (
+            self.prompt if own is None else own for own in (self.query_prompt, self.document_prompt)
+        )
+        return {"passage": document, **self.prompts, "query": query, "document": document}

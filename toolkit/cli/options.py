@@ -46,6 +46,8 @@ def model_argument(name: str = "model", **more: Any) -> Decorator:
 
 _compression_option = partial(click.option, cls=SectionOption, heading="Quantization and pruning")
 _model_option = partial(click.option, cls=SectionOption, heading="Describing the model")
+_embedding_option = partial(click.option, cls=SectionOption, heading="Embeddings")
+_search_option = partial(click.option, cls=SectionOption, heading="Queries and documents")
 _table_option = partial(click.option, cls=SectionOption, heading="Reading the data")
 _task_option = partial(click.option, cls=SectionOption, heading="Task options")
 _executor_option = partial(click.option, cls=SectionOption, heading="Where to run")
@@ -223,6 +225,48 @@ describing_options = _group(
     _model_option(
         "--weights", metavar="PATH", help="A checkpoint of your own to load into a zoo model."
     ),
+    _embedding_option(
+        "--pooling",
+        metavar="MODE",
+        help="How to pool the tokens' states: mean, cls, max, lasttoken, weightedmean or "
+        "mean_sqrt_len_tokens. The default for this and the next options is in the model's files.",
+    ),
+    _embedding_option(
+        "--normalize/--no-normalize", default=None, help="Whether each vector gets length 1."
+    ),
+    _embedding_option(
+        "--prompt",
+        metavar="NAME_OR_TEXT",
+        help="The text to put before each input, or the name of one, such as query or document.",
+    ),
+    _embedding_option("--query-prompt", metavar="TEXT", help="The prompt that is named query."),
+    _embedding_option(
+        "--document-prompt", metavar="TEXT", help="The prompt that is named document."
+    ),
+    _embedding_option(
+        "--dimensions", type=click.IntRange(1), metavar="N", help="Keep the first N dimensions."
+    ),
+)
+no_pooling_option = _embedding_option(
+    "--no-pooling", is_flag=True, help="Give each token's state, and not a text's embedding."
+)
+search_options = _group(
+    _search_option(
+        "--split",
+        metavar="NAME",
+        help="The judgments in the folder's qrels/. Default: test for eval, and train for tune.",
+    ),
+    _search_option("--qrels", metavar="FILE", help="A file of judgments, in place of a split."),
+    _search_option(
+        "--candidates", metavar="RUN", help="A TREC run with each query's documents to reorder."
+    ),
+    _search_option(
+        "--depth",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Reorder each query's best N candidates. Default: all of --candidates, or for a "
+        "reranker the best 100 by BM25.",
+    ),
 )
 model_options = _group(
     describing_options,
@@ -257,7 +301,8 @@ _TASK_OPTIONS = {
         "--top-k",
         type=click.IntRange(1),
         metavar="N",
-        help="How many classes or answers to show. Default: 5 classes, or 1 answer.",
+        help="How many classes, answers or documents to show. Default: 5 classes, 1 answer, "
+        "or every document.",
     ),
     "aggregation_strategy": _task_option(
         "--aggregation-strategy",
@@ -265,11 +310,10 @@ _TASK_OPTIONS = {
         help="For token classification: how to group tokens into entities. One of none, simple, "
         "first (the default), average and max.",
     ),
-    "pooling": _task_option(
-        "--pooling/--no-pooling",
-        default=None,
-        help="For feature extraction: give one embedding for each text (the default), or the "
-        "hidden state of each token.",
+    "query": _task_option(
+        "--query",
+        metavar="TEXT",
+        help="For reranking: the query. Each input is then a document, and the best come first.",
     ),
 }
 

@@ -11,7 +11,7 @@ from toolkit.models.sources.hub_caches import users_cache
 
 # Only these are deleted, since TOOLKIT_HOME may be a folder that holds other things too.
 _FOLDERS = {
-    "models": ("store", "downloads", "evidence", "surveys", "training", "trials"),
+    "models": ("store", "downloads", "evidence", "surveys", "training", "trials", "corpora"),
     "builds": ("envs", "wheels", "compiled", "checks"),
 }
 

@@ -36,13 +36,21 @@ def evaluate(
     task_options: Mapping[str, Any] | None = None,
     timeout: float = 120.0,
     answers_on_disk: bool = False,
+    split: str | None = None,
+    qrels: str | Path | None = None,
+    candidates: str | Path | None = None,
+    depth: int | None = None,
     **other_options: Any,
 ) -> EvalResult:
     """Score each variant on each backend. With `max_drop`, the result says whether all `passed`.
 
     With `answers_on_disk`, `expected` and each row's `predicted` are sequences that read from
     temporary files instead of tuples, which keeps memory flat for millions of examples.
+
+    `split`, `qrels`, `candidates` and `depth` are for a folder of queries and documents.
     """
+    search = {"split": split, "qrels": qrels, "candidates": candidates, "depth": depth}
+    task_options = {**(task_options or {}), **{k: v for k, v in search.items() if v is not None}}
     request = EvalRequest(
         data=DatasetSpec.of(data or "", columns, task_options, label_map, limit),
         variants=split_names(variant),

@@ -80,7 +80,8 @@ def run(
             every: Iterator[Examples] = chain([first], chunks)
             if skips := columns.skip_bad_rows:
                 every = task.processor.without_bad_rows(every)
-            yield type(task), (_predict(task, runner, chunk, skips) for chunk in every)
+            predictions = (_predict(task, runner, chunk, skips) for chunk in every)
+            yield type(task), task.finish_run(predictions, asked)
 
 
 def _predict(task: Task, runner: BatchRunner, chunk: Examples, skips: bool) -> list[Prediction]:

@@ -34,7 +34,8 @@ from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
 from toolkit.tuning.run import TuningRun
-from toolkit.tuning.split import MAX_SAMPLES, Parts, split
+from toolkit.tuning.split import MAX_SAMPLES, Parts
+from toolkit.tuning.split import split as split_data
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.tuned_bundle import save
@@ -72,6 +73,10 @@ def tune(
     columns: Columns | None = None,
     label_map: Mapping[str, str] | None = None,
     task_options: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    qrels: str | Path | None = None,
+    candidates: str | Path | None = None,
+    depth: int | None = None,
     **model_options: Any,
 ) -> TuneResult:
     """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
@@ -81,12 +86,16 @@ def tune(
 
     If no candidate meets `max_p99_ms`, the result's `passed` is False and no error is raised. Only
     an estimator can be tuned without `data`.
+
+    `split`, `qrels`, `candidates` and `depth` are for a folder of queries and documents.
     """
     began, here = time.monotonic(), detect()
     _check_max_changed(max_changed)
     if max_drop is None or max_drop is _DEFAULT_DROP:
         max_drop = max_changed or float(_DEFAULT_DROP)
     _check_options(data, max_drop, goal, max_p99_ms, budget)
+    search = {"split": split, "qrels": qrels, "candidates": candidates, "depth": depth}
+    task_options = {**(task_options or {}), **{k: v for k, v in search.items() if v is not None}}
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))
     named, origin = backends_named(backend), resolve(ModelSpec(model=model, **model_options))
@@ -109,11 +118,11 @@ def tune(
     base = origin.bundle(backends[0].format)
     _check_target(base.info, cpu)
     base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
-    task = task_of(base)
+    task = task_of(base).for_data(examples)
     examples = task.for_scoring(examples, label_map)
     has_labels = examples.labels or dataset.names_labels
     labels = labels_in(task, examples, label_map) if has_labels else None
-    parts = split(base, examples, recipe.calibration, seed)
+    parts = split_data(base, examples, recipe.calibration, seed)
     if max_changed:
         _check_guarantee(task, parts, max_changed, len(examples))
 
@@ -233,7 +242,7 @@ def _read_examples(origin: Origin, data: DatasetSpec) -> Examples:
     task = origin.task_type()
     asked = {**task.tune_options, **data.task_options}
     if data.source is not None:
-        return task.read(data.path, data.columns, asked)
+        return task.read_for_tuning(data.path, data.columns, asked)
     if task.has_variants:
         raise InputError(
             f"Tuning {origin.name} needs --data.", "Give it typical inputs, best with labels."

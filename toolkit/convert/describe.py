@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.backends.checks.parity import read_cases
-from toolkit.bundle import Bundle, BundleInfo, OutputKind, TensorSpec, write_labels
+from toolkit.bundle import Bundle, BundleInfo, OutputKind, Pooling, TensorSpec, write_labels
+from toolkit.bundle.processing import POOLING_MODES
 from toolkit.data import read_class_names
-from toolkit.errors import InputError
+from toolkit.errors import InputError, flag_for
 from toolkit.processors.preprocess import preprocess_identity, read_preprocess, with_max_length
-from toolkit.tasks import task_name, task_of
+from toolkit.tasks import task_name, task_of, task_type_of
 from toolkit.tasks.common.classifier import check_label_count
+from toolkit.tasks.common.pooling import EmbeddingOptions
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,28 @@ class Description:
     preprocess: str | Path | None = None
     max_length: int | None = None
     output_kinds: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    # For an embedding model. False and an empty text are values too.
+    pooling: str | None = field(default=None, kw_only=True)
+    normalize: bool | None = field(default=None, kw_only=True)
+    prompt: str | None = field(default=None, kw_only=True)
+    query_prompt: str | None = field(default=None, kw_only=True)
+    document_prompt: str | None = field(default=None, kw_only=True)
+    dimensions: int | None = field(default=None, kw_only=True)
+
+    @property
+    def embedding(self) -> dict[str, Any]:
+        """Those options of an embedding that are set, validated."""
+        given = {name: getattr(self, name) for name in EmbeddingOptions.model_fields}
+        if isinstance((options := EmbeddingOptions.of(given)).pooling, bool):
+            raise InputError(
+                f"Here, pooling names a mode, and cannot be {self.pooling!r}.",
+                f"Use one of {', '.join(POOLING_MODES)}.",
+            )
+        return options.model_dump(exclude_none=True)
 
     def identity(self) -> dict[str, Any]:
         """Validate the options, and return those that are set, with files replaced by content."""
-        given = {name: value for name, value in vars(self).items() if value}
+        given = {name: value for name, value in vars(self).items() if value} | self.embedding
         if self.task:
             given["task"] = task_name(self.task)
         if self.labels:
@@ -60,8 +80,20 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
         raise InputError(
             f"{info.name} takes at most {info.max_length} tokens.", "Lower --max-length."
         )
-    info = info.model_copy(update=changes)
+    info = with_embedding_options(info.model_copy(update=changes), description)
     return with_max_length(info, description.max_length) if description.max_length else info
+
+
+def with_embedding_options(info: BundleInfo, description: Description) -> BundleInfo:
+    if not (given := description.embedding):
+        return info
+    if not task_type_of(info).has_pooling:
+        raise InputError(
+            f"{flag_for(next(iter(given)))} is for embedding models, not for {info.name}.",
+            "Leave it out, or add --task feature-extraction.",
+        )
+    pooling = EmbeddingOptions.of(given).applied_to(info.pooling or Pooling())
+    return info.model_copy(update={"pooling": pooling})
 
 
 def check_description(bundle: Bundle) -> None:

@@ -1,7 +1,7 @@
 """Choosing the columns of a table that hold the texts and the labels."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from toolkit import progress
@@ -63,12 +63,17 @@ class Columns:
     # Whether the first line names the columns. If this is None, the reader decides.
     header: bool | None = field(default=None, kw_only=True)
     skip_bad_rows: bool = field(default=False, kw_only=True)
+    # Further usual names of the two columns of a pair, which only some tasks look for.
+    pair_names: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
 
     @property
     def names(self) -> list[str]:
         """The names of all the columns that the user named."""
         kept = (name for name in self.keep or () if name != ALL_COLUMNS)
         return [name for name in (self.text, self.text_pair, self.label, *kept) if name]
+
+    def with_pair_names(self, names: tuple[tuple[str, str], ...]) -> "Columns":
+        return replace(self, pair_names=names) if names else self
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
             (columns.label, "--label-column"),
         )
     )
-    text, pair = _usual_pair(table, text, pair, label)
+    text, pair = _usual_pair(table, text, pair, label, columns.pair_names)
     if text is None:
         text = usual_column(table, _TEXT_NAMES, "Choose with --text-column.", (pair, label))
     # A lone column holds the texts, except in a CSV file, where its name may be the first text.
@@ -172,10 +177,10 @@ def _warn_of_unread(table: Table, read: Container[int | None]) -> None:
 
 
 def _usual_pair(
-    table: Table, text: int | None, pair: int | None, label: int | None
+    table: Table, text: int | None, pair: int | None, label: int | None, more: LabelNames
 ) -> tuple[int | None, int | None]:
     """Complete `text` and `pair` with two columns that usually go together, if any agree."""
-    for names in _PAIR_NAMES:
+    for names in (*more, *_PAIR_NAMES):
         if not all(positions(table, [name]) for name in names):
             continue
         first = named_column(table, names[0], "--text-column")

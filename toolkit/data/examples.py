@@ -47,6 +47,10 @@ class Examples:
     skipped: tuple[BadRow, ...] = field(default=(), kw_only=True)
     # For queries: the images among which each is looked for.
     gallery: tuple[str, ...] = ()
+    # For texts that are queries: the file of the documents to search, from `keep_corpus`. With
+    # candidates, each query is compared only with the documents that have those ids.
+    corpus: Path | None = field(default=None, kw_only=True)
+    candidates: tuple[tuple[str, ...], ...] | None = field(default=None, kw_only=True)
     # A pipeline's options, which apply to every example.
     options: Mapping[str, Any] = field(default_factory=dict)
     # Where each label first stands. A sample keeps them all, so that what a label means never
@@ -94,6 +98,7 @@ class Examples:
             labels=self.labels and pick(self.labels),
             lines=self.lines and pick(self.lines),
             kept=self.kept and pick(self.kept),
+            candidates=self.candidates and pick(self.candidates),
             skipped=(),
         )
 
@@ -127,6 +132,7 @@ def concatenate(chunks: Iterable[Examples]) -> Examples:
         inputs=tuple(text for part in parts for text in part.inputs),
         pairs=first.pairs and tuple(text for part in parts for text in part.pairs or ()),
         lines=first.lines and tuple(line for part in parts for line in part.lines or ()),
+        candidates=first.candidates and tuple(c for part in parts for c in part.candidates or ()),
         kept=tuple(cells for part in parts for cells in part.kept or ())
         if all(part.kept for part in parts)
         else None,

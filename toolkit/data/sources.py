@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from toolkit import progress
@@ -14,8 +14,10 @@ from toolkit.data.formats import conll, json_files, parquet, parts, spreadsheets
 from toolkit.data.formats.delimited import Delimited
 from toolkit.data.formats.headers import HEADER_WITHIN_LINES, SEPARATORS, Header, find_header
 from toolkit.data.numbers import is_number, to_number
+from toolkit.data.search_folders import holds_queries
 from toolkit.data.tables import LABEL_NAMES, Reader, Table, in_chunks
 from toolkit.data.text_files import TextFile, numbered_lines
+from toolkit.errors import InputError
 
 DATA_SUFFIXES = (
     *(".csv", ".tsv", ".txt", *json_files.SUFFIXES, *parquet.SUFFIXES, *conll.SUFFIXES),
@@ -31,9 +33,14 @@ def open_tables(path: Path, columns: Columns, *, of_numbers: bool = False) -> Re
 
     `of_numbers` says that the rows are an estimator's, rather than texts.
     """
+    if holds_queries(path):
+        raise InputError(
+            f"{path} holds queries and a corpus, which can score an embedding model or a reranker.",
+            "Name one of its files, or give a model that scores pairs --task reranking.",
+        )
     if path.is_dir():
         return parts.reader(path, partial(open_tables, columns=columns, of_numbers=of_numbers))
-    usual = _ROW_NAMES if of_numbers else USUAL_NAMES
+    usual = _ROW_NAMES if of_numbers else (*USUAL_NAMES, *chain(*columns.pair_names))
     if spreadsheets.is_spreadsheet(path):
         rows = spreadsheets.sheet_lines(path, columns.sheet)
         header = find_header(path, rows, usual, columns, ",")

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -142,6 +143,7 @@ def table_of(
     return Table(source, tuple(map(str, names)), column, lines, unit)
 
 
+@lru_cache(maxsize=1024)
 def name_key(name: str) -> str:
     """Return a column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name

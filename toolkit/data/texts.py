@@ -24,7 +24,7 @@ def read_texts(
 
 
 def read_text_chunks(path: Path, columns: Columns, label_names: LabelNames) -> Iterator[Examples]:
-    return _examples_in(open_tables(path, columns)(), columns, label_names)
+    return examples_in(open_tables(path, columns)(), columns, label_names)
 
 
 def feed_texts(
@@ -33,7 +33,7 @@ def feed_texts(
     """Stream texts in chunks. A file is first checked to its end, so that faults show early."""
     if not isinstance(source, str | os.PathLike):
         tables, count = tables_in(source, first_chunk)
-        return Feed(_examples_in(tables, columns, label_names), count)
+        return Feed(examples_in(tables, columns, label_names), count)
     read = open_tables(Path(source), columns)
     first = next(tables := iter(read()))
     choice = choose_columns(first, columns, label_names)
@@ -41,7 +41,7 @@ def feed_texts(
     return Feed(_chosen(read(), choice, columns, reports=False), total)
 
 
-def _examples_in(
+def examples_in(
     tables: Iterable[Table], columns: Columns, label_names: LabelNames
 ) -> Iterator[Examples]:
     """Yield the examples in each table, from the columns that were chosen for the first."""

@@ -11,6 +11,9 @@ from toolkit.hardware import detect
 from toolkit.models.spec import ModelName
 from toolkit.results.records import EvalResult, EvalRow
 
+# The options that name further files on the volume.
+_FILES = {"qrels", "candidates"}
+
 
 def eval_fleet(
     fleet: Fleet,
@@ -35,6 +38,7 @@ def eval_fleet(
         **column_flags(data.columns),
         **data.task_options,
     }
+    flags |= {name: fleet.on_volume(flags[name], from_root=True) for name in _FILES & flags.keys()}
     rows, results = [], {}
     for kind, result in run_on_each_kind(fleet, "eval", flags, EvalResult, timeout):
         if isinstance(result, str):

@@ -1,13 +1,14 @@
 """Choosing a baseline, and running it and the models on the examples in workers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from toolkit import progress
 from toolkit.agreement.comparison import kinds_for, with_kinds_given_for
 from toolkit.agreement.recording import (
     Kinds,
     Recorded,
+    finish_recording,
     record_chunk,
     recording_title,
     stage_counts,
@@ -16,14 +17,18 @@ from toolkit.agreement.recording import (
 from toolkit.agreement.summaries import Summary
 from toolkit.backends import Backend, default_backend
 from toolkit.benchmark.workload import enclosing_folders
+from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle
+from toolkit.data import Examples
 from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor
 from toolkit.errors import InputError
 from toolkit.evaluation.dataset import Dataset
+from toolkit.execution.channel import Worker
 from toolkit.hardware import default_threads
 from toolkit.models.origin import Origin
 from toolkit.models.tuned import tuned_settings
+from toolkit.processors.base import Processor
 from toolkit.results.cascades import Audit, stage_shares
 from toolkit.results.records import EvalRow
 from toolkit.tasks import Answer, task_of
@@ -86,14 +91,16 @@ def record_runs(
     recordings = {}
     if baseline:
         bundle = with_kinds_given_for(baseline.bundle, runs[0].bundle.info)
-        recordings[baseline.key] = _record(Run(bundle, baseline.backend), executor, examples, None)
+        recordings[baseline.key] = record_run(
+            Run(bundle, baseline.backend), executor, examples, None
+        )
     for run in runs:
         if run.key not in recordings:
             kinds: Kinds = ()
             if baseline:
                 found = recordings[baseline.key].kinds
                 kinds = kinds_for(run.bundle.info, baseline.bundle.info, found)
-            recordings[run.key] = _record(run, executor, examples, kinds)
+            recordings[run.key] = record_run(run, executor, examples, kinds)
     return recordings
 
 
@@ -108,7 +115,7 @@ def audit_stages(
     info, task = run.bundle.info, task_of(run.bundle)
     recorded, alone = recordings[run.key], Run(run.bundle.last_stage(), run.backend)
     *early, late = counts = stage_counts(info, recorded.stages)
-    last = recordings.get(alone.key) or _record(alone, executor, examples, ())
+    last = recordings.get(alone.key) or record_run(alone, executor, examples, ())
     disagreements = sum(
         stage < len(early) and task.as_expected(ours) != task.as_expected(theirs)
         for stage, ours, theirs in zip(recorded.stages, recorded.answers, last.answers, strict=True)
@@ -119,32 +126,56 @@ def audit_stages(
     return replace(row, stages=stage_shares(info, counts), audit=audit)
 
 
-def _record(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None) -> Recorded:
+def record_run(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None) -> Recorded:
+    """Run a model on the examples in a worker. With no `kinds`, its answers decide them."""
     bundle, launcher = run.bundle, executor.launcher(run.backend)
     tuned = tuned_settings(bundle.info, launcher.machine)
     threads = tuned.threads_alone(launcher.machine) if tuned else default_threads(launcher.machine)
-    processor = task_of(bundle).processor
+    task = task_of(bundle)
     answers: Spool[Answer] = Spool()
-    stages: Spool[int] = Spool()
-    summaries: list[Spool[Summary]] = []
-    with launcher.start(threads, [bundle.path, *enclosing_folders(processor, examples)]) as worker:
+    folders = [bundle.path, *enclosing_folders(task.processor, examples)]
+    with launcher.start(threads, folders) as worker:
         inside = bundle.at(worker.inside(bundle.path))
         worker.send(start_recording, inside, run.backend.name, threads, kinds).result()
-        title = recording_title(bundle.info, run.backend.name)
-        with progress.step(title, len(examples)) as advance, progress.reporting_to(_Steps(advance)):
-            sent = 0
+        key = [*run.key, dict(launcher.versions), cpu_kind(launcher.machine)]
+        with progress.step(
+            recording_title(bundle.info, run.backend.name), len(examples)
+        ) as advance:
+            model = _ModelInWorker(key, worker, task.processor, advance)
             for chunk in examples:
-                sent += len(chunk)
-                moved = processor.with_paths(chunk, lambda path: worker.inside(path.resolve()))
-                bare = replace(moved, label_places={})
-                found = worker.send(record_chunk, bare, sent == len(examples)).result()
-                answers.add_block(found.answers)
-                if found.stages:
-                    stages.add_block(found.stages)
-                summaries = summaries or [Spool() for _ in found.kinds]
-                for spool, block in zip(summaries, found.summaries, strict=True):
-                    spool.add_block(block)
-    return Recorded(answers, found.kinds, summaries, stages)
+                answers.add_block(task.for_data(chunk).answers_from(model, chunk))
+            worker.send(finish_recording).result()
+    return Recorded(answers, model.kinds, model.summaries, model.stages)
+
+
+@dataclass
+class _ModelInWorker:
+    """A RunningModel that collects the summaries of its outputs."""
+
+    key: object
+    worker: Worker
+    processor: Processor
+    advance: progress.Advance
+    kinds: Kinds = ()
+    summaries: list[Spool[Summary]] = field(default_factory=list)
+    stages: Spool[int] = field(default_factory=Spool)
+
+    def answers(
+        self, examples: Examples, advance: progress.Advance | None = None, is_compared: bool = True
+    ) -> list[Answer]:
+        moved = self.processor.with_paths(examples, lambda path: self.worker.inside(path.resolve()))
+        with progress.reporting_to(_Steps(advance or self.advance)):
+            bare = replace(moved, label_places={})
+            found = self.worker.send(record_chunk, bare, is_compared).result()
+        self.kinds = found.kinds
+        self.stages.add_block(found.stages)
+        self.summaries = self.summaries or [Spool() for _ in found.kinds]
+        for spool, block in zip(self.summaries, found.summaries, strict=True):
+            spool.add_block(block)
+        return found.answers
+
+    def advancing(self, share: float) -> progress.Advance:
+        return lambda amount=1, detail="": self.advance(share * amount, detail)
 
 
 class _Steps:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from toolkit import progress
 from toolkit.agreement.limits import check_max_drop
+from toolkit.agreement.recording import Recorded
 from toolkit.backends import Backend
 from toolkit.benchmark.choices import variants_named
 from toolkit.bundle import Accuracy, Bundle
@@ -15,12 +16,20 @@ from toolkit.errors import InputError
 from toolkit.evaluation.dataset import Dataset
 from toolkit.evaluation.disagreements import with_disagreements
 from toolkit.evaluation.runs import Run, audit_stages, choose_baseline, record_runs
-from toolkit.evaluation.scoring import Loss, all_within, estimate, labels_in_chunks, loss
+from toolkit.evaluation.scoring import (
+    Loss,
+    all_within,
+    drop,
+    estimate,
+    labels_in_chunks,
+    loss,
+    shortfall,
+)
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
 from toolkit.models.recipes import Recipes
 from toolkit.models.store import record_accuracy
-from toolkit.results.records import EvalResult, EvalRow, Skipped
+from toolkit.results.records import EvalResult, EvalRow, MixedScores, Skipped
 from toolkit.results.statistics import NO_DROP
 from toolkit.tasks import Answer, Task, task_of, task_type_of
 
@@ -81,6 +90,10 @@ def evaluate_variants(
             row = audit_stages(row, run, recordings, executor, examples)
         if baseline and run.key == baseline.key:
             return replace(row, drop=NO_DROP)
+        if reference and (
+            mixed := task.on_baseline_index(answers, reference.answers, iter(examples))
+        ):
+            row = replace(row, on_baseline_index=_mixed_scores(task, mixed, reference, expected))
         if reference:
             source = None if named_baseline else origin
             return with_disagreements(row, answers, reference.answers, task, examples, source)
@@ -130,6 +143,7 @@ def _read_data(
     task = task_of(origin.bundle(origin.native or backend.format))
     examples = Dataset(task.chunks_for_scoring(examples, data.label_map))
     examples = examples.sample(data.limit)
+    task = task.for_data(next(iter(examples)))
     has_labels = examples.has_labels or data.names_labels
     return task, examples, labels_in_chunks(task, examples, data.label_map) if has_labels else None
 
@@ -164,6 +178,19 @@ def _scored_row(
         image=launcher.image_id,
         bundle_checksum=run.bundle.checksum,
     )
+
+
+def _mixed_scores(
+    task: Task, answers: Sequence[Answer], baseline: Recorded, expected: Sequence[Answer] | None
+) -> MixedScores:
+    agreement = task.agreement(answers, baseline.answers)
+    if expected is None:
+        return MixedScores(
+            {"agreement": estimate(agreement)}, shortfall(agreement), agreement.points
+        )
+    ours, theirs = (task.score(own, expected) for own in (answers, baseline.answers))
+    metrics, gated = {name: estimate(own) for name, own in ours.items()}, task.metrics[0]
+    return MixedScores(metrics, drop(ours[gated], theirs[gated]), agreement.points)
 
 
 def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:

@@ -24,6 +24,9 @@ from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import TunedSettings, tuned_settings
 
+# A model of more bytes is not loaded a second time to run batches side by side.
+_MAX_COPY_BYTES = 500_000_000
+
 
 class Model:
     """A Bundle, loaded on a backend. Threads may share it."""
@@ -36,7 +39,9 @@ class Model:
         tuned: TunedSettings | None = None,
         *,
         is_served: bool = False,
+        cores: int = 1,
     ) -> None:
+        """`cores` is how many batches a pipeline may run side by side, each on one thread."""
         self.bundle = bundle
         # How many such instances a tuned Bundle does best with here, and at which batch size.
         self.instances = tuned.instances if tuned else 1
@@ -49,6 +54,9 @@ class Model:
         self._conformed = InputValidator(bundle.info)
         self._components: dict[str, Model] = {}
         self._loading, self._is_served = threading.Lock(), is_served
+        self._on_one_thread: Model | None = None
+        can_overlap = cores > 1 and backend.is_reentrant and runs_here(backend)
+        self.cores = cores if can_overlap and bundle.size_bytes < _MAX_COPY_BYTES else 1
         opener = open_checked if is_served or runs_here(backend) else RemoteSession
         self._session: Session | None = opener(
             bundle, backend, Settings(threads, is_served=is_served)
@@ -84,13 +92,22 @@ class Model:
                 )
             return self._components[name]
 
+    def on_one_thread(self) -> "Model":
+        """Return this model with a single thread, which is loaded on first use."""
+        if self.threads == 1 or self._session is None:
+            return self
+        with self._loading:
+            if self._on_one_thread is None:
+                self._on_one_thread = Model(self.bundle, BACKENDS[self.backend], 1)
+            return self._on_one_thread
+
     def close(self) -> None:
         """Free the model's memory, and its worker if it has one."""
         while self._components:
             self._components.popitem()[1].close()
         if isinstance(self._session, RemoteSession):
             self._session.close()
-        self._session = None
+        self._session = self._on_one_thread = None
 
     def __enter__(self) -> Self:
         return self
@@ -140,9 +157,8 @@ def load(
     origin = resolve(ModelSpec(model=model, **other_options))
     bundle, runtime = prepare_with_backend(origin, recipe, backend)
     tuned, allowed = tuned_settings(bundle.info, machine), threads_allowed(machine)
-    return Model(
-        bundle, runtime, threads or min(tuned.threads if tuned else allowed, allowed), tuned
-    )
+    usual = min(tuned.threads if tuned else allowed, allowed)
+    return Model(bundle, runtime, threads or usual, tuned, cores=threads or allowed)
 
 
 def threads_allowed(machine: Machine) -> int:

@@ -1,4 +1,4 @@
-"""Writing predictions as they come: JSON, JSON Lines, CSV, TSV or Parquet."""
+"""Writing predictions as they come: JSON, JSON Lines, CSV, TSV, Parquet or .npy."""
 
 import csv
 import json
@@ -11,12 +11,14 @@ from typing import IO, Any
 
 from toolkit.errors import InputError
 from toolkit.files import check_parents, staged, strict_json
+from toolkit.inference.npy import write_npy
 from toolkit.inference.parquet import write_parquet
 from toolkit.inference.prediction_tables import PredictionTable, Unanswered, as_table, plain
 from toolkit.processors.raw_outputs import summary
 from toolkit.tasks import Prediction, Task
 
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+ROW_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+SUFFIXES = (*ROW_SUFFIXES, ".npy")
 
 _HEADING_LENGTH = 200
 _NEGATIVE = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
@@ -50,6 +52,11 @@ def write_predictions(
         if suffix == ".parquet":
             with temporary.open("wb") as binary:
                 write_parquet(binary, tables, task.output)
+                _to_disk(binary)
+            return count
+        if suffix == ".npy":
+            with temporary.open("wb") as binary:
+                write_npy(binary, counted())
                 _to_disk(binary)
             return count
         with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:

@@ -1,7 +1,7 @@
 """`toolkit.pipeline`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import fields, replace
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from toolkit.processors.base import unknown_task
 from toolkit.processors.runner import BatchRunner
 from toolkit.tasks import TASKS, Prediction, Task, task_name, task_of
 from toolkit.tasks.common.call_forms import Call, Keywords
+from toolkit.tasks.common.pooling import EmbeddingOptions
 
 _COLUMNS = ("text_column", "text_pair_column")
 _READING = ("sheet", "header", "skip_bad_rows")
@@ -81,27 +82,49 @@ class Pipeline:
             if columns.skip_bad_rows:
                 chunks = self._task.processor.without_bad_rows(chunks)
             while True:
-                runner = BatchRunner(
-                    self.bundle.info,
-                    self.model.task_session,
-                    advance,
-                    max_rows=options.get("batch_size"),
-                )
-                with warning_the_caller(), runner:
+                with warning_the_caller():
                     if (chunk := next(chunks, None)) is None:
                         return
-                    found = self._task.predict(runner, chunk := replace(chunk, options=asked))
+                    cores = self.model.cores
+                    calls = cores if self._task.keeps_cores_busy(chunk, cores) else 1
+                    with BatchRunner(
+                        self.bundle.info,
+                        (self.model.on_one_thread() if calls > 1 else self.model).task_session,
+                        advance,
+                        max_rows=options.get("batch_size"),
+                        parallel_calls=calls,
+                    ) as runner:
+                        found = self._task.predict(runner, chunk := replace(chunk, options=asked))
                 if self.on_predictions:
                     self.on_predictions(chunk, found)
                 pairs = zip(chunk.inputs, found, strict=True)
                 results = [_with_stage(forms.result(x, own, options), own) for x, own in pairs]
                 yield from in_source_order(results, chunk, lambda _: None)
 
-    def predict(self, inputs: Any) -> Any:
-        """Call the pipeline under the name that scikit-learn uses."""
-        return self(inputs)
+    @as_value_errors()
+    def predict(self, inputs: Any, **options: Any) -> Any:
+        """Call the pipeline as scikit-learn does. A reranker returns an array of scores."""
+        return self._forms.predict(self, inputs, options)
 
     transform = predict
+
+    @as_value_errors()
+    def rank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_k: int | None = None,
+        return_documents: bool = False,
+        **options: Any,
+    ) -> list[dict[str, Any]]:
+        """Return a reranker's `corpus_id` and `score` for the best documents, best first."""
+        if top_k is not None and not (isinstance(top_k, int) and top_k >= 1):
+            raise InputError(f"top_k cannot be {top_k!r}.", "Use a whole number from 1 up.")
+        texts = documents if isinstance(documents, str) else list(documents)
+        best = self._forms.rank(self, query, texts, {"min_rescored": top_k, **options})[:top_k]
+        return [
+            own | {"text": texts[own["corpus_id"]]} if return_documents else own for own in best
+        ]
 
     def close(self) -> None:
         self.model.close()
@@ -167,8 +190,9 @@ def pipeline(
         if value is not None and str(value) not in values and value != model:
             shown = name if name == "token" else f"{name}={value!r}"
             raise InputError(f"toolkit does not take {shown}.", _INSTEAD.get(name, "Leave it out."))
-    # As a call's option, max_length changes no Bundle.
-    for_load = {"threads", *step_options(), *(f.name for f in fields(ModelSpec))} - {"max_length"}
+    # As the options of a call, these change no Bundle.
+    for_calls = {"max_length", *EmbeddingOptions.model_fields}
+    for_load = {"threads", *step_options(), *(f.name for f in fields(ModelSpec))} - for_calls
     loading = {name: options.pop(name) for name in for_load & options.keys()}
     if task:
         _task_options(TASKS[task], options)

@@ -189,7 +189,8 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
     for name in ("labels", "preprocess"):
         if defaults[name] not in (None, IMAGENET) and names_a_file(defaults[name]):
             defaults[name] = entry.folder / defaults[name]
-    spec = replace(spec, **{k: v for k, v in defaults.items() if not getattr(spec, k)})
+    unset = defaults.keys() - spec.embedding.keys()
+    spec = replace(spec, **{name: defaults[name] for name in unset if not getattr(spec, name)})
     spec = replace(spec, file=spec.file or entry.file)
     if spec.file and not entry.path:
         if not entry.source or entry.architecture or spec.weights:
@@ -332,13 +333,17 @@ def _with_description(bundle: Bundle, description: Description) -> Bundle:
     if not given:
         return bundle
 
+    # What was measured with other preprocessing or labels no longer holds. The default prompt only
+    # says which kind of text is coming, so the tuned settings still do.
+    tuning = bundle.info.tuning if given.keys() == {"prompt"} else None
+
     def make(folder: Path) -> Bundle:
         bundle.copy_files(folder)
-        # What was measured with other preprocessing or labels no longer holds.
-        info = bundle.info.model_copy(update={"accuracy": None, "tuning": None})
+        info = bundle.info.model_copy(update={"accuracy": None, "tuning": tuning})
         described = seal(folder, apply_description(folder, info, description))
         check_description(described)
         return described
 
     label = f"{bundle.info.name} {bundle.info.variant}"
-    return stored(label, ["describe", bundle.checksum, given], make)
+    kept = [tuning.model_dump(mode="json")] if tuning else []
+    return stored(label, ["describe", bundle.checksum, given, *kept], make)

@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from toolkit import progress
 from toolkit.convert.describe import Description
+from toolkit.errors import flag_for
 from toolkit.files import home, write_atomically
 from toolkit.models.sources.checkpoints import imagenet_names
 from toolkit.models.sources.estimators import Estimator
@@ -45,10 +47,16 @@ class ModelSpec(Description):
         return Description(**given)
 
     def for_baseline(self, model: ModelName) -> "ModelSpec":
-        """Return the spec of a baseline. A bare file is described as this model is."""
+        """Return the spec of a baseline. A bare file is described as this model is.
+
+        Any baseline gets the same options for its embedding.
+        """
         if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
             return replace(self, model=model, file=None, weights=None, features=None)
-        spec = ModelSpec(model=model, trust_pickle=self.trust_pickle)
+        if self.embedding:
+            flags = ", ".join(map(flag_for, self.embedding))
+            progress.note(f"The baseline gets {flags} too.")
+        spec = ModelSpec(model=model, trust_pickle=self.trust_pickle, **self.embedding)
         if isinstance(model, str) and (entry := entry_named(model)):
             if entry.estimator:
                 return replace(spec, features=self.features)

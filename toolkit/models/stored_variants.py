@@ -16,7 +16,7 @@ from toolkit.models.sources.manifests import shipped_ranges
 # descriptions.
 _DESCRIPTION = {
     *("name", "format", "task", "inputs", "outputs", "input_name", "output_name", "activations"),
-    *("image", "text", "table", "pooling", "channels_last"),
+    *("image", "text", "table", "pooling", "rescoring", "channels_last"),
 }
 
 

@@ -32,9 +32,10 @@ class BatchRunner:
         max_rows: int | None = None,
         parallel_calls: int = 1,
         keeps_outputs: bool = False,
+        counts_tokens: bool = False,
     ) -> None:
         """With `keeps_outputs`, predictions also hold the outputs that the task does not decode."""
-        self.keeps_outputs = keeps_outputs
+        self.keeps_outputs, self._counts_tokens = keeps_outputs, counts_tokens
         self._info, self._session, self._advance = info, session, advance
         self._parallel_calls = parallel_calls
         needs_single_rows = info.quantization is not None and info.quantization.rows_singly
@@ -43,6 +44,8 @@ class BatchRunner:
         self.tuned_batch = tuning.batch if tuning and tuning.goal == "throughput" else None
         # Padding changes the last bit of a sum. Only in float32 does the change stay that small.
         self.may_pad = info.is_exact
+        # A cascade removes any padding, and one scale for a whole batch would depend on it.
+        self.has_buckets = not (info.is_exact or needs_single_rows or info.cascade)
         self.seconds: dict[str, float] = defaultdict(float)
         self._stage, self._stage_began = "decoding", time.perf_counter()
         self._truncated: Counter[tuple[str, int]] = Counter()
@@ -68,6 +71,18 @@ class BatchRunner:
             return others
         names, stages = self._info.cascade.stage_names, outputs[STAGE_OUTPUT].tolist()
         return [own | {"stage": names[at]} for own, at in zip(others, stages, strict=False)]
+
+    def with_token_counts(
+        self, predictions: list[dict[str, Any]], counts: Sequence[int], cut: Iterable[int]
+    ) -> list[dict[str, Any]]:
+        """Add each input's `tokens` and `is_cut`, if this runner is to count them."""
+        if not self._counts_tokens:
+            return predictions
+        long = set(cut)
+        return [
+            own | {"tokens": counts[index], "is_cut": index in long}
+            for index, own in enumerate(predictions)
+        ]
 
     def note_answered(self, examples: int) -> None:
         """Count examples that were answered without the main model."""
@@ -140,6 +155,9 @@ class BatchRunner:
 
     def __exit__(self, *_: object) -> None:
         self._switch_stage(self._stage)
+        self.warn_of_truncation()
+
+    def warn_of_truncation(self) -> None:
         total = self._example_count
         for (what, length), count in self._truncated.items():
             progress.warn(f"{count:,} of {total:,} {what} were cut to {length} tokens.")

@@ -57,6 +57,8 @@ class TextProcessor(Processor):
 
     # The names under which a table's column of labels is looked for.
     label_names: ClassVar[LabelNames] = LABEL_NAMES
+    # The names of a pair's two columns, beside the usual ones.
+    pair_names: ClassVar[tuple[tuple[str, str], ...]] = ()
     # Whether the task reads the second text of a pair.
     reads_pairs: ClassVar[bool] = True
     # The other text that the task pairs a made-up text with, if it always runs pairs.
@@ -68,7 +70,7 @@ class TextProcessor(Processor):
 
     @classmethod
     def read_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
-        return read_text_chunks(path, columns, cls.label_names)
+        return read_text_chunks(path, columns.with_pair_names(cls.pair_names), cls.label_names)
 
     def check(self) -> None:
         _ = self.encoder
@@ -79,11 +81,11 @@ class TextProcessor(Processor):
 
     @classmethod
     def read(cls, path: Path, columns: Columns) -> Examples:
-        return read_texts(path, columns, cls.label_names)
+        return read_texts(path, columns.with_pair_names(cls.pair_names), cls.label_names)
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], columns: Columns) -> Feed:
-        feeds = []
+        feeds, columns = [], columns.with_pair_names(cls.pair_names)
         for is_file, group in groupby(arguments, names_a_file):
             if is_file:
                 feeds += [_feed_file(path, columns) for path in group]
@@ -101,7 +103,7 @@ class TextProcessor(Processor):
     @classmethod
     def from_memory(cls, source: Any, columns: Columns, options: Mapping[str, Any]) -> Feed:
         first_chunk = min(options.get("batch_size") or FIRST_CHUNK, FIRST_CHUNK)
-        return feed_texts(source, columns, (), first_chunk)
+        return feed_texts(source, columns.with_pair_names(cls.pair_names), (), first_chunk)
 
     @classmethod
     def is_one_input(cls, given: Any) -> bool:
@@ -149,14 +151,16 @@ class TextProcessor(Processor):
         info, encoder = self.info, self.encoder
         names = names or (info.main_output.name,)
         keeps_others = runner.keeps_outputs and any(s.name not in names for s in info.outputs)
-        batches = encoder.batches(rows, runner.max_rows, _BATCH_TOKENS, runner.may_pad)
+        batches = encoder.batches(
+            rows, runner.max_rows, _BATCH_TOKENS, runner.may_pad, runner.has_buckets
+        )
         for indices, outputs in runner.run(batches, len(rows), example_count):
             values = [outputs[name] for name in names]
             if any(value.dtype.kind == "f" and np.isnan(value).any() for value in values):
                 raise self.nan_error(encoder.tokenizer.decode(rows[indices[0]].ids))
             others: OtherOutputs = [{}] * len(indices)
             if keeps_others:
-                padded = encoder.fixed_length or max(len(rows[index].ids) for index in indices)
+                padded = max(encoder.width(rows[at], runner.has_buckets) for at in indices)
                 for position, index in enumerate(indices):
                     found = undecoded(info, outputs, names, position, len(indices))
                     others[position] = {"outputs": self._unpad(found, padded, rows[index])}
@@ -245,7 +249,7 @@ class TextProcessor(Processor):
         table = Table(IN_MEMORY, tuple(keys), lambda _: (), (), "row")
         # The reader's own warnings speak of the command's options, and would go to a server's log.
         with progress.reporting_to(progress.WarningKeeper()):
-            choice = choose_columns(table, Columns(), ())
+            choice = choose_columns(table, Columns(pair_names=self.pair_names), ())
         read = (choice.text, choice.pair if self.reads_pairs else None)
         return [keys[index] for index in read if index is not None]
 

@@ -28,6 +28,8 @@ _ROLES = {
     "segment_ids": "types",
 }
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# Wider buckets waste more on padding than they save, and longer rows gain little from a batch.
+_BUCKET_STEP, _MAX_BUCKET = 4, 48
 _PAD_TOKENS = ("[PAD]", "<pad>")
 
 
@@ -152,9 +154,10 @@ class Encoder:
     def limit(self, asked: int | None) -> int:
         return min(asked or self.max_length, self.max_length)
 
-    def tensors(self, rows: Sequence[Row]) -> Tensors:
+    def tensors(self, rows: Sequence[Row], width: int = 1) -> Tensors:
+        """Pad the rows to the longest of them, and at least to `width`."""
         lengths = [len(row.ids) for row in rows]
-        filled = np.arange(self.fixed_length or max(*lengths, 1)) < np.array(lengths)[:, None]
+        filled = np.arange(self.fixed_length or max(*lengths, width)) < np.array(lengths)[:, None]
         tensors = {}
         for name, (role, dtype) in self.inputs.items():
             if role == "mask":
@@ -165,11 +168,27 @@ class Encoder:
             tensors[name][filled] = np.fromiter(values, dtype, sum(lengths))
         return tensors
 
+    def width(self, row: Row, has_buckets: bool) -> int:
+        """Return the length that a row has in a batch of its own."""
+        length = self.fixed_length or max(len(row.ids), 1)
+        if has_buckets and length < _MAX_BUCKET and self.takes("mask"):
+            return min(length + -length % _BUCKET_STEP, max(self.max_length, length))
+        return length
+
     def batches(
-        self, rows: Sequence[Row], max_rows: int | None, max_tokens: int, may_pad: bool
+        self,
+        rows: Sequence[Row],
+        max_rows: int | None,
+        max_tokens: int,
+        may_pad: bool,
+        has_buckets: bool = False,
     ) -> Iterator[Batch]:
-        """Group rows of equal length into batches, or with `may_pad` rows of similar length."""
-        lengths = [self.fixed_length or len(row.ids) for row in rows]
+        """Group rows of equal length into batches, or with `may_pad` rows of similar length.
+
+        With `has_buckets`, a short row is padded to a length that depends on its own alone. It can
+        then share a batch, and the model computes just what it would for that row by itself.
+        """
+        lengths = [self.width(row, has_buckets) for row in rows]
         # With no mask, the model would read the padding.
         slack = 0.25 if may_pad and self.takes("mask") else 0
         indices: list[int] = []
@@ -179,11 +198,11 @@ class Encoder:
                 or (len(indices) + 1) * lengths[index] > max_tokens
                 or lengths[index] - lengths[indices[0]] > slack * (lengths[indices[0]] + 16)
             ):
-                yield indices, self.tensors([rows[own] for own in indices])
+                yield indices, self.tensors([rows[own] for own in indices], lengths[indices[-1]])
                 indices = []
             indices.append(index)
         if indices:
-            yield indices, self.tensors([rows[own] for own in indices])
+            yield indices, self.tensors([rows[own] for own in indices], lengths[indices[-1]])
 
 
 def span_of(encoding: Any, sequence: int = 0) -> range:

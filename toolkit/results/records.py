@@ -30,7 +30,7 @@ from toolkit.bundle import Accuracy, OutputAgreement
 from toolkit.hardware import Machine
 from toolkit.hardware.contention import Contention
 from toolkit.results.cascades import Audit, Guarantee, StageShare
-from toolkit.results.expected_drop import blended_drop, usual_drop
+from toolkit.results.expected_drop import blended_by_errors, blended_drop, usual_drop
 from toolkit.results.noise import Control, Noise, worst_noise
 from toolkit.results.statistics import Estimate, paired_ratio
 
@@ -184,6 +184,15 @@ class Skipped:
     reason: str
 
 
+@dataclass(frozen=True)
+class MixedScores:
+    """Retrieval after an upgrade that keeps the old index, in points."""
+
+    metrics: _Metrics
+    drop: Estimate
+    agreement: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class EvalRow:
     """The scores of one variant on one backend, in points."""
@@ -215,6 +224,8 @@ class EvalRow:
     # For a cascade: what each stage answered, and how the early answers compare with the last's.
     stages: tuple[StageShare, ...] = ()
     audit: Audit | None = None
+    # For an embedding model: the scores of its queries in the index that the baseline made.
+    on_baseline_index: MixedScores | None = None
 
 
 @with_config(_FINITE)
@@ -271,6 +282,8 @@ class Score:
     unlabelled_drop: float = 0.0
     # The part of `changed` that a cascade's early stages changed.
     changed_early: float = 0.0
+    # For retrieval, a bound on the drop that follows from how the rankings depart from float's.
+    predicted_drop: float | None = None
 
     @property
     def changed(self) -> float:
@@ -281,6 +294,9 @@ class Score:
         """A steadier estimate than `drop`, which on a few hundred samples is mostly chance."""
         usual = usual_drop(self.changed, 100 - self.baseline, self.changed_early)
         steady = blended_drop(self.drop.value, usual, self.changed * self.samples / 100)
+        if self.predicted_drop is not None:
+            error = (self.drop.high - self.drop.low) / 4
+            steady = blended_by_errors(self.drop.value, error, self.predicted_drop)
         return float(max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady)
 
 

@@ -8,7 +8,7 @@ import timeit
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -19,11 +19,15 @@ from toolkit.backends import BACKENDS, Tensors
 from toolkit.backends.cascade import STAGE_OUTPUT
 from toolkit.backends.checks.parity import Case, deviation, read_cases
 from toolkit.bundle import Bundle
+from toolkit.data import Examples
 from toolkit.errors import InputError, SystemFault, ToolkitError, unexpected
 from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.inference.model import Model
 from toolkit.inference.pipelines import Pipeline
+from toolkit.processors.base import IN_MEMORY
+from toolkit.processors.runner import BatchRunner
 from toolkit.serving.audit import Auditor
+from toolkit.tasks import TASKS, Task
 
 # A location in shared memory, as it is sent over the socket.
 LOCATION = struct.Struct("<QQ")
@@ -55,6 +59,8 @@ class Batch(NamedTuple):
     # The inputs and the options of the model's pipeline.
     instances: list[Any]
     options: dict[str, Any] | None
+    # If a task is named, the instances go straight to it, and its own predictions come back.
+    task: str | None = None
 
 
 class BatchResult(NamedTuple):
@@ -171,7 +177,31 @@ def _infer(inputs: Tensors, is_one_request: bool, spans: list[_Span]) -> list[An
 
 def _predict(batch: Batch, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
+    instances, options = batch.instances[start:end], batch.options or {}
+    if batch.task:
+        predictions = _predict_by_task(_task(batch.task), instances, options)
+    else:
+        predictions = _pipeline().each(instances, options)
+    return [predictions[first - start : last - start] for first, last in spans]
+
+
+def _predict_by_task(task: Task, instances: list[Any], options: dict[str, Any]) -> list[Any]:
+    """Predict for texts, lists of token ids, or tuples that are pairs, with counts of tokens."""
+    columns = zip(*instances, strict=True) if isinstance(instances[0], tuple) else [instances]
+    inputs, *pairs = map(tuple, columns)
+    examples = Examples(IN_MEMORY, inputs, next(iter(pairs), None), options=options)
+    runner = BatchRunner(task.info, _model.task_session, counts_tokens=True)
+    return task.predict(runner, examples)
+
+
+# These are made once, since each reads the tokenizer.
+@cache
+def _pipeline() -> Pipeline:
     pipeline = Pipeline(_model, {})
     pipeline.on_predictions = _auditor.note_predictions if _auditor else None
-    predictions = pipeline.each(batch.instances[start:end], batch.options or {})
-    return [predictions[first - start : last - start] for first, last in spans]
+    return pipeline
+
+
+@cache
+def _task(name: str) -> Task:
+    return TASKS[name](_model.bundle)

@@ -19,6 +19,8 @@ from toolkit.models.recipes import Recipes
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
+from toolkit.tasks import task_type_of
+from toolkit.tasks.common.retrieval import SearchTask
 
 MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
@@ -97,7 +99,8 @@ def plan_model(
     # Under a quota, the cores are shared with other containers, which would all pin the same ones.
     if (machine.usable_cpus or 0) < len(machine.allowed_cpus or ()):
         layout = replace(layout, cpus=None)
-    if tuned and not sizing.max_batch:
+    # A search model is tuned on whole calls, which say nothing of a batch size.
+    if tuned and not sizing.max_batch and not issubclass(task_type_of(bundle.info), SearchTask):
         sizing = replace(sizing, max_batch=tuned.batch or None)
     return Plan(name, version, bundle, backend, ready_environment(backend), layout, sizing, aliases)
 

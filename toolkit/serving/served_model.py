@@ -34,6 +34,7 @@ class _Request:
     rows: int
     # Requests can share a batch if their keys are equal.
     batch_key: Hashable
+    task: str | None = None
     future: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     arrived_ns: int = field(default_factory=time.perf_counter_ns)
 
@@ -60,7 +61,7 @@ class ServedModel:
         self.labels = plan.bundle.labels() or ()
         self.statistics = Statistics()
         self.stages = StageStatistics(self.name, self.info) if self.info.cascade else None
-        self.max_batch = 1
+        self.max_batch, self.created = 1, int(time.time())
         self._conform = InputValidator(self.info)
         self._queue: deque[_Request] = deque()
         self._idle: deque[WorkerHandle] = deque()
@@ -124,12 +125,16 @@ class ServedModel:
         key = shapes if has_equal_rows else object()
         return self._enqueue(_Request(tensors, None, batch_size(self.info, tensors), key))
 
-    def predict(self, instances: list[Any], options: dict[str, Any]) -> asyncio.Future[Any]:
-        """Queue texts, images or rows for the pipeline. The future gets a prediction for each."""
+    def predict(
+        self, instances: list[Any], options: dict[str, Any], task: str | None = None
+    ) -> asyncio.Future[Any]:
+        """Queue texts, images or rows for the pipeline, or for `task`. Each gets a prediction."""
         # A pipeline expects every input to have the type, or the keys, of the first in its batch.
         forms = {tuple(item) if isinstance(item, dict) else type(item) for item in instances}
-        key = (repr(options), *forms) if len(forms) == 1 else object()
-        return self._enqueue(_Request(instances, options, len(instances), key))
+        # A reranker's cascade compares the documents of a call, so it must see no one else's.
+        can_share = len(forms) == 1 and not (self.info.rescoring and "query" in options)
+        key = (task, repr(options), *forms) if can_share else object()
+        return self._enqueue(_Request(instances, options, len(instances), key, task))
 
     def _enqueue(self, request: _Request) -> asyncio.Future[Any]:
         self.check_capacity()
@@ -148,7 +153,7 @@ class ServedModel:
                     worker.send(Batch(rows, instances=[], options=None), tensors)
                 else:
                     instances = [item for request in requests for item in request.inputs]
-                    worker.send(Batch(rows, instances, options), ())
+                    worker.send(Batch(rows, instances, options, requests[0].task), ())
             except Exception as error:
                 self._idle.appendleft(worker)
                 self._fail(requests, unexpected(error))

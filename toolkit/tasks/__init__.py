@@ -25,6 +25,7 @@ __all__ = [
 # A checkpoint is exported for the first task that its architecture is trained for.
 _BUILT_IN = {
     "image-classification": "toolkit.tasks.image_classification:ImageClassification",
+    "reranking": "toolkit.tasks.reranking:Reranking",
     "text-classification": "toolkit.tasks.text_classification:TextClassification",
     "question-answering": "toolkit.tasks.question_answering:QuestionAnswering",
     "token-classification": "toolkit.tasks.token_classification:TokenClassification",
@@ -34,7 +35,11 @@ _BUILT_IN = {
     "tabular-classification": "toolkit.tasks.tabular:TabularClassification",
     "tabular-regression": "toolkit.tasks.tabular:TabularRegression",
 }
-_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+_ALIASES = {
+    "sentiment-analysis": "text-classification",
+    "ner": "token-classification",
+    "text-ranking": "reranking",
+}
 
 TASKS: Registry[type[Task]] = Registry(
     "task", "toolkit.tasks", _BUILT_IN, lambda own: isinstance(own, type) and issubclass(own, Task)

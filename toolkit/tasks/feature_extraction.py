@@ -3,8 +3,10 @@
 import base64
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
@@ -14,30 +16,40 @@ from numpy.typing import NDArray
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Pooling
 from toolkit.bundle.output_kinds import Kind
-from toolkit.data import Examples
-from toolkit.data.columns import SCORE_NAMES
+from toolkit.bundle.processing import STEPS_FILE
+from toolkit.data import Columns, Examples, Feed
+from toolkit.data.corpora import documents_in
+from toolkit.data.examples import concatenate
 from toolkit.data.labels import given_labels
+from toolkit.data.queries import grouped_by_query
+from toolkit.data.sources import open_tables
+from toolkit.data.tables import positions
 from toolkit.data.text_files import excerpt
+from toolkit.data.texts import examples_in
 from toolkit.errors import InputError
 from toolkit.processors.raw_outputs import of_several_rows, summary
 from toolkit.processors.runner import BatchRunner
-from toolkit.processors.text import OtherOutputs, TextProcessor
-from toolkit.processors.tokenization import Row
+from toolkit.processors.text import OtherOutputs
 from toolkit.tasks.common.call_forms import CallForms, Keywords
+from toolkit.tasks.common.embedding_texts import EmbeddingProcessor
 from toolkit.tasks.common.embeddings import embedding_agreement
 from toolkit.tasks.common.heads import Head, float_outputs
-from toolkit.tasks.common.pooling import POOLING_PATTERN, normalize, pool, read_pooling
+from toolkit.tasks.common.pooling import EmbeddingOptions, finish, normalize, pool
+from toolkit.tasks.common.pooling_files import MODULE_PATTERNS, read_pooling
+from toolkit.tasks.common.retrieval import GRADE_NAMES, QUERY_PAIRS, Retrieval, SearchTask
 from toolkit.tasks.common.task import Answer, LabelMap, Prediction, SampleScores, stacked
-from toolkit.tasks.common.text_task import TextTask, TruncationOptions
+from toolkit.tasks.common.text_task import TruncationOptions
+from toolkit.tasks.common.vector_search import VectorSearch
 
+_TYPICAL_DOCUMENTS = 5000
 # What exporters call an embedding that the graph makes itself. BERT's `pooler_output` is not one.
 _EMBEDDING_NAMES = re.compile(
     r"(sentence|text|pooled)[_ ]?embed(ding)?s?|embeddings?|dense_vecs", re.IGNORECASE
 )
 
 
-class _Options(TruncationOptions):
-    pooling: bool = False
+class _Options(EmbeddingOptions, TruncationOptions):
+    pass
 
 
 class Features(TypedDict, total=False):
@@ -59,7 +71,7 @@ class _Head(Head):
         "ForTokenClassification",
     )
     optional_weights = ("pooler.",)
-    extra_files = (POOLING_PATTERN,)
+    extra_files, version = MODULE_PATTERNS, 1
 
     def is_trained_for(self, architecture: str, config: Mapping[str, Any]) -> bool:
         is_text_encoder = "vocab_size" in config and "LMHead" not in architecture
@@ -70,15 +82,7 @@ class _Head(Head):
 
     def describe(self, checkpoint: Path, folder: Path, config: Any) -> dict[str, Any]:
         outputs = float_outputs(last_hidden_state=("batch", "length", config.hidden_size))
-        return {"outputs": outputs, "pooling": read_pooling(checkpoint)}
-
-
-class _Processor(TextProcessor):
-    label_names = SCORE_NAMES
-
-    def rows(self, examples: Examples) -> list[Row]:
-        limit = self.info.pooling.max_length if self.info.pooling else None
-        return self.encoder.rows([*examples.inputs, *(examples.pairs or ())], None, limit)[0]
+        return {"outputs": outputs, "pooling": read_pooling(checkpoint, folder)}
 
 
 class _CallForms(CallForms):
@@ -96,54 +100,111 @@ class _CallForms(CallForms):
         return values if options.get("return_tensors") else values.tolist()
 
 
-class FeatureExtraction(TextTask):
+class FeatureExtraction(SearchTask):
     """The two texts of a pair are embedded separately, and compared by their cosine."""
 
     name = "feature-extraction"
-    processor_type = _Processor
+    processor_type: ClassVar[type[EmbeddingProcessor]] = EmbeddingProcessor
+    processor: EmbeddingProcessor
     output = Features
     head = _Head()
     call_forms = _CallForms()
     options = _Options
     run_options: ClassVar[Mapping[str, Any]] = {"pooling": True}
     metrics = ("spearman",)
+    has_pooling = True
+    retrieval_type: ClassVar[type[Retrieval]] = VectorSearch
 
     def check(self) -> None:
-        name = self.info.main_output.name
-        output = read_cases(self.bundle.path)[0].outputs[name]
+        name, cases = self.info.main_output.name, read_cases(self.bundle.path)
+        output = cases[0].outputs[name]
         if output.ndim not in (2, 3) or output.dtype.kind != "f" or self.bundle.labels():
             raise self.wrong_output(name, "a state for each token, or an embedding")
+        if (pooling := self.info.pooling) and not pooling.unsupported:
+            self._embedding(cases[0].outputs[self._embedding_output()][0], pooling, 0)
 
-    def _embedding_output(self) -> str:
+    def _embedding_output(self, options: _Options | None = None) -> str:
         """Return the output to pool: the graph's own embedding, unless the user named another."""
+        main, is_chosen = self.info.main_output, options and isinstance(options.pooling, str)
+        if is_chosen or (self.info.pooling and self.info.pooling.is_mode_chosen):
+            if len(main.shape) == 2:
+                raise InputError(
+                    f"{self.info.name} does its own pooling, so no mode can be chosen.",
+                    "Leave out --pooling, or name its tokens' states with --output-name.",
+                )
+            return main.name
         outputs = () if self.info.output_name else self.info.outputs
         vectors = (spec.name for spec in outputs if len(spec.shape) == 2)
-        return next(filter(_EMBEDDING_NAMES.fullmatch, vectors), self.info.main_output.name)
+        return next(filter(_EMBEDDING_NAMES.fullmatch, vectors), main.name)
 
-    def predict_part(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
-        options, count = _Options.of(examples.options), len(examples)
-        pooling = (self.info.pooling or Pooling()) if options.pooling else None
-        if pooling and pooling.unsupported:
+    @classmethod
+    def typical_inputs(cls, queries: Examples) -> Examples:
+        """Add documents from all over the corpus, as an index takes most of the work."""
+        assert queries.corpus
+        step = -(-sum(1 for _ in documents_in(queries.corpus)) // _TYPICAL_DOCUMENTS)
+        documents = [text for _, text in islice(documents_in(queries.corpus), 0, None, step)]
+        some = queries.sample(max(len(documents) // 4, 1)).inputs
+        return Examples(queries.source, (*some, *documents), options=queries.options)
+
+    @classmethod
+    def table_chunks(cls, path: Path, columns: Columns) -> Iterable[Examples]:
+        # Columns that the user names are scored by their similarity, as any other pairs are.
+        searching = columns.with_pair_names(() if columns.text_pair else QUERY_PAIRS)
+        first = next(rest := iter(open_tables(path, searching)()))
+        tables = chain([first], rest)
+        if not any(all(positions(first, [n]) for n in pair) for pair in searching.pair_names):
+            return examples_in(tables, columns, cls.processor_type.label_names)
+        pairs = concatenate(examples_in(tables, searching, GRADE_NAMES))
+        return Feed.of(grouped_by_query(pairs) if pairs.pairs else pairs).chunks
+
+    @cached_property
+    def _step_weights(self) -> dict[str, NDArray[Any]]:
+        if STEPS_FILE not in self.info.files:
+            return {}
+        with np.load(self.bundle.path / STEPS_FILE) as arrays:
+            return dict(arrays)
+
+    def _pooling(self, options: _Options) -> Pooling | None:
+        """Return how to make an embedding, or None if the tokens' states are wanted."""
+        given = options.names_given
+        if options.pooling is False and given[1:]:
+            raise InputError(
+                f"{given[1]} is for embeddings, not for the tokens' states.", "Turn pooling on."
+            )
+        if not given or options.pooling is False:
+            return None
+        pooling = options.applied_to(self.info.pooling or Pooling())
+        if pooling.unsupported:
             raise InputError(
                 f"The sentence embedding of {self.info.name} needs {pooling.unsupported}, which "
                 "toolkit does not have.",
                 "Use its token states, or export the whole model to ONNX.",
             )
-        encoder, texts = self.processor.encoder, [*examples.inputs, *(examples.pairs or ())]
-        limit = encoder.limit(options.max_length or (pooling.max_length if pooling else None))
+        return pooling
+
+    def _embedding(self, output: NDArray[Any], pooling: Pooling, prompt_tokens: int) -> Any:
+        """Make an embedding of one text's states, or of the vector of a graph that pools itself."""
+        if output.ndim == 2:
+            output = pool(output, pooling, prompt_tokens, self._step_weights)
+        return finish(output, pooling)
+
+    def predict_part(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
+        options, count, processor = _Options.of(examples.options), len(examples), self.processor
+        pooling, texts = self._pooling(options), [*examples.inputs, *(examples.pairs or ())]
+        settings = pooling or Pooling()
+        limit = processor.encoder.limit(options.max_length or settings.max_length)
         with runner.stage("preprocessing"):
-            if pooling:
-                texts = [(text.lower() if pooling.lower_case else text).strip() for text in texts]
-            rows, cut = encoder.rows(texts, None, limit)
+            rows, cut = processor.prompted_rows(texts, settings, limit)
+            skipped = 0 if settings.include_prompt else processor.prompt_tokens(settings)
         runner.note_truncated(len({index % count for index in cut}), limit)
         values: list[Any] = [None] * len(rows)
         others: OtherOutputs = [{}] * len(rows)
-        name = self._embedding_output() if pooling else self.info.main_output.name
-        for indices, (output,), batch_others in self.processor.run(runner, rows, count, name):
+        name = self._embedding_output(options) if pooling else self.info.main_output.name
+        for indices, (output,), batch_others in processor.run(runner, rows, count, name):
             for index, row, more in zip(indices, output, batch_others, strict=False):
-                # A graph that pools by itself has no token states.
-                states = row[: len(rows[index].ids)] if row.ndim == 2 else row[None]
-                values[index], others[index] = pool(states, pooling) if pooling else states, more
+                own = row[: len(rows[index].ids)] if row.ndim == 2 else row
+                own = self._embedding(own, pooling, skipped) if pooling else np.atleast_2d(own)
+                values[index], others[index] = own, more
         key = "embedding" if pooling else "states"
         predictions = [{key: value} for value in values[:count]]
         for prediction, second in zip(predictions, values[count:], strict=False):
@@ -152,7 +213,8 @@ class FeatureExtraction(TextTask):
                 prediction["similarity"] = _cosine(prediction[key], second)
         if examples.pairs:
             others = [of_several_rows(others[index::count]) for index in range(count)]
-        return [own | more for own, more in zip(predictions, others, strict=True)]
+        predictions = [own | more for own, more in zip(predictions, others, strict=True)]
+        return runner.with_token_counts(predictions, [len(row.ids) for row in rows], cut)
 
     @classmethod
     def describe(cls, prediction: Prediction) -> Iterator[str]:
@@ -188,9 +250,10 @@ class FeatureExtraction(TextTask):
 
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
         """An answer is a pair's similarity, and the first text's embedding in float16."""
+        pooled = replace(examples, options={"pooling": True, **examples.options})
         return [
             [prediction.get("similarity"), _pack(prediction["embedding"])]
-            for prediction in self.predict(runner, replace(examples, options={"pooling": True}))
+            for prediction in self.predict(runner, pooled)
         ]
 
     @classmethod
@@ -212,9 +275,15 @@ class FeatureExtraction(TextTask):
     def as_expected(answer: Answer) -> Answer:
         return answer[0]
 
+    def example_request(self) -> dict[str, Any] | None:
+        return {"instances": [self.processor.example_instance()], "parameters": {"pooling": True}}
+
     def check_request(self, unused_keys: Sequence[str], options: Collection[str]) -> list[str]:
         embedding = self._embedding_output()
-        if "pooling" in options or embedding == self.info.main_output.name:
+        if (
+            EmbeddingOptions.model_fields.keys() & set(options)
+            or embedding == self.info.main_output.name
+        ):
             return []
         return [
             f"These are the tokens' states. For the model's own {embedding!r}, send "

@@ -10,6 +10,7 @@ from toolkit.errors import InputError
 from toolkit.processors.base import Processor
 from toolkit.processors.runner import BatchRunner
 from toolkit.processors.text import TextProcessor
+from toolkit.processors.tokenization import Row
 from toolkit.tasks.common.call_forms import Call, CallForms, Keywords
 from toolkit.tasks.common.classifier import (
     Classifier,
@@ -21,13 +22,13 @@ from toolkit.tasks.common.task import Options, Prediction
 from toolkit.tasks.common.text_task import TextTask, TruncationOptions
 
 
-class _Options(RankOptions, TruncationOptions):
+class ClassifierOptions(RankOptions, TruncationOptions):
     pass
 
 
-class _Head(ClassifierHead):
+class SequenceHead(ClassifierHead):
     loader = "AutoModelForSequenceClassification"
-    architectures = ("ForSequenceClassification",)
+    architectures = other_architectures = ("ForSequenceClassification",)
 
 
 class _Processor(TextProcessor):
@@ -42,7 +43,7 @@ class _Processor(TextProcessor):
         return read
 
 
-class _CallForms(CallForms):
+class TextClassificationCalls(CallForms):
     default_model = "distilbert-sst2"
     own_options = ("return_all_scores",)
 
@@ -66,23 +67,41 @@ class _CallForms(CallForms):
 class TextClassification(Classifier, TextTask):
     name = "text-classification"
     processor_type: ClassVar[type[Processor]] = _Processor
-    head = _Head()
-    call_forms: ClassVar[CallForms] = _CallForms()
-    options: ClassVar[type[Options]] = _Options
+    head = SequenceHead()
+    call_forms: ClassVar[CallForms] = TextClassificationCalls()
+    options: ClassVar[type[Options]] = ClassifierOptions
     metrics = ("accuracy",)
+    # The options that `predict_part` reads. Zero-shot calls it with these, and not with its own.
+    _classifier_options: ClassVar[type[ClassifierOptions]] = ClassifierOptions
 
     def predict_part(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
-        options, encoder = _Options.of(examples.options), self.processor.encoder
+        options = self._classifier_options.of(examples.options)
+        rows, cut = self._rows(runner, examples, options)
+        predictions = self._classified(runner, rows, len(examples), options)
+        return runner.with_token_counts(predictions, [len(row.ids) for row in rows], cut)
+
+    def _rows(
+        self, runner: BatchRunner, examples: Examples, options: TruncationOptions
+    ) -> tuple[list[Row], list[int]]:
+        encoder = self.processor.encoder
         limit = encoder.limit(options.max_length)
         with runner.stage("preprocessing"):
             rows, cut = encoder.rows(examples.inputs, examples.pairs, limit, options.truncation)
         runner.note_truncated(len(cut), limit)
+        return rows, cut
+
+    def _classified(
+        self, runner: BatchRunner, rows: Sequence[Row], example_count: int, options: RankOptions
+    ) -> list[Prediction]:
         predictions: list[Prediction] = [{}] * len(rows)
-        for indices, (output,), others in self.processor.run(runner, rows, len(examples)):
+        for indices, (output,), others in self.processor.run(runner, rows, example_count):
             classes = self.classify(output, options)
             for index, own, more in zip(indices, classes, others, strict=False):
                 predictions[index] = own | more
         return predictions
+
+    def can_do(self, task: str) -> bool:
+        return super().can_do(task) or (task == "reranking" and self._is_single_score)
 
     def check_request(self, unused_keys: Sequence[str], options: Collection[str]) -> list[str]:
         _refuse_query(unused_keys, "The request")

@@ -1,6 +1,6 @@
 """The last steps of `tune`: benchmark the candidates, and test the fastest on held-out data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
@@ -38,6 +38,8 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
     # Those that miss the limit on p99 come last.
     bests = {trial: goal.best(timer.timings_of(trial)) for trial in faster}
     faster.sort(key=lambda trial: (goal.allows(bests[trial]), _speed(timer, trial)), reverse=True)
+    if goal.max_p99_ms is None:
+        _put_static_first(faster, bests)
 
     def confirm(trial: Trial) -> bool:
         return _confirm(trial, bests[trial], scorer)
@@ -54,7 +56,19 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
 
 
 def _likely_speed(trial: Trial) -> tuple[bool, bool, float]:
-    return "distilled" in trial.variant, bool(trial.cascade), trial.prune or 0
+    is_cascade = trial.cascade or (trial.bundle and trial.bundle.info.rescoring)
+    return "distilled" in trial.variant, bool(is_cascade), trial.prune or 0
+
+
+def _put_static_first(ranked: list[Trial], bests: Mapping[Trial, Timing]) -> None:
+    """Fixed scales do less work than scales for each row, so they win a tie in the timings."""
+    unpruned = {own.method: own for own in ranked if own.variant == "int8" and not own.cascade}
+    plain, static = unpruned.get("plain"), unpruned.get("static")
+    if plain and static and ranked.index(plain) < ranked.index(static):
+        ours, theirs = bests[static].speedup, bests[plain].speedup
+        if ours and theirs and ours.high > theirs.value:
+            ranked.remove(static)
+            ranked.insert(ranked.index(plain), static)
 
 
 def _is_faster(trial: Trial, base: Trial, timer: Timer) -> bool:
@@ -94,7 +108,10 @@ def _fastest_confirmed(
                 f"{without_margin[trial]:.2f} leaves too little margin under {gate.max_drop:g}."
             )
         elif trial not in tested and not trial.refusal:
-            trial.refusal = f"Only {MAX_CONFIRMATIONS} candidates are scored on the unseen samples."
+            trial.refusal = (
+                f"At most {MAX_CONFIRMATIONS} candidates are scored on the unseen samples, and "
+                "those with more margin in the search came first."
+            )
     return chosen
 
 

@@ -21,7 +21,7 @@ from toolkit.tuning.trials import RECOVERED_RATIO
 
 # The most that each kind of training takes of the budget.
 _STUDENT_SHARES: dict[Family, float] = {"recurrent": 0.1, "pooled": 0.02}
-_RECOVERY_SHARE = 0.18
+RECOVERY_SHARE = 0.18
 # Pruning and quantizing around it take this much more.
 _RECOVERY_OVERHEAD = 1.5
 # Recovery is tried once, and aims at this share of the accuracy limit. It is lower if there are
@@ -68,7 +68,7 @@ class Distiller:
     @property
     def recovery_seconds(self) -> float:
         """The time to set aside for recovery, which is none where it will not be tried."""
-        seconds = _RECOVERY_SHARE * self.budget
+        seconds = RECOVERY_SHARE * self.budget
         cost = 1 if self.context.original.info.text else _TRAINING_COST
         is_affordable = seconds > _MIN_RECOVERY_ROWS * cost * self.sample_seconds
         applies = is_affordable and Recover().applies_to(self.context.original, self.context)
@@ -87,7 +87,7 @@ class Distiller:
         ratio = round(likely + RECOVERED_RATIO, 2)
         if ratio < sensitivity_analysis(self.context.original, self.context).max_ratio:
             int8 = [Quantize(method)] if method else []
-            steps = [Prune(ratio), Recover(_RECOVERY_SHARE * self.budget), *int8]
+            steps = [Prune(ratio), Recover(RECOVERY_SHARE * self.budget), *int8]
             self.search.try_steps(steps, self.context)
 
     def _why_no_training(self) -> str | None:

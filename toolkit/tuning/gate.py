@@ -33,7 +33,9 @@ def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answe
             task.score(own.answers, labels)[task.metrics[0]].points for own in (ours, floats)
         )
     others = 100 - lost.agreement_scores.points if lost.agreement_scores else 0.0
-    return Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
+    found = Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
+    share = task.predicted_loss(ours.answers, floats.answers, labels) if labels else None
+    return found if share is None else replace(found, predicted_drop=share * baseline)
 
 
 def pooled(searched: Score, confirmed: Score) -> Score:
@@ -46,6 +48,8 @@ def pooled(searched: Score, confirmed: Score) -> Score:
 
     names = "value", "baseline", "agreement", "unlabelled_drop", "changed_early"
     figures: dict[str, Any] = {name: mean(name) for name in names}
+    if confirmed.predicted_drop is not None:
+        figures["predicted_drop"] = mean("predicted_drop")
     drop = replace(confirmed.drop, value=mean("drop.value"))
     return replace(confirmed, samples=samples, drop=drop, **figures)
 
@@ -113,6 +117,8 @@ class Gate:
 
     def is_hopeless(self, screened: Score) -> bool:
         """Return whether it would fail even with as few changed answers as the interval allows."""
+        if screened.predicted_drop is not None:
+            return max(screened.predicted_drop / 3, screened.drop.low) > self.max_drop
         changed = proportion(round(screened.changed * screened.samples / 100), screened.samples).low
         least = max(usual_drop(changed, 100 - screened.baseline), screened.drop.low)
         return bool(least > self.max_drop) or changed > self.most_changed

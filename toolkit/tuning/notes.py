@@ -23,6 +23,10 @@ def notes_on(run: TuningRun, is_for_another_cpu: bool) -> Iterator[str]:
     yield from dict.fromkeys(run.notes)
     if run.chosen.setting.trial.cascade:
         yield "A cascade's speed and accuracy hold for inputs like this data. See `serve --audit`."
+    if (bundle := run.chosen.setting.trial.bundle) and bundle.info.rescoring:
+        yield f"For a query, it scores {bundle.info.rescoring}. That suits documents like these."
+    elif run.parts.search.examples.corpus and (tokens := run.chosen.setting.trial.positions):
+        yield f"It embeds only the first {tokens} of a text. That suits documents like these."
     if note := _no_gain(run):
         yield note
     if is_for_another_cpu:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from toolkit import progress
 from toolkit.backends import Backend
+from toolkit.benchmark.workload import Workload
 from toolkit.deploy.executors import Executor, RuntimeSpec, open_executor
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left, within
@@ -20,8 +22,9 @@ from toolkit.tasks import Answer, task_of
 from toolkit.tuning.backends import ready_made_trials
 from toolkit.tuning.cascades import MIN_SEARCH_SAMPLES, CascadeSearch
 from toolkit.tuning.choice import choose
-from toolkit.tuning.distilling import Distiller
+from toolkit.tuning.distilling import RECOVERY_SHARE, Distiller
 from toolkit.tuning.gate import Gate
+from toolkit.tuning.retrieval_search import RetrievalSearch
 from toolkit.tuning.search import Search
 from toolkit.tuning.split import Parts
 from toolkit.tuning.stored import SHORT_BUDGET, stored_trials, without_repeats
@@ -78,15 +81,19 @@ class TuningRun:
             scorer = Scorer(base, backends, executor, self.parts, self.labels, self.gate)
             context = StepContext(base, (self.target, executor.machine), self.parts.calibration)
             timing_seconds = 20 + (0.1 if self.goal.name == "latency" else 0.2) * self.budget
-            if self.gate.can_pass:
-                self._search(scorer, context, timing_seconds + sample_seconds * self.gate.samples)
-
             examples = self.parts.search.examples
+            calls = task_of(base).for_data(examples).timed_calls(examples)
+            call_seconds = sample_seconds * (fmean(map(len, calls)) if calls else 1)
+            if self.gate.can_pass:
+                # An index serves both parts, so confirming a candidate takes only its queries.
+                is_indexed = examples.corpus and call_seconds == sample_seconds
+                confirming = 0 if is_indexed else call_seconds * self.gate.samples
+                self._search(scorer, context, timing_seconds + confirming)
+
             timer = Timer(
                 self.chosen.setting,
                 executor,
-                examples,
-                sample_seconds,
+                Workload(examples, call_seconds, calls=calls),
                 folder,
                 is_p99_limited=bool(self.goal.max_p99_ms),
             )
@@ -132,6 +139,12 @@ class TuningRun:
         plain = search.try_cheap_recipes()
         context = self._with_training_data(context, plain)
         distiller = Distiller(search, context, self.budget, self.sample_seconds, notes=self.notes)
+        if self.parts.search.examples.corpus:
+            training = distiller.recovery_seconds and RECOVERY_SHARE * self.budget
+            RetrievalSearch(
+                self.trials, search, scorer, context, self.tries_cascades, training
+            ).run(plain)
+            return
         has_cascades = self._can_have_cascades(context)
         # Cascades gain most, so they keep their time. It grows with the time that scoring takes.
         scoring = _CASCADE_PASSES * self.sample_seconds * len(self.parts.search)

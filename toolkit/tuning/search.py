@@ -54,7 +54,9 @@ class Search:
     def try_cheap_recipes(self) -> Trial:
         """Try what needs no search, and return the trial of round-to-nearest int8."""
         plain = self.try_steps([Quantize("plain")], self._context_for_ranges())
-        self._try_other_techniques()
+        # Indexing a corpus takes too long to spend on what is slower than an int8 that passes.
+        if plain.refusal or not self._scorer.parts.search.examples.corpus:
+            self._try_other_techniques()
         return plain
 
     def ratio_within(self, share: float) -> tuple[float | None, Method | None]:

@@ -1,9 +1,7 @@
 """Splitting the user's data, so that no candidate is confirmed on data that made or chose it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from toolkit import progress
 from toolkit.bundle import Bundle
@@ -74,7 +72,7 @@ def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed:
         )
     given, training, overlap = None, None, 0
     if calibration is not None:
-        given, training, overlap = _without_overlap(bundle, calibration, data.options, set(copies))
+        given, training, overlap = _without_overlap(bundle, calibration, data, set(copies))
     groups, count = list(copies.values()), 2 if given else 3
 
     def part(index: int) -> Part:
@@ -83,23 +81,25 @@ def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed:
 
     if given:
         return Parts(part(1), part(0), given, (), overlap, training)
-    third = part(2)
-    spare_digests = task_of(bundle).processor.digests(data.take(spare))
+    third, task = part(2), task_of(bundle).for_data(data)
+    spare_digests = task.processor.digests(data.take(spare))
     unscored = (row for row, own in zip(spare, spare_digests, strict=True) if own not in copies)
-    training, samples = data.take([*third.rows, *unscored]), calibration_of(third.examples, bundle)
+    training = task.model_inputs(data.take([*third.rows, *unscored]))
+    samples = calibration_of(task.model_inputs(third.examples), bundle)
     return Parts(part(1), part(0), samples, third.rows, overlap, training)
 
 
 def _without_overlap(
-    bundle: Bundle, data: DatasetSpec, options: Mapping[str, Any], scored: set[str]
+    bundle: Bundle, data: DatasetSpec, like: Examples, scored: set[str]
 ) -> tuple[Calibration | None, Examples | None, int]:
     """Return samples to calibrate and to train on that are not scored, and how many others were."""
     path, columns, task = data.path, data.columns, task_of(bundle)
     if holds_arrays(path) and bundle.info.task:
         return read_calibration(path, bundle, columns), None, 0
     limit = MAX_TRAINING_SAMPLES if task.processor.tokenizes else sample_limit(bundle)
-    examples = task.read(path, columns, options).sample(limit)
-    digests = task.processor.digests(examples)
+    examples = task.read(path, columns, like.options).sample(limit)
+    # Where queries are scored, a pair overlaps with them if it has one of those queries.
+    digests = task.processor.digests(replace(examples, pairs=None) if like.corpus else examples)
     own = examples.take([row for row, digest in enumerate(digests) if digest not in scored])
     is_enough = len(own) >= min(len(examples), sample_limit(bundle), len(scored) // 3)
     if overlap := len(examples) - len(own):

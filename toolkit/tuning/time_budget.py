@@ -17,13 +17,17 @@ from toolkit.models.tuned import machine_kind
 from toolkit.processors.runner import BatchRunner
 from toolkit.results.statistics import samples_to_bound
 from toolkit.tasks import task_of
+from toolkit.tasks.common.retrieval import Retrieval
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.resuming import cached
+from toolkit.tuning.retrieval_data import with_fewer_queries, with_smaller_corpus
 from toolkit.tuning.split import Parts
 
 # The share of the budget that float may take to answer both parts.
 _FLOAT_SHARE = 0.15
 _MIN_PART = 32
+# Queries and documents differ much in length, so more of them are timed.
+_TIMED_TEXTS = 32
 # Fitting at full effort suits a budget in which the machine can do this many float operations.
 _FULL_EFFORT_FLOPS = 1.2e14
 _MATRIX_SIDE = 1024
@@ -32,10 +36,17 @@ _MATRIX_SIDE = 1024
 def fit_to_budget(
     bundle: Bundle, backend: Backend, parts: Parts, machine: Machine, budget: float, gate: Gate
 ) -> tuple[Parts, float]:
-    """Return the parts cut down to suit the budget, and the seconds that float takes a sample."""
+    """Return the parts cut down to suit the budget, and the seconds that float takes an input."""
+    task = task_of(bundle).for_data(parts.search.examples)
 
     def measure() -> list[int]:
-        job = (bundle, backend.name, default_threads(machine), parts.search[:8].examples)
+        few = task.model_inputs(parts.search.examples)
+        few = (
+            few.sample(_TIMED_TEXTS)
+            if isinstance(task, Retrieval)
+            else few.take(range(len(few))[:8])
+        )
+        job = (bundle, backend.name, default_threads(machine), few)
         return run_job("Sizing the work", backend, _measure_speeds, *job)
 
     # A resumed run must come to the same sizes, or it would find none of its trials.
@@ -44,6 +55,10 @@ def fit_to_budget(
     size = max(int(_FLOAT_SHARE * budget * 1e9 / max(2 * nanoseconds, 1)), _MIN_PART)
     halvings = math.floor(math.log2(max(flops * budget, 1) / _FULL_EFFORT_FLOPS))
     calibration = replace(parts.calibration, effort=2.0 ** min(max(halvings, -4), 1))
+    if isinstance(task, Retrieval):
+        smaller = with_fewer_queries if task.task.reranks else with_smaller_corpus
+        seconds = max(nanoseconds, 1) / 1e9
+        return smaller(replace(parts, calibration=calibration), seconds, budget), seconds
     # With three times the fewest samples that a guarantee needs, four answers may change.
     unseen = max(size, 3 * samples_to_bound(gate.max_changed) if gate.max_changed else 0)
     cut = replace(

@@ -11,7 +11,6 @@ from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure_with_control
 from toolkit.benchmark.speedups import speedup_over
 from toolkit.benchmark.workload import Workload
-from toolkit.data import Examples
 from toolkit.deploy.executors import Executor
 from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
@@ -117,8 +116,7 @@ class Timer:
         self,
         reference: Setting,
         executor: Executor,
-        examples: Examples,
-        sample_seconds: float,
+        workload: Workload,
         folder: Path,
         *,
         is_p99_limited: bool = False,
@@ -126,8 +124,7 @@ class Timer:
         assert reference.trial.bundle
         self.timings: dict[Setting, Timing] = {}
         self._reference, self._base = reference, reference.trial.bundle
-        self._executor, self._examples = executor, examples
-        self._sample_seconds, self._folder = sample_seconds, folder
+        self._executor, self._workload, self._folder = executor, workload, folder
         self._is_p99_limited = is_p99_limited
 
     def timings_of(self, trial: Trial) -> list[Timing]:
@@ -150,7 +147,7 @@ class Timer:
         self._time(settings)
         int8 = self._base.info.quantization
         can_batch = task_of(self._base).processor.can_batch and not (int8 and int8.rows_singly)
-        if goal.name == "latency" or not can_batch:
+        if goal.name == "latency" or not can_batch or self._workload.calls:
             return
         peaks = {setting: self.timings[setting].speed for setting in settings}
         batches = task_of(self._base).processor.batch_sizes
@@ -185,7 +182,8 @@ class Timer:
             return
         seconds = min(max(seconds_left() / 6 / (len(new) + 2), 0.2), 2.0)
         # A group that the deadline stops gives no result, so groups shrink as time runs out.
-        each = _CANDIDATE_SECONDS + _CANDIDATE_CALLS * self._sample_seconds
+        calls = _CANDIDATE_CALLS / (3 if self._workload.is_one_call else 1)
+        each = _CANDIDATE_SECONDS + calls * self._workload.sample_seconds
         size = int(min(max(seconds_left() / each - 2, 1), _GROUP_SIZE))
         room = room_beside(self._base, self._reference.backend)
         for group in groups_within(new, self._memory_for, room, size):
@@ -234,6 +232,6 @@ class Timer:
         if task_of(self._base).processor.varies_timed_inputs:
             inputs = None
         elif inputs and not inputs.exists():
-            Workload(self._examples, self._sample_seconds, stages).write(inputs, self._base, batch)
+            replace(self._workload, stages=stages).write(inputs, self._base, batch)
         label, launcher = f"{backend.name} {trial}", self._executor.launcher(backend)
         return Candidate(label, bundle, backend, launcher, setting.layout, batch, None, inputs)

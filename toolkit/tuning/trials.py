@@ -18,6 +18,8 @@ from toolkit.builds.settings import cpu_kind
 from toolkit.bundle import Bundle, OutputAgreement
 from toolkit.deploy.executors import Executor
 from toolkit.errors import ToolkitError
+from toolkit.evaluation.dataset import Dataset
+from toolkit.evaluation.runs import Run, record_run
 from toolkit.execution.deadline import OutOfTime
 from toolkit.hardware import default_threads
 from toolkit.models.steps.training_data import TrainingData
@@ -43,7 +45,7 @@ class Trial:
     # The int8 method, or a word for where a ready-made candidate came from.
     method: str | None = None
     prune: float | None = None
-    # What is left of the pixels or the tokens, if those were pruned.
+    # What is left of the pixels or the tokens, if those were pruned, or a reranker's stages.
     positions: str | None = None
     bundle: Bundle | None = None
     # Its scores on the part of the data to search on, and on the part to confirm on.
@@ -102,7 +104,8 @@ class Scorer:
         gate: Gate,
     ) -> None:
         """`labels` has the right answer for each row of the data."""
-        self.gate, self.backends, self._task = gate, backends, task_of(base)
+        self.gate, self.backends = gate, backends
+        self._task = task_of(base).for_data(parts.search.examples)
         self._base, self._executor, self.parts, self._labels = base, executor, parts, labels
 
     def evaluate_baseline(self, trial: Trial) -> None:
@@ -137,7 +140,12 @@ class Scorer:
             f"changed {result.changed:.1f}% of {result.samples:,} answers in the search, for an "
             f"expected drop of {result.expected_drop:.1f}"
         )
-        if output := _worst_output(result):
+        if self.parts.search.examples.corpus:
+            figures = (
+                f"kept {result.agreement:.1f}% of float's top ten for {result.samples:,} queries "
+                f"in the search, for an expected drop of {result.expected_drop:z.1f}"
+            )
+        elif output := _worst_output(result):
             figures = (
                 f"lost {result.expected_drop:.1f} points on {result.samples:,} samples in the "
                 f"search, in {output}"
@@ -175,6 +183,11 @@ class Scorer:
         """Return what a single model answered on the part to search on."""
         return self._recordings(bundle, self.backends[0], self._search_parts())[0]
 
+    def score_of(self, ours: Recording) -> Score:
+        """Score answers for the part to search on that were worked out without running a model."""
+        labels = self._labels and [self._labels[row] for row in self.parts.search.rows]
+        return score(self._task, ours, self.searched(self._base), labels)
+
     def answers_within(self, training: TrainingData, sample_seconds: float) -> list[Answer]:
         """Return the teacher's answers to as many of the training samples as its time allows."""
         count = min(max(int(training.seconds / (sample_seconds + 1e-9)), 1), len(training.examples))
@@ -185,7 +198,9 @@ class Scorer:
 
     def key_of(self, part: Part) -> list[object]:
         """Return all that a model's answers depend on in the part."""
-        return [part.digest, self._task.processor.exact_content(part.examples)]
+        examples = part.examples
+        documents = [examples.corpus.name, examples.candidates] if examples.corpus else []
+        return [part.digest, self._task.processor.exact_content(examples), *documents]
 
     def _guarantee(self, bundle: Bundle, backend: Backend, max_changed: float) -> Guarantee:
         """Count each input once, since its copies are not independent samples."""
@@ -197,7 +212,9 @@ class Scorer:
     def _search_parts(self) -> list[Part]:
         """Split the search part into the screening samples and the rest, if it is large enough."""
         part, first = self.parts.search, _SCREENING_SAMPLES
-        return [part[:first], part[first:]] if len(part) >= 2 * first else [part]
+        # An index is most of the work of a search, however few the queries are.
+        is_split = len(part) >= 2 * first and (part.examples.candidates or not part.examples.corpus)
+        return [part[:first], part[first:]] if is_split else [part]
 
     def _score(self, bundle: Bundle, backend: Backend, parts: list[Part]) -> tuple[Score, bool]:
         """Return the score on `parts`, and whether the answers came from an earlier run."""
@@ -236,6 +253,14 @@ class Scorer:
         launcher = self._executor.launcher(backend)
 
         def work() -> list[Any]:
+            if part.examples.corpus:
+                found = record_run(
+                    Run(bundle, backend), self._executor, Dataset([part.examples]), kinds
+                )
+                whole = Recording(
+                    [*found.answers], found.kinds, [[*own] for own in found.summaries]
+                )
+                return [_RECORDING.dump_python(whole, mode="json")]
             threads = default_threads(launcher.machine)
             with launcher.start(threads, [bundle.path]) as worker:
                 job = worker.send(record, bundle, backend.name, threads, part.examples, kinds)

@@ -34,7 +34,8 @@ _SHOWN_ROWS = 10
     "--data",
     metavar="PATH",
     help="The data to score on: a folder with a sub-folder of images for each class, a list of "
-    "`path label` lines, a file of texts or rows, or an .npz file.",
+    "`path label` lines, a file of texts or rows, an .npz file, or a folder of queries and "
+    "documents in BEIR's layout.",
 )
 @click.option(
     "--variant",
@@ -70,6 +71,7 @@ _SHOWN_ROWS = 10
 )
 @options.model_options
 @options.data_options
+@options.search_options
 @options.task_options(shaping=False)
 @options.json_option
 def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any) -> None:
@@ -149,6 +151,13 @@ def _print_result(result: "EvalResult") -> None:
         print_text(f"{skipped.backend} {skipped.variant} is unsupported: {skipped.reason}")
     for row in result.rows:
         _print_disagreements(row, baseline)
+        if baseline and (mixed := row.on_baseline_index):
+            figures = (f"{name} {_interval(own, '-')}" for name, own in mixed.metrics.items())
+            print_text(
+                f"\nQueries from {row.backend} {row.variant} in the index of {baseline.backend} "
+                f"{baseline.variant}:\n  {', '.join(figures)}\n  drop "
+                f"{_interval(mixed.drop, ' to ')}, agreement {mixed.agreement:.1f}"
+            )
         if row.audit:
             print_text(f"\nAnswered by: {', '.join(map(str, row.stages))}.\nAudit: {row.audit}.")
     if result.passed:

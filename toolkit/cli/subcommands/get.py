@@ -86,7 +86,12 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         ("Outputs", None if quantization and quantization.check else _describe_outputs(result)),
         ("Optimizations", ", ".join(info.savings)),
         ("Pruned", str(info.pruning or "")),
-        ("Cascade", str(info.cascade or "")),
+        *(
+            ("Shortened", f"embeds the first {step['tokens']} tokens of a text")
+            for step in info.recipe
+            if step.get("step") == "shorten"
+        ),
+        ("Cascade", str(info.cascade or info.rescoring or "")),
     ]
     if quantization:
         weights = {

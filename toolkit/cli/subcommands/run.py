@@ -1,5 +1,8 @@
 """`toolkit run`."""
 
+import os
+import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,33 @@ from toolkit.cli.output import print_json, print_text
 from toolkit.errors import plural
 
 
-@click.command("run", cls=Command)
+class _RunCommand(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Take `--pooling` with no mode as the opposite of `--no-pooling`."""
+        from toolkit.bundle.processing import POOLING_MODES
+        from toolkit.tasks.common.pooling import MODE_NAMES
+
+        kept: list[str] = []
+        after_flag = ""
+        end = args.index("--") if "--" in args else len(args)
+        for word, following in pairwise([*args[:end], ""]):
+            if word == "--pooling" and following.lower() not in MODE_NAMES:
+                kept = [own for own in kept if own != "--no-pooling"]
+                after_flag = following
+            else:
+                kept.append(word)
+        rest = super().parse_args(ctx, kept + args[end:])
+        inputs = ctx.params.get("inputs") or ()
+        is_word = re.fullmatch(r"[\w-]+", after_flag) and not os.path.lexists(after_flag)
+        if is_word and after_flag in inputs and len(inputs) > 1:
+            progress.warn(
+                f"{after_flag!r} is not a mode of --pooling, so it is taken as an input. The modes "
+                f"are {', '.join(POOLING_MODES)}."
+            )
+        return rest
+
+
+@click.command("run", cls=_RunCommand)
 @options.model_argument()
 @click.argument("inputs", nargs=-1, required=True, type=click.Path(), metavar="INPUT...")
 @options.variant_option
@@ -21,7 +50,8 @@ from toolkit.errors import plural
     "--output",
     type=Path,
     metavar="FILE",
-    help="Write the predictions to a .json, .jsonl, .csv, .tsv or .parquet file.",
+    help="Write the predictions to a .json, .jsonl, .csv, .tsv or .parquet file, or "
+    "embeddings to a .npy file.",
 )
 @click.option(
     "--keep-columns",
@@ -34,6 +64,7 @@ from toolkit.errors import plural
 @options.task_options(shaping=True)
 @options.compression_options
 @options.model_options
+@options.no_pooling_option
 @options.data_options
 @options.json_option
 def command(
@@ -42,6 +73,7 @@ def command(
     task_options: dict[str, Any],
     output: Path | None,
     as_json: bool,
+    no_pooling: bool,
     **arguments: Any,
 ) -> None:
     """Print or save a model's predictions for images, texts or rows.
@@ -55,6 +87,10 @@ def command(
     from toolkit.inference import outputs
     from toolkit.inference.prediction_tables import plain
 
+    if no_pooling:
+        task_options["pooling"] = False
+    if "query" in task_options:
+        arguments["task"] = arguments["task"] or "reranking"
     if output:
         outputs.check_output(output, inputs)
     with run(model, inputs, task_options, **arguments) as (task, streamed):

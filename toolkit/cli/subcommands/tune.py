@@ -78,6 +78,7 @@ _HEADINGS = (
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
 @options.model_options
 @options.data_options
+@options.search_options
 @options.task_options(shaping=False)
 @options.json_option
 def command(
@@ -187,7 +188,7 @@ def _cells(row: "TuneRow") -> list[str]:
         short_number(row.latency_ms.p99),
         speedup_text(row.speedup),
         f"{row.search.agreement:.1f}" if row.search else "",
-        "" if row.expected_drop is None else f"{row.expected_drop:.1f}",
+        "" if row.expected_drop is None else f"{row.expected_drop:z.1f}",
     ]
 
 

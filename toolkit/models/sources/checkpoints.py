@@ -117,7 +117,7 @@ def task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> typ
     # The task that was asked for comes first, if a plug-in adds it.
     names = [wanted, *TASKS] if wanted and wanted not in TASKS.built_in else TASKS
     for task in (TASKS[name] for name in names):
-        if task.head and task.head.is_trained_for(architecture, config):
+        if task.head and task.head.fits(folder, architecture, config):
             return _task_to_export(shown_name, task, wanted)
     raise InputError(
         f"{shown_name} is a {architecture}, which does none of toolkit's tasks.",
@@ -146,7 +146,9 @@ def _export_checkpoint(
 
         return run_job(title, BACKENDS["torch"], export, fetch(), folder, request)
 
-    return _stored_export(request, [checksums], run_export)
+    head = TASKS[request.task].head
+    version = [head.version] if head and head.version else []
+    return _stored_export(request, [checksums, *version], run_export)
 
 
 def _stored_export(

@@ -83,6 +83,12 @@ class Entry(Record):
     shapes: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
     max_length: PositiveInt | None = None
     output_kinds: dict[str, str] = Field(default_factory=dict)
+    pooling: str | None = None
+    normalize: bool | None = None
+    prompt: str | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    dimensions: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

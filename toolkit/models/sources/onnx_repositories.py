@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit import progress
 from toolkit.bundle import Bundle, BundleInfo, Source, seal, write_labels
-from toolkit.convert.describe import Description
+from toolkit.convert.describe import Description, with_embedding_options
 from toolkit.errors import InputError, first_words, suggest
 from toolkit.files import file_digest, staged
 from toolkit.models.sources.checkpoints import task_of_checkpoint
@@ -99,7 +99,8 @@ def from_folder(folder: Path, file: str, name: str, source: Source, given: Descr
 
     patterns = ("*.json", *(task.head.extra_files if task and task.head else ()))
     settings = [file_digest(path) for own in patterns for path in sorted(folder.glob(own))]
-    amendment = Amendment([name, source.model_dump(), settings, given.identity()], amend)
+    version = task.head.version if task and task.head else 0
+    amendment = Amendment([name, source.model_dump(), settings, given.identity(), version], amend)
     return imported(ModelFile(folder / file, "onnx"), description, False, amendment)
 
 
@@ -138,4 +139,4 @@ def _with_head(task: type[Task], folder: Path, bundle: Bundle, given: Descriptio
         progress.warn(f"{info.name} does none of toolkit's tasks, so its inputs are arrays.")
         return info.model_copy(update={"task": None, "text": None, "image": None})
     fields["activations"] = fields.get("activations", {}) | info.activations
-    return info.model_copy(update=fields)
+    return with_embedding_options(info.model_copy(update=fields), given)

@@ -47,7 +47,10 @@ class TrainedStep(Step):
 
 @dataclass(frozen=True)
 class Distill(TrainedStep):
-    """Replace a text classifier by a small student that has its tokenizer and its embeddings."""
+    """Replace a text classifier by a small student that has its tokenizer and its embeddings.
+
+    No such student can stand for a search model. Its student is itself, pruned and trained again.
+    """
 
     name, technique, options = "distill", "distilled", ("student",)
 
@@ -67,7 +70,7 @@ class Distill(TrainedStep):
     def refusal(self, bundle: Bundle, context: StepContext) -> InputError | None:
         task, options = task_of(bundle), context.training_options
         reason = task.why_no_stages(options) or (None if bundle.info.text else "it reads no texts")
-        if reason:
+        if reason and not task.student_ratio:
             return Unsupported(
                 f"{bundle.info.name} can have no student: {reason}.", "Use --variant pruned-int8."
             )
@@ -75,6 +78,12 @@ class Distill(TrainedStep):
 
     def apply(self, bundle: Bundle, folder: Path, context: StepContext) -> Bundle:
         assert context.training
+        if ratio := task_of(bundle).student_ratio:
+            from toolkit.models.steps.prune import Prune
+
+            with scratch_folder() as scratch:
+                pruned = Prune(ratio).apply(bundle, scratch, context)
+                return Recover(self.seconds).apply(pruned, folder, context)
         info = stage_description(bundle, context).model_copy(update={"savings": ()})
         with scratch_folder() as scratch:
             training = jobs.Training(context.training.labelled(), self.seconds, scratch / "a.onnx")

@@ -13,7 +13,7 @@ from toolkit.errors import InputError, ToolkitError, unexpected
 from toolkit.protocol import bodies
 from toolkit.protocol.bodies import JSON_LENGTH, Document, member
 from toolkit.protocol.tensors import TooLarge
-from toolkit.serving.api import predictions
+from toolkit.serving.api import predictions, search
 from toolkit.serving.api.metrics import Metrics
 from toolkit.serving.api.openapi import Route, describe
 from toolkit.serving.api.service import Service, infer
@@ -32,6 +32,13 @@ _ERROR_HEADERS = {
 # A handler returns a response, or a document to send as JSON.
 _Handler = Callable[..., Awaitable[Any]]
 _ROUTES: dict[Route, _Handler] = {}
+# Each turns an error's text and status into the body that the clients of a route expect.
+_ERROR_FORMS: dict[str, Callable[[str, int], Document]] = {
+    "/v1/embeddings": search.openai_error,
+    **dict.fromkeys(("/embed", "/", "/rerank", "/info"), search.tei_error),
+    "/v1/rerank": search.cohere_error,
+    "/v2/rerank": search.cohere_error,
+}
 
 
 def _route(
@@ -114,13 +121,13 @@ class HttpPort:
             return _json_response(result) if isinstance(result, dict | list) else result
         except web.HTTPException as error:
             cause = f"{error.reason}: {request.method} {request.path[:200]!a}."
-            return _json_response({"error": f"{cause} /openapi.json has the routes."}, error.status)
+            return _error_response(request, f"{cause} /openapi.json has the routes.", error.status)
         except Exception as error:
             known = unexpected(error)
             if not isinstance(error, ToolkitError):
                 progress.warn(f"A request failed. {known.message}")
             status, _ = status_of(known)
-            return _json_response({"error": str(known).encode(errors="replace").decode()}, status)
+            return _error_response(request, str(known).encode(errors="replace").decode(), status)
         finally:
             self._held_bytes -= self._active.pop(id(request))
 
@@ -161,7 +168,7 @@ class HttpPort:
         """Report that the server is up."""
         return {"live": True}
 
-    @_route("GET", "/v2/health/ready", is_open=True)
+    @_route("GET", "/v2/health/ready", "/health", is_open=True)
     async def _ready(self, _: web.Request) -> web.Response:
         """Report whether all models are ready."""
         return _readiness_response(self._catalog.is_ready and not self._is_stopping, {})
@@ -172,10 +179,17 @@ class HttpPort:
         # KServe's client asks the root whether the server is alive.
         return self._service.metadata() | ({"status": "alive"} if request.path == "/" else {})
 
-    @_route("GET", "/v2/models", "/v1/models")
+    @_route("GET", "/v2/models")
     async def _models(self, _: web.Request) -> Document:
         """List the models' names."""
         return {"models": self._catalog.names}
+
+    @_route("GET", "/v1/models")
+    async def _models_in_both_forms(self, _: web.Request) -> Document:
+        """List the models' names, and the models in OpenAI's form."""
+        names = self._catalog.names
+        described = [search.openai_model(self._catalog.find(name)) for name in names]
+        return {"models": names, "object": "list", "data": described}
 
     @_route("GET", "/v2/models/stats", *_model_paths("/stats"))
     async def _statistics(self, request: web.Request) -> Document:
@@ -191,7 +205,8 @@ class HttpPort:
     async def _model_ready(self, request: web.Request) -> web.Response:
         """Report whether a model is ready."""
         model = self._catalog.find(**request.match_info)
-        return _readiness_response(model.is_ready, {"name": model.name})
+        more = search.openai_model(model) if request.path.startswith("/v1") else {}
+        return _readiness_response(model.is_ready, {"name": model.name, **more})
 
     @_route("GET", *_model_paths("/config"))
     async def _config(self, request: web.Request) -> Document:
@@ -235,6 +250,35 @@ class HttpPort:
         model.check_capacity()
         return await predictions.predict(model, await self._read_body(request), request.query)
 
+    async def _search(self, answer: _Handler, request: web.Request) -> Any:
+        body = await self._read_body(request)
+        return await answer(self._catalog, body, request.query.get("model"))
+
+    @_route("POST", "/v1/embeddings", takes="OpenAiEmbeddings")
+    async def _openai_embeddings(self, request: web.Request) -> Any:
+        """Embed texts, as OpenAI's API does."""
+        return await self._search(search.openai_embeddings, request)
+
+    @_route("POST", "/embed", "/", takes="TeiEmbed", gives="List")
+    async def _tei_embed(self, request: web.Request) -> Any:
+        """Embed texts, as Text Embeddings Inference does."""
+        return await self._search(search.tei_embed, request)
+
+    @_route("POST", "/rerank", takes="TeiRerank", gives="List")
+    async def _tei_rerank(self, request: web.Request) -> Any:
+        """Rank texts by their relevance to a query, as Text Embeddings Inference does."""
+        return await self._search(search.tei_rerank, request)
+
+    @_route("GET", "/info")
+    async def _tei_info(self, request: web.Request) -> Document:
+        """Describe an embedding model or a reranker, as Text Embeddings Inference does."""
+        return search.tei_info(self._catalog, request.query.get("model"))
+
+    @_route("POST", "/v1/rerank", "/v2/rerank", takes="CohereRerank")
+    async def _cohere_rerank(self, request: web.Request) -> Any:
+        """Rank documents by their relevance to a query, as the APIs of Cohere and Jina do."""
+        return await self._search(search.cohere_rerank, request)
+
     @_route("POST", "/v2/repository/index", gives="Index")
     async def _index(self, request: web.Request) -> list[dict[str, str]]:
         """List the models and their states."""
@@ -262,6 +306,11 @@ class HttpPort:
 def _json_response(document: object, status: int = 200) -> web.Response:
     body, headers = bodies.to_json(document), _ERROR_HEADERS.get(status)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def _error_response(request: web.Request, text: str, status: int) -> web.Response:
+    form = _ERROR_FORMS.get(request.path)
+    return _json_response(form(text, status) if form else {"error": text}, status)
 
 
 def _readiness_response(is_ready: bool, document: Document) -> web.Response:

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit import __version__
 from toolkit.protocol.tensors import DTYPES, MAX_RANK
+from toolkit.serving.api.search_requests import CohereRerank, OpenAiEmbeddings, TeiEmbed, TeiRerank
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ _TENSOR_METADATA = {
 }
 _SCHEMAS = {
     "Object": _ANY,
-    "Error": _object("error", error=_TEXT),
+    "List": _list({}),
+    # OpenAI's clients get an object with the text under `message`.
+    "Error": _object("error", error={"type": ["string", "object"]}),
     "Port": _object("name datatype shape", **_TENSOR_METADATA),
     "Tensor": _object("name datatype shape", **_TENSOR_METADATA, parameters=_ANY, data=_list({})),
     "Model": _object(
@@ -72,6 +75,7 @@ _SCHEMAS = {
     "PredictResponse": _object("predictions", predictions=_list({}), warnings=_list(_TEXT)),
     "Index": _list(_object("name", name=_TEXT, version=_TEXT, state=_TEXT, reason=_TEXT)),
 }
+_SEARCH_BODIES = (OpenAiEmbeddings, TeiEmbed, TeiRerank, CohereRerank)
 _BINARY = {"schema": {"type": "string", "contentMediaType": "application/octet-stream"}}
 _OTHER_BODIES = {"InferRequest": "application/octet-stream", "PredictRequest": "image/*"}
 
@@ -99,16 +103,15 @@ def describe(routes: Iterable[Route], needs_key: bool) -> dict[str, Any]:
             "security": [{"key": []}] if needs_key and not route.is_open else [],
         }
         if route.takes:
-            operation["requestBody"] = {
-                "content": _content(route.takes) | {_OTHER_BODIES[route.takes]: _BINARY}
-            }
+            other = {_OTHER_BODIES[route.takes]: _BINARY} if route.takes in _OTHER_BODIES else {}
+            operation["requestBody"] = {"content": _content(route.takes) | other}
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "toolkit", "version": __version__},
         "paths": paths,
         "components": {
-            "schemas": _SCHEMAS,
+            "schemas": _SCHEMAS | {own.__name__: own.model_json_schema() for own in _SEARCH_BODIES},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

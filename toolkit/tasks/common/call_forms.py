@@ -1,6 +1,6 @@
 """How a task's pipeline is called, and the shape of what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -58,3 +58,13 @@ class CallForms:
     def results(self, results: list[Any], call: Call, keywords: Keywords) -> Any:
         """Return what a call gives. `keywords` has its own options, without the defaults."""
         return results[0] if call.is_single else results
+
+    def predict(self, pipeline: Callable[..., Any], inputs: Any, options: Keywords) -> Any:
+        """Return what the pipeline's `predict` gives."""
+        return pipeline(inputs, **options)
+
+    def rank(
+        self, pipeline: Callable[..., Any], query: str, documents: Sequence[str], options: Keywords
+    ) -> list[dict[str, Any]]:
+        """Return each document's `corpus_id` and `score`, best first."""
+        raise InputError("Only a reranker ranks documents.", 'Use pipeline("reranking", ...).')

@@ -21,9 +21,15 @@ class Head(ABC):
     optional_weights: ClassVar[tuple[str, ...]] = ()
     # Patterns for the files that are needed beside the model's and the processor's own.
     extra_files: ClassVar[tuple[str, ...]] = ()
+    # Raise this when `describe` would say something new, so that stores export their models again.
+    version: ClassVar[int] = 0
 
     def is_trained_for(self, architecture: str, config: Mapping[str, Any]) -> bool:
         return architecture.endswith(self.architectures)
+
+    def fits(self, checkpoint: Path, architecture: str, config: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint is for this task. Override it if that takes more than the config."""
+        return self.is_trained_for(architecture, config)
 
     def files_to_fetch(self, checkpoint: Path) -> tuple[str, ...]:
         """Return those of `extra_files` that a checkpoint from the Hub needs."""

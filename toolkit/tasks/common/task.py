@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from toolkit import progress
 from toolkit.backends import Tensors
 from toolkit.bundle import Bundle
 from toolkit.bundle.output_kinds import Kind
@@ -77,6 +78,21 @@ class SampleScores:
         return 100 * float(self.overall(self.rows))
 
 
+class RunningModel(Protocol):
+    """A model in a worker, as `Task.answers_from` sees it."""
+
+    # A value that is equal for two running models that give the same answers.
+    key: object
+
+    def answers(
+        self, examples: Examples, advance: progress.Advance | None = None, is_compared: bool = True
+    ) -> list[Answer]:
+        """Call `Task.answers`. Unless `is_compared`, the outputs are not kept for a comparison."""
+
+    def advancing(self, share: float) -> progress.Advance:
+        """Return an `advance` for inputs that are each this share of one of the data's examples."""
+
+
 class Task(ABC):
     """One kind of model: how to feed it, export it, decode its outputs and score them."""
 
@@ -104,8 +120,12 @@ class Task(ABC):
     has_variants: ClassVar[bool] = True
     # Whether `tune` tries cascades, unless `why_no_stages` finds a reason in the model.
     has_cascades: ClassVar[bool] = False
+    # If the `distilled` variant is the model itself, pruned and trained again: the share removed.
+    student_ratio: ClassVar[float | None] = None
     # Whether a prediction's `top` can be shorter for one example than for another.
     has_ragged_top: ClassVar[bool] = False
+    # Whether the options of an embedding, such as --prompt, apply to it.
+    has_pooling: ClassVar[bool] = False
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.info = bundle, bundle.info
@@ -133,6 +153,11 @@ class Task(ABC):
         return replace(cls.processor_type.read(path, columns), options=validated)
 
     @classmethod
+    def read_for_tuning(cls, path: Path, columns: Columns, options: Mapping[str, Any]) -> Examples:
+        """Read the data that `tune` divides into its parts."""
+        return cls.read(path, columns, options)
+
+    @classmethod
     def read_chunks(
         cls, path: Path, columns: Columns, options: Mapping[str, Any]
     ) -> Iterator[Examples]:
@@ -149,6 +174,17 @@ class Task(ABC):
     def predict(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
         """Return a prediction for each example, in order."""
 
+    def keeps_cores_busy(self, examples: Examples, cores: int) -> bool:
+        """Whether a pipeline does better to give each of the cores its own batches of these."""
+        return False
+
+    @classmethod
+    def finish_run(
+        cls, chunks: Iterable[list[Prediction]], options: Mapping[str, Any]
+    ) -> Iterator[list[Prediction]]:
+        """Return what `run` gives of all the predictions. By default that is each, in order."""
+        return iter(chunks)
+
     @classmethod
     def describe(cls, prediction: Prediction) -> Iterator[str]:
         """Yield the lines that `run` prints for a prediction."""
@@ -157,6 +193,18 @@ class Task(ABC):
                 yield f"{key}: {summary(value) if isinstance(value, np.ndarray) else value}"
 
     # Scoring.
+
+    def for_data(self, examples: Examples) -> "Task":
+        """Return the task whose answers and metrics suit this kind of data."""
+        return self
+
+    def model_inputs(self, examples: Examples) -> Examples:
+        """Return inputs like those that the model sees for these examples, to calibrate on."""
+        return examples
+
+    def timed_calls(self, examples: Examples) -> list[Examples]:
+        """Return what to give `predict` in each call that `tune` times, if not the bare model."""
+        return []
 
     def for_scoring(self, examples: Examples, label_map: LabelMap) -> Examples:
         """Check examples that are to be scored, and add any options that their labels imply."""
@@ -178,6 +226,16 @@ class Task(ABC):
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
         """Return the model's answer for each example."""
 
+    def answers_from(self, model: RunningModel, examples: Examples) -> list[Answer]:
+        """Get the answers from a worker. A task can make each of several of the worker's."""
+        return model.answers(examples)
+
+    def on_baseline_index(
+        self, answers: Sequence[Answer], baseline: Sequence[Answer], chunks: Iterator[Examples]
+    ) -> list[Answer] | None:
+        """Return the answers that a model gives in an index of the baseline's, if there is one."""
+        return None
+
     @classmethod
     @abstractmethod
     def score(
@@ -189,6 +247,13 @@ class Task(ABC):
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
         """Score without labels: by default the first metric, if `others` count as right."""
         return cls.score(answers, Spool(map(cls.as_expected, others)))[cls.metrics[0]]
+
+    @classmethod
+    def predicted_loss(
+        cls, answers: Sequence[Answer], floats: Sequence[Answer], expected: Sequence[Answer]
+    ) -> float | None:
+        """Predict the share of float's first metric that is lost, if the task has its own way."""
+        return None
 
     @staticmethod
     def as_expected(answer: Answer) -> Answer:
@@ -239,6 +304,10 @@ class Task(ABC):
         return None
 
     # Serving.
+
+    def can_do(self, task: str) -> bool:
+        """Whether the model can answer on the routes of that task."""
+        return task == self.name
 
     def example_request(self) -> dict[str, Any] | None:
         """Return a short `:predict` body that works for this model, if there is one."""

@@ -1,0 +1,149 @@
+"""The search over Recipes for a model that is judged by retrieval.
+
+Documents are long, so most is gained by reading less of them: an embedding model cuts them short,
+and a reranker becomes a cascade. Pruned weights are tried after that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from toolkit.agreement.recording import Recording
+from toolkit.bundle.cascade import Rescoring
+from toolkit.models.recipes import apply_steps
+from toolkit.models.steps.distill import Recover
+from toolkit.models.steps.prune import Prune
+from toolkit.models.steps.quantize import Method, Quantize
+from toolkit.models.steps.search import Rescore, Shorten
+from toolkit.models.steps.step import StepContext
+from toolkit.tasks import task_of
+from toolkit.tasks.common.retrieval import TOP, SearchTask, ranked
+from toolkit.tuning.search import Search
+from toolkit.tuning.trials import Scorer, Trial
+
+_WEIGHT_RATIOS = (0.15, 0.3, 0.45)
+# The shares of the work that are left when texts are cut short, and in a cascade's first stage.
+_SHORTENED_SHARES, _STAGE_SHARES = (0.87, 0.75, 0.65, 0.56, 0.48, 0.4), (0.16, 0.22)
+_MIN_TOKENS, _TOKEN_STEP = 16, 8
+# A text of this many tokens spends as long in attention as in the rest of the model.
+_ATTENTION_TOKENS = 700
+# The shares of the accuracy limit that cascades aim at. Few queries miss the rare bad cases.
+_CASCADE_AIMS = (0.75, 0.4)
+# A cascade that is predicted to leave more of the work is not worth its risk.
+_MAX_CASCADE_WORK = 0.85
+_MEASURED_TEXTS = 500
+
+
+@dataclass
+class RetrievalSearch:
+    trials: list[Trial]
+    search: Search
+    scorer: Scorer
+    context: StepContext
+    tries_cascades: bool
+    # The time for training a pruned model, or 0 if there is to be none.
+    recovery_seconds: float
+
+    def run(self, plain: Trial) -> None:
+        """Go on from round-to-nearest int8. Each kind of change grows until it fails."""
+        method: Method | None = None
+        best = self.trials[0]
+        if plain.search:
+            static = self.search.try_steps([Quantize("static")], self.context)
+            best = next(own for own in (static, plain, best) if own.search and not own.refusal)
+            method = "static" if best is static else "fitted" if best is plain else None
+        self._read_less(best)
+        int8 = [Quantize(method)] if method else []
+        for ratio in _WEIGHT_RATIOS:
+            pruned = self.search.try_steps([Prune(ratio), *int8], self.context)
+            if pruned.search and pruned.refusal and self.recovery_seconds:
+                steps = [Prune(ratio), Recover(self.recovery_seconds), *int8]
+                pruned = self.search.try_steps(steps, self.context)
+            if pruned.refusal:
+                return
+            self._read_less(pruned)
+
+    def _read_less(self, source: Trial) -> None:
+        if not self._task.reranks:
+            for tokens in self._limits_for(_SHORTENED_SHARES):
+                if self._try(source, Shorten(tokens), f"{tokens} tokens").refusal:
+                    return
+        elif self.tries_cascades:
+            self._try_cascades(source)
+
+    def _try_cascades(self, source: Trial) -> None:
+        """Work out each cascade's rankings from its two stages' scores, and run only the best."""
+        assert source.bundle
+        depth = round(fmean(map(len, self.scorer.parts.search.examples.candidates or ())))
+        if _MAX_CASCADE_WORK * depth <= TOP:
+            return
+        full, drops = self.scorer.searched(source.bundle), dict[Rescore, float]()
+        for tokens in self._limits_for(_STAGE_SHARES):
+            alone = apply_steps(source.bundle, [Rescore(tokens, 0, depth)], self.context)
+            short = self.scorer.searched(alone)
+            for count in sorted({*np.geomspace(TOP, depth, 20).round().astype(int).tolist()}):
+                step = Rescore(tokens, count, depth)
+                if self._cascade_work(step) < _MAX_CASCADE_WORK:
+                    answers = _rescored(short, full, Rescoring(**vars(step)))
+                    drops[step] = self.scorer.score_of(answers).expected_drop
+        limits = (aim * self.scorer.gate.max_drop for aim in _CASCADE_AIMS)
+        within = ([step for step, drop in drops.items() if drop <= limit] for limit in limits)
+        for step in dict.fromkeys(min(own, key=self._cascade_work) for own in within if own):
+            self._try(source, step, f"{step.tokens} tokens, then the best {step.count}")
+
+    def _try(self, source: Trial, step: Shorten | Rescore, title: str) -> Trial:
+        assert source.bundle
+        make = partial(apply_steps, source.bundle, [step], self.context)
+        trial = Trial(make().info.variant, source.method, source.prune, title)
+        trial.is_recovered = source.is_recovered
+        self.trials.append(trial)
+        self.scorer.evaluate(trial, make)
+        return trial
+
+    def _limits_for(self, shares: Sequence[float]) -> list[int]:
+        """Return the limits on a text's tokens that leave about these shares of the work."""
+        limits = range(_MIN_TOKENS, int(self._lengths[1].max()), _TOKEN_STEP)
+        fitting = ([own for own in limits if self._work(own) <= share] for share in shares)
+        return list(dict.fromkeys(max(own) for own in fitting if own))
+
+    def _cascade_work(self, step: Rescore) -> float:
+        return self._work(step.tokens) + step.count / step.depth
+
+    def _work(self, limit: int) -> float:
+        """Estimate the share of the work that is left if texts are cut to so many tokens."""
+        fixed, own = self._lengths
+        lengths = fixed + np.minimum(own, limit), fixed + own
+        cut, whole = (np.sum(n * (1 + n / _ATTENTION_TOKENS)) for n in lengths)
+        return float(cut / whole)
+
+    @cached_property
+    def _lengths(self) -> tuple[Any, Any]:
+        """For typical inputs, the tokens that are never cut, and those that may be."""
+        task = self._task
+        inputs = task.typical_inputs(self.scorer.parts.search.examples).sample(_MEASURED_TEXTS)
+        whole = np.array([len(row.ids) for row in task.processor.rows(inputs)])
+        if not inputs.pairs:
+            return 0, whole
+        queries = task.processor.rows(replace(inputs, pairs=("",) * len(inputs)))
+        fixed = np.minimum([len(row.ids) for row in queries], whole)
+        return fixed, whole - fixed
+
+    @cached_property
+    def _task(self) -> SearchTask:
+        task = task_of(self.context.original)
+        assert isinstance(task, SearchTask)
+        return task
+
+
+def _rescored(short: Recording, full: Recording, rescoring: Rescoring) -> Recording:
+    """Return what a cascade would answer, given the answers of each of its stages alone."""
+    answers = []
+    for (names, scores), exact in zip(short.answers, full.answers, strict=True):
+        known, best = dict(zip(*exact, strict=True)), names[: rescoring.count_among(len(names))]
+        better = {name: known.get(name, -np.inf) for name in best}
+        answers.append(ranked(dict(zip(names, scores, strict=True)) | better))
+    return replace(full, answers=answers)
