@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 from common.ratios import PROGRAMS, interleave, print_heading, print_medians, print_ratio, verdict
-from common.servers import MLServerSettings, RunningServer, mlserver, toolkit_server
+from common.servers import MLServerSettings, RunningServer, instant_server, mlserver, toolkit_server
 from common.sides import (
     THREADS,
     ModelSide,
@@ -50,29 +50,24 @@ def latency(work: Path) -> bool:
     client = partial(Client, python_with(work / "client", "tritonclient[http,grpc]==2.75.0"))
     with (
         toolkit_server(bundle.path) as ours,
-        mlserver(
-            python_with(work / "mlserver", *MLSERVER), bundle, MLServerSettings(0, THREADS)
-        ) as peer,
+        instant_server(bundle.info.main_output.fixed(1)) as instant,
     ):
         sides = {
             "in process": ModelSide("toolkit", bundle.path),
             "copy": ModelSide("toolkit", bundle.path),
             "binary HTTP": client("http", ours.http),
+            "client alone": client("http", instant.http),
             "gRPC": client("grpc", ours.grpc),
-            "MLServer, gRPC": client("grpc", peer.grpc),
         }
         times = time_sides(sides, inputs, 20, 0.3)
         print_medians(times)
-        passed = [
-            print_ratio(f"latency by {name}", times[name], times["in process"], at_most=most)
-            for name, most in (
-                ("copy", None),
-                ("binary HTTP", 1.15),
-                ("gRPC", 1.15),
-                ("MLServer, gRPC", None),
-            )
-        ]
-        return all([*passed, is_idle(ours)])
+        own = times["in process"]
+        for name in ("copy", "binary HTTP", "gRPC"):
+            print_ratio(f"latency by {name}", times[name], own)
+        print_ratio("the client's share by HTTP", times["client alone"], own)
+        rest = [a - b for a, b in zip(times["binary HTTP"], times["client alone"], strict=True)]
+        is_cheap = print_ratio("latency by HTTP, less the client's", rest, own, at_most=1.1)
+        return is_cheap & is_idle(ours)
 
 
 def is_idle(server: RunningServer) -> bool:

@@ -1,4 +1,4 @@
-"""Starting toolkit's server and MLServer on loopback, each with one model named `m`."""
+"""Starting toolkit's server and its peers on loopback, each with one model named `m`."""
 
 import json
 import os
@@ -90,20 +90,47 @@ def mlserver(python: Path, bundle: Bundle, chosen: MLServerSettings) -> Iterator
 
 
 @contextmanager
+def infinity(python: Path, model: Path, batch: int) -> Iterator[RunningServer]:
+    """Run Infinity on the int8 ONNX file in a folder of sentence-transformers."""
+    http = _free_port()
+    command = [python.with_name("infinity_emb"), "v2", "--model-id=.", "--served-model-name=m"]
+    command += ["--engine=optimum", "--device=cpu", f"--batch-size={batch}", "--no-model-warmup"]
+    command += ["--host=127.0.0.1", f"--port={http}", "--url-prefix=/v1", "--log-level=warning"]
+    env = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
+    env |= dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "INFINITY_HOME"), f"{model}-infinity")
+    with _running(command, os.environ | env, http, 0, "/health", model) as server:
+        yield server
+
+
+@contextmanager
+def instant_server(values: int) -> Iterator[RunningServer]:
+    """Run a server that answers every request at once, with so many `logits`."""
+    http = _free_port()
+    command = [sys.executable, PROGRAMS / "instant_server.py", http, values]
+    with _running(command, os.environ, http, 0) as server:
+        yield server
+
+
+@contextmanager
 def _running(
-    command: Sequence[object], env: Mapping[str, str], http: int, grpc: int
+    command: Sequence[object],
+    env: Mapping[str, str],
+    http: int,
+    grpc: int,
+    ready_path: str = "/v2/models/m/ready",
+    folder: Path | None = None,
 ) -> Iterator[RunningServer]:
     """Start a server and wait until its model is ready. It is killed afterwards."""
     arguments = list(map(str, command))
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            arguments, env=env, start_new_session=True, stdout=log, stderr=log
+            arguments, env=env, cwd=folder, start_new_session=True, stdout=log, stderr=log
         ) as process,
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _is_ready(http):
+            while not _is_ready(http, ready_path):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise subprocess.CalledProcessError(1, arguments, stderr=log.read())
@@ -119,8 +146,8 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
-def _is_ready(port: int) -> bool:
+def _is_ready(port: int, path: str) -> bool:
     with suppress(OSError), closing(HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-        connection.request("GET", "/v2/models/m/ready")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     return False
