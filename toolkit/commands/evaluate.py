@@ -8,6 +8,7 @@ from toolkit.benchmark.choices import Names, split_names, variants_named
 from toolkit.benchmark.fleet import check_fleet_options
 from toolkit.commands.build import origin_in_image
 from toolkit.data import Columns, DatasetSpec
+from toolkit.data.queries import with_query_options
 from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.deploy.fleet import Fleet
 from toolkit.errors import InputError
@@ -49,8 +50,7 @@ def evaluate(
 
     `split`, `qrels`, `candidates` and `depth` are for a folder of queries and documents.
     """
-    search = {"split": split, "qrels": qrels, "candidates": candidates, "depth": depth}
-    task_options = {**(task_options or {}), **{k: v for k, v in search.items() if v is not None}}
+    task_options = with_query_options(task_options, split, qrels, candidates, depth)
     request = EvalRequest(
         data=DatasetSpec.of(data or "", columns, task_options, label_map, limit),
         variants=split_names(variant),

@@ -14,6 +14,7 @@ from toolkit.agreement.limits import check_max_drop
 from toolkit.benchmark.choices import Names, backends_named
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, DatasetSpec, Examples
+from toolkit.data.queries import with_query_options
 from toolkit.errors import InputError, suggest
 from toolkit.evaluation.scoring import labels_in
 from toolkit.execution.deadline import OutOfTime, within
@@ -94,8 +95,7 @@ def tune(
     if max_drop is None or max_drop is _DEFAULT_DROP:
         max_drop = max_changed or float(_DEFAULT_DROP)
     _check_options(data, max_drop, goal, max_p99_ms, budget)
-    search = {"split": split, "qrels": qrels, "candidates": candidates, "depth": depth}
-    task_options = {**(task_options or {}), **{k: v for k, v in search.items() if v is not None}}
+    task_options = with_query_options(task_options, split, qrels, candidates, depth)
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))
     named, origin = backends_named(backend), resolve(ModelSpec(model=model, **model_options))

@@ -34,6 +34,18 @@ class QueryOptions:
     depth: int | None = None
 
 
+def with_query_options(
+    task_options: Mapping[str, object] | None,
+    split: str | None,
+    qrels: str | Path | None,
+    candidates: str | Path | None,
+    depth: int | None,
+) -> dict[str, object]:
+    """Add to a task's options those of QueryOptions that the user gave."""
+    given = {"split": split, "qrels": qrels, "candidates": candidates, "depth": depth}
+    return {**(task_options or {}), **{k: v for k, v in given.items() if v is not None}}
+
+
 def read_queries(folder: Path, options: QueryOptions, usual_split: str, reranks: bool) -> Examples:
     """Read a folder's queries. Each one's label is the JSON of its documents' grades.
 

@@ -81,7 +81,8 @@ class RetrievalSearch:
         depth = round(fmean(map(len, self.scorer.parts.search.examples.candidates or ())))
         if _MAX_CASCADE_WORK * depth <= TOP:
             return
-        full, drops = self.scorer.searched(source.bundle), dict[Rescore, float]()
+        full, floats = map(self.scorer.searched, (source.bundle, self.context.original))
+        drops = dict[Rescore, float]()
         for tokens in self._limits_for(_STAGE_SHARES):
             alone = apply_steps(source.bundle, [Rescore(tokens, 0, depth)], self.context)
             short = self.scorer.searched(alone)
@@ -89,7 +90,7 @@ class RetrievalSearch:
                 step = Rescore(tokens, count, depth)
                 if self._cascade_work(step) < _MAX_CASCADE_WORK:
                     answers = _rescored(short, full, Rescoring(**vars(step)))
-                    drops[step] = self.scorer.score_of(answers).expected_drop
+                    drops[step] = self.scorer.score_of(answers, floats).expected_drop
         limits = (aim * self.scorer.gate.max_drop for aim in _CASCADE_AIMS)
         within = ([step for step, drop in drops.items() if drop <= limit] for limit in limits)
         for step in dict.fromkeys(min(own, key=self._cascade_work) for own in within if own):

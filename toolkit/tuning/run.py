@@ -86,7 +86,7 @@ class TuningRun:
             call_seconds = sample_seconds * (fmean(map(len, calls)) if calls else 1)
             if self.gate.can_pass:
                 # An index serves both parts, so confirming a candidate takes only its queries.
-                is_indexed = examples.corpus and call_seconds == sample_seconds
+                is_indexed = calls and all(len(call) == 1 for call in calls)
                 confirming = 0 if is_indexed else call_seconds * self.gate.samples
                 self._search(scorer, context, timing_seconds + confirming)
 

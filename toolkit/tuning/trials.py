@@ -183,10 +183,10 @@ class Scorer:
         """Return what a single model answered on the part to search on."""
         return self._recordings(bundle, self.backends[0], self._search_parts())[0]
 
-    def score_of(self, ours: Recording) -> Score:
+    def score_of(self, ours: Recording, floats: Recording) -> Score:
         """Score answers for the part to search on that were worked out without running a model."""
         labels = self._labels and [self._labels[row] for row in self.parts.search.rows]
-        return score(self._task, ours, self.searched(self._base), labels)
+        return score(self._task, ours, floats, labels)
 
     def answers_within(self, training: TrainingData, sample_seconds: float) -> list[Answer]:
         """Return the teacher's answers to as many of the training samples as its time allows."""
