@@ -8,12 +8,14 @@ import pytest
 import toolkit
 from tests import search, topics
 from tests.search import DOCUMENTS, unit, write_lines
+from toolkit.bundle.cascade import Rescoring
 from toolkit.data import Columns
 from toolkit.data.corpora import documents_in
 from toolkit.tasks import task_of
 from toolkit.tasks.common.relevance import dcg, predicted_losses
-from toolkit.tasks.common.retrieval import Retrieval
-from toolkit.tuning import retrieval_search, timing
+from toolkit.tasks.common.retrieval import Retrieval, ranked
+from toolkit.tuning import retrieval_data, retrieval_search, timing
+from toolkit.tuning.rescoring import missed_points, queries_at_risk
 from toolkit.tuning.retrieval_data import with_fewer_queries, with_smaller_corpus
 from toolkit.tuning.split import split
 
@@ -40,6 +42,7 @@ def tune(monkeypatch):
     monkeypatch.setattr(retrieval_search, "_WEIGHT_RATIOS", (0.3,))
     monkeypatch.setattr(retrieval_search, "_SHORTENED_SHARES", (0.5,))
     monkeypatch.setattr(retrieval_search, "_STAGE_SHARES", (0.22,))
+    monkeypatch.setattr(retrieval_data, "_RERANKING_SHARE", 0)
     monkeypatch.setattr(timing.Timer, "explore", lambda *_: None)
     measure = timing.measure_with_control
     monkeypatch.setattr(timing, "measure_with_control", lambda c, _, t: measure(c, 0.05, t))
@@ -76,7 +79,24 @@ def test_a_reranker_is_tried_as_a_cascade_unless_that_is_turned_off(
 ):
     result = tune(reranker, folder, max_drop=20, depth=40, cascade=cascade)
     assert result.metric == "ndcg@10"
-    assert any("then the best" in row.name for row in result.candidates) == cascade
+    cascades = [row for row in result.candidates if "then the best" in row.name]
+    assert bool(cascades) == cascade
+    for row in cascades:
+        share = int(row.name.split()[-1]) / 40
+        assert [(s.name, s.share) for s in row.stages] == [("excerpt", 1 - share), ("model", share)]
+
+
+def test_a_first_stage_is_charged_for_the_relevant_documents_that_it_misses():
+    names = [f"d{at:02}" for at in range(20)]
+    short = [[names, list(range(0, -20, -1))]] * 4
+    judgments = [{"d00": 1}, {"d09": 1, "d15": 0}, {"d14": 1}, {"elsewhere": 1}]
+    assert queries_at_risk(short, [names] * 4, judgments) == {2}
+
+    full = {2: ranked(dict(zip(*short[2], strict=True)) | {"d14": 5})}
+    losses = np.array([0, 0, 100, 0])
+    for count, expected in (14, losses.mean() + losses.std() / 2), (15, 0):
+        rule = Rescoring(tokens=8, count=count, depth=20)
+        assert missed_points(short, full, judgments, rule) == pytest.approx(expected)
 
 
 def parts_of(bundle, folder, **options):
@@ -105,6 +125,8 @@ def test_a_reranker_calibrates_on_no_query_that_it_is_scored_on(reranker_bundle,
     parts = with_fewer_queries(parts_of(reranker_bundle, folder, depth=20), 1, 900)
     assert len(parts.search) == len(parts.confirm) == 16
     scored = {*parts.search.examples.inputs, *parts.confirm.examples.inputs}
+    assert len(parts.spare) == 28 and scored.isdisjoint(parts.spare.examples.inputs)
+    assert len(parts.spare.examples.candidates) == 28
     assert parts.calibration.examples.pairs
     assert scored.isdisjoint([*parts.calibration.examples.inputs, *parts.training.inputs])
 

@@ -44,7 +44,7 @@ class TimingData:
         stages = self._stages.get(bundle.checksum, [])
         folder = Path(tempfile.mkdtemp(dir=self.folder), "workload")
         Workload(examples, stages=stages).write(folder, bundle, candidate.batch)
-        shares = stage_shares(info, stage_counts(info, stages))
+        shares = stage_shares(info, stage_counts(info, stages)) if info.cascade else ()
         return replace(candidate, inputs=folder, length=None), shares
 
 

@@ -29,6 +29,7 @@ from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
 from toolkit.models.recipes import Recipes
 from toolkit.models.store import record_accuracy
+from toolkit.results.cascades import stage_shares
 from toolkit.results.records import EvalResult, EvalRow, MixedScores, Skipped
 from toolkit.results.statistics import NO_DROP
 from toolkit.tasks import Answer, Task, task_of, task_type_of
@@ -177,6 +178,7 @@ def _scored_row(
         build=dict(launcher.versions),
         image=launcher.image_id,
         bundle_checksum=run.bundle.checksum,
+        stages=stage_shares(run.bundle.info, ()),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolkit.bundle import BundleInfo
+from toolkit.bundle.cascade import EXCERPT_STAGE, LAST_STAGE
 from toolkit.results.statistics import CONFIDENCE, binomial_upper_bound, proportion
 
 
@@ -21,6 +22,10 @@ class StageShare:
 
 def stage_shares(info: BundleInfo, counts: Sequence[int]) -> tuple[StageShare, ...]:
     """Describe a cascade's stages from the answers that each gave. A single model has none."""
+    if rule := info.rescoring:
+        # A reranker's cascade rescores a set share of the documents, and has no threshold.
+        share = min(rule.count / rule.depth, 1)
+        return StageShare(EXCERPT_STAGE, 1 - share, None), StageShare(LAST_STAGE, share, None)
     if info.cascade is None or not sum(counts):
         return ()
     thresholds = [*(stage.threshold for stage in info.cascade.stages), None]

@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import replace
+from functools import reduce
 from itertools import chain, zip_longest
+from operator import add
 from statistics import fmean
 
 from toolkit import progress
@@ -17,13 +19,17 @@ _MIN_QUERIES, _MIN_DOCUMENTS = 16, 300
 # The documents that the queries need may take this share of a corpus that is cut down.
 _NEEDED_SHARE = 0.6
 _BM25_DEPTH = 100
+# A reranker's first stage is cheap enough to be checked on so many times the queries.
+_SPARE_PER_QUERY = 10
 
 
 def with_fewer_queries(parts: Parts, pair_seconds: float, budget: float) -> Parts:
     """Cut both parts down for a reranker, whose work grows with the number of queries."""
     seconds = pair_seconds * fmean(map(len, parts.search.examples.candidates or ()))
     size = max(int(_RERANKING_SHARE * budget / (2 * seconds)), _MIN_QUERIES)
-    return replace(parts, search=parts.search[:size], confirm=parts.confirm[:size])
+    left = [own[size:] for own in (parts.search, parts.confirm) if len(own) > size]
+    spare = reduce(add, left)[: _SPARE_PER_QUERY * size] if left else None
+    return replace(parts, search=parts.search[:size], confirm=parts.confirm[:size], spare=spare)
 
 
 def with_smaller_corpus(parts: Parts, text_seconds: float, budget: float) -> Parts:

@@ -4,15 +4,17 @@ Documents are long, so most is gained by reading less of them: an embedding mode
 and a reranker becomes a cascade. Pruned weights are tried after that.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from toolkit.agreement.recording import Recording
+from toolkit.bundle import Bundle
 from toolkit.bundle.cascade import Rescoring
 from toolkit.models.recipes import apply_steps
 from toolkit.models.steps.distill import Recover
@@ -21,7 +23,8 @@ from toolkit.models.steps.quantize import Method, Quantize
 from toolkit.models.steps.search import Rescore, Shorten
 from toolkit.models.steps.step import StepContext
 from toolkit.tasks import task_of
-from toolkit.tasks.common.retrieval import TOP, SearchTask, ranked
+from toolkit.tasks.common.retrieval import TOP, SearchTask
+from toolkit.tuning.rescoring import missed_points, queries_at_risk, rescored
 from toolkit.tuning.search import Search
 from toolkit.tuning.trials import Scorer, Trial
 
@@ -47,6 +50,7 @@ class RetrievalSearch:
     tries_cascades: bool
     # The time for training a pruned model, or 0 if there is to be none.
     recovery_seconds: float
+    _missed: dict[Rescore, float] = field(default_factory=dict)
 
     def run(self, plain: Trial) -> None:
         """Go on from round-to-nearest int8. Each kind of change grows until it fails."""
@@ -77,24 +81,57 @@ class RetrievalSearch:
 
     def _try_cascades(self, source: Trial) -> None:
         """Work out each cascade's rankings from its two stages' scores, and run only the best."""
-        assert source.bundle
-        depth = round(fmean(map(len, self.scorer.parts.search.examples.candidates or ())))
-        if _MAX_CASCADE_WORK * depth <= TOP:
+        assert source.bundle and source.search
+        if not self._cascades:
             return
         full, floats = map(self.scorer.searched, (source.bundle, self.context.original))
+        self._missed = self._missed or self._missed_points(source.bundle)
         drops = dict[Rescore, float]()
-        for tokens in self._limits_for(_STAGE_SHARES):
-            alone = apply_steps(source.bundle, [Rescore(tokens, 0, depth)], self.context)
-            short = self.scorer.searched(alone)
-            for count in sorted({*np.geomspace(TOP, depth, 20).round().astype(int).tolist()}):
-                step = Rescore(tokens, count, depth)
-                if self._cascade_work(step) < _MAX_CASCADE_WORK:
-                    answers = _rescored(short, full, Rescoring(**vars(step)))
-                    drops[step] = self.scorer.score_of(answers, floats).expected_drop
+        for alone, steps in self._cascades.items():
+            short = self.scorer.searched(apply_steps(source.bundle, [alone], self.context))
+            for step in steps:
+                answers = rescored(short.answers, full.answers, Rescoring(**vars(step)))
+                found = self.scorer.score_of(replace(full, answers=answers), floats)
+                by_parts = max(source.search.expected_drop, 0) + self._missed.get(step, -math.inf)
+                drops[step] = max(found.expected_drop, by_parts)
         limits = (aim * self.scorer.gate.max_drop for aim in _CASCADE_AIMS)
         within = ([step for step, drop in drops.items() if drop <= limit] for limit in limits)
         for step in dict.fromkeys(min(own, key=self._cascade_work) for own in within if own):
             self._try(source, step, f"{step.tokens} tokens, then the best {step.count}")
+
+    @cached_property
+    def _cascades(self) -> dict[Rescore, list[Rescore]]:
+        """Each first stage as a model of its own, with the cascades that start with it."""
+        depth = round(fmean(map(len, self.scorer.parts.search.examples.candidates or ())))
+        counts = sorted({*np.geomspace(TOP, depth, 20).round().astype(int).tolist()})
+        found = dict[Rescore, list[Rescore]]()
+        for tokens, count in product(self._limits_for(_STAGE_SHARES), counts):
+            if self._cascade_work(step := Rescore(tokens, count, depth)) < _MAX_CASCADE_WORK:
+                found.setdefault(replace(step, count=0), []).append(step)
+        return found
+
+    def _missed_points(self, bundle: Bundle) -> dict[Rescore, float]:
+        """Measure on the spare queries what each cascade loses against its own last stage.
+
+        That loss comes from a few queries in a hundred, too few for the search's queries to show.
+        """
+        spare = self.scorer.parts.spare
+        if not (spare and (judgments := self.scorer.labels_of(spare))):
+            return {}
+        candidates = spare.examples.candidates or ()
+        shorts = {
+            alone: self.scorer.answers_on(apply_steps(bundle, [alone], self.context), spare)
+            for alone in self._cascades
+        }
+        risks = (queries_at_risk(own, candidates, judgments) for own in shorts.values())
+        rows = sorted(set[int]().union(*risks))
+        exact = self.scorer.answers_on(bundle, spare.take(rows)) if rows else []
+        full = dict(zip(rows, exact, strict=True))
+        return {
+            step: missed_points(shorts[alone], full, judgments, Rescoring(**vars(step)))
+            for alone, steps in self._cascades.items()
+            for step in steps
+        }
 
     def _try(self, source: Trial, step: Shorten | Rescore, title: str) -> Trial:
         assert source.bundle
@@ -138,13 +175,3 @@ class RetrievalSearch:
         task = task_of(self.context.original)
         assert isinstance(task, SearchTask)
         return task
-
-
-def _rescored(short: Recording, full: Recording, rescoring: Rescoring) -> Recording:
-    """Return what a cascade would answer, given the answers of each of its stages alone."""
-    answers = []
-    for (names, scores), exact in zip(short.answers, full.answers, strict=True):
-        known, best = dict(zip(*exact, strict=True)), names[: rescoring.count_among(len(names))]
-        better = {name: known.get(name, -np.inf) for name in best}
-        answers.append(ranked(dict(zip(names, scores, strict=True)) | better))
-    return replace(full, answers=answers)

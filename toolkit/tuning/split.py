@@ -1,6 +1,7 @@
 """Splitting the user's data, so that no candidate is confirmed on data that made or chose it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from toolkit import progress
@@ -12,6 +13,7 @@ from toolkit.compression.calibration.samples import (
     sample_limit,
 )
 from toolkit.data import DatasetSpec, Examples, holds_arrays
+from toolkit.data.examples import concatenate
 from toolkit.errors import InputError
 from toolkit.files import value_digest
 from toolkit.models.steps.training_data import MAX_TRAINING_SAMPLES
@@ -32,8 +34,15 @@ class Part:
         return len(self.rows)
 
     def __getitem__(self, indices: slice) -> "Part":
-        taken = self.examples.take(range(len(self))[indices])
-        return Part(taken, self.rows[indices], self.digests[indices])
+        return self.take(range(len(self))[indices])
+
+    def take(self, indices: Sequence[int]) -> "Part":
+        rows, digests = [self.rows[at] for at in indices], [self.digests[at] for at in indices]
+        return Part(self.examples.take(indices), tuple(rows), tuple(digests))
+
+    def __add__(self, later: "Part") -> "Part":
+        examples = concatenate([self.examples, later.examples])
+        return Part(examples, self.rows + later.rows, self.digests + later.digests)
 
     @property
     def digest(self) -> str:
@@ -53,6 +62,8 @@ class Parts:
     overlap: int
     # All the samples that may train a student. Ready-made arrays for a task give none.
     training: Examples | None = None
+    # Queries that did not fit the budget in full, on which a reranker's first stage is checked.
+    spare: Part | None = None
 
 
 def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed: int) -> Parts:

@@ -185,8 +185,13 @@ class Scorer:
 
     def score_of(self, ours: Recording, floats: Recording) -> Score:
         """Score answers for the part to search on that were worked out without running a model."""
-        labels = self._labels and [self._labels[row] for row in self.parts.search.rows]
-        return score(self._task, ours, floats, labels)
+        return score(self._task, ours, floats, self.labels_of(self.parts.search))
+
+    def labels_of(self, part: Part) -> list[Answer] | None:
+        return [self._labels[row] for row in part.rows] if self._labels else None
+
+    def answers_on(self, bundle: Bundle, part: Part) -> list[Answer]:
+        return self._recording(bundle, self.backends[0], part, ())[0].answers
 
     def answers_within(self, training: TrainingData, sample_seconds: float) -> list[Answer]:
         """Return the teacher's answers to as many of the training samples as its time allows."""
@@ -194,7 +199,7 @@ class Scorer:
         part = Part(
             training.examples, tuple(range(len(training.examples))), tuple(training.digests)
         )
-        return self._recording(training.teacher, self.backends[0], part[:count], ())[0].answers
+        return self.answers_on(training.teacher, part[:count])
 
     def key_of(self, part: Part) -> list[object]:
         """Return all that a model's answers depend on in the part."""
