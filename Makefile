@@ -52,6 +52,7 @@ benchmarks: dev $(VENV)/has-benchmarks
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || failed=1; done; \
 		for name in tuned search embedding_server pipelines published; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || failed=1; done; \
+		$(BIN)/python benchmarks/vision.py "$(DATA)/.." $(VENV)/benchmarks || failed=1; \
 		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || failed=1; \
 		for name in backends estimators eval_memory soak gate loadgen; do \
 		$(BIN)/python benchmarks/$$name.py || failed=1; done; \

@@ -148,3 +148,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in titles]
+
+
+def test_the_processor_in_the_manual_is_the_example():
+    assert (
+        (ROOT / "examples/fastestdet.py")
+        .read_text()
+        .endswith(shown("docs/own-processor.md", "python"))
+    )

@@ -35,7 +35,11 @@ def render(template: str, **values: Any) -> str:
 
 def bundle_options(info: BundleInfo) -> list[str]:
     """Return the options that make a command use a Bundle unchanged."""
-    return [f"--variant={info.variant}", *(["--trust-pickle"] if info.is_pickled else [])]
+    trusted = {"--trust-pickle": info.is_pickled, "--trust-code": info.processor}
+    return [
+        f"--variant={info.variant}",
+        *(flag for flag, is_needed in trusted.items() if is_needed),
+    ]
 
 
 def bundle_extras(info: BundleInfo) -> dict[str, str]:

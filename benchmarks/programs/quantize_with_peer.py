@@ -47,9 +47,24 @@ def is_convolutional(plain: Path) -> bool:
     return sum(node.op_type == "Conv" for node in graph.node) > 1
 
 
+def is_transformer(plain: Path) -> bool:
+    graph = onnx.load(plain, load_external_data=False).graph
+    return not is_convolutional(plain) or any(n.op_type == "LayerNormalization" for n in graph.node)
+
+
 def needs_seven_bits() -> bool:
     flags = Path("/proc/cpuinfo").read_text()
     return "avx2" in flags and "vnni" not in flags
+
+
+class Reader:
+    """Gives the calibration batches as ONNX Runtime's quantizer asks for them."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._rows = iter(batches)
+
+    def get_next(self):
+        return next(self._rows, None)
 
 
 def onnxruntime(plain: Path, batches: Batches, output: Path, per_channel: bool) -> None:
@@ -62,16 +77,25 @@ def onnxruntime(plain: Path, batches: Batches, output: Path, per_channel: bool) 
             load(plain), output, op_types_to_quantize=["MatMul"], **options
         )
         return
-
-    class Reader(quantization.CalibrationDataReader):
-        rows = iter(batches)
-
-        def get_next(self):
-            return next(self.rows, None)
-
     if per_channel:
         options["activation_type"] = quantization.QuantType.QUInt8
-    quantization.quantize_static(upgraded(plain), output, Reader(), **options)
+    quantization.quantize_static(upgraded(plain), output, Reader(batches), **options)
+
+
+def onnxruntime_by_layer_type(plain: Path, batches: Batches, output: Path) -> None:
+    """Quantize only the convolutions statically, and then the matrix products dynamically."""
+    from onnxruntime import quantization
+
+    options = {"per_channel": True, "reduce_range": needs_seven_bits()}
+    static = {
+        "op_types_to_quantize": ["Conv", "Relu", "MaxPool"],
+        "activation_type": quantization.QuantType.QUInt8,
+    }
+    quantization.quantize_static(upgraded(plain), output, Reader(batches), **options, **static)
+    if is_transformer(plain):
+        quantization.quantize_dynamic(
+            load(output), output, op_types_to_quantize=["MatMul"], **options
+        )
 
 
 def olive(plain: Path, batches: Batches, output: Path) -> None:
@@ -114,7 +138,7 @@ def nncf(plain: Path, batches: Batches, output: Path) -> None:
     import nncf
     import openvino
 
-    kind = None if is_convolutional(plain) else nncf.ModelType.TRANSFORMER
+    kind = nncf.ModelType.TRANSFORMER if is_transformer(plain) else None
     model = openvino.Core().read_model(plain)
     made = nncf.quantize(model, nncf.Dataset(batches), model_type=kind, subset_size=len(batches))
     openvino.save_model(made, output, compress_to_fp16=False)
@@ -122,7 +146,9 @@ def nncf(plain: Path, batches: Batches, output: Path) -> None:
 
 def main(peer: str, plain: str, calibration: str, output: str) -> None:
     arguments = Path(plain), read_batches(calibration), Path(output)
-    if peer.startswith("onnxruntime"):
+    if peer.endswith("by layer type"):
+        onnxruntime_by_layer_type(*arguments)
+    elif peer.startswith("onnxruntime"):
         onnxruntime(*arguments, per_channel=peer.endswith("per-channel"))
     else:
         {"olive": olive, "nncf": nncf}[peer](*arguments)

@@ -58,7 +58,7 @@ def test_every_processor_gives_the_pixels_that_transformers_gives(in_transformer
             (tmp_path / f"{name}-{index}").mkdir()
             (tmp_path / f"{name}-{index}/preprocessor_config.json").write_text(json.dumps(config))
     assert {f"{name}-0" for name in PROCESSORS} <= read.keys()
-    assert len(read) > 0.85 * len(PROCESSORS) * len(CHANGES)
+    assert len(read) > 0.8 * len(PROCESSORS) * len(CHANGES)
     by_type = json.loads(in_transformers(REFERENCE, tmp_path, *MODEL_TYPES))
     assert by_type == {key: f"{name}ImageProcessorPil" for key, name in MODEL_TYPES.items()}
     wrong = []
@@ -99,8 +99,8 @@ def test_a_file_that_names_no_processor_goes_by_the_model_or_says_what_it_assume
     caplog.clear()
     assert read(tmp_path, VIT, model_type="levit")["resize"] == 256
     assert not caplog.text
-    with pytest.raises(InputError, match="processor of detr models"):
-        read(tmp_path, VIT, model_type="detr")
+    with pytest.raises(InputError, match="processor of donut-swin models"):
+        read(tmp_path, VIT, model_type="donut-swin")
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def kinds_of(
     task: Task, samples: Sequence[Tensors], lengths: Iterable[int], *, is_made_up: bool = False
 ) -> Kinds:
     """Return each output's kind: the user's, or else the task's, or else an inferred one."""
-    info, decoded = task.info, task.decoded_outputs()
+    info, decoded = task.info, {} if task.infers_output_kinds else task.decoded_outputs()
     kinds: list[OutputKind] = []
     for spec in info.outputs:
         own = [sample[spec.name] for sample in samples]

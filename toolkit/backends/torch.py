@@ -125,6 +125,8 @@ def _operator_seconds(
 
 
 _TORCH = "torch==2.13.0"
+# These are added to the build when a model needs them. Each torch has its own torchvision.
+TIMM_PACKAGES = ("timm==1.0.32", "torchvision==0.28.0")
 
 BACKEND = Backend(
     name="torch",

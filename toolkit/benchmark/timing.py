@@ -16,8 +16,8 @@ from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_si
 from toolkit.backends.checks.loading import blaming_the_model, open_unchecked
 from toolkit.backends.checks.parity import read_cases
 from toolkit.backends.checks.shapes import conform
-from toolkit.benchmark.workload import predicting_calls
-from toolkit.bundle import Bundle, BundleInfo, TensorSpec
+from toolkit.benchmark.workload import count_calls, predicting_calls
+from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
 
 _WARM_UP_CALLS = 3
@@ -93,12 +93,16 @@ def start(job: TimingJob) -> tuple[float, Activity | None]:
     global _call, _cycle
     bundle, cases = job.bundle, job.cases
     if cases:
-        inputs = [conform(bundle.info, case.inputs) for case in read_cases(cases)]
+        # A workload of whole calls has no tensors, since each model prepares its own.
+        found = (
+            read_cases(cases) if (cases / REFERENCE_FILE).exists() else read_cases(bundle.path)[:1]
+        )
+        inputs = [conform(bundle.info, case.inputs) for case in found]
     else:
         # Made-up inputs say nothing of how often a cascade answers early.
         bundle, inputs = bundle.worst_case(), changing_inputs(bundle, job.batch, job.length)
         _warn_of_guessed_sizes(bundle.info, inputs[0])
-    _cycle, backend = len(inputs) if cases else 1, BACKENDS[job.backend]
+    _cycle, backend = (count_calls(cases) or len(inputs)) if cases else 1, BACKENDS[job.backend]
     with blaming_the_model(f"run {bundle.info.name} on {job.backend}"):
         backend.import_runtime()
         began = time.perf_counter()

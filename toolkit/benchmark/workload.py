@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from toolkit.backends import Session, Tensors
 from toolkit.backends.batch_axes import at_measured_size
-from toolkit.backends.checks.parity import Case, read_cases, write_cases
+from toolkit.backends.checks.parity import Case, write_cases
 from toolkit.backends.checks.shapes import conform
 from toolkit.bundle import Bundle
 from toolkit.data import Examples
@@ -56,7 +56,7 @@ class Workload:
         """
         task, examples, info = task_of(bundle), self.examples, bundle.info
         if self.calls:
-            return self._write_calls(folder, bundle)
+            return self._write_calls(folder)
 
         def tensors_of(rows: list[int]) -> Tensors:
             tensors = at_measured_size(info, task.processor.batch(examples.take(rows)))
@@ -85,24 +85,31 @@ class Workload:
             (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(list(map(bare.take, chosen))))
         return folder
 
-    def _write_calls(self, folder: Path, bundle: Bundle) -> Path:
+    def _write_calls(self, folder: Path) -> Path:
         """Write calls at even quantiles of their texts' lengths."""
         ranked = sorted(self.calls, key=lambda call: sum(map(len, call.inputs)))
         count = min(max(round(_CYCLE_SECONDS / self.sample_seconds), _MIN_BATCHES), _MAX_BATCHES)
         count = 1 if self.is_one_call else count
         chosen = [ranked[int((at + 0.5) / count * len(ranked))] for at in range(count)]
         folder.mkdir()
-        write_cases(folder, [Case(read_cases(bundle.path)[0].inputs, {})] * count)
         (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(chosen))
         return folder
 
 
+def _read_calls(folder: Path) -> list[Examples]:
+    file = folder / _EXAMPLES_FILE
+    return _EXAMPLES.validate_json(file.read_bytes()) if file.exists() else []
+
+
+def count_calls(folder: Path) -> int:
+    return len(_read_calls(folder))
+
+
 def predicting_calls(folder: Path, bundle: Bundle, session: Session) -> list[Callable[[], object]]:
     """Return a call that predicts each batch, if the whole task is to be timed."""
-    if not (folder / _EXAMPLES_FILE).exists():
+    if not (batches := _read_calls(folder)):
         return []
     task, runner = task_of(bundle), BatchRunner(bundle.info, session)
-    batches = _EXAMPLES.validate_json((folder / _EXAMPLES_FILE).read_bytes())
     return [partial(task.predict, runner, examples) for examples in batches]
 
 

@@ -18,6 +18,7 @@ from toolkit.bundle.info import (
     MAX_INFO_BYTES,
     MODEL_FILES,
     PATH_PATTERN,
+    PROCESSOR_FILE,
     REFERENCE_FILE,
     SAVED_MODEL_FILE,
     TOKENIZER_FILE,
@@ -162,6 +163,8 @@ def open_bundle(folder: Path, shown_as: Path | None = None) -> Bundle:
     needed = [info.model_file, REFERENCE_FILE]
     if info.text:
         needed.append(TOKENIZER_FILE)
+    if info.processor:
+        needed.append(PROCESSOR_FILE)
     for name, component in info.components.items():
         needed += [f"{name}/{component.model_file}", f"{name}/{REFERENCE_FILE}"]
     # A model that is a folder has no checksum of its own; its files have.

@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, StringConstraints, model_validator
 from toolkit.bundle.cascade import Cascade, Rescoring
 from toolkit.bundle.evidence import Accuracy, Tuning
 from toolkit.bundle.output_kinds import OutputKind
-from toolkit.bundle.processing import ImageSettings, Pooling, TableSettings, TextSettings
+from toolkit.bundle.processing import BoxFormat, ImageSettings, Pooling, TableSettings, TextSettings
 from toolkit.bundle.record import Record
 from toolkit.bundle.tensors import TensorSpec
 from toolkit.bundle.variants import Pruning, Quantization, Target
@@ -17,6 +17,7 @@ from toolkit.files import value_digest
 FORMAT_VERSION = 2
 INFO_FILE = "bundle.json"
 LABELS_FILE = "labels.json"
+PROCESSOR_FILE = "processor.py"
 REFERENCE_FILE = "reference.npz"
 TOKENIZER_FILE = "tokenizer.json"
 MAX_INFO_BYTES = 1 << 20
@@ -99,6 +100,10 @@ class BundleInfo(Record):
     text: TextSettings | None = None
     table: TableSettings | None = None
     pooling: Pooling | None = None
+    # A detector's layout, if it was stated. Otherwise its outputs show it.
+    box_format: BoxFormat | None = None
+    # The name of the user's own class in PROCESSOR_FILE, which prepares inputs and decodes outputs.
+    processor: str | None = None
     # Inputs that the source model takes with channels first, and this one with channels last.
     channels_last: tuple[str, ...] = ()
     convolutional: bool = False

@@ -9,6 +9,8 @@ from toolkit.bundle.record import Record
 _Rgb = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 _PoolingMode = Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
 POOLING_MODES: tuple[str, ...] = get_args(_PoolingMode)
+BoxFormat = Literal["yolov5", "yolov8", "end-to-end", "ssd", "detr", "rt-detr"]
+BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 STEPS_FILE = "pooling.npz"
 
 
@@ -23,11 +25,24 @@ class ImageSettings(Record):
     central_fraction: float = Field(default=1, gt=0, le=1)
     # If this is set, the image keeps its proportions, and this RGB colour fills the rest.
     letterbox: tuple[int, int, int] | None = None
+    # If this is set, `resize` is the short side, unless the long one would then be over this.
+    longest: PositiveInt | None = None
+    # With `longest`, the sides are rounded down to multiples of this. A letterbox that has it is
+    # filled only up to the next multiples.
+    stride: PositiveInt | None = None
+    # Whether a crop's corner is rounded to even, as torchvision does it, and not down.
+    rounds_crop: bool = False
+    # Whether a JPEG file is decoded at the smallest of its scales that is still large enough.
+    reduces_jpeg: bool = False
     # `mean` and `std` are in this order too.
     channel_order: Literal["rgb", "bgr"] = "rgb"
     scale: FiniteFloat
     mean: _Rgb
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+    @property
+    def has_one_size(self) -> bool:
+        return not (self.longest or self.stride)
 
     @property
     def size(self) -> tuple[int, int]:

@@ -169,10 +169,17 @@ price_option = _executor_option(
     metavar="TYPE=DOLLARS",
     help="With --kube: the hourly price of a node type. Can be repeated.",
 )
-trust_option = _model_option(
-    "--trust-pickle",
-    is_flag=True,
-    help="Allow a pickled model, although loading it can run any code.",
+trust_options = _group(
+    _model_option(
+        "--trust-pickle",
+        is_flag=True,
+        help="Allow a pickled model, although loading it can run any code.",
+    ),
+    _model_option(
+        "--trust-code",
+        is_flag=True,
+        help="Allow a Bundle that holds a processor in Python, which can run any code.",
+    ),
 )
 describing_options = _group(
     _model_option("--revision", help="A Hugging Face model's commit, tag or branch."),
@@ -185,7 +192,7 @@ describing_options = _group(
     _model_option(
         "--labels",
         metavar="FILE",
-        help="A file of class names, such as one on each line, or the word imagenet.",
+        help="A file of class names, such as one on each line, or the word imagenet or coco.",
     ),
     _model_option("--input-name", metavar="NAME", help="The input or layer that takes the data."),
     _model_option(
@@ -221,7 +228,18 @@ describing_options = _group(
         metavar="N",
         help="Truncate texts to N tokens.",
     ),
-    trust_option,
+    _model_option(
+        "--box-format",
+        metavar="NAME",
+        help="A detector's layout, if its outputs do not show it: yolov5, yolov8 (also YOLO11), "
+        "end-to-end, ssd, detr or rt-detr.",
+    ),
+    _model_option(
+        "--processor",
+        metavar="FILE.py:CLASS",
+        help="Your own class with preprocess and postprocess, for an image model in any layout.",
+    ),
+    trust_options,
     _model_option(
         "--weights", metavar="PATH", help="A checkpoint of your own to load into a zoo model."
     ),
@@ -254,7 +272,8 @@ search_options = _group(
     _search_option(
         "--split",
         metavar="NAME",
-        help="The judgments in the folder's qrels/. Default: test for eval, and train for tune.",
+        help="The judgments in the folder's qrels/, or a split of annotated photos. Default: test "
+        "or val for eval, and train for tune.",
     ),
     _search_option("--qrels", metavar="FILE", help="A file of judgments, in place of a split."),
     _search_option(
@@ -297,6 +316,27 @@ _TASK_OPTIONS = {
         default=None,
         help="For zero-shot classification: score each label independently.",
     ),
+    "threshold": _task_option(
+        "--threshold",
+        type=click.FloatRange(0, 1),
+        metavar="SCORE",
+        help="For detection: the score that a box must exceed. Default: 0.25 for YOLO and 0.5 for "
+        "others, but near 0 for mAP.",
+    ),
+    "iou": _task_option(
+        "--iou",
+        type=click.FloatRange(0, 1),
+        metavar="OVERLAP",
+        help="For detection: the IoU above which a box suppresses a weaker one. Default: 0.7 for "
+        "YOLOv8, 0.45 for YOLOv5 and SSD, and none for the others.",
+    ),
+    "ignore_index": _task_option(
+        "--ignore-index",
+        type=int,
+        metavar="N",
+        help="For segmentation: the value of the pixels in the data's masks that are not scored. "
+        "Default: 255.",
+    ),
     "top_k": _task_option(
         "--top-k",
         type=click.IntRange(1),
@@ -333,7 +373,7 @@ def task_options(*, shaping: bool) -> Decorator:
 
     `shaping` includes the options that only change the form of a prediction, such as --top-k.
     """
-    names = list(_TASK_OPTIONS)[: None if shaping else 3]
+    names = list(_TASK_OPTIONS)[: None if shaping else list(_TASK_OPTIONS).index("top_k")]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @_group(*(_TASK_OPTIONS[name] for name in names), _any_task_option)

@@ -90,7 +90,7 @@ def bench(
     runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
     other_options["columns"] = columns
     recipes = recipes_from(other_options, variants_named(variant or "int8"), detect())
-    spec = ModelSpec(model=None, **other_options)
+    spec = ModelSpec(model=None, **other_options).for_inputs(data)
 
     origins = [
         origin
@@ -103,7 +103,7 @@ def bench(
             check_profile_data(inputs, origin.task_type())
     with open_executor(runtime) as executor, scratch_folder() as folder:
         if not origins:
-            origins = [origin_in_image(executor)]
+            origins = [origin_in_image(executor, spec.trust_code)]
             sweep = replace(sweep, variants=sweep.variants or [origins[0].bundle().info.variant])
         timed_on = None if data is None else TimingData(inputs, folder)
         return run_sweep(origins, sweep, recipes, executor, inputs if profile else None, timed_on)

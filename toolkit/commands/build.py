@@ -22,7 +22,7 @@ from toolkit.models.archives import check_output
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion, prepare_for
 from toolkit.models.recipes import Recipe, recipes_from
-from toolkit.models.resolve import origin_of, resolve
+from toolkit.models.resolve import origin_of, resolve, untrusted_code
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of, stored
 
@@ -140,7 +140,7 @@ def image_spec(options: ImageOptions) -> ImageSpec:
     return replace(spec, bundle=Bundle(bundle.path, info))
 
 
-def origin_in_image(executor: Executor) -> Origin:
+def origin_in_image(executor: Executor, trust_code: bool) -> Origin:
     """Copy the Bundle in the image that the user named to the store, and return it as a model."""
     image = executor.image
     if not (isinstance(executor, ContainerExecutor) and image and MODEL_LABEL in image.labels):
@@ -149,4 +149,7 @@ def origin_in_image(executor: Executor) -> Origin:
             "Name one, such as resnet50.",
         )
     copy = partial(copy_bundle_out, executor.engine, str(image.id))
-    return origin_of(stored("image model", ["image", image.id], copy))
+    bundle = stored("image model", ["image", image.id], copy)
+    if bundle.info.processor and not trust_code:
+        raise untrusted_code("The image's model")
+    return origin_of(bundle)

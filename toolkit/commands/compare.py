@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ def compare(
     columns: Columns | None = None,
     label_map: Mapping[str, str] | None = None,
     trust_pickle: bool = False,
+    trust_code: bool = False,
 ) -> CompareResult:
     """Compare two Results, or time two models for `duration` seconds each and score them on `data`.
 
@@ -58,10 +60,11 @@ def compare(
         warnings = list(comparison_warnings(before, after))
         noise = worst_noise([before.noise, after.noise])
     else:
-        first, second = (resolve(ModelSpec(model=m, trust_pickle=trust_pickle)) for m in (old, new))
+        spec = ModelSpec(trust_pickle=trust_pickle, trust_code=trust_code).for_inputs(data)
+        first, second = (resolve(replace(spec, model=own)) for own in (old, new))
         with open_executor(RuntimeSpec()) as executor, scratch_folder() as folder:
-            spec = DatasetSpec.of(data, columns, None, label_map)
-            timed_on = TimingData(spec, folder) if data else None
+            dataset = DatasetSpec.of(data, columns, None, label_map)
+            timed_on = TimingData(dataset, folder) if data else None
             speed, noise = compare_speed(first, second, duration, tolerance, executor, timed_on)
         rows, warnings = [speed], list(filter(None, [noise.warning()]))
         if data:
@@ -72,6 +75,7 @@ def compare(
                 columns=columns,
                 label_map=label_map,
                 trust_pickle=trust_pickle,
+                trust_code=trust_code,
             )
             rows.append(_accuracy_row(speed.name, scored, tolerance))
         else:

@@ -66,10 +66,10 @@ def evaluate(
     runtime = RuntimeSpec.taken_from(other_options, split_names(backend))
     other_options["columns"] = columns
     recipes = recipes_from(other_options, variants_named(variant), detect(), should_verify=False)
-    spec = ModelSpec(model=model, **other_options)
+    spec = ModelSpec(model=model, **other_options).for_inputs(data)
 
     origin = None if model is None else resolve(spec)
     other = None if baseline is None else resolve(spec.for_baseline(baseline))
     with open_executor(runtime) as executor:
-        origin = origin or origin_in_image(executor)
+        origin = origin or origin_in_image(executor, spec.trust_code)
         return evaluate_variants(origin, other, request, recipes, executor)

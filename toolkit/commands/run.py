@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from toolkit import progress
@@ -16,6 +17,7 @@ from toolkit.files import using_home
 from toolkit.hardware import Machine, detect
 from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
 from toolkit.inference.model import Model, runs_here, threads_allowed
+from toolkit.inference.pictures import Pictures
 from toolkit.inference.prediction_tables import Unanswered
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import recipes_from
@@ -40,17 +42,20 @@ def run(
     backend: str | None,
     keep_columns: str | Sequence[str] | None = None,
     text: bool = False,
+    draw: str | Path | None = None,
+    masks: str | Path | None = None,
     **other_options: Any,
 ) -> Iterator[tuple[type[Task], Iterator[list[Prediction]]]]:
     """Give the model's task, and its predictions a chunk at a time, in the inputs' order.
 
     `keep_columns` names the input's columns to carry into each prediction, or is "all". With
-    `text`, each input is a text, even if a file has that name.
+    `text`, each input is a text, even if a file has that name. `draw` and `masks` are folders to
+    save pictures in.
     """
     with using_home():
         columns = other_options.get("columns") or Columns()
         recipe = recipes_from(other_options, [variant], detect())[variant]
-        origin = resolve(ModelSpec(model=model, **other_options))
+        origin = resolve(ModelSpec(model=model, **other_options).for_inputs(*inputs[:1]))
         task_type = origin.task_type()
         processor_type = task_type.processor_type
         task_type.options.of(asked := {**task_type.run_options, **task_options})
@@ -64,10 +69,12 @@ def run(
                 replace(chunk, options=asked) for chunk in check_kept_columns(feed.chunks, keep)
             )
             task_type.check_examples(first := next(chunks))
+        pictures = Pictures(Path(draw) if draw else None, Path(masks) if masks else None)
+        pictures.check(task_type, first)
         origin.check_conversion(first, [backend])
         bundle, runtime = prepare_with_backend(origin, recipe, backend)
         info, task = bundle.info, task_of(bundle)
-        threads, calls = _threads_and_calls(task, runtime, recipe.machine, feed.count or 0)
+        threads, calls = _threads_and_calls(task, runtime, recipe.machine, first, feed.count or 0)
         if (columns.text or columns.text_pair) and not processor_type.tokenizes:
             progress.warn(f"{info.name} reads no texts, so the columns of texts are not used.")
         with (
@@ -80,13 +87,16 @@ def run(
             every: Iterator[Examples] = chain([first], chunks)
             if skips := columns.skip_bad_rows:
                 every = task.processor.without_bad_rows(every)
-            predictions = (_predict(task, runner, chunk, skips) for chunk in every)
+            predictions = (_predict(task, runner, chunk, skips, pictures) for chunk in every)
             yield type(task), task.finish_run(predictions, asked)
 
 
-def _predict(task: Task, runner: BatchRunner, chunk: Examples, skips: bool) -> list[Prediction]:
+def _predict(
+    task: Task, runner: BatchRunner, chunk: Examples, skips: bool, pictures: Pictures
+) -> list[Prediction]:
     """Return the task's predictions, each with its input and any kept columns."""
     predictions = task.predict(runner, chunk)
+    pictures.save(task, chunk, predictions)
     pairs = [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
     rows = zip(task.processor.display_inputs(chunk), pairs, predictions, strict=True)
     whole = [{"input": shown, **pair, **prediction} for shown, pair, prediction in rows]
@@ -104,7 +114,7 @@ def _predict(task: Task, runner: BatchRunner, chunk: Examples, skips: bool) -> l
 
 
 def _threads_and_calls(
-    task: Task, runtime: Backend, machine: Machine, count: int
+    task: Task, runtime: Backend, machine: Machine, first: Examples, count: int
 ) -> tuple[int, int]:
     """Choose the model's threads, and how many batches it runs at once.
 
@@ -112,7 +122,8 @@ def _threads_and_calls(
     """
     cores = threads_allowed(machine)
     can_overlap = runtime.is_reentrant and task.processor.runs_batches_in_parallel
-    if can_overlap and runs_here(runtime) and count >= _MIN_INPUTS_PER_CORE * cores:
+    is_enough = count >= _MIN_INPUTS_PER_CORE * cores or task.keeps_cores_busy(first, cores)
+    if can_overlap and runs_here(runtime) and is_enough:
         return 1, cores
     tuned = tuned_settings(task.info, machine)
     return min(cores, tuned.threads_alone(machine)) if tuned else cores, 1

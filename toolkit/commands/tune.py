@@ -21,6 +21,7 @@ from toolkit.execution.deadline import OutOfTime, within
 from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.models import archives
+from toolkit.models.embeddings import for_tuning
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion
 from toolkit.models.recipes import Recipe, calibration_data
@@ -98,7 +99,8 @@ def tune(
     task_options = with_query_options(task_options, split, qrels, candidates, depth)
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))
-    named, origin = backends_named(backend), resolve(ModelSpec(model=model, **model_options))
+    named, spec = backends_named(backend), ModelSpec(model=model, **model_options)
+    origin = resolve(spec.for_inputs(data))
     destination = None if output is None else Path(output).absolute()
     if destination:
         if archives.format_of_output(destination):
@@ -115,7 +117,7 @@ def tune(
     if data is not None:
         origin.check_conversion(examples, asked)
     backends = backends_to_try(named, origin, (here, cpu), budget)
-    base = origin.bundle(backends[0].format)
+    base = for_tuning(origin.bundle(backends[0].format))
     _check_target(base.info, cpu)
     base = Bundle(base.path, base.info.model_copy(update={"tuning": None}))
     task = task_of(base).for_data(examples)

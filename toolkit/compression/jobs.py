@@ -126,3 +126,21 @@ def reduce_positions(source: Bundle, folder: Path, settings: PositionSettings) -
     from toolkit.compression.pruning.positions import prune_positions
 
     return prune_positions(source, folder, settings)
+
+
+def reduce_input_size(source: Bundle, folder: Path, scale: float) -> Bundle:
+    from toolkit.compression.pruning.input_size import reduce_input
+
+    return reduce_input(source, folder, scale)
+
+
+def drop_decoder_layers(source: Bundle, folder: Path, count: int) -> Bundle:
+    from toolkit.compression.pruning.detr import drop_layers
+
+    return drop_layers(source, folder, count)
+
+
+def keep_best_queries(source: Bundle, folder: Path, count: int, calibration: Calibration) -> Bundle:
+    from toolkit.compression.pruning.detr import keep_queries
+
+    return keep_queries(source, folder, count, calibration)

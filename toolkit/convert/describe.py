@@ -1,19 +1,27 @@
 """What a user says about a model, and saving it in the model's Bundle."""
 
+import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from toolkit.backends.checks.parity import read_cases
 from toolkit.bundle import Bundle, BundleInfo, OutputKind, Pooling, TensorSpec, write_labels
-from toolkit.bundle.processing import POOLING_MODES
+from toolkit.bundle.info import PROCESSOR_FILE
+from toolkit.bundle.processing import BOX_FORMATS, POOLING_MODES
 from toolkit.data import read_class_names
-from toolkit.errors import InputError, flag_for
+from toolkit.errors import InputError, flag_for, suggest
+from toolkit.processors.own_code import OwnProcessor
 from toolkit.processors.preprocess import preprocess_identity, read_preprocess, with_max_length
 from toolkit.tasks import task_name, task_of, task_type_of
 from toolkit.tasks.common.classifier import check_label_count
 from toolkit.tasks.common.pooling import EmbeddingOptions
+
+_BOX_FORMAT_ALIASES = {
+    **dict.fromkeys(("yolo11", "yolov11", "yolov9", "yolo12"), "yolov8"),
+    **dict.fromkeys(("end2end", "e2e", "yolov10", "yolo26"), "end-to-end"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,11 @@ class Description:
     query_prompt: str | None = field(default=None, kw_only=True)
     document_prompt: str | None = field(default=None, kw_only=True)
     dimensions: int | None = field(default=None, kw_only=True)
+    box_format: str | None = field(default=None, kw_only=True)
+    # The user's own processor, as FILE.py:Class.
+    processor: str | None = field(default=None, kw_only=True)
+    # Whether the data is ready-made arrays, so that a file's metadata gives the model no task.
+    has_array_inputs: bool = field(default=False, kw_only=True)
 
     @property
     def embedding(self) -> dict[str, Any]:
@@ -56,9 +69,34 @@ class Description:
             given["labels"] = read_class_names(Path(self.labels))
         if self.preprocess:
             given["preprocess"] = preprocess_identity(self.preprocess)
+        if self.processor:
+            own = OwnProcessor.named(self.processor)
+            given["processor"] = own.name, own.digest
+        if self.box_format:
+            given["box_format"] = _box_format(self.box_format)
         for name, kind in self.output_kinds.items():
             OutputKind.given(name, kind)
         return given
+
+    def with_implied_task(self) -> Self:
+        """Add the task that --processor or --box-format stands for."""
+        if not (self.processor or self.box_format):
+            return self
+        if self.processor and (self.preprocess or self.box_format):
+            flag = "--preprocess" if self.preprocess else "--box-format"
+            raise InputError(f"--processor does the work of {flag}.", "Leave out one of them.")
+        task = OwnProcessor.named(self.processor).task if self.processor else "object-detection"
+        if self.task and task_name(self.task) != task:
+            flag = "--processor" if self.processor else "--box-format"
+            raise InputError(f"{flag} is for {task}, not for {self.task}.", "Leave out --task.")
+        return replace(self, task=task)
+
+
+def _box_format(name: str) -> str:
+    name = _BOX_FORMAT_ALIASES.get(name.lower(), name.lower())
+    if name not in BOX_FORMATS:
+        raise InputError(f"There is no box format named {name!r}.", suggest(name, BOX_FORMATS))
+    return name
 
 
 def apply_description(folder: Path, info: BundleInfo, description: Description) -> BundleInfo:
@@ -74,6 +112,16 @@ def apply_description(folder: Path, info: BundleInfo, description: Description) 
         changes["output_kinds"] = _with_given_kinds(info, description.output_kinds)
     if description.preprocess:
         changes |= read_preprocess(description.preprocess, info.model_copy(update=changes), folder)
+    if description.box_format:
+        changes["box_format"] = _box_format(description.box_format)
+    if description.processor:
+        own = OwnProcessor.named(description.processor)
+        shutil.copyfile(own.file, folder / PROCESSOR_FILE)
+        changes |= {"processor": own.name, "image": None}
+        if own.labels and not description.labels:
+            write_labels(folder, own.labels)
+    elif description.preprocess and info.processor:
+        raise InputError(f"{info.name} has a processor of its own.", "Leave out --preprocess.")
     if description.task:
         changes["task"] = task_name(description.task)
     if info.max_length and (description.max_length or 0) > info.max_length:

@@ -51,6 +51,8 @@ class Examples:
     # candidates, each query is compared only with the documents that have those ids.
     corpus: Path | None = field(default=None, kw_only=True)
     candidates: tuple[tuple[str, ...], ...] | None = field(default=None, kw_only=True)
+    # For photos whose labels are boxes or masks: the id and the name of each of the data's classes.
+    classes: tuple[tuple[int, str], ...] = field(default=(), kw_only=True)
     # A pipeline's options, which apply to every example.
     options: Mapping[str, Any] = field(default_factory=dict)
     # Where each label first stands. A sample keeps them all, so that what a label means never

@@ -26,7 +26,7 @@ def class_indices(
 ) -> list[int]:
     """Return each example's class index, for a model with these classes."""
     labels = given_labels(examples)
-    classes = _Classes(class_names or (), class_count)
+    classes = Classes(class_names or (), class_count)
     places = dict(examples.label_places)
     for label in labels:
         places.setdefault(label, str(examples.source))
@@ -50,11 +50,11 @@ def given_labels(examples: Examples) -> tuple[str, ...]:
 
 def label_names(examples: Examples, label_map: Mapping[str, str] | None) -> list[str]:
     """Return the distinct labels of the whole data set, sorted, or none if any is a number."""
-    renamed = {_fold(key): name for key, name in (label_map or {}).items()}
+    renamed = {fold(key): name for key, name in (label_map or {}).items()}
     names: dict[str, str] = {}
     for label in filter(None, examples.label_places):
-        name = renamed.get(_fold(label), label)
-        names.setdefault(_fold(name), _normalize(name))
+        name = renamed.get(fold(label), label)
+        names.setdefault(fold(name), _normalize(name))
     is_words = all(_whole_number(name) is None for name in names)
     return [names[key] for key in sorted(names)] if is_words else []
 
@@ -65,7 +65,7 @@ def imagenet_ids() -> tuple[str, ...]:
     return tuple(files("toolkit.data").joinpath("imagenet_ids.txt").read_text("ascii").split())
 
 
-class _Classes:
+class Classes:
     """A model's classes, looked up by name or WordNet id."""
 
     def __init__(self, names: Sequence[str], count: int) -> None:
@@ -91,8 +91,8 @@ class _Classes:
             readings = (
                 {_normalize(bare)},
                 {_normalize(synonyms[0])},
-                {_fold(bare), _fold(synonyms[0])},
-                set(map(_fold, synonyms)),
+                {fold(bare), fold(synonyms[0])},
+                set(map(fold, synonyms)),
             )
             for lookup, keys in zip(self._by_name, readings, strict=True):
                 for key in keys:
@@ -105,7 +105,7 @@ class _Classes:
         if wordnet := WORDNET_ID.match(label):
             found = self._by_id.get(wordnet[1].lower(), [])
         else:
-            keys = (_normalize(label), _normalize(label), _fold(label), _fold(label))
+            keys = (_normalize(label), _normalize(label), fold(label), fold(label))
             matches = (lookup.get(key) for lookup, key in zip(self._by_name, keys, strict=True))
             found = next(filter(None, matches), [])
         if len(found) > 1:
@@ -115,6 +115,16 @@ class _Classes:
                 f"Choose by index, as in --label-map '{label}={found[0]}'.",
             )
         return found[0] if found else None
+
+    def target(self, key: str, target: str) -> int:
+        """Return the class that --label-map gives for `key`, by its name or its index."""
+        where = f"given for {key!r} in --label-map"
+        index = self.find(target, where)
+        if index is None:
+            index = _whole_number(target)
+        if index is None or not 0 <= index < self.count:
+            raise self.no_match(target, where)
+        return index
 
     def no_match(self, label: str, where: str, others: int = 0) -> InputError:
         if WORDNET_ID.match(label):
@@ -140,27 +150,19 @@ class _Classes:
 
 
 def _apply_label_map(
-    places: Mapping[str, str], label_map: Mapping[str, str], classes: _Classes
+    places: Mapping[str, str], label_map: Mapping[str, str], classes: Classes
 ) -> dict[str, int]:
     """Return the class index of each label that `label_map` covers."""
-    targets = {}
-    for key, target in label_map.items():
-        where = f"given for {key!r} in --label-map"
-        index = classes.find(target, where)
-        if index is None:
-            index = _whole_number(target)
-        if index is None or not 0 <= index < classes.count:
-            raise classes.no_match(target, where)
-        targets[key] = index
-    loosely = {_fold(key): key for key in targets}
-    keys = {label: label if label in targets else loosely.get(_fold(label)) for label in places}
+    targets = {key: classes.target(key, target) for key, target in label_map.items()}
+    loosely = {fold(key): key for key in targets}
+    keys = {label: label if label in targets else loosely.get(fold(label)) for label in places}
     indices = {label: targets[key] for label, key in keys.items() if key is not None}
     if targets and not indices:
         progress.warn("--label-map changes nothing: none of its labels is in the data.")
     return indices
 
 
-def _match_labels(places: Mapping[str, str], classes: _Classes) -> dict[str, int]:
+def _match_labels(places: Mapping[str, str], classes: Classes) -> dict[str, int]:
     """Read all the labels as names and ids, or else all of them as indices."""
     found = {label: classes.find(label, place) for label, place in places.items()}
     named = {label: index for label, index in found.items() if index is not None}
@@ -216,6 +218,7 @@ def _normalize(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split())
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
+    """Return the form in which names are compared, without case or underscores."""
     number = _whole_number(name)
     return _normalize(name).casefold() if number is None else str(number)

@@ -40,6 +40,7 @@ class Fleet:
     cpus: float | None = None
     memory: str | int | None = None
     data_volume: str | None = None
+    trust_code: bool = False
     # Dollars an hour for a whole node, by its type.
     price: Mapping[str, float] = field(default_factory=dict)
 
@@ -108,6 +109,7 @@ def run_on_each_kind(
     """
     import yaml
 
+    flags = {**flags, "trust_code": fleet.trust_code}
     values = {
         "image": checked_reference(str(fleet.image), "--image"),
         "args": ["toolkit", command, f"{ROOT}/model", "--trust-pickle", "--json", *_words(flags)],

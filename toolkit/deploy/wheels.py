@@ -22,6 +22,7 @@ LOCK_FILE = "requirements.txt"
 _COMMAND_PACKAGES = (
     *("click>=8.2", "rich>=13.9", "aiohttp>=3.11", "grpcio>=1.70", "protobuf>=5"),
     *("orjson>=3.10", "prometheus-client>=0.20", "python-calamine>=0.12", "bm25s>=0.3"),
+    "pyyaml>=6",
 )
 # Python has this module from 3.14 on.
 _ZSTD_PACKAGE = "backports.zstd>=1"

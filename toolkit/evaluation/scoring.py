@@ -52,9 +52,13 @@ def loss(
 
     `strictly` counts an output of uncertain kind as the kind that agrees least.
     """
+    if expected is None:
+        task.check_baseline(theirs.answers)
     outputs = compare(ours, theirs, task)
     judged = task.decoded_outputs() if expected is not None and task.labels_judge_outputs else {}
-    gated = [output for output in outputs if output.kind.output not in judged]
+    # A model with several masks has labels for only some. Naming a kind asks for a gate on another.
+    is_asked = task.infers_output_kinds
+    gated = [o for o in outputs if o.kind.output not in judged or (is_asked and o.kind.is_given)]
     sample_scores = worst(gated, strictly=strictly)
     drops, agreements = (
         ([shortfall(sample_scores)], [sample_scores.points]) if sample_scores else ([], [])

@@ -14,6 +14,7 @@ from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor, Launcher
 from toolkit.errors import InputError
 from toolkit.evaluation.dataset import Dataset
+from toolkit.evaluation.differences import largest_differences
 from toolkit.evaluation.disagreements import with_disagreements
 from toolkit.evaluation.runs import Run, audit_stages, choose_baseline, record_runs
 from toolkit.evaluation.scoring import (
@@ -96,6 +97,9 @@ def evaluate_variants(
         ):
             row = replace(row, on_baseline_index=_mixed_scores(task, mixed, reference, expected))
         if reference:
+            row = replace(
+                row, differences=largest_differences(task, answers, reference.answers, examples)
+            )
             source = None if named_baseline else origin
             return with_disagreements(row, answers, reference.answers, task, examples, source)
         return row

@@ -65,10 +65,11 @@ class Pipeline:
         return self._forms.results(list(results), call, named)
 
     def each(self, inputs: list[Any], options: Keywords) -> list[Any]:
-        """Return a list with a result for each input. Only the task's own options are allowed."""
+        """Return each input's result as a server sends it. It takes only the task's own options."""
         if general := next((name for name in options if name in _GENERAL), None):
             raise InputError(f"{general} is not an option of the task.", "Leave it out.")
-        return list(self._results(Call(inputs, False), options, _task_options(self._task, options)))
+        results = self._results(Call(inputs, False), options, _task_options(self._task, options))
+        return list(map(self._forms.as_json, results))
 
     def _results(self, call: Call, options: Keywords, asked: Keywords) -> Iterator[Any]:
         reading = {name: options[name] for name in _READING if name in options}

@@ -12,7 +12,7 @@ from toolkit.models.store import making_models, stored, stored_by_content
 from toolkit.tasks import task_type_of
 
 # Raise this when the same file would give another Bundle, so that stores rebuild theirs.
-CONVERSION_VERSION = 4
+CONVERSION_VERSION = 5
 
 
 def converted(bundle: Bundle, wanted: str) -> Bundle:

@@ -7,6 +7,7 @@ from toolkit.backends import Backend, backend_named, default_backend, table_back
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Examples
 from toolkit.errors import Unsupported
+from toolkit.models.embeddings import without_head
 from toolkit.tasks import TASKS, Task, task_type_of
 
 
@@ -55,7 +56,7 @@ class Origin:
         """Return the model as it comes, in a format. Each format is made once."""
         wanted = model_format or self.format
         if wanted not in self._bundles:
-            self._bundles[wanted] = self.make(wanted)
+            self._bundles[wanted] = without_head(self.make(wanted))
         return self._bundles[wanted]
 
     def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:

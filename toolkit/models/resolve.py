@@ -15,6 +15,7 @@ from toolkit.convert.describe import Description, apply_description, check_descr
 from toolkit.errors import InputError, SystemFault, Unsupported, suggest
 from toolkit.models.archives import from_zip, holds_a_bundle
 from toolkit.models.conversions import converted
+from toolkit.models.embeddings import without_head
 from toolkit.models.estimator_origin import EstimatorOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.sources import checkpoints, estimators, hub, onnx_repositories
@@ -22,7 +23,7 @@ from toolkit.models.sources.manifests import Entry, entries, entry_for, entry_na
 from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
-from toolkit.models.spec import IMAGENET, ModelSpec
+from toolkit.models.spec import COCO, IMAGENET, ModelSpec
 from toolkit.models.store import stored
 from toolkit.models.tflite_origin import TfliteOrigin
 from toolkit.processors.preprocess import names_a_file
@@ -118,7 +119,8 @@ def origin_of(bundle: Bundle) -> Origin:
             f"{info.name} is in the format {info.format!r}, which no installed backend takes.",
             "Install the package that adds a backend for it.",
         )
-    make = partial(converted, bundle)
+    bundle = without_head(bundle)
+    info, make = bundle.info, partial(converted, bundle)
     return _origin_type(info.format)(info.name, info.task, make, info.format, info.variant, info)
 
 
@@ -162,6 +164,13 @@ def _untrusted_pickle(path: Path) -> InputError:
     )
 
 
+def untrusted_code(name: object) -> InputError:
+    return InputError(
+        f"{name} holds a processor in Python, and loading it can run any code.",
+        "Add --trust-code if you trust where it came from.",
+    )
+
+
 def _exportable(
     name: str, task: str | None, export: Callable[[str], Bundle], spec: ModelSpec
 ) -> Origin:
@@ -183,11 +192,17 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
     _refuse_zoo_options(
         entry.name, spec, "features" if entry.estimator else "" if entry.path else "weights"
     )
-    defaults = {
-        name: getattr(entry, name) for name in vars(Description()) if name != "task" or entry.path
+    defaults: dict[str, Any] = {
+        name: getattr(entry, name, None)
+        for name in vars(Description())
+        if name != "task" or entry.path
     }
+    if entry.processor and not spec.processor:
+        if not spec.trust_code:
+            raise untrusted_code(entry.name)
+        defaults["processor"] = str(entry.folder / entry.processor)
     for name in ("labels", "preprocess"):
-        if defaults[name] not in (None, IMAGENET) and names_a_file(defaults[name]):
+        if defaults[name] not in (None, IMAGENET, COCO) and names_a_file(defaults[name]):
             defaults[name] = entry.folder / defaults[name]
     unset = defaults.keys() - spec.embedding.keys()
     spec = replace(spec, **{name: defaults[name] for name in unset if not getattr(spec, name)})
@@ -283,6 +298,8 @@ def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
         bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)
         if bundle.info.is_pickled and not spec.trust_pickle:
             raise _untrusted_pickle(path)
+        if bundle.info.processor and not spec.trust_code:
+            raise untrusted_code(path)
         return [origin_of(_with_description(bundle, spec.description()))]
     files = models_at(unpacked(path) if is_zip else path, path)
     if len(files) == 1:
@@ -328,6 +345,7 @@ def _from_files(files: Sequence[ModelFile], spec: ModelSpec) -> Origin:
 
 def _with_description(bundle: Bundle, description: Description) -> Bundle:
     given = description.identity()
+    given.pop("has_array_inputs", None)
     if given.get("task") == bundle.info.task:
         given.pop("task", None)
     if not given:

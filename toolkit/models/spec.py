@@ -6,8 +6,9 @@ from pathlib import Path
 
 from toolkit import progress
 from toolkit.convert.describe import Description
+from toolkit.data import holds_arrays
 from toolkit.errors import flag_for
-from toolkit.files import home, write_atomically
+from toolkit.files import PACKAGE, home, write_atomically
 from toolkit.models.sources.checkpoints import imagenet_names
 from toolkit.models.sources.estimators import Estimator
 from toolkit.models.sources.manifests import entry_named
@@ -17,8 +18,8 @@ from toolkit.processors.preprocess import names_a_file
 
 ModelName = str | os.PathLike[str] | Estimator
 
-# The value of --labels that stands for ImageNet's thousand class names.
-IMAGENET = "imagenet"
+# The values of --labels that stand for ImageNet's thousand class names, and for COCO's eighty.
+IMAGENET, COCO = "imagenet", "coco"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class ModelSpec(Description):
     # One of the ONNX files in a Hugging Face repository or folder.
     file: str | None = None
     trust_pickle: bool = False
+    # Whether a Bundle or a zoo entry may bring a processor, which is code.
+    trust_code: bool = False
     # For a zoo entry: a checkpoint in place of its own, or an estimator's number of columns.
     weights: str | Path | None = None
     features: int | None = None
@@ -42,9 +45,16 @@ class ModelSpec(Description):
             given["labels"] = file = home() / "downloads" / "imagenet-names.txt"
             if not file.is_file():
                 write_atomically(file, "\n".join(imagenet_names()))
+        if self.labels == COCO and not Path(COCO).is_file():
+            given["labels"] = PACKAGE / "data" / "coco_names.txt"
         if self.preprocess and names_a_file(self.preprocess):
             given["preprocess"] = as_tokenizer_json(self.preprocess)
-        return Description(**given)
+        return Description(**given).with_implied_task()
+
+    def for_inputs(self, *paths: object) -> "ModelSpec":
+        """Return the spec for running the model on these inputs, which may be ready-made arrays."""
+        named = (Path(str(own)) for own in paths if own and os.path.exists(str(own)))  # noqa: PTH110
+        return replace(self, has_array_inputs=True) if any(map(holds_arrays, named)) else self
 
     def for_baseline(self, model: ModelName) -> "ModelSpec":
         """Return the spec of a baseline. A bare file is described as this model is.
@@ -56,7 +66,12 @@ class ModelSpec(Description):
         if self.embedding:
             flags = ", ".join(map(flag_for, self.embedding))
             progress.note(f"The baseline gets {flags} too.")
-        spec = ModelSpec(model=model, trust_pickle=self.trust_pickle, **self.embedding)
+        spec = ModelSpec(
+            model=model,
+            trust_pickle=self.trust_pickle,
+            trust_code=self.trust_code,
+            **self.embedding,
+        )
         if isinstance(model, str) and (entry := entry_named(model)):
             if entry.estimator:
                 return replace(spec, features=self.features)

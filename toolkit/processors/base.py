@@ -35,13 +35,13 @@ class Processor(ABC):
     # The batch sizes that `tune` tries.
     batch_sizes: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32, 64)
     # Whether `run` gives each core its own batch, rather than all cores to one batch.
-    runs_batches_in_parallel: ClassVar[bool] = True
+    runs_batches_in_parallel: bool = True
     # Whether the processor decides the layout of the tensors, and can make up inputs in it.
     defines_inputs: ClassVar[bool] = False
     # Whether the time of a call depends on the values, so that `varied_batches` must be timed.
     varies_timed_inputs: ClassVar[bool] = False
     # Whether every sample has the same shape.
-    has_one_size: ClassVar[bool] = False
+    has_one_size: bool = False
     # Whether an input of whole numbers is a sequence of tokens, whose length `--seq-len` sets.
     takes_sequences: ClassVar[bool] = True
     # Whether it tokenizes texts. Its rows are then padded, and a mask marks the real tokens.

@@ -33,6 +33,8 @@ _CLIP = _BICUBIC | {
 _CROP = {"do_center_crop": True, "crop_size": 224}
 # To these processors, a `size` of one number is the short side. To the others it is a square.
 _SHORT = {"default_to_square": False}
+# Detectors keep the whole photo, so they limit its long side and do not crop it.
+_DETR = _IMAGENET | _SHORT | {"resample": 2, "size": 800, "max_size": 1333}
 
 # The processors that toolkit reproduces, with their defaults.
 PROCESSORS: dict[str, dict[str, Any]] = {
@@ -41,8 +43,11 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "Blip": _CLIP | {"size": 384},
     "ChineseCLIP": _CLIP | _CROP | _SHORT,
     "CLIP": _CLIP | _CROP | _SHORT,
+    "ConditionalDetr": _DETR,
     "ConvNext": _BICUBIC | _SHORT | {"size": 384, "crop_pct": 0.875},
     "DeiT": _BICUBIC | _CROP | {"size": 256},
+    "DeformableDetr": _DETR,
+    "Detr": _DETR,
     "EfficientNet": _BICUBIC | {"size": 346, "crop_size": 289, "include_top": True},
     "Levit": _IMAGENET | _CROP | _SHORT,
     "MobileNetV1": _BILINEAR | _CROP | _SHORT | {"size": 256},
@@ -50,17 +55,23 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "MobileViT": _BICUBIC | _CROP | _SHORT | {"crop_size": 256, "do_flip_channel_order": True},
     "PoolFormer": _IMAGENET | _CROP | _SHORT | {"crop_pct": 0.9},
     "Pvt": _IMAGENET,
+    "RTDetr": _IMAGENET | _SHORT | {"resample": 2, "size": [640, 640], "do_normalize": False},
     "Segformer": _IMAGENET | {"resample": 2, "size": 512},
     "Siglip": _BICUBIC | _SHORT | {"size": [224, 224]},
     "ViT": _BILINEAR,
+    "Yolos": _DETR,
 }
+_TWO_WORDS = ("Chinese", "Conditional", "Deformable", "MobileNet", "RT")
 # The processor for each `model_type` of config.json, which decides if the file names none.
 MODEL_TYPES = {
-    **{name.lower(): name for name in PROCESSORS if not name.startswith(("Chinese", "MobileNet"))},
+    **{name.lower(): name for name in PROCESSORS if not name.startswith(_TWO_WORDS)},
     **dict.fromkeys(("convnextv2", "cvt", "regnet", "resnet"), "ConvNext"),
     **dict.fromkeys(("dinat", "ijepa", "swiftformer", "swin", "swinv2", "vit_msn"), "ViT"),
     **dict.fromkeys(("dinov2", "focalnet", "hiera"), "Bit"),
+    "rt_detr": "RTDetr",
     "chinese_clip": "ChineseCLIP",
+    "conditional_detr": "ConditionalDetr",
+    "deformable_detr": "DeformableDetr",
     "data2vec-vision": "Beit",
     "mobilenet_v1": "MobileNetV1",
     "mobilenet_v2": "MobileNetV2",
@@ -75,6 +86,7 @@ _OWN_KEYS = {
     "rescale_offset": "EfficientNet",
     "crop_pct": "ConvNext",
 }
+_YOLOS_PATCH = 16
 TYPE_KEYS = ("image_processor_type", "feature_extractor_type")
 _HINT = "Write the model's steps in an image recipe of your own, and give that to --preprocess."
 # A command reads the file several times.
@@ -116,6 +128,17 @@ def settings_from_config(
     return settings
 
 
+def settings_from_timm(config: Mapping[str, Any]) -> ImageSettings:
+    """Read the `pretrained_cfg` of a timm model, as timm does for evaluation."""
+    size = tuple(config.get("input_size", (3, 224, 224))[1:])
+    larger = tuple(int(side / (config.get("crop_pct") or 0.875)) for side in size)
+    is_square = size[0] == size[1] and config.get("crop_mode") != "squash"
+    fields = {"resize": larger[0] if is_square else larger, "crop": size, "rounds_crop": True}
+    fields |= {"mean": config.get("mean", IMAGENET_MEAN), "std": config.get("std", IMAGENET_STD)}
+    resample = config.get("interpolation") or "bicubic"
+    return ImageSettings.model_validate({**fields, "resample": resample, "scale": 1 / 255})
+
+
 def processor_name(class_name: str) -> str:
     return re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", class_name)
 
@@ -130,8 +153,12 @@ def _settings(processor: str, config: dict[str, Any]) -> ImageSettings:
         raise ValueError("do_resize is off, so images would not all have one size")
     if config.get("do_pad") and config.get("pad_size"):
         raise ValueError("it pads images to pad_size")
+    longest = config["max_size"] if "max_size" in PROCESSORS.get(processor, ()) else None
+    if longest and isinstance(size := config["size"], dict):
+        longest, config = size.get("longest_edge"), config | {"size": size | {"longest_edge": None}}
     resize, crop = _geometry(processor, config)
-    if isinstance(resize, int) and not crop:
+    longest = longest if isinstance(resize, int) else None
+    if isinstance(resize, int) and not (crop or longest):
         raise ValueError("it resizes the short side and does not crop, so sizes would differ")
     normalizes = config["do_normalize"] and processor != "MobileViT"
     mean = _channels(config["image_mean"] if normalizes else 0)
@@ -143,7 +170,8 @@ def _settings(processor: str, config: dict[str, Any]) -> ImageSettings:
             # It divides by the deviation a second time.
             std = [a * b for a, b in zip(std, _channels(config["image_std"]), strict=True)]
     is_bgr = processor == "MobileViT" and config["do_flip_channel_order"]
-    fields = {"resize": resize, "crop": crop, "mean": mean, "std": std}
+    fields = {"resize": resize, "crop": crop, "mean": mean, "std": std, "longest": longest}
+    fields["stride"] = _YOLOS_PATCH if processor == "Yolos" and longest else None
     return ImageSettings.model_validate(
         {
             **fields,
@@ -157,7 +185,7 @@ def _settings(processor: str, config: dict[str, Any]) -> ImageSettings:
 def _geometry(processor: str, config: dict[str, Any]) -> tuple[_Size, _Size | None]:
     """Return what the image is resized to, and what is then cropped from its centre."""
     size = _size(config["size"], config.get("default_to_square", True))
-    crops = config.get("do_center_crop") and processor != "Segformer"
+    crops = config.get("do_center_crop") and not processor.endswith(("Detr", "Segformer", "Yolos"))
     crop = _size(config["crop_size"], True) if crops else None
     if processor == "CLIP" and config.get("use_square_size"):
         return (224, 224), crop

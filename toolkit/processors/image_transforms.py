@@ -1,5 +1,6 @@
 """Resizing, cropping and scaling an image, and the presets for that."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from toolkit.errors import first_words
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_SIDE = 8192
+
+_Pair = tuple[int, int]
 
 _IMAGENET = ImageSettings(
     resize=256,
@@ -44,7 +47,7 @@ def preset(name: str, size: tuple[int, int]) -> ImageSettings:
 
 
 def within_limit(settings: ImageSettings) -> ImageSettings:
-    if max(np.max(settings.resize), *settings.size) > MAX_SIDE:
+    if max(np.max(settings.resize), *settings.size, settings.longest or 0) > MAX_SIDE:
         raise ValueError(f"a side is over the limit of {MAX_SIDE:,} pixels")
     return settings
 
@@ -57,64 +60,109 @@ def first_problem(error: Exception) -> str:
     return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a whole image lies in a model's input. It reaches past the edges if it is cropped."""
+
+    # The input's width and height, and the image's corners in the input's pixels.
+    size: tuple[int, int]
+    corners: tuple[float, float, float, float]
+
+
 def transform(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32]:
     """Turn an RGB image into an array of height x width x 3."""
     if settings.central_fraction < 1:
-        left, top = (int((side - side * settings.central_fraction) / 2) for side in image.size)
+        left, top = _margins(settings, image.size)
         image = image.crop((left, top, image.width - left, image.height - top))
-    if isinstance(settings.resize, int):
+    if isinstance(settings.resize, int) and not settings.longest:
         short = min(image.size)
         if max(image.size) > short * _MAX_ASPECT:
-            image = _centre(image, *(min(side, short * _MAX_ASPECT) for side in image.size[::-1]))
-        width, height = (int(settings.resize * side / short) for side in image.size)
-    else:
-        height, width = settings.resize
+            width, height = (min(side, short * _MAX_ASPECT) for side in image.size)
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            image = image.crop((left, top, left + width, top + height))
+    resized, (width, height), (left, top) = _geometry(settings, image.size)
     if settings.letterbox:
-        pixels = _letterboxed(settings, image)
+        colour = np.array(settings.letterbox, np.float32)[:, None, None]
+        planes = np.broadcast_to(colour, (3, height, width)).copy()
+        inner = _resized(image, settings.resample, resized, (0, 0, *resized))
+        planes[:, top : top + resized[1], left : left + resized[0]] = inner
     else:
-        pixels = _resized(image, settings.resample, (height, width), settings.size)
-    if settings.channel_order == "bgr":
-        pixels = pixels[..., ::-1].copy()
-    pixels *= np.float32(settings.scale)
-    pixels -= np.array(settings.mean, np.float32)
-    pixels /= np.array(settings.std, np.float32)
-    return pixels
+        kept = -left, -top, width - left, height - top
+        planes = _resized(image, settings.resample, resized, kept)
+    # NumPy is several times as fast on whole planes as on pixels of three values.
+    planes = np.array(
+        planes[:: -1 if settings.channel_order == "bgr" else 1], np.float32, order="C"
+    )
+    planes *= np.float32(settings.scale)
+    if any(settings.mean):
+        planes -= np.array(settings.mean, np.float32)[:, None, None]
+    if settings.std != (1, 1, 1):
+        planes /= np.array(settings.std, np.float32)[:, None, None]
+    return planes.transpose(1, 2, 0)
+
+
+def placement(settings: ImageSettings, size: tuple[int, int]) -> Placement:
+    """Return where `transform` puts an image of this width and height."""
+    margins = np.array(_margins(settings, size))
+    inner = np.array(size) - 2 * margins
+    resized, input_size, corner = _geometry(settings, (int(inner[0]), int(inner[1])))
+    start = corner - margins * resized / inner
+    left, top, right, bottom = np.concatenate([start, start + np.array(size) * resized / inner])
+    return Placement(input_size, (left, top, right, bottom))
+
+
+def resized_size(settings: ImageSettings, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the width and height that an image is resized to, before any crop or fill."""
+    if not isinstance(side := settings.resize, int):
+        if not settings.letterbox:
+            return side[::-1]
+        ratio = min(side[0] / size[1], side[1] / size[0])
+        return max(round(size[0] * ratio), 1), max(round(size[1] * ratio), 1)
+    short, long, step = min(size), max(size), settings.stride or 1
+    exact = float(side)
+    if settings.longest and long / short * side > settings.longest:
+        side = round(exact := settings.longest * short / long)
+    other = long if settings.longest and side == short else int(exact * long / short)
+    side, other = (max(own - own % step, step) for own in (side, other))
+    return (side, other) if size[0] < size[1] else (other, side)
+
+
+def _margins(settings: ImageSettings, size: tuple[int, int]) -> list[int]:
+    return [int((side - side * settings.central_fraction) / 2) for side in size]
+
+
+def _geometry(settings: ImageSettings, size: tuple[int, int]) -> tuple[_Pair, _Pair, _Pair]:
+    """Return the resized image's size, the input's size, and the former's corner in the latter."""
+    resized, whole = resized_size(settings, size), settings.size[::-1]
+    if settings.longest:
+        return resized, resized, (0, 0)
+    spare = [total - own for total, own in zip(whole, resized, strict=True)]
+    if settings.letterbox:
+        wide, high = (own % settings.stride if settings.stride else own for own in spare)
+        return resized, (resized[0] + wide, resized[1] + high), (wide // 2, high // 2)
+    left, top = (round(-own / 2) if settings.rounds_crop else -own // 2 for own in spare)
+    return resized, whole, (-left, -top)
 
 
 def _resized(
-    image: Image.Image, resample: str, size: tuple[int, int], kept: tuple[int, int]
-) -> NDArray[np.float32]:
-    """Resize an image to a height and a width, and return the `kept` part at its centre."""
+    image: Image.Image, resample: str, size: _Pair, kept: tuple[int, int, int, int]
+) -> NDArray[Any]:
+    """Resize an image to a width and a height, and return the three planes of the part `kept`."""
     if resample != "tensorflow":
-        image = image.resize(size[::-1], Image.Resampling[resample.upper()])
-        return np.asarray(_centre(image, *kept), dtype=np.float32)
-    rows = _interpolated(np.asarray(image), 0, size[0], kept[0])
-    return _interpolated(rows, 1, size[1], kept[1])
+        image = image.resize(size, Image.Resampling[resample.upper()])
+        return np.asarray(image if kept == (0, 0, *size) else image.crop(kept)).transpose(2, 0, 1)
+    rows = _interpolated(np.asarray(image), 0, size[1], kept[1::2])
+    return _interpolated(np.ascontiguousarray(rows.transpose(2, 0, 1)), 2, size[0], kept[::2])
 
 
-def _letterboxed(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32]:
-    """Fit the whole image into the middle of the size, and fill the rest with one colour."""
-    height, width = settings.size
-    ratio = min(height / image.height, width / image.width)
-    inner = max(round(image.height * ratio), 1), max(round(image.width * ratio), 1)
-    top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
-    pixels = np.full((height, width, 3), settings.letterbox, np.float32)
-    fitted = _resized(image, settings.resample, inner, inner)
-    pixels[top : top + inner[0], left : left + inner[1]] = fitted
-    return pixels
-
-
-def _interpolated(pixels: NDArray[Any], axis: int, side: int, kept: int) -> NDArray[np.float32]:
-    """Resize an axis to `side` by linear interpolation, and return its middle `kept` pixels."""
+def _interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> NDArray[Any]:
+    """Resize an axis to `side` by linear interpolation, and return the range `kept` of it."""
     old = pixels.shape[axis]
-    positions = ((np.arange(kept) + (side - kept) // 2 + 0.5) * old / side - 0.5).clip(0, old - 1)
+    positions = ((np.arange(*kept) + 0.5) * old / side - 0.5).clip(0, old - 1)
     low, high = (
-        pixels.take(f(positions).astype(int), axis).astype(np.float32) for f in (np.floor, np.ceil)
+        pixels.take(f(positions).astype(int), axis).astype(np.float32, copy=False)
+        for f in (np.floor, np.ceil)
     )
-    shares = (positions % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-    return np.asarray(low + (high - low) * shares, np.float32)
-
-
-def _centre(image: Image.Image, height: int, width: int) -> Image.Image:
-    left, top = (image.width - width) // 2, (image.height - height) // 2
-    return image.crop((left, top, left + width, top + height))
+    high -= low
+    high *= (positions % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return np.asarray(np.add(low, high, out=low))

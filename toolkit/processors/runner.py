@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from toolkit import progress
 from toolkit.backends import Session, Tensors
@@ -15,6 +15,7 @@ from toolkit.bundle import BundleInfo
 
 # The indices of some rows, and their inputs or outputs.
 Batch = tuple[Sequence[int], Tensors]
+_R = TypeVar("_R")
 
 
 class BatchRunner:
@@ -65,6 +66,33 @@ class BatchRunner:
             if self._advance:
                 self._advance(len(indices) * examples / rows)
 
+    def run_each(
+        self, count: int, prepare: Callable[[int], tuple[Tensors, Callable[[Tensors], _R]]]
+    ) -> Iterator[_R]:
+        """Run inputs one at a time. `prepare` gives one's tensors and what decodes its outputs.
+
+        With parallel calls, each thread takes an input all the way, so the stages overlap too.
+        """
+
+        def whole(index: int) -> _R:
+            inputs, decode = prepare(index)
+            return decode(self._session.infer(fit_batch(self._info, inputs)))
+
+        if self._parallel_calls == 1:
+            for index in range(count):
+                with self.stage("preprocessing"):
+                    inputs, decode = prepare(index)
+                ((_, outputs),) = self.run([([0], inputs)], 1, 1)
+                yield decode(outputs)
+            return
+        pool = ThreadPoolExecutor(self._parallel_calls)
+        try:
+            for result in pool.map(whole, range(count)):
+                self.note_answered(1)
+                yield result
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     def with_stages(self, others: list[dict[str, Any]], outputs: Tensors) -> list[dict[str, Any]]:
         """Add to each row's further keys the stage of a cascade that answered it."""
         if not (self._info.cascade and STAGE_OUTPUT in outputs):
@@ -85,7 +113,7 @@ class BatchRunner:
         ]
 
     def note_answered(self, examples: int) -> None:
-        """Count examples that were answered without the main model."""
+        """Count examples that were answered without `run`."""
         self._example_count += examples
         if self._advance:
             self._advance(examples)
@@ -128,7 +156,10 @@ class BatchRunner:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Count the time under this name, except for the time of any stage inside."""
+        """Count the time under this name, except for the time of any stage inside.
+
+        The counts mean nothing if there are parallel calls.
+        """
         outer = self._switch_stage(name)
         try:
             yield

@@ -42,6 +42,7 @@ WORST_CASE = "the worst case"
 _FINITE = ConfigDict(allow_inf_nan=False)
 _Amount = Annotated[float, Field(ge=0, le=1e15)]
 _Count = Annotated[int, Field(ge=1, le=10**9)]
+_Base64 = Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")]
 _Machine = Annotated[Machine, PlainValidator(lambda saved: Machine.from_json(dict(saved)))]
 # JSON has no NaN, so a figure that could not be computed is saved as null.
 _Figure = Annotated[
@@ -178,6 +179,15 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A photo on which a model differs from the baseline, with each one's drawing as JPEG."""
+
+    photo: str
+    baseline: _Base64
+    found: _Base64
+
+
+@dataclass(frozen=True)
 class Skipped:
     backend: str
     variant: str
@@ -226,6 +236,8 @@ class EvalRow:
     audit: Audit | None = None
     # For an embedding model: the scores of its queries in the index that the baseline made.
     on_baseline_index: MixedScores | None = None
+    # For boxes and masks: the photos on which it differs most from the baseline.
+    differences: tuple[Difference, ...] = field(default=(), repr=False)
 
 
 @with_config(_FINITE)

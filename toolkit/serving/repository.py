@@ -51,7 +51,9 @@ class _Config(BaseModel):
 class Repository:
     folder: Path
     sizing: Sizing
+    # What the server was told to trust.
     trust_pickle: bool
+    trust_code: bool
     # The backend for the models that it can run. The others run in their own framework.
     backend: Backend | None
 
@@ -83,7 +85,7 @@ class Repository:
         return plan_model(name, version, bundle, backend, aliases, self.sizing)
 
     def _build_bundle(self, path: Path, config: _Config) -> tuple[Bundle, Backend]:
-        spec = ModelSpec(model=path, trust_pickle=self.trust_pickle)
+        spec = ModelSpec(model=path, trust_pickle=self.trust_pickle, trust_code=self.trust_code)
         origin = resolve(spec)
         if origin.info:
             backend = origin.backend(None, [])

@@ -207,4 +207,6 @@ def _open_repository(
             "--name and --variant are for a MODEL.", "A repository's models are served as they are."
         )
     backend = backend_named(given.backends[0]) if len(given.backends) == 1 else None
-    return Repository(Path(folder).absolute(), sizing, given.spec.trust_pickle, backend)
+    return Repository(
+        Path(folder).absolute(), sizing, given.spec.trust_pickle, given.spec.trust_code, backend
+    )

@@ -25,6 +25,9 @@ __all__ = [
 # A checkpoint is exported for the first task that its architecture is trained for.
 _BUILT_IN = {
     "image-classification": "toolkit.tasks.image_classification:ImageClassification",
+    "object-detection": "toolkit.tasks.object_detection:ObjectDetection",
+    "image-segmentation": "toolkit.tasks.image_segmentation:ImageSegmentation",
+    "image-feature-extraction": "toolkit.tasks.image_features:ImageFeatureExtraction",
     "reranking": "toolkit.tasks.reranking:Reranking",
     "text-classification": "toolkit.tasks.text_classification:TextClassification",
     "question-answering": "toolkit.tasks.question_answering:QuestionAnswering",
@@ -38,6 +41,7 @@ _BUILT_IN = {
 _ALIASES = {
     "sentiment-analysis": "text-classification",
     "ner": "token-classification",
+    "semantic-segmentation": "image-segmentation",
     "text-ranking": "reranking",
 }
 

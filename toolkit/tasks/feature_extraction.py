@@ -1,6 +1,5 @@
 """Feature extraction, which gives each token's state or one embedding for each text."""
 
-import base64
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +31,7 @@ from toolkit.processors.runner import BatchRunner
 from toolkit.processors.text import OtherOutputs
 from toolkit.tasks.common.call_forms import CallForms, Keywords
 from toolkit.tasks.common.embedding_texts import EmbeddingProcessor
-from toolkit.tasks.common.embeddings import embedding_agreement
+from toolkit.tasks.common.embeddings import embedding_agreement, pack, unpack
 from toolkit.tasks.common.heads import Head, float_outputs
 from toolkit.tasks.common.pooling import EmbeddingOptions, finish, normalize, pool
 from toolkit.tasks.common.pooling_files import MODULE_PATTERNS, read_pooling
@@ -252,7 +251,7 @@ class FeatureExtraction(SearchTask):
         """An answer is a pair's similarity, and the first text's embedding in float16."""
         pooled = replace(examples, options={"pooling": True, **examples.options})
         return [
-            [prediction.get("similarity"), _pack(prediction["embedding"])]
+            [prediction.get("similarity"), pack(prediction["embedding"])]
             for prediction in self.predict(runner, pooled)
         ]
 
@@ -266,7 +265,7 @@ class FeatureExtraction(SearchTask):
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
         pairs = zip(answers, others, strict=True)
-        return embedding_agreement(((_unpack(a[1]), _unpack(b[1])) for a, b in pairs), len(others))
+        return embedding_agreement(((unpack(a[1]), unpack(b[1])) for a, b in pairs), len(others))
 
     def decoded_outputs(self) -> dict[str, Kind]:
         return {self._embedding_output(): "embedding"}
@@ -297,14 +296,6 @@ def _cosine(first: NDArray[Any], second: NDArray[Any]) -> float:
     if np.array_equal(first, second):
         return 1.0
     return min(float(normalize(first) @ normalize(second)), 1.0)
-
-
-def _pack(embedding: NDArray[Any]) -> str:
-    return base64.b64encode(normalize(embedding).astype("<f2").tobytes()).decode()
-
-
-def _unpack(packed: str) -> NDArray[np.float64]:
-    return np.frombuffer(base64.b64decode(packed), "<f2").astype(np.float64)
 
 
 def _spearman(rows: NDArray[Any]) -> float:

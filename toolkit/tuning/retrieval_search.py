@@ -7,7 +7,7 @@ and a reranker becomes a cascade. Pruned weights are tried after that.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from statistics import fmean
 from typing import Any
@@ -135,12 +135,8 @@ class RetrievalSearch:
 
     def _try(self, source: Trial, step: Shorten | Rescore, title: str) -> Trial:
         assert source.bundle
-        make = partial(apply_steps, source.bundle, [step], self.context)
-        trial = Trial(make().info.variant, source.method, source.prune, title)
-        trial.is_recovered = source.is_recovered
-        self.trials.append(trial)
-        self.scorer.evaluate(trial, make)
-        return trial
+        bundle = apply_steps(source.bundle, [step], self.context)
+        return self.search.try_reduced(source, bundle, title)
 
     def _limits_for(self, shares: Sequence[float]) -> list[int]:
         """Return the limits on a text's tokens that leave about these shares of the work."""

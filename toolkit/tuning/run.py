@@ -19,6 +19,7 @@ from toolkit.models.steps.training_data import TrainingData
 from toolkit.results.cascades import Guarantee
 from toolkit.results.statistics import CONFIDENCE
 from toolkit.tasks import Answer, task_of
+from toolkit.tasks.vision.photo_task import PhotoTask
 from toolkit.tuning.backends import ready_made_trials
 from toolkit.tuning.cascades import MIN_SEARCH_SAMPLES, CascadeSearch
 from toolkit.tuning.choice import choose
@@ -31,6 +32,7 @@ from toolkit.tuning.stored import SHORT_BUDGET, stored_trials, without_repeats
 from toolkit.tuning.time_budget import fit_to_budget
 from toolkit.tuning.timing import Goal, Setting, Timer, Timing
 from toolkit.tuning.trials import Scorer, Trial
+from toolkit.tuning.vision_search import VisionSearch
 
 # The share of the budget for labelling the training data. A slow model is too large to prune within
 # the budget anyway, and gains most from a student that has seen enough.
@@ -86,7 +88,7 @@ class TuningRun:
             call_seconds = sample_seconds * (fmean(map(len, calls)) if calls else 1)
             if self.gate.can_pass:
                 # An index serves both parts, so confirming a candidate takes only its queries.
-                is_indexed = calls and all(len(call) == 1 for call in calls)
+                is_indexed = examples.corpus and all(len(call) == 1 for call in calls)
                 confirming = 0 if is_indexed else call_seconds * self.gate.samples
                 self._search(scorer, context, timing_seconds + confirming)
 
@@ -137,6 +139,11 @@ class TuningRun:
         """Try each kind of Recipe. One that runs out of its time leaves the next ones theirs."""
         search = Search(self.trials, scorer, context)
         plain = search.try_cheap_recipes()
+        if isinstance(task_of(context.original), PhotoTask):
+            VisionSearch(search, context, self.sample_seconds, self.notes).run(
+                self.trials[0], plain
+            )
+            return
         context = self._with_training_data(context, plain)
         distiller = Distiller(search, context, self.budget, self.sample_seconds, notes=self.notes)
         if self.parts.search.examples.corpus:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from itertools import takewhile
 
 from toolkit import progress
+from toolkit.bundle import Bundle
 from toolkit.errors import ToolkitError
 from toolkit.execution.deadline import OutOfTime, seconds_left
 from toolkit.models.recipes import apply_steps, step_type, variant_of
@@ -54,8 +55,9 @@ class Search:
     def try_cheap_recipes(self) -> Trial:
         """Try what needs no search, and return the trial of round-to-nearest int8."""
         plain = self.try_steps([Quantize("plain")], self._context_for_ranges())
-        # Indexing a corpus takes too long to spend on what is slower than an int8 that passes.
-        if plain.refusal or not self._scorer.parts.search.examples.corpus:
+        # Scoring by whole calls takes too long to spend on what is slower than an int8 that passes.
+        examples = self._scorer.parts.search.examples
+        if plain.refusal or not task_of(self._base).for_data(examples).timed_calls(examples):
             self._try_other_techniques()
         return plain
 
@@ -113,6 +115,14 @@ class Search:
             trial.is_recovered |= isinstance(step, Recover)
         self._trials.append(trial)
         self._scorer.evaluate(trial, partial(apply_steps, self._base, steps, context))
+        return trial
+
+    def try_reduced(self, source: Trial, bundle: Bundle, title: str) -> Trial:
+        """Score a Bundle that has the weights of `source`, and does less with them."""
+        trial = Trial(bundle.info.variant, source.method, source.prune, title)
+        trial.is_recovered = source.is_recovered
+        self._trials.append(trial)
+        self._scorer.evaluate(trial, lambda: bundle)
         return trial
 
     def _context_for_ranges(self) -> StepContext:

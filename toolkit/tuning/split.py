@@ -1,7 +1,7 @@
 """Splitting the user's data, so that no candidate is confirmed on data that made or chose it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from toolkit import progress
@@ -85,6 +85,11 @@ def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed:
     if calibration is not None:
         given, training, overlap = _without_overlap(bundle, calibration, data, set(copies))
     groups, count = list(copies.values()), 2 if given else 3
+    if keys := task_of(bundle).groups_to_keep(data):
+        together = defaultdict[Hashable, list[int]](list)
+        for group in groups:
+            together[keys[group[0]]] += group
+        groups = list(together.values()) if len(together) >= MIN_SAMPLES else groups
 
     def part(index: int) -> Part:
         own = [row for group in groups[index::count] for row in group]

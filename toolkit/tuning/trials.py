@@ -26,6 +26,7 @@ from toolkit.models.steps.training_data import TrainingData
 from toolkit.results.cascades import Guarantee
 from toolkit.results.records import Score
 from toolkit.tasks import Answer, task_of
+from toolkit.tasks.vision.photo_task import PhotoTask
 from toolkit.tuning.gate import Gate, changed_answers, pooled, score
 from toolkit.tuning.resuming import cached
 from toolkit.tuning.split import Part, Parts
@@ -144,6 +145,11 @@ class Scorer:
             figures = (
                 f"kept {result.agreement:.1f}% of float's top ten for {result.samples:,} queries "
                 f"in the search, for an expected drop of {result.expected_drop:z.1f}"
+            )
+        elif isinstance(self._task, PhotoTask):
+            figures = (
+                f"had an agreement of {result.agreement:.1f} with float on {result.samples:,} "
+                f"photos in the search, for an expected drop of {result.expected_drop:z.1f}"
             )
         elif output := _worst_output(result):
             figures = (

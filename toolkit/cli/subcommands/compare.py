@@ -42,7 +42,7 @@ _UNITS = {"throughput": "items/s", "latency": "p50 ms"}
 @click.option(
     "--data", metavar="PATH", help="The data on which to compare the two models' accuracy."
 )
-@options.trust_option
+@options.trust_options
 @options.data_options
 @options.json_option
 def command(

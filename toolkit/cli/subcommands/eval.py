@@ -34,8 +34,8 @@ _SHOWN_ROWS = 10
     "--data",
     metavar="PATH",
     help="The data to score on: a folder with a sub-folder of images for each class, a list of "
-    "`path label` lines, a file of texts or rows, an .npz file, or a folder of queries and "
-    "documents in BEIR's layout.",
+    "`path label` lines, a file of texts or rows, an .npz file, a folder of queries and "
+    "documents in BEIR's layout, or photos with boxes (COCO, YOLO or Pascal VOC) or masks.",
 )
 @click.option(
     "--variant",
@@ -146,6 +146,7 @@ def _print_result(result: "EvalResult") -> None:
         if table_width([headings, *table]) <= line_width():
             break
     print_table(headings, table, text_columns=len(names))
+    _print_classes(shown)
     print_outputs([(f"{r.backend} {r.variant}", r.outputs) for r in result.rows if r != baseline])
     for skipped in result.unsupported:
         print_text(f"{skipped.backend} {skipped.variant} is unsupported: {skipped.reason}")
@@ -164,6 +165,25 @@ def _print_result(result: "EvalResult") -> None:
         print_text(f"\nPassed: no row loses more than {result.max_drop:g}.")
 
 
+def _print_classes(rows: Sequence["EvalRow"]) -> None:
+    """Print the metrics of single classes, which are too many for a column each."""
+    names = dict.fromkeys(name for row in rows for name in row.metrics if ":" in name)
+    lines = [
+        [
+            name.partition(":")[2],
+            *(_interval(r.metrics[name], "-") if name in r.metrics else "" for r in rows),
+        ]
+        for name in names
+    ]
+    if lines:
+        print_text("")
+        print_table(["IoU of", *(f"{row.backend} {row.variant}" for row in rows)], lines)
+
+
+def _overall(row: "EvalRow") -> dict[str, "Estimate"]:
+    return {name: own for name, own in row.metrics.items() if ":" not in name}
+
+
 def _print_disagreements(row: "EvalRow", baseline: "EvalRow | None") -> None:
     if not (baseline and row.disagreements):
         return
@@ -180,15 +200,15 @@ def _print_disagreements(row: "EvalRow", baseline: "EvalRow | None") -> None:
 
 def _headings(row: "EvalRow") -> list[str]:
     if not row.drop:
-        return list(row.metrics)
+        return list(_overall(row))
     # Without labels, the agreement is among the metrics already.
-    return list(dict.fromkeys([*row.metrics, "drop", "agreement"]))
+    return list(dict.fromkeys([*_overall(row), "drop", "agreement"]))
 
 
 def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list[str]:
     figures = [
         _interval(estimate, "-") if index < intervals else f"{estimate.value:.1f}"
-        for index, estimate in enumerate(row.metrics.values())
+        for index, estimate in enumerate(_overall(row).values())
     ]
     if row == baseline:
         return [*figures, "baseline"]

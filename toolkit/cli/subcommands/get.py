@@ -10,7 +10,7 @@ from toolkit.cli.output import human_size, print_fields, print_json
 from toolkit.errors import plural
 
 if TYPE_CHECKING:
-    from toolkit.bundle import SelfCheck
+    from toolkit.bundle import BundleInfo, SelfCheck
     from toolkit.commands.get import GetResult
 
 _SHOWN_REPAIRS = 6
@@ -91,6 +91,7 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
             for step in info.recipe
             if step.get("step") == "shorten"
         ),
+        ("Photos", _describe_photos(info)),
         ("Cascade", str(info.cascade or info.rescoring or "")),
     ]
     if quantization:
@@ -122,6 +123,21 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
         opset = f" (opset {info.opset})" if info.opset else ""
         fields.append(("Runtime", f"ONNX Runtime {release} or later{opset}"))
     return [*fields, ("Tuned", str(info.tuning or "")), ("Path", str(result.path))]
+
+
+def _describe_photos(info: "BundleInfo") -> str | None:
+    if info.processor:
+        return f"prepared and decoded by {info.processor}; loading this Bundle takes --trust-code"
+    if not ((image := info.image) and info.task in ("object-detection", "image-segmentation")):
+        return None
+    size = f"{'letterboxed' if image.letterbox else 'resized'} to {image.size[0]}x{image.size[1]}"
+    if image.longest:
+        size = (
+            f"resized to a short side of {image.resize}, and a long one of at most {image.longest}"
+        )
+    return size + (
+        ", and decoded at a reduced size where they are JPEG" if image.reduces_jpeg else ""
+    )
 
 
 def _describe_outputs(result: "GetResult") -> str:

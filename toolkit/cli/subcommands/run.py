@@ -54,6 +54,12 @@ class _RunCommand(Command):
     "embeddings to a .npy file.",
 )
 @click.option(
+    "--draw", metavar="DIR", help="Save each photo with its boxes or masks in this folder."
+)
+@click.option(
+    "--masks", metavar="DIR", help="Save each photo's mask in this folder, as a PNG file."
+)
+@click.option(
     "--keep-columns",
     metavar="A,B,...",
     help="The input columns to copy into each prediction, or `all`.",
@@ -100,6 +106,9 @@ def command(
     if output:
         unit = "row" if arguments["columns"].skip_bad_rows else "prediction"
         progress.note(f"Wrote {plural(count, unit)} to {output}.")
+    for name, folder in ("drawings", arguments["draw"]), ("masks", arguments["masks"]):
+        if folder:
+            progress.note(f"Saved the {name} in {folder}.")
     if as_json:
         print_json({"predictions": [plain(row) for chunk in chunks for row in chunk]})
     elif not output:

@@ -22,7 +22,18 @@ _SMALL_SHARE = 0.1
 def is_int8_conv(node: ir.Node) -> bool:
     if node.op_type != "Conv" or float_weights(node) is None or has_mark(node, "float"):
         return False
-    return all(bias.is_initializer() for bias in operands(node, 2))
+    return all(bias.is_initializer() for bias in operands(node, 2)) and not _decodes_boxes(node)
+
+
+def _decodes_boxes(node: ir.Node) -> bool:
+    """Whether a Conv takes the mean of a distribution over distances, as YOLOv8's last one does.
+
+    It costs next to nothing, and in int8 it would move a box's side by up to two pixels.
+    """
+    source = operand(node, 0).producer()
+    while source and source.op_type in _REARRANGING:
+        source = operand(source, 0).producer()
+    return bool(source and source.op_type == "Softmax" and constant(operand(node, 1)).shape[0] == 1)
 
 
 def int8_activations(model: ir.Model) -> dict[ir.Value, ir.Value]:

@@ -21,6 +21,7 @@ from toolkit.convert.importing import CONVERSION_TOLERANCE, record_repeatable_ca
 from toolkit.convert.onnx.find_batch_axes import possible_inputs, with_batch_axes
 from toolkit.convert.onnx.find_output_kinds import with_output_kinds
 from toolkit.convert.onnx.modernize import in_recent_opset, runnable
+from toolkit.convert.onnx.yolo import with_yolo_settings
 from toolkit.convert.reference_inputs import Expected, reference_inputs
 from toolkit.errors import InputError, explain, first_words
 from toolkit.graph.detached import check_detachable
@@ -80,6 +81,7 @@ def bundle_from_file(path: Path, folder: Path, description: Description, variant
         quantization=quantization,
     )
     info = apply_description(folder, info, replace(description, output_name=None, output_kinds={}))
+    info = with_yolo_settings(model, folder, info, description)
     with blaming_the_model(f"run {path}"):
         model, info, cases = _modernized(model, Bundle(folder, info))
     info = apply_description(

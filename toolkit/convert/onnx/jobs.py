@@ -30,3 +30,14 @@ def write_in_opset(source: Bundle, folder: Path, version: int) -> Bundle:
     from toolkit.convert.onnx.older_opset import bundle_in_opset
 
     return bundle_in_opset(source, folder, version)
+
+
+def keep_embedding(source: Bundle, folder: Path, names: list[str] | None) -> Bundle:
+    """Make a Bundle in `folder` that has only these outputs, or else lacks its last layer."""
+    from toolkit.convert.onnx.embeddings import bundle_with_outputs, bundle_without_head
+    from toolkit.graph.requirements import state_requirement
+
+    made = (
+        bundle_with_outputs(source, folder, names) if names else bundle_without_head(source, folder)
+    )
+    return state_requirement(made)

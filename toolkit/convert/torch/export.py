@@ -26,7 +26,7 @@ from toolkit.bundle import (
 )
 from toolkit.convert.importing import specs_found
 from toolkit.convert.torch import OPSET
-from toolkit.convert.torch.heads import load_model, with_named_tensors
+from toolkit.convert.torch.heads import load_model, use_timm, with_named_tensors
 from toolkit.convert.torch.request import ExportRequest
 from toolkit.convert.torch.tokenizer import reading_sentencepiece
 from toolkit.errors import InputError, explain, first_words
@@ -39,10 +39,12 @@ if TYPE_CHECKING:
 _TRACE_BATCH, _TRACE_LENGTH = 2, 9
 
 
-def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
+def export(checkpoint: Path, folder: Path, request: ExportRequest, add_ons: list[Path]) -> Bundle:
     """Export a Hugging Face checkpoint, as its task's processor and head describe it."""
     task = TASKS[request.task]
     assert task.head
+    if add_ons:
+        use_timm(add_ons)
     try:
         model = load_model(checkpoint, task, request.model_format)
         with reading_sentencepiece():
@@ -57,9 +59,12 @@ def export(checkpoint: Path, folder: Path, request: ExportRequest) -> Bundle:
     bundle = request.unsealed(folder, fields)
     names = [spec.name for spec in bundle.info.outputs]
     inputs = task.processor_type(bundle).reference_inputs()
-    source_model = TorchSession(with_named_tensors(model, names, to_trace=False))
-    write_cases(folder, record_cases(source_model, inputs))
-    return _write_and_seal(with_named_tensors(model, names, to_trace=True), inputs, bundle)
+    source_model = TorchSession(with_named_tensors(model, task.head, names, to_trace=False))
+    write_cases(folder, cases := record_cases(source_model, inputs))
+    if not all(spec.shape for spec in bundle.info.outputs):
+        bundle = request.unsealed(folder, fields | {"outputs": specs_found(cases)})
+    traced = with_named_tensors(model, task.head, names, to_trace=True)
+    return _write_and_seal(traced, inputs, bundle)
 
 
 def export_network(

@@ -1,10 +1,24 @@
 """Loading a transformers model for a task, ready to be traced. This runs in the torch build."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from toolkit.tasks import Task
+from toolkit.tasks.common.heads import Head
+
+
+def use_timm(folders: Sequence[Path]) -> None:
+    """Make timm and torchvision importable from these folders. Call it before transformers loads.
+
+    timm needs only torchvision's Python code. PyPI's compiled operators are for the CUDA build of
+    torch, and do not load beside the CPU build, so the modules that register them are left empty.
+    """
+    sys.path += map(str, folders)
+    for name in ("torchvision._meta_registrations", "torchvision._autograd_registrations"):
+        sys.modules[name] = ModuleType(name)
 
 
 def load_model(checkpoint: Path, task: type[Task], model_format: str) -> Any:
@@ -24,17 +38,24 @@ def load_model(checkpoint: Path, task: type[Task], model_format: str) -> Any:
     missing = [key for key in report["missing_keys"] if not any(part in key for part in optional)]
     if missing:
         raise ValueError(f"its weights lack {min(missing)}, so it is not trained for {task.name}.")
+    if any(key.startswith("pooler.") for key in report["missing_keys"]):
+        model.pooler = None
     return model.eval().requires_grad_(False)
 
 
-def with_named_tensors(model: Any, names: list[str], *, to_trace: bool) -> Any:
+def with_named_tensors(model: Any, head: Head, names: list[str], *, to_trace: bool) -> Any:
     """Wrap a model so that it takes its inputs by name, and returns the outputs in `names`.
 
     Inputs that are passed by position can reach the wrong parameters without any error.
     """
     import torch
 
-    extra = {"use_cache": False} if model.config.is_encoder_decoder else {}
+    extra = (
+        {"use_cache": False}
+        if getattr(model.config, "is_encoder_decoder", False)
+        and model.main_input_name == "input_ids"
+        else {}
+    )
     call: Callable[..., Any] = model
     if to_trace and hasattr(model, "classification_head") and extra:
         call = _traceable_bart_classifier(model)
@@ -59,7 +80,7 @@ def with_named_tensors(model: Any, names: list[str], *, to_trace: bool) -> Any:
                 "token_type_ids": token_type_ids,
             }
             outputs = call(**{k: v for k, v in given.items() if v is not None}, **extra)
-            return {name: outputs[name] for name in names}
+            return {name: head.read_output(outputs, name) for name in names}
 
     return Named().eval()
 

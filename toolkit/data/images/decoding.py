@@ -6,17 +6,19 @@ import re
 import struct
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from toolkit.data.text_files import open_binary
 from toolkit.errors import InputError
+
+# A width and a height.
+Size = tuple[int, int]
 
 # Pillow's own threshold, above which it warns of a decompression bomb.
 MAX_PIXELS = 89_478_485
@@ -42,6 +44,7 @@ _TRANSPOSITIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_TRANSPOSITIONS[orientation] for orientation in (5, 6, 7, 8)]
 # How Pillow reports a bad EXIF header, a block that is cut short, bad hex in a PNG's text, and a
 # value of the wrong type.
 _DAMAGED_EXIF = (SyntaxError, struct.error, ValueError, TypeError)
@@ -61,36 +64,70 @@ def looks_like_image(path: Path) -> bool:
 
 def open_image(path: str | Path) -> Image.Image:
     """Decode an image in full, to upright 8-bit RGB."""
-    with open_binary(Path(path)) as stream:
-        if not stream.peek(1):
-            raise InputError(f"{path} is empty, not an image.", "Replace or remove it.")
-        return _decode(stream, Path(path))
+    with _opened(path) as image:
+        return to_rgb(image)
+
+
+def open_as_stored(path: Path) -> Image.Image:
+    """Decode an image and leave its mode and its orientation, as a mask needs."""
+    with _opened(path) as image:
+        image.load()
+        return image
+
+
+def upright_size(path: Path) -> Size:
+    with _opened(path) as image:
+        return _upright(image, image.size)
+
+
+def reduced_image(source: object, needed: Callable[[Size], Size]) -> tuple[Image.Image, Size]:
+    """Return what `as_image` does, and its size. A JPEG file is decoded no larger than `needed`.
+
+    `needed` is given the upright size. JPEG can be decoded at a half, a quarter or an eighth of it.
+    """
+    if not isinstance(source, str | os.PathLike | bytes):
+        return (image := as_image(source)), image.size
+    with _opened(source) as image:
+        size = _upright(image, image.size)
+        image.draft(None, _upright(image, needed(size)))
+        return to_rgb(image), size
+
+
+def _upright(image: Image.Image, size: Size) -> Size:
+    # Pillow itself turns a TIFF file, and gives its upright size.
+    is_turned = image.format != "TIFF" and _exif_transposition(image) in _QUARTER_TURNS
+    return size[::-1] if is_turned else size
 
 
 def as_image(source: object) -> Image.Image:
     """Convert a path, a file's bytes, a PIL image or an array of pixels to upright 8-bit RGB."""
-    if isinstance(source, str | os.PathLike):
-        return open_image(os.fspath(source))
-    if isinstance(source, bytes):
-        return _decode(io.BytesIO(source), Path("The content"))
+    if isinstance(source, str | os.PathLike | bytes):
+        with _opened(source) as opened:
+            return to_rgb(opened)
     image = source if isinstance(source, Image.Image) else _from_pixels(source)
     if not image.width * image.height:
         raise InputError("An image has no pixels.", "Leave it out.")
     return to_rgb(image)
 
 
-def _decode(stream: IO[bytes], name: Path) -> Image.Image:
-    try:
-        with _without_pillow_warnings():
-            image = Image.open(stream, formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        return to_rgb(image)
-    except MemoryError:
-        raise
-    # Pillow's decoders report damage with many kinds of exception besides OSError.
-    except Exception as error:
-        raise _undecodable(name, error) from error
+@contextmanager
+def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    """Read the header of a file, or of its content. Any fault in decoding becomes an InputError."""
+    name = Path("The content" if isinstance(source, bytes) else source)
+    with io.BytesIO(source) if isinstance(source, bytes) else open_binary(name) as stream:
+        if isinstance(stream, io.BufferedReader) and not stream.peek(1):
+            raise InputError(f"{source!s} is empty, not an image.", "Replace or remove it.")
+        try:
+            with _without_pillow_warnings():
+                image = Image.open(stream, formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+        except MemoryError:
+            raise
+        # Pillow's decoders report damage with many kinds of exception besides OSError.
+        except Exception as error:
+            raise _undecodable(name, error) from error
 
 
 def _from_pixels(source: object) -> Image.Image:

@@ -36,9 +36,14 @@ def read_images(path: Path, columns: Columns = _USUAL) -> Examples:
     return Examples(path, (str(path.absolute()),), why_unlabelled=why)
 
 
-def _read_folder(folder: Path, columns: Columns) -> Examples:
+def photos_in(folder: Path) -> list[Path]:
+    """Return the absolute path of every image in a folder and below it."""
     root = folder.absolute()
-    images = list(_walk(root, frozenset(root.resolve().parents)))
+    return list(_walk(root, frozenset(root.resolve().parents)))
+
+
+def _read_folder(folder: Path, columns: Columns) -> Examples:
+    root, images = folder.absolute(), photos_in(folder)
     if not images:
         raise InputError(
             f"{folder} holds no images.",

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from toolkit.backends import BACKENDS, default_backend
 from toolkit.backends.checks.loading import reference_deviation
+from toolkit.backends.torch import TIMM_PACKAGES
+from toolkit.builds.environments import add_on
 from toolkit.bundle import Bundle, Source
 from toolkit.convert.torch.request import ExportRequest
 from toolkit.data import read_class_names
@@ -108,7 +111,7 @@ def task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> typ
     """Return the task to export a checkpoint as, going by the architecture in its config."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        architecture = str(config["architectures"][0])
+        architecture = _architecture(config)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         raise InputError(
             f"{shown_name} has no config.json that names its architecture.",
@@ -123,6 +126,23 @@ def task_of_checkpoint(folder: Path, shown_name: str, wanted: str | None) -> typ
         f"{shown_name} is a {architecture}, which does none of toolkit's tasks.",
         "Export it to ONNX yourself, and give toolkit the .onnx file.",
     )
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    if "architectures" in config or "pretrained_cfg" not in config:
+        return str(config["architectures"][0])
+    return "TimmWrapperForImageClassification" if config.get("num_classes") else "TimmWrapperModel"
+
+
+def add_ons_for(checkpoint: Path) -> list[Path]:
+    """Install timm if the model or its backbone is one of timm's, and return the folders."""
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    backbone = config.get("backbone_config") or {}
+    is_timm = "pretrained_cfg" in config or "timm" in str(backbone.get("model_type"))
+    # Detectors that were saved before they could have other backbones do not say whose theirs is.
+    if not (is_timm or (config.get("backbone") and config.get("use_timm_backbone", not backbone))):
+        return []
+    return [add_on(BACKENDS["torch"].build, requirement) for requirement in TIMM_PACKAGES]
 
 
 def _task_to_export(name: str, trained_for: type[Task], wanted: str | None) -> type[Task]:
@@ -144,7 +164,9 @@ def _export_checkpoint(
     def run_export(folder: Path, title: str) -> Bundle:
         from toolkit.convert.torch.export import export
 
-        return run_job(title, BACKENDS["torch"], export, fetch(), folder, request)
+        checkpoint = fetch()
+        job = checkpoint, folder, request, add_ons_for(checkpoint)
+        return run_job(title, BACKENDS["torch"], export, *job)
 
     head = TASKS[request.task].head
     version = [head.version] if head and head.version else []

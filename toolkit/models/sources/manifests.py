@@ -89,6 +89,8 @@ class Entry(Record):
     query_prompt: str | None = None
     document_prompt: str | None = None
     dimensions: PositiveInt | None = None
+    box_format: str | None = None
+    processor: str | None = None
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

@@ -55,6 +55,10 @@ class CallForms:
         """Return what the pipeline gives for one input."""
         return prediction
 
+    def as_json(self, result: Any) -> Any:
+        """Return a result in a form that a server can send."""
+        return result
+
     def results(self, results: list[Any], call: Call, keywords: Keywords) -> Any:
         """Return what a call gives. `keywords` has its own options, without the defaults."""
         return results[0] if call.is_single else results

@@ -1,5 +1,6 @@
 """The agreement of two models' embeddings."""
 
+import base64
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -19,6 +20,15 @@ def unit_rows(vectors: NDArray[Any]) -> NDArray[np.float64]:
     rows = np.where(np.isfinite(vectors).all(axis=-1, keepdims=True), vectors, 0).astype(np.float64)
     units: NDArray[np.float64] = rows / np.maximum(np.linalg.norm(rows, axis=-1)[..., None], 1e-30)
     return units
+
+
+def pack(embedding: NDArray[Any]) -> str:
+    """Return an embedding's direction in float16, as text."""
+    return base64.b64encode(unit_rows(embedding).astype("<f2").tobytes()).decode()
+
+
+def unpack(packed: str) -> NDArray[np.float64]:
+    return np.frombuffer(base64.b64decode(packed), "<f2").astype(np.float64)
 
 
 def cosines(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.float64]:

@@ -37,7 +37,14 @@ class Head(ABC):
 
     @abstractmethod
     def describe(self, checkpoint: Path, folder: Path, config: Any) -> dict[str, Any]:
-        """Return `outputs` and any other BundleInfo fields. Write any labels into `folder`."""
+        """Return `outputs` and any other BundleInfo fields. Write any labels into `folder`.
+
+        An output that is given no shape gets the one that the model is seen to give.
+        """
+
+    def read_output(self, outputs: Any, name: str) -> Any:
+        """Return one of the outputs that `describe` lists, from what transformers gives."""
+        return outputs[name]
 
 
 def float_outputs(**shapes: tuple[int | str, ...]) -> tuple[TensorSpec, ...]:

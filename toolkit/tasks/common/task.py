@@ -1,7 +1,7 @@
 """The Task interface. `run`, `eval`, `tune`, `serve` and pipelines know a model only by it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -114,7 +114,9 @@ class Task(ABC):
     tune_options: ClassVar[Mapping[str, Any]] = {}
     sample_options: ClassVar[Mapping[str, Any]] = {}
     # Whether `agreement` compares two models. If not, each output is compared as its kind.
-    compares_answers: ClassVar[bool] = True
+    compares_answers: bool = True
+    # Whether int8's self-check works out the kinds of decoded outputs too, which may be mixed.
+    infers_output_kinds: bool = False
     # Whether int8 and pruned variants are made. If not, the model is kept exact: `tune` only
     # compares runtimes, for which made-up inputs will do, and `eval` lists each row that differs.
     has_variants: ClassVar[bool] = True
@@ -221,6 +223,17 @@ class Task(ABC):
 
     def check_expected(self, expected: Sequence[Answer]) -> None:  # noqa: B027
         """Refuse right answers that give no score, taken all together."""
+
+    def check_baseline(self, answers: Sequence[Answer]) -> None:  # noqa: B027
+        """Refuse a baseline's answers that any model would agree with."""
+
+    def groups_to_keep(self, examples: Examples) -> Sequence[Hashable] | None:
+        """Return a key for each example, if `tune` must keep those with equal keys in one part."""
+        return None
+
+    def outputs_to_tune(self) -> list[str] | None:
+        """Return the outputs that a tuned model keeps, if that is not all of them."""
+        return None
 
     @abstractmethod
     def answers(self, runner: BatchRunner, examples: Examples) -> list[Answer]:
