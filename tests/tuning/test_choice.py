@@ -11,7 +11,7 @@ from toolkit.models.steps.quantize import int8_target
 from toolkit.results.noise import Control, Noise
 from toolkit.results.records import Percentiles, Score
 from toolkit.results.statistics import Estimate
-from toolkit.tuning.choice import choose
+from toolkit.tuning.choice import _put_static_first, choose
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
@@ -137,3 +137,11 @@ def test_weights_are_8_bits_only_if_both_cpus_can_sum_them():
     old, new = detect("zen3"), detect("zen4")
     pairs = [(old, new), (new, old), (new, new)]
     assert [int8_target(pair).suits(old.features) for pair in pairs] == [True, True, False]
+
+
+@pytest.mark.parametrize(("highest", "first"), [(2.1, "static"), (1.95, "plain")])
+def test_static_int8_wins_a_tie_with_scales_for_each_row(highest, first):
+    ranked = [plain := Trial("int8", "plain"), static := Trial("int8", "static")]
+    close = replace(timing(static, 1.9), speedup=Estimate(1.9, 1.8, highest))
+    _put_static_first(ranked, {plain: timing(plain, 2), static: close})
+    assert ranked[0].method == first

@@ -24,9 +24,9 @@ def test_a_segmenters_input_shrinks_until_it_loses_too_much(tune, tmp_path):
     vision.stripes(tmp_path, 18)
     described = {"task": "image-segmentation", "preprocess": "size=64,scale=1/255"}
     result = tune(vision.cell_segmenter(tmp_path / "net.onnx"), tmp_path, max_drop=15, **described)
-    refused = {row.positions: row.status == "refused" for row in result.candidates}
+    drops = {row.positions: row.expected_drop for row in result.candidates}
     assert result.metric == "miou"
-    assert not refused["quick decoding, 48x48 pixels"] and refused["quick decoding, 16x16 pixels"]
+    assert drops["quick decoding, 48x48 pixels"] < 15 < drops["quick decoding, 16x16 pixels"]
 
 
 def test_a_detector_with_built_in_anchors_keeps_its_size(tune, tmp_path):

@@ -44,7 +44,8 @@ class _TensorFile:
         return value
 
     def empty_like(self) -> NDArray[Any]:
-        return np.empty(0, self._places[0][2])
+        _, shape, dtype = self._places[0]
+        return np.empty([0] * len(shape), dtype)
 
 
 @dataclass

@@ -30,7 +30,8 @@ from toolkit.convert.torch.heads import load_model, use_timm, with_named_tensors
 from toolkit.convert.torch.request import ExportRequest
 from toolkit.convert.torch.tokenizer import reading_sentencepiece
 from toolkit.errors import InputError, explain, first_words
-from toolkit.tasks import TASKS
+from toolkit.processors.runner import fit_batch
+from toolkit.tasks import TASKS, Task
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -57,12 +58,24 @@ def export(checkpoint: Path, folder: Path, request: ExportRequest, add_ons: list
             "preprocessor_config.json.",
         ) from error
     bundle = request.unsealed(folder, fields)
+    try:
+        return _export_model(model, task, bundle)
+    except InputError:
+        if not bundle.info.image:
+            raise
+    # Some vision models, such as RT-DETR, can be traced only for one batch size.
+    singles = (own.model_copy(update={"shape": (1, *own.shape[1:])}) for own in bundle.info.inputs)
+    return _export_model(model, task, request.unsealed(folder, fields | {"inputs": (*singles,)}))
+
+
+def _export_model(model: Any, task: type[Task], bundle: Bundle) -> Bundle:
+    assert task.head
     names = [spec.name for spec in bundle.info.outputs]
-    inputs = task.processor_type(bundle).reference_inputs()
+    inputs = [fit_batch(bundle.info, own) for own in task.processor_type(bundle).reference_inputs()]
     source_model = TorchSession(with_named_tensors(model, task.head, names, to_trace=False))
-    write_cases(folder, cases := record_cases(source_model, inputs))
+    write_cases(bundle.path, cases := record_cases(source_model, inputs))
     if not all(spec.shape for spec in bundle.info.outputs):
-        bundle = request.unsealed(folder, fields | {"outputs": specs_found(cases)})
+        bundle = Bundle(bundle.path, bundle.info.model_copy(update={"outputs": specs_found(cases)}))
     traced = with_named_tensors(model, task.head, names, to_trace=True)
     return _write_and_seal(traced, inputs, bundle)
 

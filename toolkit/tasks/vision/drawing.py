@@ -19,6 +19,7 @@ PALETTE = np.array(
     np.uint8,
 )
 _OPACITY = 0.5
+_LUMA = 0.3, 0.59, 0.11
 _LONGEST_LABEL = 40
 
 
@@ -35,7 +36,8 @@ class _Pen:
         width = self.draw.textlength(text, self._font) + 6
         x, y = max(min(x, self._size[0] - width), 0), max(y, 0)
         self.draw.rectangle((x, y, x + width, y + self.line_height), colour)
-        self.draw.text((x + 3, y), text, "black" if any(colour) else "white", self._font)
+        is_light = np.dot(colour, _LUMA) > 128
+        self.draw.text((x + 3, y), text, "black" if is_light else "white", self._font)
 
 
 def with_boxes(
