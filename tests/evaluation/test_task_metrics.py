@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from toolkit.data.images.annotations import Box
 from toolkit.tasks import TASKS
+from toolkit.tasks.common.embeddings import pack
 
 COUNT = 200
 CLASSES = [index % 20 for index in range(COUNT)]
@@ -29,14 +31,24 @@ ANSWERS = {
         [[[own, own + 1, "PER"]] for own in CLASSES],
     ),
     "feature-extraction": ([[own / 9, ""] for own in NUMBERS], [[1.0, ""]] * COUNT, NUMBERS),
+    "image-feature-extraction": (
+        [pack(np.eye(20)[own]) for own in CLASSES],
+        [pack(np.ones(20))] * COUNT,
+        CLASSES,
+    ),
+    "object-detection": (
+        [[0.5, [[own, 0, own + 9, 9, 0.9, own]]] for own in CLASSES],
+        [[0.5, [[0, 0, 9, 9, 0.9, 0]]]] * COUNT,
+        [[[*Box(own, 0, own + 9, 9, own)]] for own in CLASSES],
+    ),
     "re-identification": ([[own, 1.0] for own in CLASSES], [[0, 0.05]] * COUNT, CLASSES),
     "tabular-classification": (CLASSES, [0] * COUNT, CLASSES),
     "tabular-regression": ([own + 1e-3 for own in NUMBERS], [0.0] * COUNT, NUMBERS),
 }
 
 
-# Labels score a reranker only by retrieval, which has tests of its own.
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "reranking"])
+# A reranker is scored by retrieval and a segmenter by files of masks. Both have tests of their own.
+@pytest.mark.parametrize("name", sorted(TASKS.keys() - {"reranking", "image-segmentation"}))
 def test_each_metric_tells_a_ruined_model_from_a_sound_one(name):
     task, (sound, ruined, labels) = TASKS[name], ANSWERS[name]
     for metric in task.metrics:

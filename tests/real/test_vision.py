@@ -59,6 +59,15 @@ processor.save_pretrained(sys.argv[1])
 found = transformers.pipeline("image-segmentation", sys.argv[1])(sys.argv[2])
 numpy.savez(sys.argv[1] + "/masks.npz", **{own["label"]: own["mask"] for own in found})
 """
+YOLOS = """
+import sys, torch, transformers
+torch.manual_seed(0)
+config = transformers.YolosConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1,
+    num_attention_heads=2, image_size=[128, 160], num_detection_tokens=10, num_labels=3)
+transformers.YolosForObjectDetection(config).save_pretrained(sys.argv[1])
+size = {"shortest_edge": 128, "longest_edge": 213}
+transformers.YolosImageProcessorPil(size=size).save_pretrained(sys.argv[1])
+"""
 
 
 @pytest.fixture
@@ -118,6 +127,16 @@ def test_a_segformer_gives_transformers_masks(in_torch, photo, tmp_path):
     ours = {own["label"]: own["mask"] for own in toolkit.pipeline(model=tmp_path)(str(photo))}
     assert [*ours] == [*want] and len(want) > 1
     assert all(np.mean(want[name] != ours[name]) < 1e-4 for name in want)
+
+
+def test_a_yolos_with_resized_position_embeddings_becomes_int8(in_torch, photo, tmp_path):
+    in_torch(YOLOS, tmp_path)
+    floats, int8 = (
+        toolkit.pipeline(model=tmp_path, variant=own)(str(photo), threshold=0)
+        for own in ("float", "int8")
+    )
+    assert len(floats) == 10
+    assert_allclose([own["score"] for own in int8], [own["score"] for own in floats], atol=0.02)
 
 
 def test_fastestdet_with_its_processor_scores_as_pycocotools_does(cli, shared):

@@ -67,7 +67,7 @@ def open_model(model: ir.Model, more_outputs: Sequence[str] = ()) -> GraphSessio
 
 
 class Subgraph:
-    """Computes the tensors named `wanted` from ones with the names, types and ranks of `given`."""
+    """Computes the tensors named `wanted` from tensors that are named and typed like `given`."""
 
     def __init__(
         self,
@@ -81,8 +81,14 @@ class Subgraph:
         nodes = nodes_between(model.graph, given, self._wanted)
         read = dict.fromkeys(name_of(value) for node in nodes for value in values_read(node))
         self._inputs = [name for name in read if name in given]
+        # ONNX infers wrong shapes for some operators on an image with no rank, and for Attention
+        # on an inner tensor that has a rank but no sizes.
+        ranks = {own.name: [None] * len(own.shape) for own in model.graph.inputs if own.shape}
         view = ir.GraphView(
-            [_input_like(name, given[name]) for name in self._inputs],
+            [
+                ir.val(name, ir.DataType.from_numpy(given[name].dtype), ranks.get(name))
+                for name in self._inputs
+            ],
             [ir.Value(name=name) for name in self._wanted if name not in given],
             nodes=nodes,
             name="subgraph",
@@ -99,11 +105,6 @@ class Subgraph:
     def __call__(self, given: Tensors) -> dict[str, NDArray[Any]]:
         made = self._session.infer({n: given[n] for n in self._inputs}) if self._session else {}
         return {name: made[name] if name in made else given[name] for name in self._wanted}
-
-
-def _input_like(name: str, array: NDArray[Any]) -> ir.Value:
-    """Only the sizes are left open. With no rank, ONNX infers wrong shapes for some operators."""
-    return ir.val(name, ir.DataType.from_numpy(array.dtype), [None] * array.ndim)
 
 
 def evaluate(

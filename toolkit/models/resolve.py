@@ -193,8 +193,8 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
         entry.name, spec, "features" if entry.estimator else "" if entry.path else "weights"
     )
     defaults: dict[str, Any] = {
-        name: getattr(entry, name, None)
-        for name in vars(Description())
+        name: getattr(entry, name, default)
+        for name, default in vars(Description()).items()
         if name != "task" or entry.path
     }
     if entry.processor and not spec.processor:

@@ -44,8 +44,7 @@ class _TensorFile:
         return value
 
     def empty_like(self) -> NDArray[Any]:
-        _, shape, dtype = self._places[0]
-        return np.empty([0] * len(shape), dtype)
+        return np.empty(0, self._places[0][2])
 
 
 @dataclass
