@@ -10,7 +10,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from common.processes import measure_command
@@ -50,6 +50,10 @@ class Comparison:
         self._examples = next(self._task.read_chunks(case.scoring, case.columns, {}))
         self._photos = self._examples.inputs
 
+    @cached_property
+    def _expected(self) -> list[object]:
+        return self._task.expected(self._examples, self._case.label_map)
+
     def _answers(self, side: str) -> list[object]:
         if not (file := self._work / f"{self._case.name} {side}.json").exists():
             self._sides[side].save_answers(self._photos, file)
@@ -59,8 +63,8 @@ class Comparison:
         """Score against the labels. With none, the drop is what it lacks of float's detections."""
         task, ours, floats = self._task, self._answers(side), self._answers("float")
         if self._examples.labels:
-            metric, expected = task.metrics[0], task.expected(self._examples, self._case.label_map)
-            scores = [task.score(own, expected)[metric] for own in (ours, floats)]
+            metric = task.metrics[0]
+            scores = [task.score(own, self._expected)[metric] for own in (ours, floats)]
         else:
             metric, scores = "agreement", [task.agreement(own, floats) for own in (ours, floats)]
         lost = drop(*scores)

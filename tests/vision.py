@@ -24,6 +24,56 @@ KNOWN = np.array(
     ]
 )
 SIDE, CELL = 64, 8
+# A user's own processors for `cell_segmenter`, some sound and some faulty.
+PROCESSORS = """
+import os, pathlib
+import numpy as np
+
+if "RAN" in os.environ:
+    pathlib.Path(os.environ["RAN"]).touch()
+
+class Cells:
+    task, labels, iou = "object-detection", ["red", "green", "blue"], None
+
+    def preprocess(self, image):
+        return np.asarray(image.resize((64, 64))).transpose(2, 0, 1) / 255
+
+    def postprocess(self, outputs, image):
+        logits, (wide, high) = outputs["out"][0], np.array(image.size) / 8
+        return [
+            {"label": self.labels[c], "score": 1 / (1 + np.exp(-logits[c, y, x])),
+             "box": dict(xmin=x * wide, ymin=y * high, xmax=(x + 1) * wide, ymax=(y + 1) * high)}
+            for c, y, x in zip(*np.nonzero(logits > 0))
+        ]
+
+class Masks(Cells):
+    task = "image-segmentation"
+    def postprocess(self, outputs, image):
+        return outputs["out"][0].argmax(0)
+
+class Vectors(Cells):
+    task = "image-feature-extraction"
+    def postprocess(self, outputs, image):
+        return outputs["out"][0].max((1, 2))
+
+class Classes(Vectors):
+    task = "image-classification"
+
+class Failing(Cells):
+    def postprocess(self, outputs, image):
+        return 1 / 0
+
+class Odd(Cells):
+    def postprocess(self, outputs, image):
+        return "boxes"
+
+class Small(Cells):
+    def preprocess(self, image):
+        return np.zeros((3, 8, 8))
+
+class Silent(Cells):
+    task = None
+"""
 
 
 def centred(boxes):

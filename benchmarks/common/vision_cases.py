@@ -28,7 +28,9 @@ class VisionCase:
     label_map: Mapping[str, str] | None = None
     # Whether a call is a list of files, against a plain script. Otherwise it is one photo.
     is_from_files: bool = False
+    # The photos that a round times, and those that a peer calibrates on.
     round_photos: int = 5
+    peer_photos: int = 48
     columns = Columns()
 
     @property
@@ -57,7 +59,9 @@ def cases_in(shared: Path, work: Path) -> dict[str, VisionCase]:
     faces = {"task": "object-detection", "preprocess": recipe}
     own = {"processor": _PROCESSOR, "labels": "coco"}
     cases = (
-        VisionCase("detr-resnet50", "detr-resnet50", *parts("coco"), 1.5, round_photos=2),
+        VisionCase(
+            "detr-resnet50", "detr-resnet50", *parts("coco"), 1.5, round_photos=2, peer_photos=20
+        ),
         VisionCase("dinov2-small", "dinov2-small", *parts("imagenet"), 1.4, round_photos=20),
         VisionCase(
             "twinlitenet", models / "twinlitenet.onnx", *parts("camvid"), 1.2, road, {"road": "da"}

@@ -24,7 +24,6 @@ from toolkit.tasks import task_of
 _QUANTIZERS = "onnx==1.24.0", "onnxruntime==1.32.0", "openvino==2026.5.1", "nncf==3.4.0"
 _OPENCV = "opencv-python-headless==4.12.0.88", "onnxruntime==1.32.0"
 _PEERS = "onnxruntime per-channel", "onnxruntime by layer type", "nncf"
-_CALIBRATION_PHOTOS = 48
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def _quantized(case: VisionCase, peer: str, plain: Path, work: Path) -> Path | N
     output = work / f"{case.name} {peer}.{'xml' if peer == 'nncf' else 'onnx'}"
     if not output.exists():
         task = task_of(case.source)
-        photos = task.read(case.calibration, case.columns).sample(_CALIBRATION_PHOTOS)
+        photos = task.read(case.calibration, case.columns).sample(case.peer_photos)
         samples = save_batches(work / "samples.npz", task.processor.single_rows(photos))
         python = python_with(work / "peer-quantizers", *_QUANTIZERS)
         with (work / "peers.log").open("a") as log:

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import toolkit
-from tests import tiny
+from tests import tiny, vision
 from tests.marks import without_vnni
 from tests.waiting import wait_until
 from tests.workbooks import write_xlsx
@@ -47,6 +47,27 @@ def test_an_image_serves_its_model_as_an_ordinary_user(engine, image, docker_run
         assert b"Serving colours" in container.logs()
     finally:
         container.remove(force=True)
+
+
+def test_an_image_serves_a_detector_with_its_own_processor(engine, tmp_path):
+    (tmp_path / "mine.py").write_text(vision.PROCESSORS)
+    model = vision.cell_segmenter(tmp_path / "net.onnx")
+    photo = list(vision.squares(tmp_path / "val"))[2]
+    processor = f"{tmp_path / 'mine.py'}:Cells"
+    built = toolkit.build(model, variant="float", processor=processor, tags="toolkit-test:own")
+    tmp_path.chmod(0o755)
+    options = {"detach": True, "network_mode": "none", "volumes": [f"{photo.parent}:/d:ro"]}
+    container = engine.client.containers.run(built.id, healthcheck={"interval": 10**9}, **options)
+    script = "import sys, urllib.request as r\n"
+    script += "print(r.urlopen(sys.argv[1], open(sys.argv[2], 'rb').read()).read().decode())"
+    url = "http://127.0.0.1:/v1/models/net:predict"
+    try:
+        wait_until(lambda: container.reload() or container.health == "healthy", 90)
+        answer = container.exec_run(["python", "-c", script, url, f"/d/{photo.name}"]).output
+    finally:
+        container.remove(force=True)
+    (found,) = json.loads(answer)["predictions"]
+    assert len(found) == 2 and found[0].keys() == {"label", "score", "box"}
 
 
 def test_it_holds_no_compiler_installer_or_gpu_package(image, docker_run):

@@ -146,3 +146,12 @@ def test_a_fixed_graph_takes_a_smaller_input_and_masks_keep_the_photos_size(mode
     red, _ = toolkit.pipeline(model=small.path)(tmp_path / "a.jpg")
     assert red["mask"].size == (800, 600)
     assert np.mean(np.asarray(red["mask"]) > 0) == pytest.approx(0.25, abs=0.01)
+
+
+def test_a_smaller_input_is_compared_with_the_file_that_it_came_from(model, truths, tmp_path):
+    bundle = toolkit.get(model, variant="float", **DESCRIBED).bundle
+    small = search.with_step(bundle, SmallerInput(0.25))
+    (reduced,) = toolkit.evaluate(small.path, tmp_path, baseline=model, **DESCRIBED).rows
+    (source,) = toolkit.evaluate(model, tmp_path, **DESCRIBED).rows
+    assert reduced.drop.value == pytest.approx(source.value - reduced.value)
+    assert reduced.drop.value > 10

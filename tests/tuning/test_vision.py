@@ -1,6 +1,7 @@
 """`tune` on annotated photos."""
 
 import pytest
+from PIL import Image
 
 import toolkit
 from tests import vision
@@ -22,11 +23,18 @@ def tune(monkeypatch):
 
 def test_a_segmenters_input_shrinks_until_it_loses_too_much(tune, tmp_path):
     vision.stripes(tmp_path, 18)
+    for photo in tmp_path.glob("val/*.png"):
+        with Image.open(photo) as image:
+            image.resize((192, 96)).save(photo.with_suffix(".jpg"), quality=95)
+        photo.unlink()
+        with Image.open(file := tmp_path / "val_masks" / photo.name) as mask:
+            mask.resize((192, 96), Image.Resampling.NEAREST).save(file)
     described = {"task": "image-segmentation", "preprocess": "size=64,scale=1/255"}
     result = tune(vision.cell_segmenter(tmp_path / "net.onnx"), tmp_path, max_drop=15, **described)
     drops = {row.positions: row.expected_drop for row in result.candidates}
     assert result.metric == "miou"
-    assert drops["quick decoding, 48x48 pixels"] < 15 < drops["quick decoding, 16x16 pixels"]
+    assert drops["48x48 pixels"] < 15 < drops["16x16 pixels"]
+    assert drops["48x48 pixels, quick decoding"] < 15
 
 
 def test_a_detector_with_built_in_anchors_keeps_its_size(tune, tmp_path):

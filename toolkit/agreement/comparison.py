@@ -82,7 +82,8 @@ def compare(ours: Recorded, theirs: Recorded, task: Task | None = None) -> list[
     found = []
     for kind, mine, reference in zip(ours.kinds, ours.summaries, theirs.summaries, strict=True):
         if kind.output in decoded and not kind.is_given:
-            is_alike = mine and len(mine) == len(reference)
+            # A model with a smaller input or fewer queries has fewer values.
+            is_alike = mine and len(mine) == len(reference) and _size(mine) == _size(reference)
             snr_db = metrics.value_errors(kind, mine, reference).snr_db if is_alike else None
             found.append(Compared(kind, by_answers, snr_db))
         elif kind.kind == "ignore" or not mine or not reference:
@@ -167,3 +168,8 @@ def _compare_output(kind: OutputKind, ours: Summaries, theirs: Summaries) -> Com
         doubt = f"The model picks and sorts the rows of {kind.name}, so they may have only moved."
     others = {candidate: own for candidate in kind.alternatives if (own := scores_as(candidate))}
     return Compared(kind, sample_scores, errors.snr_db, others, doubt)
+
+
+def _size(summaries: metrics.Summaries) -> tuple[int, int]:
+    first = next(iter(summaries))
+    return first.channels, first.positions

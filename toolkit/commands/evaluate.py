@@ -68,7 +68,7 @@ def evaluate(
     recipes = recipes_from(other_options, variants_named(variant), detect(), should_verify=False)
     spec = ModelSpec(model=model, **other_options).for_inputs(data)
 
-    origin = None if model is None else resolve(spec)
+    origin = None if model is None else resolve(spec.beside(baseline))
     other = None if baseline is None else resolve(spec.for_baseline(baseline))
     with open_executor(runtime) as executor:
         origin = origin or origin_in_image(executor, spec.trust_code)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from toolkit import progress
+from toolkit.bundle import INFO_FILE, open_bundle
 from toolkit.convert.describe import Description
 from toolkit.data import holds_arrays
 from toolkit.errors import flag_for
@@ -56,12 +57,24 @@ class ModelSpec(Description):
         named = (Path(str(own)) for own in paths if own and os.path.exists(str(own)))  # noqa: PTH110
         return replace(self, has_array_inputs=True) if any(map(holds_arrays, named)) else self
 
+    def beside(self, baseline: ModelName | None) -> "ModelSpec":
+        """Return the spec of a model that has this baseline.
+
+        A pruned Bundle may take smaller images than its source, so --preprocess is for the file.
+        """
+        if not (self.preprocess and _is_file_name(baseline)):
+            return self
+        is_bundle = ((folder := Path(str(self.model))) / INFO_FILE).is_file()
+        if is_bundle and (info := open_bundle(folder).info).image and "pruned" in info.variant:
+            return replace(self, preprocess=None)
+        return self
+
     def for_baseline(self, model: ModelName) -> "ModelSpec":
         """Return the spec of a baseline. A bare file is described as this model is.
 
         Any baseline gets the same options for its embedding.
         """
-        if not isinstance(model, Estimator) and Path(model).suffix.lower() in SUFFIXES:
+        if _is_file_name(model):
             return replace(self, model=model, file=None, weights=None, features=None)
         if self.embedding:
             flags = ", ".join(map(flag_for, self.embedding))
@@ -77,3 +90,7 @@ class ModelSpec(Description):
                 return replace(spec, features=self.features)
             return replace(spec, weights=self.weights)
         return spec
+
+
+def _is_file_name(model: ModelName | None) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in SUFFIXES

@@ -148,14 +148,15 @@ def _resized(
     image: Image.Image, resample: str, size: _Pair, kept: tuple[int, int, int, int]
 ) -> NDArray[Any]:
     """Resize an image to a width and a height, and return the three planes of the part `kept`."""
-    if resample != "tensorflow":
+    if resample != "tensorflow" and size != image.size:
         image = image.resize(size, Image.Resampling[resample.upper()])
+    if size == image.size:
         return np.asarray(image if kept == (0, 0, *size) else image.crop(kept)).transpose(2, 0, 1)
-    rows = _interpolated(np.asarray(image), 0, size[1], kept[1::2])
-    return _interpolated(np.ascontiguousarray(rows.transpose(2, 0, 1)), 2, size[0], kept[::2])
+    rows = interpolated(np.asarray(image), 0, size[1], kept[1::2])
+    return interpolated(np.ascontiguousarray(rows.transpose(2, 0, 1)), 2, size[0], kept[::2])
 
 
-def _interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> NDArray[Any]:
+def interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> NDArray[Any]:
     """Resize an axis to `side` by linear interpolation, and return the range `kept` of it."""
     old = pixels.shape[axis]
     positions = ((np.arange(*kept) + 0.5) * old / side - 0.5).clip(0, old - 1)
@@ -164,5 +165,5 @@ def _interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> ND
         for f in (np.floor, np.ceil)
     )
     high -= low
-    high *= (positions % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    high *= (positions % 1).astype(np.float32).reshape(-1, *[1] * (pixels.ndim - 1 - axis))
     return np.asarray(np.add(low, high, out=low))

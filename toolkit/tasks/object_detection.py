@@ -132,6 +132,11 @@ class ObjectDetection(PhotoTask):
             kinds[self.layout.scores] = "scores"
         return kinds
 
+    def self_check_drops(self) -> dict[Kind, float]:
+        """Most boxes hold no object. DETR's then move far at the least noise, and do no harm."""
+        is_detr = not self.info.processor and "detr" in self.layout.format
+        return {"values": 10 if is_detr else 5, "classes": 10}
+
     def _detect(self, options: _Options, photo: Photo, outputs: Tensors) -> Detections:
         threshold = self._defaults.threshold if options.threshold is None else options.threshold
         iou = self._defaults.iou if options.iou is None else options.iou

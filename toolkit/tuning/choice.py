@@ -31,6 +31,8 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
         is_first = not timer.timings_of(base)
         with suppress(OutOfTime), within((0.7 if is_first else 0.3) * seconds_left()):
             timer.time_trials([*passed, base], backend)
+        # The next backend may have time only for those that were fastest so far.
+        passed.sort(key=lambda trial: _speed(timer, trial), reverse=True)
     if not timer.timings_of(base):
         return None
 
@@ -78,7 +80,7 @@ def _is_faster(trial: Trial, base: Trial, timer: Timer) -> bool:
 
 
 def _speed(timer: Timer, trial: Trial) -> float:
-    return max(timing.speed for timing in timer.timings_of(trial))
+    return max((timing.speed for timing in timer.timings_of(trial)), default=0.0)
 
 
 def _fastest_confirmed(

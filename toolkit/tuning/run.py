@@ -82,7 +82,9 @@ class TuningRun:
             self.gate = replace(self.gate, samples=len(self.parts.confirm))
             scorer = Scorer(base, backends, executor, self.parts, self.labels, self.gate)
             context = StepContext(base, (self.target, executor.machine), self.parts.calibration)
-            timing_seconds = 20 + (0.1 if self.goal.name == "latency" else 0.2) * self.budget
+            # There are more settings to time for throughput, and more candidates for a detector.
+            has_many = self.goal.name != "latency" or isinstance(task_of(base), PhotoTask)
+            timing_seconds = 20 + (0.2 if has_many else 0.1) * self.budget
             examples = self.parts.search.examples
             calls = task_of(base).for_data(examples).timed_calls(examples)
             call_seconds = sample_seconds * (fmean(map(len, calls)) if calls else 1)
@@ -140,7 +142,8 @@ class TuningRun:
         search = Search(self.trials, scorer, context)
         plain = search.try_cheap_recipes()
         if isinstance(task_of(context.original), PhotoTask):
-            VisionSearch(search, context, self.sample_seconds, self.notes).run(
+            photos = self.parts.search.examples.inputs
+            VisionSearch(search, context, photos, self.sample_seconds, self.notes).run(
                 self.trials[0], plain
             )
             return

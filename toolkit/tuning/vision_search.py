@@ -4,10 +4,12 @@ Most is gained by a smaller input and by quicker decoding. Neither needs a refit
 on every model that passes, before the slow steps.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from toolkit.bundle import Bundle
+from toolkit.data.images.decoding import reduced_image
 from toolkit.errors import Unsupported
 from toolkit.models.recipes import apply_steps
 from toolkit.models.steps.prune import Prune
@@ -19,6 +21,7 @@ from toolkit.models.steps.vision import (
     QuickDecoding,
     SmallerInput,
 )
+from toolkit.processors.image_transforms import resized_size
 from toolkit.tasks import task_of
 from toolkit.tasks.object_detection import ObjectDetection
 from toolkit.tuning.search import Search
@@ -29,13 +32,15 @@ _REMOVED_LAYERS, _QUERY_SHARES = (1, 2, 3), (0.8, 0.6)
 _WEIGHT_RATIOS = (0.15, 0.3, 0.45)
 # int8 may be slower than float for a model that takes less than this, so float is reduced too.
 _SMALL_SECONDS = 0.1
+_SEEN_PHOTOS = 16
 
 
 @dataclass
 class VisionSearch:
     search: Search
     context: StepContext
-    # The seconds that float takes for a photo.
+    # The photos to search on, and the seconds that float takes for one.
+    photos: Sequence[object]
     sample_seconds: float
     notes: list[str]
 
@@ -59,11 +64,10 @@ class VisionSearch:
 
     def _reduce(self, trial: Trial) -> None:
         assert trial.bundle
-        if image := trial.bundle.info.image:
-            # A model that enlarges its photos spends next to nothing on decoding them.
-            if not image.longest:
-                trial = self._furthest(trial, [QuickDecoding()])
+        if trial.bundle.info.image:
             trial = self._furthest(trial, map(SmallerInput, _SCALES))
+            if self._decodes_less(trial):
+                trial = self._furthest(trial, [QuickDecoding()])
         task = task_of(self.context.original)
         if (
             isinstance(task, ObjectDetection)
@@ -73,6 +77,13 @@ class VisionSearch:
             queries = task.reference.outputs[task.layout.boxes].shape[1]
             trial = self._furthest(trial, map(FewerDecoderLayers, _REMOVED_LAYERS))
             self._furthest(trial, (FewerQueries(round(own * queries)) for own in _QUERY_SHARES))
+
+    def _decodes_less(self, trial: Trial) -> bool:
+        """Return whether quick decoding would reduce any of the first photos."""
+        assert trial.bundle and trial.bundle.info.image
+        needed = partial(resized_size, trial.bundle.info.image)
+        decoded = (reduced_image(own, needed) for own in self.photos[:_SEEN_PHOTOS])
+        return any(image.size != size for image, size in decoded)
 
     def _furthest(self, source: Trial, steps: Iterable[Step]) -> Trial:
         """Try each of ever stronger Steps on `source`, and return the last one that passes."""

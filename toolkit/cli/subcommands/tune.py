@@ -120,13 +120,15 @@ def _print_result(result: "TuneResult") -> None:
     )
     shown = _rows_to_show(result)
     if shown:
-        key = ", ^ fewer pixels or tokens" if any(row.positions for row in shown) else ""
+        key = ", ^ reduced as stated below" if any(row.positions for row in shown) else ""
         print_table(_HEADINGS, map(_cells, shown), text_columns=4)
         print_text(
             f"\n* chosen, + on the frontier{key}. Layout is instances x threads, and batch. "
             "In the search, `same` is the agreement with float and `drop` the drop to expect, in "
             "points.\n"
         )
+    if reduced := [row.positions for row in shown if row.positions]:
+        print_text(f"The rows with ^ have, from the top: {'; '.join(reduced)}.\n")
     cascades = {row.name.partition(" to ")[0]: row.stages for row in shown if row.stages}
     for name, stages in sorted(cascades.items()):
         print_text(f"{name.capitalize()} answers by {', '.join(map(str, stages))}.")

@@ -17,6 +17,9 @@ from toolkit.processors.arrays import ArraysProcessor
 from toolkit.processors.runner import fit_batch
 from toolkit.tasks import task_of, task_type_of
 
+# An input of more values than the first figure is large. Ranges need only the second in all.
+_LARGE_VALUES, _RANGE_VALUES, _MIN_RANGE_SAMPLES = 10**6, 5 * 10**7, 16
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -40,6 +43,13 @@ class Calibration:
 
     def first(self, count: int) -> "Calibration":
         return replace(self, count=count, drawn=0) if count < self.count else self
+
+    def for_ranges(self, bundle: Bundle) -> "Calibration":
+        """Return the samples to measure ranges on. A few large images give values enough."""
+        values = sum(own.size for own in next(self.inputs(bundle)).values())
+        if values <= _LARGE_VALUES:
+            return self
+        return self.first(max(_RANGE_VALUES // values, _MIN_RANGE_SAMPLES))
 
     def only(self, rows: Sequence[int]) -> "Calibration":
         """Return the samples at these ascending positions, still described as the whole set."""

@@ -98,7 +98,7 @@ class Reference:
         """
         found: list[Fault] = []
         has_scores = any(own.kind.kind == "scores" for own in outputs)
-        drops = _BESIDE_SCORES if has_scores else DEFAULT_DROPS
+        drops = (_BESIDE_SCORES if has_scores else DEFAULT_DROPS) | self._task.self_check_drops()
         for own, summaries in zip(outputs, self.recording.summaries, strict=True):
             if own.sample_scores is None:
                 continue

@@ -45,6 +45,7 @@ def quantize_without_data(source: Bundle, folder: Path, settings: QuantizeSettin
 
 def calibrate(source: Bundle, model: ir.Model, calibration: Calibration) -> MeasuredRanges:
     """Measure the activation ranges that the model's convolutions need."""
+    calibration = calibration.for_ranges(source)
     inputs = calibration.inputs(source)
     ranges = measure_ranges(model, range_rules(model), inputs, calibration.count)
     return MeasuredRanges(str(calibration), ranges)

@@ -79,7 +79,7 @@ class SensitivityAnalysis:
         self._reference = Reference(bundle, model, samples, kinds)
         # Any tensor that is held in int8 may need a range of its own once a layer stays in float.
         names = list(map(name_of, int8_activations(model))) if self._has_ranges else []
-        inputs = _spread(context.calibration, _RANGE_SAMPLES).inputs(bundle)
+        inputs = _spread(context.calibration, _RANGE_SAMPLES).for_ranges(bundle).inputs(bundle)
         self._histograms = histograms(model, names, inputs)
         self._groups = [self._measured(tuple(layers))]
 

@@ -13,15 +13,14 @@ _RUNTIME = "onnxruntime"
 
 @dataclass(frozen=True)
 class QuickDecoding(Step):
-    """Decode a JPEG file at the smallest scale that is large enough, and resize it with Pillow."""
+    """Decode a JPEG file at the smallest scale that is large enough for the model's input."""
 
     name, technique = "quick-decoding", "pruned"
 
     def apply(self, bundle: Bundle, folder: Path, context: StepContext) -> Bundle:
         settings = bundle.info.image
         assert settings
-        resample = "bilinear" if settings.resample == "tensorflow" else settings.resample
-        image = settings.model_copy(update={"reduces_jpeg": True, "resample": resample})
+        image = settings.model_copy(update={"reduces_jpeg": True})
         bundle.copy_files(folder)
         return seal(
             folder, bundle.changed_to(bundle.info.variant).model_copy(update={"image": image})

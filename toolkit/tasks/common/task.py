@@ -277,6 +277,10 @@ class Task(ABC):
         """Return an answer as a user would write it, such as a class by its name."""
         return answer
 
+    def self_check_drops(self) -> dict[Kind, float]:
+        """Return the points that a kind of output may lose in int8, where the default is unfit."""
+        return {}
+
     def decoded_outputs(self) -> dict[str, Kind]:
         """Return the outputs that answers are made from, with their kinds."""
         return {self.info.main_output.name: "classes"}

@@ -12,7 +12,7 @@ from PIL import Image
 from toolkit.backends.checks.parity import Case
 from toolkit.bundle import BundleInfo
 from toolkit.errors import InputError
-from toolkit.processors.image_transforms import Placement
+from toolkit.processors.image_transforms import Placement, interpolated
 from toolkit.tasks.vision.boxes import Array
 from toolkit.tasks.vision.drawing import PALETTE
 
@@ -70,6 +70,9 @@ def resampled(plane: Array, where: Placement, size: tuple[int, int]) -> Array:
     # `resize` is faster, but would smooth a plane that it shrinks.
     if is_inside and right - left <= size[0] and bottom - top <= size[1]:
         return np.asarray(image.resize(size, resample, extent))
+    if plane.dtype.kind == "f" and extent == (0, 0, *image.size):
+        rows = plane if size[1] == len(plane) else interpolated(plane, 0, size[1], (0, size[1]))
+        return interpolated(rows, 1, size[0], (0, size[0]))
     return np.asarray(image.transform(size, Image.Transform.EXTENT, extent, resample))
 
 
