@@ -60,7 +60,7 @@ def test_an_image_serves_a_detector_with_its_own_processor(engine, tmp_path):
     container = engine.client.containers.run(built.id, healthcheck={"interval": 10**9}, **options)
     script = "import sys, urllib.request as r\n"
     script += "print(r.urlopen(sys.argv[1], open(sys.argv[2], 'rb').read()).read().decode())"
-    url = "http://127.0.0.1:/v1/models/net:predict"
+    url = "http://127.0.0.1:8998/v1/models/net:predict"
     try:
         wait_until(lambda: container.reload() or container.health == "healthy", 90)
         answer = container.exec_run(["python", "-c", script, url, f"/d/{photo.name}"]).output
