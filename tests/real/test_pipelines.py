@@ -215,5 +215,5 @@ def test_a_hub_model_brings_its_own_pooling(in_transformers_4, session_home):
     name = "sentence-transformers/all-MiniLM-L12-v2"
     embed = toolkit.pipeline(model=name, pooling=True)
     assert embed.bundle.info.pooling.max_length == 128
-    (folder,) = session_home.glob("downloads/*MiniLM-L12-v2/snapshots/*")
+    (folder,) = session_home.glob("downloads/*--all-MiniLM-L12-v2/snapshots/*")
     assert_alike(embed(ODD), json.loads(in_transformers_4(EMBED, folder, json.dumps(ODD))))
