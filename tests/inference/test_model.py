@@ -1,17 +1,24 @@
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 import toolkit
-from tests import tiny
+from tests import tiny, vision
 from tests.marks import linux
 from toolkit.backends import BACKENDS, Settings
+from toolkit.bundle import Tuning, write_info
 from toolkit.errors import InputError, SystemFault
+from toolkit.hardware import detect
+from toolkit.inference.model import threads_allowed
 from toolkit.inference.remote import RemoteSession
+from toolkit.inference.session_pool import SessionPool
+from toolkit.models.tuned import machine_kind
 
 INPUTS = tiny.tokens([2, 6, 9, 3], [2, 13, 3])
 
@@ -54,6 +61,43 @@ def test_lists_and_narrower_types_are_taken(model):
 def test_bad_inputs(model, inputs, message):
     with pytest.raises(InputError, match=message):
         model.infer(inputs)
+
+
+def test_a_pool_opens_sessions_only_for_calls_that_overlap():
+    both_inside = threading.Barrier(2)
+
+    def infer(inputs):
+        if inputs["waits"]:
+            both_inside.wait(30)
+        return inputs
+
+    pool = SessionPool(lambda: SimpleNamespace(infer=infer), 2)
+    for _ in range(3):
+        pool.infer({"waits": False})
+    assert len(pool.sessions) == 1
+    calls = [{"waits": True, "number": number} for number in range(8)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(pool.infer, calls)) == calls
+    assert len(pool.sessions) == 2
+
+
+@pytest.mark.parametrize(
+    "backend", ["onnxruntime-bind", pytest.param("openvino", marks=pytest.mark.real)]
+)
+def test_tuned_instances_share_a_list_of_photos(cli, tmp_path, backend):
+    if threads_allowed(here := detect()) < 2:
+        pytest.skip("it needs two cores")
+    photos = list(map(str, vision.squares(tmp_path / "val", 24)))
+    model = vision.cell_detector(tmp_path / "net.onnx")
+    made = toolkit.get(model, variant="float", output=tmp_path / "tuned")
+    settings = {"backend": backend, "threads": 1, "instances": 2, "batch": 1, "is_widest": False}
+    tuning = Tuning(goal="throughput", machine="", machine_kind=machine_kind(here), **settings)
+    write_info(made.path, made.bundle.info.model_copy(update={"tuning": tuning}))
+    with toolkit.pipeline(model=made.path) as find:
+        assert (find.model.backend, find.model.parallel_calls) == (backend, 2)
+        assert find(photos) == (alone := list(map(find, photos))) and any(alone)
+    found = cli("run", made.path, *photos, "--json").json["predictions"]
+    assert [len(own["detections"]) for own in found] == list(map(len, alone))
 
 
 @linux

@@ -14,16 +14,16 @@ from toolkit.data.bad_rows import in_source_order
 from toolkit.data.examples import BadRow
 from toolkit.errors import InputError
 from toolkit.files import using_home
-from toolkit.hardware import Machine, detect
+from toolkit.hardware import detect
 from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
-from toolkit.inference.model import Model, runs_here, threads_allowed
+from toolkit.inference.model import Model, shares_one_session, threads_allowed
 from toolkit.inference.pictures import Pictures
 from toolkit.inference.prediction_tables import Unanswered
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
-from toolkit.models.tuned import tuned_settings
+from toolkit.models.tuned import TunedSettings, tuned_settings
 from toolkit.processors.runner import BatchRunner
 from toolkit.processors.text import LiteralText
 from toolkit.tasks import Prediction, Task, task_of
@@ -74,12 +74,13 @@ def run(
         origin.check_conversion(first, [backend])
         bundle, runtime = prepare_with_backend(origin, recipe, backend)
         info, task = bundle.info, task_of(bundle)
-        threads, calls = _threads_and_calls(task, runtime, recipe.machine, first, feed.count or 0)
+        tuned, cores = tuned_settings(info, recipe.machine), threads_allowed(recipe.machine)
+        threads, calls = _threads_and_calls(task, runtime, tuned, cores, first, feed.count or 0)
         if (columns.text or columns.text_pair) and not processor_type.tokenizes:
             progress.warn(f"{info.name} reads no texts, so the columns of texts are not used.")
         with (
             progress.step(f"Running {info.name} ({info.variant})", feed.count) as advance,
-            Model(bundle, runtime, threads) as loaded,
+            Model(bundle, runtime, threads, tuned, cores=threads * calls) as loaded,
             BatchRunner(
                 info, loaded.task_session, advance, parallel_calls=calls, keeps_outputs=True
             ) as runner,
@@ -114,16 +115,21 @@ def _predict(
 
 
 def _threads_and_calls(
-    task: Task, runtime: Backend, machine: Machine, first: Examples, count: int
+    task: Task,
+    runtime: Backend,
+    tuned: TunedSettings | None,
+    cores: int,
+    first: Examples,
+    count: int,
 ) -> tuple[int, int]:
     """Choose the model's threads, and how many batches it runs at once.
 
     One core for each batch wastes least, since no thread waits for another.
     """
-    cores = threads_allowed(machine)
-    can_overlap = runtime.is_reentrant and task.processor.runs_batches_in_parallel
     is_enough = count >= _MIN_INPUTS_PER_CORE * cores or task.keeps_cores_busy(first, cores)
-    if can_overlap and runs_here(runtime) and is_enough:
-        return 1, cores
-    tuned = tuned_settings(task.info, machine)
-    return min(cores, tuned.threads_alone(machine)) if tuned else cores, 1
+    if is_enough and task.processor.runs_batches_in_parallel:
+        if shares_one_session(runtime):
+            return 1, cores
+        if tuned and tuned.threads * 2 <= cores:
+            return tuned.threads, min(tuned.instances, cores // tuned.threads)
+    return min(cores, tuned.threads * tuned.instances) if tuned else cores, 1

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,7 @@ from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
 from toolkit.inference.remote import RemoteSession
+from toolkit.inference.session_pool import SessionPool
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
@@ -41,7 +43,7 @@ class Model:
         is_served: bool = False,
         cores: int = 1,
     ) -> None:
-        """`cores` is how many batches a pipeline may run side by side, each on one thread."""
+        """`cores` is how many cores a pipeline may use to run batches side by side."""
         self.bundle = bundle
         # How many such instances a tuned Bundle does best with here, and at which batch size.
         self.instances = tuned.instances if tuned else 1
@@ -55,12 +57,18 @@ class Model:
         self._components: dict[str, Model] = {}
         self._loading, self._is_served = threading.Lock(), is_served
         self._on_one_thread: Model | None = None
-        can_overlap = cores > 1 and backend.is_reentrant and runs_here(backend)
-        self.cores = cores if can_overlap and bundle.size_bytes < _MAX_COPY_BYTES else 1
         opener = open_checked if is_served or runs_here(backend) else RemoteSession
-        self._session: Session | None = opener(
-            bundle, backend, Settings(threads, is_served=is_served)
-        )
+        open_session = partial(opener, bundle, backend, Settings(threads, is_served=is_served))
+        # How many calls `side_by_side` can run at once.
+        self.parallel_calls = 1
+        self._session: Session | None
+        if cores > 1 and shares_one_session(backend):
+            self.parallel_calls = cores if bundle.size_bytes < _MAX_COPY_BYTES else 1
+            self._session = open_session()
+        elif (sessions := min(self.instances, cores // threads)) > 1:
+            self.parallel_calls, self._session = sessions, SessionPool(open_session, sessions)
+        else:
+            self._session = open_session()
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one batch. Inputs and outputs have the source model's names."""
@@ -92,9 +100,9 @@ class Model:
                 )
             return self._components[name]
 
-    def on_one_thread(self) -> "Model":
-        """Return this model with a single thread, which is loaded on first use."""
-        if self.threads == 1 or self._session is None:
+    def side_by_side(self) -> "Model":
+        """Return the model for parallel calls. One with a single thread is loaded on first use."""
+        if self.threads == 1 or self._session is None or isinstance(self._session, SessionPool):
             return self
         with self._loading:
             if self._on_one_thread is None:
@@ -105,7 +113,7 @@ class Model:
         """Free the model's memory, and its worker if it has one."""
         while self._components:
             self._components.popitem()[1].close()
-        if isinstance(self._session, RemoteSession):
+        if isinstance(self._session, RemoteSession | SessionPool):
             self._session.close()
         self._session = self._on_one_thread = None
 
@@ -136,6 +144,11 @@ def runs_here(backend: Backend) -> bool:
     """Return whether this process has the backend's build, and the settings that it needs."""
     needed = variables(backend.build, detect()) if backend.is_set_at_import else {}
     return environments.running(backend.build) is not None and needed.items() <= os.environ.items()
+
+
+def shares_one_session(backend: Backend) -> bool:
+    """Return whether this process's threads can run their calls at once in a single session."""
+    return backend.is_reentrant and runs_here(backend)
 
 
 @using_home()

@@ -86,11 +86,11 @@ class Pipeline:
                 with warning_the_caller():
                     if (chunk := next(chunks, None)) is None:
                         return
-                    cores = self.model.cores
-                    calls = cores if self._task.keeps_cores_busy(chunk, cores) else 1
+                    most = self.model.parallel_calls
+                    calls = most if self._task.keeps_cores_busy(chunk, most) else 1
                     with BatchRunner(
                         self.bundle.info,
-                        (self.model.on_one_thread() if calls > 1 else self.model).task_session,
+                        (self.model.side_by_side() if calls > 1 else self.model).task_session,
                         advance,
                         max_rows=options.get("batch_size"),
                         parallel_calls=calls,
