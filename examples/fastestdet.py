@@ -6,17 +6,11 @@ toolkit run fastestdet.onnx photo.jpg --processor fastestdet.py:FastestDet --lab
 import numpy as np
 from PIL import Image
 
-SIDE = 352
-
 
 class FastestDet:
     task = "object-detection"
     threshold, iou = 0.65, 0.45
-
-    def preprocess(self, image: Image.Image) -> np.ndarray:
-        pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-        blue_first = pixels.transpose(2, 0, 1)[::-1]
-        return np.ascontiguousarray(blue_first, np.float32) / 255
+    preprocess = "size=352,scale=1/255,channel_order=bgr,filter=bilinear-no-antialias"
 
     def postprocess(self, outputs: dict[str, np.ndarray], image: Image.Image) -> tuple:
         ((grid,),) = outputs.values()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests import tiny
 from toolkit.bundle import ImageSettings
 from toolkit.errors import InputError
 from toolkit.processors.image_transforms import preset, transform
@@ -43,6 +44,18 @@ def test_mean_and_deviation_are_in_the_models_channel_order(tmp_path):
     text = '{"size": [2, 3], "channel_order": "BGR", "scale": 2, "mean": [1, 2, 3], "std": 0.5}'
     pixels = transform(read(tmp_path, text, "own.json"), Image.new("RGB", (9, 7), (10, 20, 30)))
     assert pixels.tolist() == [[[118, 76, 34]] * 3] * 2
+
+
+@pytest.mark.parametrize("shape", [(37, 53), (5, 7), (16, 9), (1, 1)])
+def test_bilinear_without_antialiasing_is_onnxs(tmp_path, shape):
+    pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    settings = read(tmp_path, 'size = [16, 20]; scale = 1; filter = "bilinear-no-antialias"')
+    nodes = [tiny.node("Resize", ["x", "", "", "sizes"], ["y"], mode="linear")]
+    weights = {"sizes": np.array([1, 3, 16, 20])}
+    graph = tiny.build(nodes, {"x": [1, 3, *shape]}, {"y": [1, 3, 16, 20]}, weights)
+    (want,) = tiny.bare_run(graph, {"x": np.float32(pixels).transpose(2, 0, 1)[None]})
+    got = transform(settings, Image.fromarray(pixels))
+    np.testing.assert_allclose(got, want.transpose(1, 2, 0), atol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["bicubic", "bilinear-no-antialias"])

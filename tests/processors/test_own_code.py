@@ -33,6 +33,17 @@ def test_it_has_its_tasks_metrics(described, photos, tmp_path):
     assert row.metric == "miou" and 80 < row.value < 100
 
 
+def test_preprocess_may_be_a_recipe(described, photos, tmp_path):
+    with (tmp_path / "mine.py").open("a") as file:
+        for name, scale in (("ByRecipe", "1/255"), ("Misspelt", "1,sizes=3")):
+            file.write(f"\nclass {name}(Vectors):\n    preprocess = 'size=64,scale={scale}'\n")
+    photo = np.full((20, 30, 3), (40, 255, 90), np.uint8)
+    found, want = (toolkit.pipeline(**described(own))(photo) for own in ("ByRecipe", "Vectors"))
+    np.testing.assert_allclose(found, want, atol=1e-4)
+    with pytest.raises(InputError, match=r"recipe of Misspelt cannot be used.*'sizes'"):
+        toolkit.pipeline(**described("Misspelt"))
+
+
 def test_embeddings_and_classes(described):
     green = np.full((20, 20, 3), (0, 255, 0), np.uint8)
     assert np.allclose(toolkit.pipeline(**described("Vectors"))(green), [[-8, 8, -8]], atol=1e-3)

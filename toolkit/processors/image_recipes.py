@@ -82,17 +82,17 @@ def is_recipe_line(preprocess: object) -> bool:
     return bool(is_like_one) and not os.path.exists(str(preprocess))  # noqa: PTH110  (never raises)
 
 
-def settings_from_line(line: str) -> ImageSettings:
+def settings_from_line(line: str, origin: str = "in --preprocess") -> ImageSettings:
     """Read `KEY=VALUE` pairs. A list is written as `480x640` or as `0.5,0.4,0.3`."""
     document: dict[str, Any] = {}
     for pair in re.split(rf"[,;\s]+(?={_KEY})", line.strip(" ,")):
         name, _, value = (part.strip() for part in pair.partition("="))
         if (key := name.replace("-", "_")) in document:
-            raise InputError(f"--preprocess gives {name} twice.", "Keep one of them.")
+            raise InputError(f"The image recipe {origin} gives {name} twice.", "Keep one of them.")
         items = re.split(r"\s*,\s*|(?<=\d)x(?=\d)", value.strip("[] "))
         parsed = [int(item) if item.isdecimal() else item for item in items]
         document[key] = parsed if len(parsed) > 1 else parsed[0]
-    return settings_from_recipe(document, "in --preprocess")
+    return settings_from_recipe(document, origin)
 
 
 def is_recipe(document: Mapping[str, Any]) -> bool:

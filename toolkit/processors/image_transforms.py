@@ -1,6 +1,7 @@
 """Resizing, cropping and scaling an image, and the presets for that."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -152,18 +153,49 @@ def _resized(
         image = image.resize(size, Image.Resampling[resample.upper()])
     if size == image.size:
         return np.asarray(image if kept == (0, 0, *size) else image.crop(kept)).transpose(2, 0, 1)
-    rows = interpolated(np.asarray(image), 0, size[1], kept[1::2])
-    return interpolated(np.ascontiguousarray(rows.transpose(2, 0, 1)), 2, size[0], kept[::2])
+    return _interpolated_image(image, size, kept)
+
+
+def _interpolated_image(
+    image: Image.Image, size: _Pair, kept: tuple[int, int, int, int]
+) -> NDArray[np.float32]:
+    """Mix the four pixels around each new one, as OpenCV and TensorFlow do.
+
+    Pixels are picked as 32-bit words and mixed one plane at a time. Larger arrays would be given
+    back to the system after each photo, and getting that memory anew costs more than the sums.
+    """
+    *rows, down = _neighbours(image.height, size[1], kept[1::2])
+    *columns, across = _neighbours(image.width, size[0], kept[::2])
+    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.size[::-1])
+    lines = (pixels.take(own, 0) for own in rows)
+    corners = [line.take(own, 1, mode="clip").view(np.uint8) for line in lines for own in columns]
+    planes = np.empty((3, len(down), len(across)), np.float32)
+    for channel, plane in enumerate(planes):
+        upper_left, upper_right, lower_left, lower_right = (
+            own[:, channel::4].astype(np.float32) for own in corners
+        )
+        left = _mixed(upper_left, lower_left, down[:, None])
+        plane[:] = _mixed(left, _mixed(upper_right, lower_right, down[:, None]), across)
+    return planes
 
 
 def interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> NDArray[Any]:
     """Resize an axis to `side` by linear interpolation, and return the range `kept` of it."""
-    old = pixels.shape[axis]
-    positions = ((np.arange(*kept) + 0.5) * old / side - 0.5).clip(0, old - 1)
-    low, high = (
-        pixels.take(f(positions).astype(int), axis).astype(np.float32, copy=False)
-        for f in (np.floor, np.ceil)
-    )
+    *indices, weights = _neighbours(pixels.shape[axis], side, kept)
+    low, high = (pixels.take(own, axis).astype(np.float32, copy=False) for own in indices)
+    return _mixed(low, high, weights.reshape(-1, *[1] * (pixels.ndim - 1 - axis)))
+
+
+@lru_cache(256)
+def _neighbours(old: int, new: int, kept: _Pair) -> tuple[NDArray[Any], ...]:
+    """For each new position, return the old ones before and after it, and the latter's weight."""
+    positions = ((np.arange(*kept) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    low, high = (rounded(positions).astype(int) for rounded in (np.floor, np.ceil))
+    return low, high, (positions % 1).astype(np.float32)
+
+
+def _mixed(low: NDArray[Any], high: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    """Interpolate between two arrays, and overwrite both."""
     high -= low
-    high *= (positions % 1).astype(np.float32).reshape(-1, *[1] * (pixels.ndim - 1 - axis))
+    high *= weights
     return np.asarray(np.add(low, high, out=low))

@@ -15,9 +15,11 @@ from PIL import Image
 
 from toolkit.backends import Tensors
 from toolkit.backends.checks.shapes import conform
-from toolkit.bundle import BundleInfo
+from toolkit.bundle import BundleInfo, TensorSpec
 from toolkit.data.text_files import open_binary
 from toolkit.errors import InputError, first_words, suggest
+from toolkit.processors.image_recipes import settings_from_line
+from toolkit.processors.image_transforms import transform
 
 OWN_TASKS = (
     "object-detection",
@@ -42,7 +44,11 @@ class OwnProcessor:
             raise InputError(f"{file} has no class {class_name}.", suggest(class_name, classes))
         with self._running(f"{class_name}()"):
             self._instance = classes[class_name]()
-        for method in ("preprocess", "postprocess"):
+        given = self.setting("preprocess")
+        self._recipe = (
+            settings_from_line(given, f"of {class_name}") if isinstance(given, str) else None
+        )
+        for method in ("postprocess",) if self._recipe else ("preprocess", "postprocess"):
             if not callable(self.setting(method)):
                 raise InputError(f"{class_name} has no method {method}.", f"Add it in {file}.")
         if self.task not in OWN_TASKS:
@@ -77,7 +83,7 @@ class OwnProcessor:
     def inputs(self, info: BundleInfo, image: Image.Image) -> Tensors:
         """Return a batch of one. An array that lacks the batch axis is given it."""
         with self._running(f"{self.name}.preprocess"):
-            made = self._instance.preprocess(image)
+            made = self._preprocess(info.main_input, image)
             given = made if isinstance(made, Mapping) else {info.main_input.name: made}
             arrays = {name: np.asarray(value) for name, value in given.items()}
         for spec in info.inputs:
@@ -88,6 +94,13 @@ class OwnProcessor:
         except InputError as error:
             cause = f"What {self.name}.preprocess returns does not fit the model."
             raise InputError(f"{cause} {error.message}", error.hint) from None
+
+    def _preprocess(self, spec: TensorSpec, image: Image.Image) -> Any:
+        if self._recipe is None:
+            return self._instance.preprocess(image)
+        pixels = transform(self._recipe, image)
+        pixels = pixels if spec.size(3) == 3 else pixels.transpose(2, 0, 1)
+        return np.ascontiguousarray(pixels.round() if spec.dtype == "uint8" else pixels, spec.dtype)
 
     def results(self, outputs: Tensors, image: Image.Image) -> Any:
         with self._running(f"{self.name}.postprocess"):
