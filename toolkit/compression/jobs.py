@@ -16,7 +16,7 @@ from toolkit.hardware import Machine
 from toolkit.hardware.features import Use, flags_for
 
 # Raise this when the same inputs would give another model, so that stores rebuild theirs.
-RECIPE_VERSION = 4
+RECIPE_VERSION = 5
 
 _WIDE_SUMS = flags_for(Use.WIDE_SUMS)
 

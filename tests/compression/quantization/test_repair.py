@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import toolkit
-from tests import ruined
+from tests import ruined, tiny
 from tests.inline_jobs import inline_jobs  # noqa: F401
 from tests.published import bare_outputs, normal, saved
 from tests.ruined import arrays, snr_db
@@ -39,6 +39,26 @@ def test_boxes_and_scores_get_scales_of_their_own_without_any_repair(tmp_path, r
     check = made.bundle.info.quantization.check
     assert (check.samples, check.held_back, check.repairs, check.failure) == (16, 16, (), None)
     assert [own.channels for own in check.outputs] == [(0, 4), (4, 6)]
+
+
+@RECIPES
+def test_small_matmuls_on_tokens_stay_in_float_beside_convolutions(tmp_path, recipe):
+    nodes = [
+        tiny.node("Conv", ["x", "filters"], ["map"]),
+        tiny.node("Reshape", ["map", "shape"], ["tokens"]),
+        tiny.node("MatMul", ["tokens", "small"], ["decoded"]),
+        tiny.node("Flatten", ["decoded"], ["flat"]),
+        tiny.node("MatMul", ["flat", "head"], ["y"]),
+    ]
+    shapes = {"filters": (32, 16, 9, 9), "small": (16, 16), "head": (512, 16)}
+    weights = {name: normal(*shape) / 10 for name, shape in shapes.items()}
+    weights["shape"] = np.array([0, 32, 16])
+    graph = tiny.build(nodes, {"x": ["n", 16, 12, 12]}, {"y": ["n", 16]}, weights)
+    made = int8(tiny.save(graph, tmp_path / "m.onnx"), normal(80, 16, 12, 12), recipe=recipe)
+    stored = onnx.load(made.model_file).graph.initializer
+    types = {tuple(own.dims): own.data_type for own in stored}
+    assert types[shapes["small"]] == onnx.TensorProto.FLOAT
+    assert types[shapes["filters"]] == types[shapes["head"]] == onnx.TensorProto.INT8
 
 
 @RECIPES

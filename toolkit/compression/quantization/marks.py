@@ -18,6 +18,8 @@ _TEXTS: dict[Mark, str] = {
     "float": "Kept in float by toolkit.",
     "unclipped": "Its int8 ranges are not clipped.",
 }
+# Such a layer stays in float in every clone, whatever the other marks are.
+MINOR = "Kept in float by toolkit, as it is too little of the work to be worth any error."
 
 
 def marked_clone(source: ir.Model, marks: LayerMarks) -> ir.Model:
@@ -32,4 +34,4 @@ def marked_clone(source: ir.Model, marks: LayerMarks) -> ir.Model:
 
 
 def has_mark(node: ir.Node, mark: Mark) -> bool:
-    return node.doc_string == _TEXTS[mark]
+    return node.doc_string == _TEXTS[mark] or (mark == "float" and node.doc_string == MINOR)

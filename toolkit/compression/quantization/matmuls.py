@@ -4,6 +4,7 @@ A transformer has a few huge values that steer its attention. Clipping them cost
 their share of the squared error suggests, so these ranges clip nothing.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -11,10 +12,13 @@ from itertools import islice
 import numpy as np
 
 from toolkit.compression.calibration.context import CalibrationContext
+from toolkit.compression.costs import node_flops
 from toolkit.compression.quantization.equalize import channel_gains
+from toolkit.compression.quantization.marks import MINOR
+from toolkit.compression.quantization.per_row import is_int8_matmul
 from toolkit.graph.layers import Floats, Layer, find_layers
 from toolkit.graph.nodes import name_of
-from toolkit.graph.runtime import Subgraph
+from toolkit.graph.runtime import Subgraph, shape_of
 
 # New inputs go somewhat past the extremes of any sample.
 _HEADROOM = 1.25
@@ -23,6 +27,23 @@ _SMALL_SHARE = 0.75
 _SAMPLES, _ROWS_A_SAMPLE = 24, 16
 # Rounding noise, as a share of the variance that a typical row gives the consumers.
 _MAX_NOISE = 0.02
+# The share of a convolutional model's operations that its smallest matmuls may do in float.
+_MINOR_SHARE = 0.04
+
+
+def keep_minor_matmuls_in_float(context: CalibrationContext) -> None:
+    """Leave in float the smallest matmuls of a transformer that follows convolutions.
+
+    DETR's decoder is a hundredth of its operations, and would cause most of its int8 error. A layer
+    with one row, such as a classifier's head, is not minor: its time goes to reading its weights.
+    """
+    nodes = (node for node in context.model.graph if is_int8_matmul(node))
+    on_tokens = (node for node in nodes if math.prod(shape_of(node.outputs[0])[1:-1]) > 1)
+    left = _MINOR_SHARE * context.flops
+    for node in sorted(on_tokens, key=node_flops):
+        if (left := left - node_flops(node)) < 0:
+            return
+        node.doc_string = MINOR
 
 
 def channel_extremes(values: Iterable[Floats]) -> Floats:

@@ -21,6 +21,7 @@ from toolkit.compression.pruning.plan import Cut
 from toolkit.compression.quantization.check import Fault, Reference, saved_kinds, split
 from toolkit.compression.quantization.equalize import equalize
 from toolkit.compression.quantization.marks import LayerMarks, marked_clone
+from toolkit.compression.quantization.matmuls import keep_minor_matmuls_in_float
 from toolkit.compression.quantization.plain import calibrate, quantize_plain
 from toolkit.compression.quantization.sensitivity import SensitivityAnalysis, int8_layers
 from toolkit.compression.saving import save_variant
@@ -93,6 +94,8 @@ def quantize_and_check(
         context = CalibrationContext(source, calibration)
         samples = split(calibration, context.flops)
         context.calibration = samples.calibration
+        if source.info.convolutional:
+            keep_minor_matmuls_in_float(context)
         if source.info.convolutional and (cuts or settings.method != "plain"):
             equalize(context)
         layer_flops = int8_layers(context)
