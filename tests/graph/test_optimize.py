@@ -26,6 +26,21 @@ def test_attention_is_fused_however_it_was_written(tmp_path, words, one_projecti
     np.testing.assert_allclose(tiny.bare_run(got.model_file, TEXTS), want, atol=1e-4)
 
 
+@pytest.mark.parametrize(("element", "inputs"), [(0, 3), (-2, 4)])
+def test_a_mask_that_is_always_zero_is_left_out(tmp_path, words, element, inputs):
+    source = redundant.encoder(layers=1)
+    nodes = source.graph.node
+    at = next(at for at, own in enumerate(nodes) if own.output[0] == "penalty")
+    nodes[at - 1].CopyFrom(tiny.node("Shape", ["padding"], ["size"]))
+    nodes[at].CopyFrom(tiny.node("Expand", ["element", "size"], ["penalty"]))
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([element]), "element"))
+    got = toolkit.get(tiny.save(source, tmp_path / "m.onnx"), variant="float", **words.description)
+    (fused,) = (own for own in onnx.load(got.model_file).graph.node if own.op_type == "Attention")
+    assert len(fused.input) == inputs
+    want = tiny.bare_run(source, TEXTS)
+    np.testing.assert_allclose(tiny.bare_run(got.model_file, TEXTS), want, atol=1e-4)
+
+
 def test_heads_that_are_merged_in_another_order_are_left_alone(tmp_path, words):
     source = redundant.encoder(layers=1)
     merge = next(node for node in source.graph.node if node.output[0] == "c0.t")

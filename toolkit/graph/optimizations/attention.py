@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from toolkit.backends import Tensors
 from toolkit.graph.layers import Layer, find_layers
-from toolkit.graph.nodes import attribute, is_op, operand, operands
+from toolkit.graph.nodes import attribute, constant, is_op, operand, operands
 from toolkit.graph.runtime import evaluate, shape_of, trace_shapes
 from toolkit.graph.writer import GraphWriter, clean_up
 
@@ -188,7 +188,8 @@ def _write_attention(
         _project(writer, layer, slice(offset, offset + found.width))
         for layer, offset in zip(nodes.layers, found.offsets, strict=True)
     ]
-    if nodes.mask:
+    # A vision transformer has no padding, but its export still adds a mask of zeros.
+    if nodes.mask and _only_element(nodes.mask[1]) != 0:
         # Attentions that share a mask and a number of queries can share its expanded form.
         key = nodes.mask[1], shape_of(nodes.merged)[1]
         if key not in masks:
@@ -198,6 +199,17 @@ def _write_attention(
         "Attention", *inputs, scale=found.scale, q_num_heads=heads, kv_num_heads=heads
     )
     writer.replace(nodes.merged, fused)
+
+
+def _only_element(value: ir.Value) -> Any:
+    """Return the number that fills a tensor whatever the inputs are, or None."""
+    node = value.producer()
+    if is_op(node, "Expand"):
+        return _only_element(operand(node, 0))
+    if is_op(node, "Where") and (condition := _only_element(operand(node, 0))) is not None:
+        return _only_element(operand(node, 1 if condition else 2))
+    elements = np.unique(constant(value)) if value.is_initializer() else np.empty(0)
+    return elements[0] if len(elements) == 1 else None
 
 
 def _project(writer: GraphWriter, layer: Layer, outputs: slice) -> ir.Value:

@@ -22,7 +22,7 @@ from toolkit.tasks import TASKS, Task, task_name
 from toolkit.tasks.common.classifier import Classifier
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
-EXPORT_VERSION = 3
+EXPORT_VERSION = 4
 EXPORT_TOLERANCE = 1e-3
 
 
