@@ -41,6 +41,12 @@ outputs = model(**processor(image, return_tensors="pt"))
 (found,) = processor.post_process_object_detection(outputs, 0.5, [image.size[::-1]])
 print(json.dumps(torch.column_stack([found["boxes"], found["scores"]]).tolist()))
 """
+EMBED_SMALL = """
+sizes = {"size": {"shortest_edge": 192}, "crop_size": {"height": 168, "width": 168}}
+processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **sizes)
+outputs = transformers.AutoModel.from_pretrained(folder)(**processor(image, return_tensors="pt"))
+print(json.dumps(outputs.pooler_output[0].tolist()))
+"""
 CLASSIFY = """
 import timm
 model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -91,6 +97,16 @@ def test_detr_gives_transformers_boxes(cli, with_timm, photo):
     piped = toolkit.pipeline("object-detection")(str(photo))
     assert_allclose([[*own["box"].values()] for own in piped], want[:, :4].astype(int), atol=1)
     assert piped[0].keys() == {"score", "label", "box"} and "person" in str(piped)
+
+
+def test_dinov2_at_a_smaller_size_embeds_as_transformers_does_there(with_timm, photo):
+    bundle = toolkit.get("dinov2-small", variant="float").bundle
+    small = search.with_step(bundle, SmallerInput(0.75))
+    assert (small.info.image.resize, small.info.image.crop) == (192, (168, 168))
+    want = np.array(with_timm(EMBED_SMALL, checkpoint_of("dinov2-small")))
+    with toolkit.pipeline(model=small.path, pool=True) as embed:
+        (ours,) = np.array(embed(photo))
+    assert ours @ want / np.linalg.norm(ours) / np.linalg.norm(want) > 0.99
 
 
 def test_detr_works_at_a_smaller_size_with_a_shorter_decoder(photo):

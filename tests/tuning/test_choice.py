@@ -60,6 +60,18 @@ def test_the_fastest_that_is_confirmed_wins():
     assert chosen(confirmable={0.7, 0.5, 0.4}) == (0.5, [0.6, 0.5])
 
 
+@pytest.mark.parametrize(("speed", "winner"), [(2.06, None), (2.3, "decoder shorter by 1")])
+def test_a_further_loss_must_buy_some_speed(speed, winner):
+    whole, short = (
+        Trial("int8", "plain", None, title, search=Score(99, 40, 40, Estimate(0, 0, 0), agreement))
+        for title, agreement in ((None, 95), ("decoder shorter by 1", 85))
+    )
+    measurements, speeds = FakeMeasurements({None}), {whole: 2, short: speed}
+    measurements.timings_of = lambda trial: [timing(trial, speeds.get(trial, 1))]
+    best = choose([Trial("float"), whole, short], measurements, measurements, Goal("latency", None))
+    assert (best.setting.trial.variant, best.setting.trial.positions) == ("int8", winner)
+
+
 def test_the_safest_candidate_is_checked_last_and_then_float_wins():
     assert chosen(confirmable=set()) == (None, [0.6, 0.5, 0.4, 0.1])
 

@@ -1,10 +1,11 @@
 """`tune` on annotated photos."""
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import toolkit
-from tests import vision
+from tests import tiny, vision
 from toolkit.tuning import timing, vision_search
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,32 @@ def test_a_segmenters_input_shrinks_until_it_loses_too_much(tune, tmp_path):
     assert result.metric == "miou"
     assert drops["48x48 pixels"] < 15 < drops["16x16 pixels"]
     assert drops["48x48 pixels, quick decoding"] < 15
+
+
+def test_an_encoders_crop_and_position_embeddings_shrink_together(tune, tmp_path):
+    random = np.random.default_rng(0)
+    nodes = [
+        tiny.node("Conv", ["image", "filters"], ["patches"], strides=[4, 4]),
+        tiny.node("Reshape", ["patches", "shape"], ["flat"]),
+        tiny.node("Transpose", ["flat"], ["tokens"], perm=[0, 2, 1]),
+        tiny.node("Add", ["tokens", "positions"], ["x0"]),
+        *(tiny.node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]) for at in range(4)),
+        tiny.node("ReduceMean", ["x4"], ["embedding"], axes=[1], keepdims=0),
+    ]
+    weights = {f"w{at}": np.linalg.qr(random.normal(size=(16, 16)))[0] for at in range(4)}
+    weights |= {"filters": random.normal(size=(16, 3, 4, 4)), "shape": np.array([-1, 16, 64])}
+    weights["positions"] = np.linspace(0, 1, 64)[None, :, None] * np.ones(16)
+    graph = tiny.build(nodes, {"image": ["n", 3, 32, 32]}, {"embedding": ["n", 16]}, weights)
+    for at in range(48):
+        (folder := tmp_path / "photos" / f"class{at % 3}").mkdir(parents=True, exist_ok=True)
+        colour = 200 * np.eye(3, dtype=int)[at % 3] + random.integers(0, 40, 3)
+        Image.new("RGB", (120, 100), tuple(colour)).save(folder / f"{at}.jpg")
+    recipe = "size=40,resize=short-side,crop=32,scale=1/255"
+    described = {"task": "image-feature-extraction", "preprocess": recipe}
+    model = tiny.save(graph, tmp_path / "net.onnx")
+    result = tune(model, tmp_path / "photos", max_drop=5, **described)
+    scores = {row.positions: row.search for row in result.candidates}
+    assert scores["24x24 pixels"].value == 100 and scores["24x24 pixels"].agreement > 95
 
 
 def test_a_detector_with_built_in_anchors_keeps_its_size(tune, tmp_path):

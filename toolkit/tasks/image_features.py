@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NotRequired, TypedDict
@@ -24,7 +25,7 @@ from toolkit.tasks.common.call_forms import Keywords
 from toolkit.tasks.common.embeddings import embedding_agreement, pack, unit_rows, unpack
 from toolkit.tasks.common.heads import Head, float_outputs
 from toolkit.tasks.common.task import Answer, LabelMap, Options, Prediction, SampleScores, Task
-from toolkit.tasks.vision.photo_task import PhotoCalls
+from toolkit.tasks.vision.photo_task import PhotoCalls, whole_photos
 
 STATES, POOLED = "last_hidden_state", "pooler_output"
 
@@ -84,6 +85,7 @@ class ImageFeatureExtraction(Task):
     options = _Options
     run_options: ClassVar[Mapping[str, Any]] = {"pool": True}
     metrics = ("top1",)
+    tunes_input_size = True
 
     @cached_property
     def embedding_output(self) -> str:
@@ -131,6 +133,9 @@ class ImageFeatureExtraction(Task):
 
     def keeps_cores_busy(self, examples: Examples, cores: int) -> bool:
         return len(examples) >= 4 * cores
+
+    def timed_calls(self, examples: Examples) -> list[Examples]:
+        return whole_photos(replace(examples, options=self.run_options))
 
     @classmethod
     def describe(cls, prediction: Prediction) -> Iterator[str]:

@@ -14,6 +14,8 @@ from toolkit.tuning.trials import Scorer, Trial
 MAX_CONFIRMATIONS = 4
 # A sequence for --max-changed is limited only by the time that each test takes.
 _MAX_SEQUENCE = 6
+# A candidate that is less than this many times as fast as another is not worth a further loss.
+_TIE = 1.05
 
 
 def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) -> Timing | None:
@@ -41,6 +43,7 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
     bests = {trial: goal.best(timer.timings_of(trial)) for trial in faster}
     faster.sort(key=lambda trial: (goal.allows(bests[trial]), _speed(timer, trial)), reverse=True)
     if goal.max_p99_ms is None:
+        _put_closer_first(faster, bests)
         _put_static_first(faster, bests)
 
     def confirm(trial: Trial) -> bool:
@@ -60,6 +63,25 @@ def choose(trials: Sequence[Trial], scorer: Scorer, timer: Timer, goal: Goal) ->
 def _likely_speed(trial: Trial) -> tuple[bool, bool, float]:
     is_cascade = trial.cascade or (trial.bundle and trial.bundle.info.rescoring)
     return "distilled" in trial.variant, bool(is_cascade), trial.prune or 0
+
+
+def _put_closer_first(ranked: list[Trial], bests: Mapping[Trial, Timing]) -> None:
+    """Of two candidates with the same weights, the one nearer to float wins a tie in speed."""
+
+    def weights(trial: Trial) -> object:
+        return trial.method, trial.prune, trial.is_recovered, trial.format, trial.cascade
+
+    waiting = ranked.copy()
+    ranked.clear()
+    while waiting:
+        first = waiting[0]
+        ties = (
+            own
+            for own in waiting
+            if weights(own) == weights(first) and bests[first].speed < _TIE * bests[own].speed
+        )
+        ranked.append(closest := min(ties, key=lambda own: own.changed, default=first))
+        waiting.remove(closest)
 
 
 def _put_static_first(ranked: list[Trial], bests: Mapping[Trial, Timing]) -> None:

@@ -44,7 +44,10 @@ def _no_gain(run: TuningRun) -> str | None:
     if chosen.setting.trial is not base or not variants or any(t.beats(chosen) for t in variants):
         return None
     best = max(variants, key=lambda timing: timing.speed)
-    ratio = best.speed / chosen.speed
+    # Only the choice is timed in other layouts, so its speed in the variant's own is the measure.
+    alike = (own for s, own in run.timings.items() if s.trial is base and own.speedup)
+    speeds = [own.speed for own in alike if own.setting.layout.shape == best.setting.layout.shape]
+    ratio = best.speed / max(speeds, default=chosen.speed)
     margin = " by more than the noise" if ratio > 1 else ""
     return (
         f"{best.setting.trial} is not faster than float here{margin} (it ran at {ratio:.2f}x "

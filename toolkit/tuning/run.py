@@ -19,7 +19,6 @@ from toolkit.models.steps.training_data import TrainingData
 from toolkit.results.cascades import Guarantee
 from toolkit.results.statistics import CONFIDENCE
 from toolkit.tasks import Answer, task_of
-from toolkit.tasks.vision.photo_task import PhotoTask
 from toolkit.tuning.backends import ready_made_trials
 from toolkit.tuning.cascades import MIN_SEARCH_SAMPLES, CascadeSearch
 from toolkit.tuning.choice import choose
@@ -83,7 +82,7 @@ class TuningRun:
             scorer = Scorer(base, backends, executor, self.parts, self.labels, self.gate)
             context = StepContext(base, (self.target, executor.machine), self.parts.calibration)
             # There are more settings to time for throughput, and more candidates for a detector.
-            has_many = self.goal.name != "latency" or isinstance(task_of(base), PhotoTask)
+            has_many = self.goal.name != "latency" or task_of(base).tunes_input_size
             timing_seconds = 20 + (0.2 if has_many else 0.1) * self.budget
             examples = self.parts.search.examples
             calls = task_of(base).for_data(examples).timed_calls(examples)
@@ -141,7 +140,7 @@ class TuningRun:
         """Try each kind of Recipe. One that runs out of its time leaves the next ones theirs."""
         search = Search(self.trials, scorer, context)
         plain = search.try_cheap_recipes()
-        if isinstance(task_of(context.original), PhotoTask):
+        if task_of(context.original).tunes_input_size:
             photos = self.parts.search.examples.inputs
             VisionSearch(search, context, photos, self.sample_seconds, self.notes).run(
                 self.trials[0], plain

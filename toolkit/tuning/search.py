@@ -85,7 +85,7 @@ class Search:
         if plain.search and task_of(self._base).processor.has_one_size:
             unpruned = self._try_ratio(0.0, method, outcomes)
             best = next(t for t in (unpruned, plain, self._trials[0]) if t.search and not t.refusal)
-            if self._search_positions(best):
+            if self.search_positions(best):
                 self._search_weights_and_positions(method, unpruned, outcomes)
                 return
         sparsity = self._sparsity_search(unpruned)
@@ -208,9 +208,9 @@ class Search:
         if ratio := self._sparsity_search(unpruned).aimed_at(_WEIGHTS_SHARE).next_ratio(outcomes):
             pruned = self._try_ratio(ratio, method, outcomes)
             if not pruned.refusal:
-                self._search_positions(pruned)
+                self.search_positions(pruned)
 
-    def _search_positions(self, source: Trial) -> bool:
+    def search_positions(self, source: Trial) -> bool:
         """Try each ratio in turn, as they need no refit, and return whether any passed."""
         try_ratio = partial(self._try_positions, source, set[str | None]())
         smallest, *others = _POSITION_RATIOS

@@ -1,4 +1,4 @@
-"""The search over Recipes for a detector or a segmenter.
+"""The search over Recipes for a detector, a segmenter or an image encoder.
 
 Most is gained by a smaller input and by quicker decoding. Neither needs a refit, so both are tried
 on every model that passes, before the slow steps.
@@ -24,6 +24,7 @@ from toolkit.models.steps.vision import (
 from toolkit.processors.image_transforms import resized_size
 from toolkit.tasks import task_of
 from toolkit.tasks.object_detection import ObjectDetection
+from toolkit.tasks.vision.photo_task import PhotoTask
 from toolkit.tuning.search import Search
 from toolkit.tuning.trials import Trial
 
@@ -53,9 +54,9 @@ class VisionSearch:
         int8: list[Step] = []
         if plain.search:
             # A fitted model is nearer to float, which leaves more of the limit for the other steps.
-            fitted = self.search.try_steps([Quantize("fitted")], self.context)
-            if not fitted.refusal:
-                int8 = [Quantize("fitted")]
+            step = Quantize("fitted" if self.context.original.info.convolutional else "static")
+            if not (fitted := self.search.try_steps([step], self.context)).refusal:
+                int8 = [step]
                 self._reduce(fitted)
         for ratio in _WEIGHT_RATIOS:
             if (pruned := self.search.try_steps([Prune(ratio), *int8], self.context)).refusal:
@@ -69,6 +70,9 @@ class VisionSearch:
             if self._decodes_less(trial):
                 trial = self._furthest(trial, [QuickDecoding()])
         task = task_of(self.context.original)
+        if not (isinstance(task, PhotoTask) or trial.positions):
+            # An encoder that keeps its input may still do less with it.
+            self.search.search_positions(trial)
         if (
             isinstance(task, ObjectDetection)
             and not task.info.processor

@@ -1,10 +1,11 @@
-"""Giving a detector or a segmenter a smaller input. No weight changes, so it needs no data."""
+"""Giving a detector, a segmenter or an image encoder a smaller input. It needs no data."""
 
 import math
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from PIL import Image
 
 from toolkit.backends import Tensors
 from toolkit.backends.checks.parity import read_cases
@@ -12,7 +13,14 @@ from toolkit.bundle import Bundle, BundleInfo, ImageSettings
 from toolkit.compression.saving import save_variant
 from toolkit.convert.reference_inputs import reference_inputs
 from toolkit.errors import Unsupported
-from toolkit.graph.nodes import is_op, optional_operand
+from toolkit.graph.nodes import (
+    constant,
+    float_shape,
+    is_op,
+    operands,
+    optional_operand,
+    set_constant,
+)
 from toolkit.graph.runtime import shape_of, trace_shapes
 from toolkit.graph.storage import load_model
 from toolkit.graph.writer import GraphWriter, clean_up
@@ -70,22 +78,46 @@ def _with_smaller_size(
     strides = [s for s in range(1, _MAX_STRIDE + 1) if (height / s, width / s) in maps]
     step = settings.stride or math.lcm(*strides)
     new = max(round(height * scale / step), 1) * step, max(round(width * scale / step), 1) * step
-    if settings.crop:
-        raise ValueError("its photos are cropped")
     sizes = list(spec.shape)
     if spec.fixed(at):
-        _change_shapes(
-            model, {(height // s, width // s): (new[0] // s, new[1] // s) for s in strides}
-        )
+        grids = {(height // s, width // s): (new[0] // s, new[1] // s) for s in strides}
+        _change_shapes(model, grids)
+        if not info.convolutional:
+            _resize_position_embeddings(model, min(grids), grids[min(grids)])
         sizes[at : at + 2] = new
         next(v for v in model.graph.inputs if v.name == spec.name).shape = ir.Shape(sizes)
     changed = spec.model_copy(update={"shape": tuple(sizes), "measured_at": ()})
     return info.model_copy(
         update={
             "inputs": tuple(changed if own is spec else own for own in info.inputs),
-            "image": settings.model_copy(update={"resize": new}),
+            "image": _settings_for(settings, new),
         }
     )
+
+
+def _settings_for(settings: ImageSettings, size: _Size) -> ImageSettings:
+    """Return the preprocessing that shows the same part of a photo at this size."""
+    if not settings.crop:
+        return settings.model_copy(update={"resize": size})
+    sides = np.rint(np.multiply(settings.resize, size) / settings.crop).astype(int).tolist()
+    resize = max(sides) if isinstance(settings.resize, int) else tuple(sides)
+    return settings.model_copy(update={"resize": resize, "crop": size})
+
+
+def _resize_position_embeddings(model: ir.Model, old: _Size, new: _Size) -> None:
+    """Interpolate the table that a vision transformer adds to its patches, as DINOv2 does."""
+    patches = math.prod(old)
+    for value in {own for node in model.graph if is_op(node, "Add") for own in operands(node)}:
+        shape = float_shape(value) or ()
+        if len(shape) != 3 or shape[0] != 1 or not 0 <= shape[1] - patches < min(old):
+            continue
+        # The class token and its like stand before the patches.
+        special, table = np.split(constant(value)[0], [shape[1] - patches])
+        planes = (Image.fromarray(own.reshape(old)) for own in table.T)
+        resized = (own.resize(new[::-1], Image.Resampling.BICUBIC) for own in planes)
+        columns = [np.asarray(own).ravel() for own in resized]
+        set_constant(value, np.vstack([special, np.column_stack(columns)])[None])
+        value.shape = ir.Shape(constant(value).shape)
 
 
 def _change_shapes(model: ir.Model, sizes: dict[_Size, _Size]) -> None:

@@ -122,6 +122,8 @@ class Task(ABC):
     has_variants: ClassVar[bool] = True
     # Whether `tune` tries cascades, unless `why_no_stages` finds a reason in the model.
     has_cascades: ClassVar[bool] = False
+    # Whether `tune` tries smaller photos and quicker decoding first, and trains no students.
+    tunes_input_size: ClassVar[bool] = False
     # If the `distilled` variant is the model itself, pruned and trained again: the share removed.
     student_ratio: ClassVar[float | None] = None
     # Whether a prediction's `top` can be shorter for one example than for another.

@@ -24,6 +24,12 @@ _TEST_SPLITS, _TRAINING_SPLITS = ("val", "test", "train"), ("train", "val", "tes
 _TIMED_PHOTOS = 24
 
 
+def whole_photos(examples: Examples) -> list[Examples]:
+    """Return calls to time from the file on, as decoding can cost as much as the model."""
+    few = replace(examples.sample(_TIMED_PHOTOS), labels=None, classes=())
+    return [few.take([row]) for row in range(len(few))]
+
+
 class PhotoCalls(CallForms):
     input_names = ("inputs", "images", "image")
     own_options: ClassVar[tuple[str, ...]] = ("timeout",)
@@ -37,6 +43,7 @@ class PhotoTask(Task):
     # The layouts of annotated data that it reads, in words.
     layouts: ClassVar[str]
     infers_output_kinds = True
+    tunes_input_size = True
 
     @classmethod
     @abstractmethod
@@ -101,9 +108,7 @@ class PhotoTask(Task):
         return self.processor.runs_batches_in_parallel and len(examples) >= 2 * cores
 
     def timed_calls(self, examples: Examples) -> list[Examples]:
-        """Time whole photos, as decoding and resizing them can cost as much as the model."""
-        few = replace(examples.sample(_TIMED_PHOTOS), labels=None, classes=())
-        return [few.take([row]) for row in range(len(few))]
+        return whole_photos(examples)
 
     def answer_space(self) -> object:
         return self.name, self.classes[1]
