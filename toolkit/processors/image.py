@@ -4,7 +4,7 @@ import os
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,6 +46,7 @@ MAX_DOWNLOAD_BYTES = 64 * 2**20
 
 _R = TypeVar("_R")
 _BATCH = 4
+_FREED_BLOCK_BYTES = 16 * 2**20
 # The input by which an export of DETR marks the pixels that are not padding.
 _MASK = "pixel_mask"
 # Calibration images need not span all the values that preprocessing can give, but do this share.
@@ -68,6 +69,7 @@ class ImageProcessor(Processor):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
+        _keep_freed_memory()
         info, self._input = bundle.info, bundle.info.main_input
         self.channels_first = self._input.size(3) != 3
         if info.processor:
@@ -299,6 +301,16 @@ class ImageProcessor(Processor):
 
     def example_instance(self) -> Any:
         return {"b64": _GREY_PIXEL_PNG}
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Have glibc keep a photo's freed arrays for the next photo, and not return them to the system.
+
+    It keeps up to twice the largest block that was ever freed (see mallopt(3)). Without this, page
+    faults can take longer than a small model does. The block is never touched, so it costs nothing.
+    """
+    np.empty(_FREED_BLOCK_BYTES, np.uint8)
 
 
 def first_sample(info: BundleInfo, outputs: Tensors) -> Tensors:

@@ -91,10 +91,10 @@ def transform(settings: ImageSettings, image: Image.Image) -> NDArray[np.float32
         kept = -left, -top, width - left, height - top
         planes = _resized(image, settings.resample, resized, kept)
     # NumPy is several times as fast on whole planes as on pixels of three values.
-    planes = np.array(
-        planes[:: -1 if settings.channel_order == "bgr" else 1], np.float32, order="C"
-    )
-    planes *= np.float32(settings.scale)
+    ordered = planes[:: -1 if settings.channel_order == "bgr" else 1]
+    planes = np.ascontiguousarray(ordered, np.float32)
+    if settings.scale != 1:
+        planes *= np.float32(settings.scale)
     if any(settings.mean):
         planes -= np.array(settings.mean, np.float32)[:, None, None]
     if settings.std != (1, 1, 1):
@@ -153,37 +153,23 @@ def _resized(
         image = image.resize(size, Image.Resampling[resample.upper()])
     if size == image.size:
         return np.asarray(image if kept == (0, 0, *size) else image.crop(kept)).transpose(2, 0, 1)
-    return _interpolated_image(image, size, kept)
-
-
-def _interpolated_image(
-    image: Image.Image, size: _Pair, kept: tuple[int, int, int, int]
-) -> NDArray[np.float32]:
-    """Mix the four pixels around each new one, as OpenCV and TensorFlow do.
-
-    Pixels are picked as 32-bit words and mixed one plane at a time. Larger arrays would be given
-    back to the system after each photo, and getting that memory anew costs more than the sums.
-    """
-    *rows, down = _neighbours(image.height, size[1], kept[1::2])
-    *columns, across = _neighbours(image.width, size[0], kept[::2])
-    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.size[::-1])
-    lines = (pixels.take(own, 0) for own in rows)
-    corners = [line.take(own, 1, mode="clip").view(np.uint8) for line in lines for own in columns]
-    planes = np.empty((3, len(down), len(across)), np.float32)
-    for channel, plane in enumerate(planes):
-        upper_left, upper_right, lower_left, lower_right = (
-            own[:, channel::4].astype(np.float32) for own in corners
-        )
-        left = _mixed(upper_left, lower_left, down[:, None])
-        plane[:] = _mixed(left, _mixed(upper_right, lower_right, down[:, None]), across)
+    # One plane at a time, the arrays stay in the CPU's cache.
+    planes = np.empty((3, kept[3] - kept[1], kept[2] - kept[0]), np.float32)
+    for plane, band in zip(planes, image.split(), strict=True):
+        rows = interpolated(np.asarray(band), 0, size[1], kept[1::2])
+        plane[:] = interpolated(rows, 1, size[0], kept[::2])
     return planes
 
 
 def interpolated(pixels: NDArray[Any], axis: int, side: int, kept: _Pair) -> NDArray[Any]:
     """Resize an axis to `side` by linear interpolation, and return the range `kept` of it."""
     *indices, weights = _neighbours(pixels.shape[axis], side, kept)
-    low, high = (pixels.take(own, axis).astype(np.float32, copy=False) for own in indices)
-    return _mixed(low, high, weights.reshape(-1, *[1] * (pixels.ndim - 1 - axis)))
+    low, high = (
+        pixels.take(own, axis, mode="clip").astype(np.float32, copy=False) for own in indices
+    )
+    high -= low
+    high *= weights.reshape(-1, *[1] * (pixels.ndim - 1 - axis))
+    return np.asarray(np.add(low, high, out=low))
 
 
 @lru_cache(256)
@@ -192,10 +178,3 @@ def _neighbours(old: int, new: int, kept: _Pair) -> tuple[NDArray[Any], ...]:
     positions = ((np.arange(*kept) + 0.5) * old / new - 0.5).clip(0, old - 1)
     low, high = (rounded(positions).astype(int) for rounded in (np.floor, np.ceil))
     return low, high, (positions % 1).astype(np.float32)
-
-
-def _mixed(low: NDArray[Any], high: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
-    """Interpolate between two arrays, and overwrite both."""
-    high -= low
-    high *= weights
-    return np.asarray(np.add(low, high, out=low))
