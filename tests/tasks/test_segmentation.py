@@ -14,8 +14,12 @@ import toolkit
 from tests import search, tiny, vision
 from tests.serving.servers import ask
 from tests.vision import NAMES
+from toolkit.agreement.recording import Recorded
 from toolkit.errors import InputError
 from toolkit.models.steps.vision import QuickDecoding, SmallerInput
+from toolkit.tasks import task_of
+from toolkit.tasks.vision.mask_layouts import packed
+from toolkit.tuning.gate import score
 
 DESCRIBED = {"task": "image-segmentation", "preprocess": "size=64,scale=1/255"}
 FLAGS = tiny.Project(None, DESCRIBED).flags
@@ -155,3 +159,19 @@ def test_a_smaller_input_is_compared_with_the_file_that_it_came_from(model, trut
     (source,) = toolkit.evaluate(model, tmp_path, **DESCRIBED).rows
     assert reduced.drop.value == pytest.approx(source.value - reduced.value)
     assert reduced.drop.value > 10
+
+
+@pytest.mark.parametrize(("count", "is_doubted"), [(5, True), (400, False)])
+def test_a_gain_from_shifted_masks_is_believed_only_on_many_photos(
+    model, tmp_path, count, is_doubted
+):
+    def road(width):
+        return (np.arange(100) < width).astype(np.uint8)[None]
+
+    Image.fromarray(road(60)).save(file := tmp_path / "truth.png")
+    truth = {"mask": str(file), "values": [[0, 0], [1, 1]], "classes": [[1, "road"]]}
+    ours, floats = (Recorded([[packed(road(own))]] * count, (), ()) for own in (55, 70))
+    task = task_of(toolkit.get(model, variant="float", **DESCRIBED).bundle)
+    found = score(task, ours, floats, [truth] * count)
+    assert found.drop.value == pytest.approx(100 * (60 / 70 - 55 / 60))
+    assert found.expected_drop > 5 if is_doubted else found.expected_drop < 0

@@ -296,6 +296,8 @@ class Score:
     changed_early: float = 0.0
     # For retrieval, a bound on the drop that follows from how the rankings depart from float's.
     predicted_drop: float | None = None
+    # For segmentation, the least drop to expect from the share of pixels that changed.
+    least_drop: float = 0.0
 
     @property
     def changed(self) -> float:
@@ -309,7 +311,7 @@ class Score:
         if self.predicted_drop is not None:
             error = (self.drop.high - self.drop.low) / 4
             steady = blended_by_errors(self.drop.value, error, self.predicted_drop)
-        return float(max(steady, self.unlabelled_drop) if self.unlabelled_drop else steady)
+        return float(max([steady, *filter(None, (self.unlabelled_drop, self.least_drop))]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -248,21 +248,26 @@ class ImageSegmentation(PhotoTask):
 
     @classmethod
     def agreement(cls, answers: Sequence[Answer], others: Sequence[Answer]) -> SampleScores:
-        def counted(ours: Answer, theirs: Answer) -> Array:
-            pairs = zip(map(unpacked, ours), map(unpacked, theirs), strict=False)
-            first, *rest = (class_counts([a], b) for a, b in pairs)
-            return np.asarray(first + sum(rest) * (np.arange(MAX_CLASSES) > 0))
-
-        counts = np.array(list(map(counted, answers, others)))
+        counts = np.array(list(map(_shared_counts, answers, others)))
         return SampleScores(counts[:, :, counts[:, 1].any(axis=0)], mean_iou)
 
     @classmethod
     def predicted_loss(
         cls, answers: Sequence[Answer], floats: Sequence[Answer], expected: Sequence[Answer]
     ) -> float | None:
-        """Take the measured loss, which rests on so many pixels that no estimate would beat it."""
+        """Take the measured loss. The agreement is no guide, as rare classes weigh much in it."""
         ours, theirs = (cls.score(own, expected)["miou"].points for own in (answers, floats))
         return 1 - ours / theirs if theirs else 0.0
+
+    @classmethod
+    def changed_and_wrong(
+        cls, answers: Sequence[Answer], floats: Sequence[Answer], expected: Sequence[Answer]
+    ) -> tuple[float, float] | None:
+        """Count the pixels of the classes that are scored."""
+        scored = [at for at, _ in expected[0]["classes"]]
+        changed = sum(map(_shared_counts, answers, floats), np.zeros((2, MAX_CLASSES)))[:, scored]
+        wrong = cls.score(floats, expected)["miou"].rows.sum(axis=0)
+        return _percent_apart(changed), _percent_apart(wrong)
 
     @staticmethod
     def as_expected(answer: Answer) -> Answer:
@@ -277,6 +282,18 @@ class ImageSegmentation(PhotoTask):
         return sum(
             float(np.mean(unpacked(a) != unpacked(b))) for a, b in zip(answer, other, strict=False)
         )
+
+
+def _shared_counts(ours: Answer, theirs: Answer) -> Array:
+    """Return `class_counts` of one model's masks against another's."""
+    pairs = zip(map(unpacked, ours), map(unpacked, theirs), strict=False)
+    first, *rest = (class_counts([a], b) for a, b in pairs)
+    return np.asarray(first + sum(rest) * (np.arange(MAX_CLASSES) > 0))
+
+
+def _percent_apart(counts: Array) -> float:
+    shared, union = counts.sum(axis=1)
+    return float(100 * (union - shared) / max(union, 1))
 
 
 def _truth(expected: Answer) -> Array:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from toolkit.agreement.recording import Recording
 from toolkit.evaluation.scoring import loss
 from toolkit.results.cascades import Guarantee
-from toolkit.results.expected_drop import usual_drop
+from toolkit.results.expected_drop import blended_drop, usual_drop
 from toolkit.results.records import Score
 from toolkit.results.statistics import Z, paired_drop, proportion
 from toolkit.tasks import Answer, Task
@@ -34,8 +34,18 @@ def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answe
         )
     others = 100 - lost.agreement_scores.points if lost.agreement_scores else 0.0
     found = Score(len(ours.answers), value, baseline, lost.drop, lost.agreement, outputs, others)
-    share = task.predicted_loss(ours.answers, floats.answers, labels) if labels else None
+    if not labels:
+        return found
+    if parts := task.changed_and_wrong(ours.answers, floats.answers, labels):
+        found = replace(found, least_drop=_least_drop(found, *parts))
+    share = task.predicted_loss(ours.answers, floats.answers, labels)
     return found if share is None else replace(found, predicted_drop=share * baseline)
+
+
+def _least_drop(found: Score, changed: float, wrong: float) -> float:
+    """A few photos can favour a model whose masks have all shifted, and others then will not."""
+    usual = usual_drop(changed, wrong) * found.baseline / max(100 - wrong, 1)
+    return max(blended_drop(found.drop.value, float(usual), changed * found.samples / 100), 0)
 
 
 def pooled(searched: Score, confirmed: Score) -> Score:
@@ -46,7 +56,7 @@ def pooled(searched: Score, confirmed: Score) -> Score:
         total = sum(own.samples * attrgetter(name)(own) for own in (searched, confirmed))
         return float(total / samples)
 
-    names = "value", "baseline", "agreement", "unlabelled_drop", "changed_early"
+    names = "value", "baseline", "agreement", "unlabelled_drop", "changed_early", "least_drop"
     figures: dict[str, Any] = {name: mean(name) for name in names}
     if confirmed.predicted_drop is not None:
         figures["predicted_drop"] = mean("predicted_drop")

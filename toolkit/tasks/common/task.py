@@ -270,6 +270,16 @@ class Task(ABC):
         """Predict the share of float's first metric that is lost, if the task has its own way."""
         return None
 
+    @classmethod
+    def changed_and_wrong(
+        cls, answers: Sequence[Answer], floats: Sequence[Answer], expected: Sequence[Answer]
+    ) -> tuple[float, float] | None:
+        """For answers of many parts: the percentages that differ from float's, and that it errs in.
+
+        `tune` then expects no less than the usual drop for that much change, on few samples.
+        """
+        return None
+
     @staticmethod
     def as_expected(answer: Answer) -> Answer:
         """Reduce an answer to the form of an expected one, which is what a Result keeps."""
