@@ -216,6 +216,12 @@ def in_transformers_4(session_home):
         yield lambda script, *arguments: output_of(server.run(path + script, *arguments))
 
 
+@pytest.fixture(scope="session")
+def in_search_clients(session_home):
+    """Run a script with the clients of OpenAI, LangChain and Cohere."""
+    return reference.runner_with(reference.SEARCH_CLIENTS, session_home / "search-clients")
+
+
 @pytest.fixture
 def closed_port():
     """A loopback port of ours on which nothing listens."""

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import venv
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ TRANSFORMERS_4 = (
     "scikit-learn scipy joblib threadpoolctl narwhals requests urllib3 charset_normalizer certifi "
     "idna cloudpickle seqeval"
 )
+SEARCH_CLIENTS = ("openai==3.76.1", "langchain-openai==1.8.11", "cohere==7.4.0")
 CALLS = """
 import json, sys
 spec = json.load(open(sys.argv[1]))
@@ -38,6 +40,24 @@ def install_beside(folder, packages):
             )
             partial.rename(folder)
     return folder
+
+
+def runner_with(packages, folder):
+    python = folder / "bin/python"
+    with FileLock(f"{folder}.lock"):
+        if not (done := folder / "done").exists():
+            venv.create(folder, symlinks=True)
+            pip = sys.executable, "-m", "pip", "--python", python
+            subprocess.run([*pip, "install", "-q", "--no-compile", *packages], check=True)
+            done.touch()
+
+    def run(script, *arguments):
+        command = [python, "-I", "-c", script, *map(str, arguments)]
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert ran.returncode == 0, ran.stderr
+        return ran.stdout
+
+    return run
 
 
 def checkpoint_of(name):

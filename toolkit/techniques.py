@@ -15,15 +15,18 @@ TECHNIQUES = {
     "cascade": "toolkit.models.steps.cascade:Cascade",
     "int8": "toolkit.models.steps.quantize:Quantize",
     "bf16": "toolkit.models.steps.bf16:Bf16",
+    "int4": "toolkit.models.steps.int4:Int4",
 }
 
-_PRECISIONS = ("float", "bf16", "int8")
+_PRECISIONS = ("float", "bf16", "int8", "int4")
 # A cascade has the variant of its last stage, which is its model file, unless that one is float.
 _CASCADE = "cascade"
 _WORDS = [word for word in TECHNIQUES if word not in (*_PRECISIONS, _CASCADE)]
 # Every technique that leaves a model in float can be followed by int8.
 ASKED_VARIANTS = (*_PRECISIONS, *(name for word in _WORDS for name in (word, f"{word}-int8")))
 VARIANTS = (*ASKED_VARIANTS, _CASCADE)
+# Only an engine's converter makes int4.
+ONNX_VARIANTS = tuple(name for name in VARIANTS if name != "int4")
 
 
 def variant_named(name: str) -> str:

@@ -146,7 +146,8 @@ def test_what_cannot_run_is_a_row_with_the_reason(tmp_path):
     [
         ({"batch": 0}, "batch cannot be 0"),
         ({"duration": 0}, "above zero"),
-        ({"variant": "int4"}, "Did you mean 'int8'"),
+        ({"variant": "itn8"}, "Did you mean 'int8'"),
+        ({"variant": "int4"}, "only for language models"),
         ({"backend": "onnx-runtime"}, "Did you mean 'onnxruntime'"),
         ({"backend": "torch"}, "cannot be turned into torch"),
         ({"seq_len": 8}, "takes no tokens"),

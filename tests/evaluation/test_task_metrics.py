@@ -11,6 +11,7 @@ COUNT = 200
 CLASSES = [index % 20 for index in range(COUNT)]
 NUMBERS = np.random.default_rng(0).normal(size=COUNT).tolist()
 TEXT_CLASSES = ([[own] for own in CLASSES], [[0]] * COUNT, CLASSES)
+TEXTS = [f"The mill {own}." for own in CLASSES]
 # For each task: sound answers, the answers of a model that always says the same, and the labels.
 ANSWERS = {
     "image-classification": (
@@ -41,14 +42,23 @@ ANSWERS = {
         [[0.5, [[0, 0, 9, 9, 0.9, 0]]]] * COUNT,
         [[[*Box(own, 0, own + 9, 9, own)]] for own in CLASSES],
     ),
+    **dict.fromkeys(
+        ("text2text-generation", "translation", "summarization"), (TEXTS, ["zz"] * COUNT, TEXTS)
+    ),
     "re-identification": ([[own, 1.0] for own in CLASSES], [[0, 0.05]] * COUNT, CLASSES),
     "tabular-classification": (CLASSES, [0] * COUNT, CLASSES),
     "tabular-regression": ([own + 1e-3 for own in NUMBERS], [0.0] * COUNT, NUMBERS),
 }
+# These are scored by retrieval, by files of masks, or by a metric in which lower is better.
+TESTED_ELSEWHERE = {
+    "reranking",
+    "image-segmentation",
+    "text-generation",
+    "automatic-speech-recognition",
+}
 
 
-# A reranker is scored by retrieval and a segmenter by files of masks. Both have tests of their own.
-@pytest.mark.parametrize("name", sorted(TASKS.keys() - {"reranking", "image-segmentation"}))
+@pytest.mark.parametrize("name", sorted(TASKS.keys() - TESTED_ELSEWHERE))
 def test_each_metric_tells_a_ruined_model_from_a_sound_one(name):
     task, (sound, ruined, labels) = TASKS[name], ANSWERS[name]
     for metric in task.metrics:

@@ -76,7 +76,7 @@ def test_no_image_is_made_for_it(plugin, colour_bundle):
     ("old", "new", "cause"),
     [
         ("from importlib", "from missing", "No module named 'missing'"),
-        ('"pruned"', '"int4"', "variant named 'int4'"),
+        ('"pruned"', '"int3"', "variant named 'int3'"),
         ('("onnx>=1.18",)', '("onnx>=1.18")', "must be a tuple"),
     ],
 )

@@ -123,6 +123,9 @@ def kinds_of(
 ) -> Kinds:
     """Return each output's kind: the user's, or else the task's, or else an inferred one."""
     info, decoded = task.info, {} if task.infers_output_kinds else task.decoded_outputs()
+    if not samples and info.generation:
+        # An engine gives answers, and no tensors.
+        return tuple(OutputKind(output=name, kind=kind) for name, kind in decoded.items())
     kinds: list[OutputKind] = []
     for spec in info.outputs:
         own = [sample[spec.name] for sample in samples]

@@ -50,6 +50,8 @@ _BUILT_IN = {
     "lightgbm": "toolkit.backends.boosters:LIGHTGBM",
     "catboost": "toolkit.backends.boosters:CATBOOST",
     "boosters": "toolkit.backends.boosters:ALL_THREE",
+    "ctranslate2": "toolkit.backends.engines.ctranslate2:BACKEND",
+    "onnxruntime-genai": "toolkit.backends.engines.onnxruntime_genai:BACKEND",
 }
 BACKENDS: "Registry[Backend]" = Registry("backend", "toolkit.backends", _BUILT_IN, _is_backend)
 
@@ -89,6 +91,11 @@ def default_backend(
             fallbacks.append(backend)
     # An engine's own format may be one that only a plug-in takes.
     return next(chain(fallbacks, (b for b in BACKENDS.values() if b.format == model_format)))
+
+
+def engines_for(kind: str) -> "list[Backend]":
+    """Return the engines that run a kind of model, with the default one first."""
+    return [BACKENDS[name] for name in _BUILT_IN if kind in BACKENDS[name].generates]
 
 
 def table_backends(native: str | None = None, has_boosters: bool = False) -> "list[Backend]":

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from toolkit.backends import BACKENDS
 from toolkit.builds.catalog import Build
+from toolkit.bundle.generation import ModelKind
 from toolkit.errors import Unsupported, plural
 from toolkit.techniques import variant_named
 
@@ -94,6 +95,9 @@ class Backend:
     compiles: str | None = None
     # A reason to give for not running int8, in place of the general one.
     why_no_int8: str | None = None
+    # For an engine: the kinds of model that it runs, and whether prompts can share a batch in it.
+    generates: tuple[ModelKind, ...] = ()
+    generates_in_batches: bool = False
 
     def __post_init__(self) -> None:
         for variant in self.variants:
@@ -106,6 +110,15 @@ class Backend:
         its own quantized or pruned files, although toolkit makes those variants only as ONNX.
         """
         is_int8 = "int8" in variant_named(variant)
+        if self.generates and given_in == self.format:
+            return None
+        if self.generates:
+            return Unsupported(
+                f"{self.name} runs only models that transcribe speech or generate text.",
+                "Use another --backend.",
+            )
+        if variant == "int4":
+            return Unsupported("int4 is only for language models.", "Use --variant int8.")
         is_own_file = given_in == self.format != "onnx" and variant != "bf16"
         if variant in self.variants or (is_own_file and not (self.compiles and is_int8)):
             return None

@@ -13,7 +13,7 @@ from toolkit.backends import Backend, Settings, Tensors
 from toolkit.builds.catalog import ONNX_TOOLS, Build
 from toolkit.hardware import Machine
 from toolkit.hardware.features import int8_kernels
-from toolkit.techniques import VARIANTS
+from toolkit.techniques import ONNX_VARIANTS
 
 
 def session_options(settings: Settings) -> Any:
@@ -95,7 +95,7 @@ BACKEND = Backend(
         accepts=(("onnxruntime>=1.30", "onnx>=1.19.1", "onnx-ir>=1.2"),),
     ),
     format="onnx",
-    variants=tuple(variant for variant in VARIANTS if variant != "bf16"),
+    variants=tuple(variant for variant in ONNX_VARIANTS if variant != "bf16"),
     open=open_session,
     import_runtime=lambda: import_module("onnxruntime"),
     operator_seconds=operator_seconds,

@@ -12,7 +12,7 @@ from toolkit.backends import Backend, Settings, Tensors
 from toolkit.builds.catalog import Build
 from toolkit.hardware import Machine
 from toolkit.hardware.features import int8_kernels
-from toolkit.techniques import VARIANTS
+from toolkit.techniques import ONNX_VARIANTS
 
 
 def _import_openvino() -> Any:
@@ -71,7 +71,7 @@ BACKEND = Backend(
     name="openvino",
     build=Build("openvino", ("openvino==2026.5.1",), _purpose, pythons=">=3.11,<3.15"),
     format="onnx",
-    variants=VARIANTS,
+    variants=ONNX_VARIANTS,
     open=_Session,
     import_runtime=_import_openvino,
     operator_seconds=_operator_seconds,

@@ -36,14 +36,16 @@ class TimingData:
         task, info = task_of(bundle), bundle.info
         if info.task not in self._examples:
             options = {**task.tune_options, **spec.task_options}
-            examples = task.for_scoring(task.read(spec.path, spec.columns, options), spec.label_map)
+            examples = task.read(spec.path, spec.columns, options)
+            examples = examples if task.text_key else task.for_scoring(examples, spec.label_map)
             self._examples[info.task] = examples.sample(_MAX_SAMPLES).shuffled()
         examples = self._examples[info.task]
         if info.cascade and bundle.checksum not in self._stages:
             self._stages[bundle.checksum] = _stages_of(candidate, examples)
         stages = self._stages.get(bundle.checksum, [])
         folder = Path(tempfile.mkdtemp(dir=self.folder), "workload")
-        Workload(examples, stages=stages).write(folder, bundle, candidate.batch)
+        workload = Workload.of_calls(examples, candidate.batch) if task.text_key else None
+        (workload or Workload(examples, stages=stages)).write(folder, bundle, candidate.batch)
         shares = stage_shares(info, stage_counts(info, stages)) if info.cascade else ()
         return replace(candidate, inputs=folder, length=None), shares
 

@@ -22,6 +22,7 @@ from toolkit.models.store import accuracy_of
 from toolkit.models.tuned import TunedSettings, tuned_settings
 from toolkit.results.records import BenchRow
 from toolkit.tasks import task_type_of
+from toolkit.tasks.generation.generating import TIMED_NEW_TOKENS
 
 Instances = int | Literal["auto"]
 
@@ -45,6 +46,7 @@ class Sweep:
     # The seconds of timing for each row, and the seconds of silence after which a row has hung.
     duration: float | None
     timeout: float
+    new_tokens: Sequence[int | None] = (None,)
 
     def __post_init__(self) -> None:
         for name, values in self.sizes().items():
@@ -65,6 +67,7 @@ class Sweep:
             "batch": self.batches,
             "threads": self.threads,
             "instances": self.instances,
+            "new_tokens": self.new_tokens,
         }
 
 
@@ -149,6 +152,7 @@ def plan_row(
     batch: int | None,
     threads: int | None,
     instances: Instances | None,
+    new_tokens: int | None = None,
 ) -> tuple[BenchRow, Candidate | ToolkitError]:
     """Return the row for one combination, with what to time or the reason why nothing can be."""
     if tuned := model.tuned:
@@ -162,6 +166,7 @@ def plan_row(
         variant=model.variant,
         batch=batch or 1,
         seq_len=length,
+        new_tokens=new_tokens,
         features=model.origin.features,
         threads=threads,
         instances=instances if isinstance(instances, int) else None,
@@ -173,6 +178,7 @@ def plan_row(
             return row, model.ready
         bundle, launcher = model.ready
         length, batch = choose_length(bundle, length), _choose_batch(bundle, batch)
+        new_tokens = _choose_new_tokens(bundle, new_tokens)
     except InputError as error:
         return row, error
     if layout.note and machine.core_groups:
@@ -181,13 +187,16 @@ def plan_row(
         row,
         batch=batch,
         seq_len=length,
+        new_tokens=new_tokens,
         build=dict(launcher.versions),
         image=launcher.image_id,
         bundle_checksum=bundle.checksum,
         accuracy=accuracy_of(bundle),
     )
     label = f"{model.backend.name} {model.variant}"
-    return row, Candidate(label, bundle, model.backend, launcher, layout, batch, length)
+    return row, Candidate(
+        label, bundle, model.backend, launcher, layout, batch, length, None, new_tokens
+    )
 
 
 def _choose_batch(bundle: Bundle, asked: int | None) -> int:
@@ -198,6 +207,14 @@ def _choose_batch(bundle: Bundle, asked: int | None) -> int:
             "Leave out --batch, or export it with a free batch size.",
         )
     return asked or info.fixed_batch or 1
+
+
+def _choose_new_tokens(bundle: Bundle, asked: int | None) -> int | None:
+    if bundle.info.generation and bundle.info.text:
+        return asked or TIMED_NEW_TOKENS
+    if asked:
+        raise InputError(f"{bundle.info.name} answers no prompts.", "Leave out --new-tokens.")
+    return None
 
 
 def choose_length(bundle: Bundle, asked: int | None) -> int | None:

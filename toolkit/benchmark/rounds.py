@@ -12,6 +12,7 @@ import psutil
 from toolkit import progress
 from toolkit.backends import Activity, Backend
 from toolkit.benchmark import timing
+from toolkit.benchmark.generation import Work
 from toolkit.bundle import Bundle
 from toolkit.deploy.executors import Launcher, check_parity
 from toolkit.errors import SystemFault, ToolkitError
@@ -41,12 +42,19 @@ class Candidate:
     length: int | None
     # A folder of cases to cycle through, in place of made-up inputs of that length.
     inputs: Path | None = None
+    new_tokens: int | None = None
 
     def job_for(self, worker: Worker) -> timing.TimingJob:
         bundle = self.bundle.at(worker.inside(self.bundle.path))
         inputs = self.inputs and worker.inside(self.inputs)
         return timing.TimingJob(
-            bundle, self.backend.name, self.layout.threads, self.batch, self.length, inputs
+            bundle,
+            self.backend.name,
+            self.layout.threads,
+            self.batch,
+            self.length,
+            inputs,
+            self.new_tokens,
         )
 
     def is_identical_to(self, other: "Candidate") -> bool:
@@ -57,7 +65,7 @@ class Candidate:
         info = self.bundle.info
         model = info.model_digest, info.variant, info.cascade, info.rescoring, info.pooling
         runtime = self.backend.name, self.launcher.image_id, self.layout.shape
-        return model, runtime, self.batch, self.length, self.inputs
+        return model, runtime, self.batch, self.length, self.inputs, self.new_tokens
 
 
 @dataclass
@@ -72,6 +80,8 @@ class Measurement:
     latencies: list[float] = field(default_factory=list)
     # Items a second in each round, over all instances.
     rates: list[float] = field(default_factory=list)
+    # What each round did, for generation and speech.
+    work: list[Work] = field(default_factory=list)
     workers: list[Worker] = field(default_factory=list)
     meter: ContentionMeter = field(default_factory=ContentionMeter)
 
@@ -140,6 +150,9 @@ def _start_all(
 
 def _time_in_rounds(measurements: Sequence[Measurement], seconds: float, timeout: float) -> None:
     rounds = min(max(round(seconds / _TURN_SECONDS), _MIN_ROUNDS), _MAX_ROUNDS)
+    # One call of an engine outlasts a turn.
+    if any(own.candidate.bundle.info.generation for own in measurements):
+        rounds = _MIN_ROUNDS
     order = [measurement for measurement in measurements if not measurement.error]
     # Each round has a new order, so that no candidate always follows the same one.
     shuffle = random.Random(0).shuffle
@@ -185,6 +198,8 @@ def _take_turn(measurement: Measurement, seconds: float, timeout: float) -> None
     measurement.latencies += [latency for turn in turns for latency in turn.latencies]
     calls_a_second = sum(len(turn.latencies) / turn.seconds for turn in turns)
     measurement.rates.append(measurement.candidate.batch * calls_a_second)
+    if work := [turn.work for turn in turns if turn.work]:
+        measurement.work.append(sum(work, Work()))
     measurement.peak_rss_bytes = sum(turn.peak_rss_bytes for turn in turns)
 
 

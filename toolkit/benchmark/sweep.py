@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from toolkit import progress
+from toolkit.benchmark.generation import with_work
 from toolkit.benchmark.on_data import WORST_CASE_WARNING, TimingData
 from toolkit.benchmark.planning import DEFAULT_SECONDS, Sweep, plan_row, plan_sweep
 from toolkit.benchmark.profile import profile_model, read_for_profile
@@ -44,6 +45,8 @@ def run_sweep(
         data = None
     if data and list(sweep.lengths) != [None]:
         raise InputError("--data brings its own lengths.", "Leave out --seq-len or --data.")
+    if data and list(sweep.new_tokens) != [None]:
+        raise InputError("With --data, answers end by themselves.", "Use --max-new-tokens.")
     machine, seconds = executor.machine, sweep.duration or DEFAULT_SECONDS
     rows: list[BenchRow] = []
     errors: list[ToolkitError] = []
@@ -51,11 +54,13 @@ def run_sweep(
     batch_winners: list[BatchWinner] = []
     # Each length and width is different work, so it has rounds of its own, which saves memory too.
     widths = dict.fromkeys(model.origin.features for model in models)
-    for features, length in product(widths, sweep.lengths):
+    for features, length, new_tokens in product(widths, sweep.lengths, sweep.new_tokens):
         alike = [model for model in models if model.origin.features == features]
         combinations = product(sweep.batches, alike, sweep.threads, sweep.instances)
         plans = [
-            _with_inputs(*plan_row(model, machine, length, batch, threads, instances), data)
+            _with_inputs(
+                *plan_row(model, machine, length, batch, threads, instances, new_tokens), data
+            )
             for batch, model, threads, instances in combinations
         ]
         candidates = [plan for _, plan in plans if isinstance(plan, Candidate)]
@@ -103,12 +108,15 @@ def _with_inputs(
     if data is None:
         return replace(row, timed_on=WORST_CASE if plan.bundle.info.cascade else None), plan
     candidate, stages = data.given_to(plan)
-    return replace(row, seq_len=None, timed_on=data.spec.short_name, stages=stages), candidate
+    return replace(
+        row, seq_len=None, new_tokens=None, timed_on=data.spec.short_name, stages=stages
+    ), candidate
 
 
 def _with_figures(
     row: BenchRow, measurement: Measurement, reference: Measurement, noise: Noise
 ) -> BenchRow:
+    row = with_work(row, measurement.candidate.bundle, measurement.work)
     return replace(
         timed_row(row, measurement.latencies, measurement.rates),
         peak_rss_bytes=measurement.peak_rss_bytes,

@@ -16,7 +16,8 @@ from toolkit.backends.batch_axes import at_measured_size, resized, with_batch_si
 from toolkit.backends.checks.loading import blaming_the_model, open_unchecked
 from toolkit.backends.checks.parity import read_cases
 from toolkit.backends.checks.shapes import conform
-from toolkit.benchmark.workload import count_calls, predicting_calls
+from toolkit.benchmark.generation import Work, whole_call
+from toolkit.benchmark.workload import count_calls, predicting_calls, read_calls
 from toolkit.bundle import REFERENCE_FILE, Bundle, BundleInfo, TensorSpec
 from toolkit.tasks import task_of
 
@@ -36,6 +37,7 @@ class TimingJob:
     length: int | None
     # A folder of cases to cycle through, in place of made-up inputs.
     cases: Path | None
+    new_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Turn:
     latencies: list[float]
     seconds: float
     peak_rss_bytes: int
+    # What the timed calls did, if they generate text or transcribe speech.
+    work: Work | None = None
 
 
 def is_token_input(spec: TensorSpec) -> bool:
@@ -86,12 +90,15 @@ def changing_inputs(bundle: Bundle, batch: int, length: int | None) -> list[Tens
 # the cases.
 _call: Callable[[], object]
 _cycle: int
+_work: list[Work] = []
 
 
 def start(job: TimingJob) -> tuple[float, Activity | None]:
     """Load and warm up a model. Return the seconds to its first answer, and what its plugin did."""
     global _call, _cycle
     bundle, cases = job.bundle, job.cases
+    if task_of(bundle).text_key:
+        return _start_whole_calls(job), None
     if cases:
         # A workload of whole calls has no tensors, since each model prepares its own.
         found = (
@@ -119,10 +126,30 @@ def start(job: TimingJob) -> tuple[float, Activity | None]:
     return load_seconds, activity
 
 
+def _start_whole_calls(job: TimingJob) -> float:
+    """Do what `start` does for a task that writes text, of which all of `predict` is timed."""
+    global _call, _cycle
+    task, backend = task_of(job.bundle), BACKENDS[job.backend]
+    batches = read_calls(job.cases) if job.cases else []
+    batches = batches or [task.made_up_call(job.batch, job.length, job.new_tokens)]
+    with blaming_the_model(f"run {task.info.name} on {job.backend}"):
+        backend.import_runtime()
+        began = time.perf_counter()
+        session = open_unchecked(job.bundle, backend, Settings(job.threads))
+        turns = cycle([whole_call(task, session, own) for own in batches])
+        _call, _cycle = lambda: _work.append(next(turns)()), len(batches)
+        _call()
+    load_seconds = time.perf_counter() - began
+    settle()
+    return load_seconds
+
+
 def take_turn(seconds: float) -> Turn:
     """Time the model that `start` loaded, for about `seconds`."""
+    _work.clear()
     latencies, elapsed = timed_turn(_call, seconds, _cycle)
-    return Turn(latencies, elapsed, peak_rss_bytes())
+    work = sum(_work[-len(latencies) :], Work()) if _work else None
+    return Turn(latencies, elapsed, peak_rss_bytes(), work)
 
 
 def timed_turn(

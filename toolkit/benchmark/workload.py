@@ -29,6 +29,7 @@ _SLOW_SECONDS = 0.04
 _CYCLE_SECONDS = 0.3
 _EXAMPLES_FILE, _EXAMPLES = "examples.json", TypeAdapter(list[Examples])
 _MAX_FOLDERS = 16
+_SINGLE_CALLS = 6
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Workload:
     stages: Sequence[int] = ()
     # The calls of the task to time instead, if it has any. `sample_seconds` is then for one call.
     calls: Sequence[Examples] = ()
+
+    @classmethod
+    def of_calls(cls, examples: Examples, batch: int) -> "Workload":
+        """Return a few whole calls of a task that writes text, each with `batch` examples."""
+        count = _MIN_BATCHES if batch > 1 else _SINGLE_CALLS
+        rows = (np.arange(count * batch) % len(examples)).reshape(count, batch).tolist()
+        bare = replace(examples, labels=None, label_places={}, kept=None)
+        return cls(examples, _CYCLE_SECONDS / count, calls=list(map(bare.take, rows)))
 
     @property
     def is_one_call(self) -> bool:
@@ -96,18 +105,18 @@ class Workload:
         return folder
 
 
-def _read_calls(folder: Path) -> list[Examples]:
+def read_calls(folder: Path) -> list[Examples]:
     file = folder / _EXAMPLES_FILE
     return _EXAMPLES.validate_json(file.read_bytes()) if file.exists() else []
 
 
 def count_calls(folder: Path) -> int:
-    return len(_read_calls(folder))
+    return len(read_calls(folder))
 
 
 def predicting_calls(folder: Path, bundle: Bundle, session: Session) -> list[Callable[[], object]]:
     """Return a call that predicts each batch, if the whole task is to be timed."""
-    if not (batches := _read_calls(folder)):
+    if not (batches := read_calls(folder)):
         return []
     task, runner = task_of(bundle), BatchRunner(bundle.info, session)
     return [partial(task.predict, runner, examples) for examples in batches]

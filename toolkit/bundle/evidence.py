@@ -6,6 +6,14 @@ from pydantic import Field, JsonValue, PositiveInt
 
 from toolkit.bundle.output_kinds import OutputAgreement
 from toolkit.bundle.record import Record
+from toolkit.errors import plural
+
+# The metrics in which a loss is a rise, with the unit of their drops.
+RISING_METRICS = {"wer": "points", "perplexity": "percent"}
+
+
+def drop_unit(metric: str) -> str:
+    return RISING_METRICS.get(metric, "points")
 
 
 class Tuning(Record):
@@ -54,7 +62,7 @@ class Accuracy(Record):
 
     def __str__(self) -> str:
         return (
-            f"{self.metric} {self.value:.1f}, a drop of {self.drop:.1f} points "
-            f"({self.drop_low:.1f} to {self.drop_high:.1f}) on {self.samples:,} samples of "
-            f"{self.data}"
+            f"{self.metric} {self.value:.1f}, a drop of {self.drop:.1f} {drop_unit(self.metric)} "
+            f"({self.drop_low:.1f} to {self.drop_high:.1f}) on {plural(self.samples, 'sample')} "
+            f"of {self.data}"
         )

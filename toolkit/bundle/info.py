@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, StringConstraints, model_validator
 
 from toolkit.bundle.cascade import Cascade, Rescoring
 from toolkit.bundle.evidence import Accuracy, Tuning
+from toolkit.bundle.generation import AudioSettings, Generation
 from toolkit.bundle.output_kinds import OutputKind
 from toolkit.bundle.processing import BoxFormat, ImageSettings, Pooling, TableSettings, TextSettings
 from toolkit.bundle.record import Record
@@ -99,7 +100,10 @@ class BundleInfo(Record):
     image: ImageSettings | None = None
     text: TextSettings | None = None
     table: TableSettings | None = None
+    audio: AudioSettings | None = None
     pooling: Pooling | None = None
+    # This is set for a model that an engine runs.
+    generation: Generation | None = None
     # A detector's layout, if it was stated. Otherwise its outputs show it.
     box_format: BoxFormat | None = None
     # The name of the user's own class in PROCESSOR_FILE, which prepares inputs and decodes outputs.
@@ -114,7 +118,7 @@ class BundleInfo(Record):
     target: Target | None = None
     cascade: Cascade | None = None
     rescoring: Rescoring | None = None
-    # The checksum of the float model file that this one was made from.
+    # The checksum of the float model file, or of the checkpoint, that this one was made from.
     parent: str | None = None
     accuracy: Accuracy | None = None
     tuning: Tuning | None = None
@@ -169,7 +173,7 @@ class BundleInfo(Record):
 
     @property
     def processor_settings(self) -> tuple[Record | None, ...]:
-        return self.image, self.text, self.table
+        return self.image, self.text, self.table, self.audio
 
     @property
     def main_input(self) -> TensorSpec:

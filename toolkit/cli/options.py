@@ -17,7 +17,6 @@ from toolkit.cli.parameter_types import (
     parse_output_kinds,
     parse_prices,
     parse_shapes,
-    parse_task_options,
 )
 from toolkit.techniques import ASKED_VARIANTS
 
@@ -29,7 +28,7 @@ DEFAULT_VARIANT_HELP = "Default: the Bundle's own variant, or else float."
 _BACKEND_NAMES = f"{', '.join(BACKENDS.built_in)} or a plug-in"
 
 
-def _group(*options: Decorator) -> Decorator:
+def option_group(*options: Decorator) -> Decorator:
     """Combine options into one decorator, which keeps their order in --help."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,7 +48,6 @@ _model_option = partial(click.option, cls=SectionOption, heading="Describing the
 _embedding_option = partial(click.option, cls=SectionOption, heading="Embeddings")
 _search_option = partial(click.option, cls=SectionOption, heading="Queries and documents")
 _table_option = partial(click.option, cls=SectionOption, heading="Reading the data")
-_task_option = partial(click.option, cls=SectionOption, heading="Task options")
 _executor_option = partial(click.option, cls=SectionOption, heading="Where to run")
 
 complete_variant = list_completer(lambda: list(ASKED_VARIANTS))
@@ -96,7 +94,7 @@ calibration_option = _compression_option(
 )
 
 # The values of these groups are passed to the public functions as keyword arguments.
-compression_options = _group(
+compression_options = option_group(
     calibration_option,
     _compression_option(
         "--prune",
@@ -127,14 +125,14 @@ compression_options = _group(
         "with fixed activation scales). Default: fitted with --calibration, or else plain.",
     ),
 )
-image_options = _group(
+image_options = option_group(
     variant_option,
     backend_option,
     target_option,
     click.option("--base-image", metavar="REF", help=_BASE_IMAGE_HELP),
     compression_options,
 )
-executor_options = _group(
+executor_options = option_group(
     _executor_option(
         "--container", is_flag=True, help="Run in a container, and build its image if necessary."
     ),
@@ -147,7 +145,7 @@ executor_options = _group(
     _executor_option("--numa-node", type=int, metavar="N", help="Use only this NUMA node."),
     _executor_option("--memory", metavar="SIZE", help="A container's memory limit, such as 2g."),
 )
-kube_options = _group(
+kube_options = option_group(
     _executor_option(
         "--kube", is_flag=True, help="Run --image on each kind of node in the Kubernetes cluster."
     ),
@@ -169,7 +167,7 @@ price_option = _executor_option(
     metavar="TYPE=DOLLARS",
     help="With --kube: the hourly price of a node type. Can be repeated.",
 )
-trust_options = _group(
+trust_options = option_group(
     _model_option(
         "--trust-pickle",
         is_flag=True,
@@ -181,7 +179,7 @@ trust_options = _group(
         help="Allow a Bundle that holds a processor in Python, which can run any code.",
     ),
 )
-describing_options = _group(
+describing_options = option_group(
     _model_option("--revision", help="A Hugging Face model's commit, tag or branch."),
     _model_option(
         "--file",
@@ -268,7 +266,7 @@ describing_options = _group(
 no_pooling_option = _embedding_option(
     "--no-pooling", is_flag=True, help="Give each token's state, and not a text's embedding."
 )
-search_options = _group(
+search_options = option_group(
     _search_option(
         "--split",
         metavar="NAME",
@@ -287,7 +285,7 @@ search_options = _group(
         "reranker the best 100 by BM25.",
     ),
 )
-model_options = _group(
+model_options = option_group(
     describing_options,
     _model_option(
         "--features",
@@ -298,101 +296,10 @@ model_options = _group(
 )
 
 
-_TASK_OPTIONS = {
-    "candidate_labels": _task_option(
-        "--candidate-labels",
-        metavar="A,B,...",
-        help="For zero-shot classification: the labels to choose among.",
-    ),
-    "hypothesis_template": _task_option(
-        "--hypothesis-template",
-        metavar="TEXT",
-        help="For zero-shot classification: the sentence that each label is put into. Default: "
-        "'This example is {}.'",
-    ),
-    "multi_label": _task_option(
-        "--multi-label",
-        is_flag=True,
-        default=None,
-        help="For zero-shot classification: score each label independently.",
-    ),
-    "threshold": _task_option(
-        "--threshold",
-        type=click.FloatRange(0, 1),
-        metavar="SCORE",
-        help="For detection: the score that a box must exceed. Default: 0.25 for YOLO and 0.5 for "
-        "others, but near 0 for mAP.",
-    ),
-    "iou": _task_option(
-        "--iou",
-        type=click.FloatRange(0, 1),
-        metavar="OVERLAP",
-        help="For detection: the IoU above which a box suppresses a weaker one. Default: 0.7 for "
-        "YOLOv8, 0.45 for YOLOv5 and SSD, and none for the others.",
-    ),
-    "ignore_index": _task_option(
-        "--ignore-index",
-        type=int,
-        metavar="N",
-        help="For segmentation: the value of the pixels in the data's masks that are not scored. "
-        "Default: 255.",
-    ),
-    "top_k": _task_option(
-        "--top-k",
-        type=click.IntRange(1),
-        metavar="N",
-        help="How many classes, answers or documents to show. Default: 5 classes, 1 answer, "
-        "or every document.",
-    ),
-    "aggregation_strategy": _task_option(
-        "--aggregation-strategy",
-        metavar="NAME",
-        help="For token classification: how to group tokens into entities. One of none, simple, "
-        "first (the default), average and max.",
-    ),
-    "query": _task_option(
-        "--query",
-        metavar="TEXT",
-        help="For reranking: the query. Each input is then a document, and the best come first.",
-    ),
-}
-
-
-_any_task_option = _task_option(
-    "--task-option",
-    multiple=True,
-    callback=parse_task_options,
-    metavar="NAME=VALUE",
-    help="Set any option of the model's task, such as stride=64. Write a list as JSON. Can "
-    "be repeated.",
-)
-
-
-def task_options(*, shaping: bool) -> Decorator:
-    """Add the task options to a command, which receives them as one `task_options` dict.
-
-    `shaping` includes the options that only change the form of a prediction, such as --top-k.
-    """
-    names = list(_TASK_OPTIONS)[: None if shaping else list(_TASK_OPTIONS).index("top_k")]
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @_group(*(_TASK_OPTIONS[name] for name in names), _any_task_option)
-        @wraps(function)
-        def with_task_options(**arguments: Any) -> Any:
-            flags = {name: arguments.pop(name) for name in names}
-            given = {name: value for name, value in flags.items() if value is not None}
-            others = arguments.pop("task_option")
-            return function(**arguments, task_options=others | given)
-
-        return with_task_options
-
-    return decorate
-
-
 def data_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Add the data options to a command, which receives `columns`, and `label_map` if wanted."""
 
-    @_group(
+    @option_group(
         _table_option("--text-column", metavar="NAME", help="The column that holds the texts."),
         _table_option(
             "--text-pair-column",

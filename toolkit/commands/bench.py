@@ -46,6 +46,8 @@ def bench(
     rate: float | Sequence[float] | None = None,
     max_p99_ms: float | None = None,
     api_key: str | None = None,
+    prompt_tokens: int | Sequence[int] | None = None,
+    new_tokens: int | Sequence[int] | None = None,
     **other_options: Any,
 ) -> BenchResult:
     """Time every combination of the lists for `duration` seconds each.
@@ -54,10 +56,14 @@ def bench(
     tuned Bundle brings its own defaults. A combination that fails is a row with an `error`; if all
     fail, the first error is raised. `data` has the inputs to time on, which a cascade needs, and
     `profile` adds where each row's time goes. With `url`, `models` name a server's models.
+    Generation is timed on prompts of `prompt_tokens`, with answers of `new_tokens`.
     """
+    if prompt_tokens is not None and seq_len is not None:
+        raise InputError("--prompt-tokens is another name for --seq-len.", "Give one of them.")
     sweep = Sweep(
         variants=split_names(variant),
-        lengths=as_list(seq_len),
+        lengths=as_list(seq_len if prompt_tokens is None else prompt_tokens),
+        new_tokens=as_list(new_tokens),
         batches=as_list(batch),
         threads=as_list(threads),
         instances=as_list(instances),
@@ -77,6 +83,7 @@ def bench(
         shapes = other_options.pop("shapes", None) or {}
         local = {"backend": backend, "variant": variant, "threads": threads, "instances": instances}
         others = {"features": features, "profile": profile, "data": data, **other_options}
+        others["new_tokens"] = new_tokens
         refuse_given({**local, **others}, "is the server's to set.", "Leave it out.")
         counts, rates = ([] if own is None else as_list(own) for own in (concurrency, rate))
         seconds = duration or DEFAULT_SECONDS

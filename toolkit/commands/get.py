@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit.backends import BACKENDS
 from toolkit.bundle import LIBRARY_NAMES, MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
@@ -146,7 +147,9 @@ def _check_max_drop(recipe: Recipe) -> None:
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:
-    if asked is not None and asked not in (formats := {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT}):
+    engines = (own.format for own in map(BACKENDS.get, BACKENDS.built_in) if own and own.generates)
+    formats = {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT, *engines}
+    if asked is not None and asked not in formats:
         raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
     implied = output and archives.format_of_output(output)
     asked = TORCHSCRIPT if (asked, implied) == ("torch", TORCHSCRIPT) else asked

@@ -1,7 +1,7 @@
 """`toolkit run`: a task's predictions for inputs of any number, on all cores."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -17,8 +17,10 @@ from toolkit.files import using_home
 from toolkit.hardware import detect
 from toolkit.inference.kept_columns import check_kept_columns, column_names, with_kept_columns
 from toolkit.inference.model import Model, shares_one_session, threads_allowed
+from toolkit.inference.outputs import check_text_output
 from toolkit.inference.pictures import Pictures
 from toolkit.inference.prediction_tables import Unanswered
+from toolkit.inference.transcripts import SUBTITLE_SUFFIXES
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
@@ -44,13 +46,16 @@ def run(
     text: bool = False,
     draw: str | Path | None = None,
     masks: str | Path | None = None,
+    output_suffix: str = "",
+    on_text: Callable[[str], None] | None = None,
     **other_options: Any,
 ) -> Iterator[tuple[type[Task], Iterator[list[Prediction]]]]:
     """Give the model's task, and its predictions a chunk at a time, in the inputs' order.
 
     `keep_columns` names the input's columns to carry into each prediction, or is "all". With
     `text`, each input is a text, even if a file has that name. `draw` and `masks` are folders to
-    save pictures in.
+    save pictures in. `output_suffix` is that of the file which the predictions are for. If there
+    is just one prompt, `on_text` gets its answer a piece at a time.
     """
     with using_home():
         columns = other_options.get("columns") or Columns()
@@ -59,6 +64,9 @@ def run(
         task_type = origin.task_type()
         processor_type = task_type.processor_type
         task_type.options.of(asked := {**task_type.run_options, **task_options})
+        columns = task_type.columns_for(columns, asked)
+        if output_suffix in SUBTITLE_SUFFIXES:
+            asked["return_timestamps"] = True
         if text and not processor_type.tokenizes:
             raise InputError(f"{task_type.name} reads no texts.", "Leave out --text.")
         inputs = list(map(LiteralText, inputs)) if text else inputs
@@ -68,6 +76,7 @@ def run(
             chunks = (
                 replace(chunk, options=asked) for chunk in check_kept_columns(feed.chunks, keep)
             )
+            check_text_output(output_suffix, task_type, feed.count)
             task_type.check_examples(first := next(chunks))
         pictures = Pictures(Path(draw) if draw else None, Path(masks) if masks else None)
         pictures.check(task_type, first)
@@ -78,25 +87,39 @@ def run(
         threads, calls = _threads_and_calls(task, runtime, tuned, cores, first, feed.count or 0)
         if (columns.text or columns.text_pair) and not processor_type.tokenizes:
             progress.warn(f"{info.name} reads no texts, so the columns of texts are not used.")
+        is_streamed = on_text and info.generation and processor_type.tokenizes and feed.count == 1
+
+        def stream(_: int, piece: str) -> bool:
+            assert on_text
+            on_text(piece)
+            return False
+
+        # A progress bar would be drawn over the answer.
+        step = progress.step(f"Running {info.name} ({info.variant})", feed.count)
         with (
-            progress.step(f"Running {info.name} ({info.variant})", feed.count) as advance,
+            nullcontext() if is_streamed else step as advance,
             Model(bundle, runtime, threads, tuned, cores=threads * calls) as loaded,
             BatchRunner(
-                info, loaded.task_session, advance, parallel_calls=calls, keeps_outputs=True
+                info,
+                loaded.task_session,
+                advance,
+                parallel_calls=calls,
+                keeps_outputs=True,
+                on_text=stream if is_streamed else None,
             ) as runner,
         ):
             every: Iterator[Examples] = chain([first], chunks)
             if skips := columns.skip_bad_rows:
                 every = task.processor.without_bad_rows(every)
-            predictions = (_predict(task, runner, chunk, skips, pictures) for chunk in every)
+            predictions = (_predict(loaded, task, runner, own, skips, pictures) for own in every)
             yield type(task), task.finish_run(predictions, asked)
 
 
 def _predict(
-    task: Task, runner: BatchRunner, chunk: Examples, skips: bool, pictures: Pictures
+    model: Model, task: Task, runner: BatchRunner, chunk: Examples, skips: bool, pictures: Pictures
 ) -> list[Prediction]:
     """Return the task's predictions, each with its input and any kept columns."""
-    predictions = task.predict(runner, chunk)
+    predictions = model.predict(task, runner, chunk)
     pictures.save(task, chunk, predictions)
     pairs = [{"pair": pair} for pair in chunk.pairs] if chunk.pairs else [{}] * len(chunk)
     rows = zip(task.processor.display_inputs(chunk), pairs, predictions, strict=True)

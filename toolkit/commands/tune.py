@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.agreement.limits import check_max_drop
-from toolkit.benchmark.choices import Names, backends_named
+from toolkit.benchmark.choices import Names, backends_named, refuse_given
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Columns, DatasetSpec, Examples
 from toolkit.data.queries import with_query_options
@@ -22,6 +22,7 @@ from toolkit.files import using_home
 from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.models import archives
 from toolkit.models.embeddings import for_tuning
+from toolkit.models.engine_origin import EngineOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion
 from toolkit.models.recipes import Recipe, calibration_data
@@ -32,6 +33,7 @@ from toolkit.results.records import SplitRecord, TuneResult, noise_fields
 from toolkit.results.statistics import samples_to_bound
 from toolkit.tasks import Task, task_of
 from toolkit.tuning.backends import backends_to_try
+from toolkit.tuning.engine_run import EngineRequest, tune_on_engines
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
@@ -112,6 +114,20 @@ def tune(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
     examples = _read_examples(origin, dataset)
+    if isinstance(origin, EngineOrigin):
+        unused = {"calibration": calibration, "max_changed": max_changed, "target": target}
+        refuse_given(unused, "is not for a model that runs on an engine.", "Leave it out.")
+        request = EngineRequest(
+            data=dataset,
+            backends=named,
+            goal=Goal(goal, max_p99_ms),
+            max_drop=max_drop,
+            strict=strict,
+            budget=budget,
+            seed=seed,
+            output=destination,
+        )
+        return tune_on_engines(origin, examples, request, began)
     asked = [own.name for own in named or origin.table_backends()]
     check_conversion(origin, recipe, asked)
     if data is not None:

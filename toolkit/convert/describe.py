@@ -148,6 +148,8 @@ def check_description(bundle: Bundle) -> None:
     """Refuse a description that does not fit the model."""
     if bundle.info.task:
         task = task_of(bundle)
+        if bundle.info.generation and not task.text_key:
+            raise InputError(f"{bundle.info.name} cannot do {task.name}.", "Leave out --task.")
         task.processor.check()
         task.check()
     elif labels := bundle.labels():

@@ -65,6 +65,9 @@ class Columns:
     skip_bad_rows: bool = field(default=False, kw_only=True)
     # Further usual names of the two columns of a pair, which only some tasks look for.
     pair_names: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
+    # The same for the column of texts and for that of labels. These come before the usual ones.
+    text_names: tuple[str, ...] = field(default=(), kw_only=True)
+    label_names: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def names(self) -> list[str]:
@@ -117,7 +120,8 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
     )
     text, pair = _usual_pair(table, text, pair, label, columns.pair_names)
     if text is None:
-        text = usual_column(table, _TEXT_NAMES, "Choose with --text-column.", (pair, label))
+        names = (*zip(columns.text_names), *_TEXT_NAMES)
+        text = usual_column(table, names, "Choose with --text-column.", (pair, label))
     # A lone column holds the texts, except in a CSV file, where its name may be the first text.
     if text is None and len(table.names) == 1 and table.blank is None:
         text = 0
@@ -129,7 +133,8 @@ def choose_columns(table: Table, columns: Columns, label_names: LabelNames) -> C
             "Name one with --text-column. If the first line is a row, give --no-header.",
         )
     if label is None:
-        label = usual_column(table, label_names, "Choose with --label-column.", (text, pair))
+        usual = (*zip(columns.label_names), *label_names) if label_names else ()
+        label = usual_column(table, usual, "Choose with --label-column.", (text, pair))
     if label is None and label_names and not table.has_header and len(table.names) == 2:
         label = None if pair is not None else 1 - text
         if label is not None:

@@ -40,7 +40,8 @@ def open_tables(path: Path, columns: Columns, *, of_numbers: bool = False) -> Re
         )
     if path.is_dir():
         return parts.reader(path, partial(open_tables, columns=columns, of_numbers=of_numbers))
-    usual = _ROW_NAMES if of_numbers else (*USUAL_NAMES, *chain(*columns.pair_names))
+    further = chain(*columns.pair_names, columns.text_names, columns.label_names)
+    usual = _ROW_NAMES if of_numbers else (*USUAL_NAMES, *further)
     if spreadsheets.is_spreadsheet(path):
         rows = spreadsheets.sheet_lines(path, columns.sheet)
         header = find_header(path, rows, usual, columns, ",")

@@ -16,6 +16,7 @@ from toolkit.deploy.bases import Base
 from toolkit.deploy.dockerfile import ROOT, ImageSpec, render_dockerfile
 from toolkit.deploy.wheels import gather_wheels
 from toolkit.files import PACKAGE, file_digest, shipped_folder, staged, value_digest
+from toolkit.tasks import task_type_of
 
 # Maps each path in the context to its content, or to the local file that holds its content.
 Context = Mapping[str, bytes | Path]
@@ -25,7 +26,8 @@ _SCRIPT = "code/bin/toolkit"
 
 def assemble(spec: ImageSpec, base: Base) -> Context:
     """List the files of an image's context, downloading its wheels if need be."""
-    wheels = gather_wheels(spec.backend.build, base, spec.target.arch, spec.with_parquet)
+    more = task_type_of(spec.bundle.info).packages if spec.bundle else ()
+    wheels = gather_wheels(spec.backend.build, base, spec.target.arch, spec.with_parquet, more)
     files: dict[str, bytes | Path] = {
         "Dockerfile": render_dockerfile(spec).encode(errors="replace"),
         _SCRIPT: f'#!/bin/sh\nexec {ROOT}/venv/bin/python -P -m toolkit "$@"\n'.encode(),

@@ -1,7 +1,7 @@
 """Downloading an image's wheels on the host, and locking them by hash."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
@@ -31,7 +31,9 @@ _PARQUET_PACKAGE = "pyarrow>=17"
 _GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
 
 
-def gather_wheels(build: Build, base: Base, arch: str, with_parquet: bool = False) -> Path:
+def gather_wheels(
+    build: Build, base: Base, arch: str, with_parquet: bool = False, more: Sequence[str] = ()
+) -> Path:
     """Return a folder with the wheels, their lock file and pip. It is downloaded only once."""
     if f"{base.python}.0" not in SpecifierSet(build.pythons):
         raise InputError(
@@ -41,6 +43,7 @@ def gather_wheels(build: Build, base: Base, arch: str, with_parquet: bool = Fals
     wanted = [*build.runtime("linux", arch), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
     wanted += [_ZSTD_PACKAGE] if base.python in SpecifierSet("<3.14") else []
     wanted += [_PARQUET_PACKAGE] if with_parquet else []
+    wanted += more
     name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):

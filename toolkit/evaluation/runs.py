@@ -97,10 +97,12 @@ def record_runs(
     for run in runs:
         if run.key not in recordings:
             kinds: Kinds = ()
+            answers: Sequence[Answer] = ()
             if baseline:
-                found = recordings[baseline.key].kinds
-                kinds = kinds_for(run.bundle.info, baseline.bundle.info, found)
-            recordings[run.key] = record_run(run, executor, examples, kinds)
+                found = recordings[baseline.key]
+                kinds = kinds_for(run.bundle.info, baseline.bundle.info, found.kinds)
+                answers = found.answers
+            recordings[run.key] = record_run(run, executor, examples, kinds, answers)
     return recordings
 
 
@@ -126,7 +128,13 @@ def audit_stages(
     return replace(row, stages=stage_shares(info, counts), audit=audit)
 
 
-def record_run(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | None) -> Recorded:
+def record_run(
+    run: Run,
+    executor: Executor,
+    examples: Dataset,
+    kinds: Kinds | None,
+    baseline: Sequence[Answer] = (),
+) -> Recorded:
     """Run a model on the examples in a worker. With no `kinds`, its answers decide them."""
     bundle, launcher = run.bundle, executor.launcher(run.backend)
     tuned = tuned_settings(bundle.info, launcher.machine)
@@ -142,8 +150,10 @@ def record_run(run: Run, executor: Executor, examples: Dataset, kinds: Kinds | N
             recording_title(bundle.info, run.backend.name), len(examples)
         ) as advance:
             model = _ModelInWorker(key, worker, task.processor, advance)
+            theirs = iter(baseline)
             for chunk in examples:
-                answers.add_block(task.for_data(chunk).answers_from(model, chunk))
+                given = task.given_baseline(chunk, theirs) if baseline else chunk
+                answers.add_block(task.for_data(chunk).answers_from(model, given))
             worker.send(finish_recording).result()
     return Recorded(answers, model.kinds, model.summaries, model.stages)
 

@@ -128,7 +128,14 @@ def drop(ours: SampleScores, theirs: SampleScores) -> Estimate:
     a, b = ours.rows, theirs.rows
     if a.dtype == bool:
         return paired_drop(int((b & ~a).sum()), int((a & ~b).sum()), len(a))
-    found = _bootstrap(len(a), lambda draw: theirs.overall(b[draw]) - ours.overall(a[draw]))
+
+    def lost(draw: NDArray[np.int64]) -> float:
+        own, baseline = float(ours.overall(a[draw])), float(theirs.overall(b[draw]))
+        if ours.worse == "percent higher":
+            return own / baseline - 1
+        return own - baseline if ours.worse == "higher" else baseline - own
+
+    found = _bootstrap(len(a), lost)
     if not np.array_equal(a, b):
         return found
     # Resampling would call this certain, though a rare change may just not have come up.

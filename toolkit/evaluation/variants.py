@@ -12,7 +12,7 @@ from toolkit.bundle import Accuracy, Bundle
 from toolkit.data import DatasetSpec, Examples
 from toolkit.data.spool import Spool
 from toolkit.deploy.executors import Executor, Launcher
-from toolkit.errors import InputError
+from toolkit.errors import InputError, Unsupported
 from toolkit.evaluation.dataset import Dataset
 from toolkit.evaluation.differences import largest_differences
 from toolkit.evaluation.disagreements import with_disagreements
@@ -67,7 +67,7 @@ def evaluate_variants(
     pairs, skipped = _supported_pairs(origin, asked or [origin.backend(None, variants)], variants)
     task, examples, expected = _read_data(origin, pairs[0][0], data)
 
-    runs = [Run(prepare_for(origin, recipes[name], backend), backend) for backend, name in pairs]
+    runs, lacking = _prepared_runs(origin, recipes, pairs)
     baseline = choose_baseline(runs, origin, named_baseline, in_image=bool(executor.image))
     if baseline is None and expected is None and max_drop is None and runs[0].bundle.info.cascade:
         # With no labels, a cascade is still worth comparing with its own last stage.
@@ -90,6 +90,11 @@ def evaluate_variants(
         row = replace(row, predicted=predicted[run.key])
         if run.bundle.info.cascade and run in runs:
             row = audit_stages(row, run, recordings, executor, examples)
+        if reference:
+            further = task.divergences(answers, reference.answers)
+            row = replace(
+                row, metrics={**row.metrics, **{k: estimate(v) for k, v in further.items()}}
+            )
         if baseline and run.key == baseline.key:
             return replace(row, drop=NO_DROP)
         if reference and (
@@ -118,7 +123,7 @@ def evaluate_variants(
         passed=None if max_drop is None else all_within([losses[r.key] for r in runs], max_drop),
         baseline=row_for(baseline) if baseline else None,
         rows=rows,
-        unsupported=skipped,
+        unsupported=(*skipped, *lacking),
         expected=collect(expected or ()),
     )
 
@@ -139,13 +144,29 @@ def _supported_pairs(
     return [pair for pair, refusal in refusals.items() if not refusal], tuple(skipped)
 
 
+def _prepared_runs(
+    origin: Origin, recipes: Recipes, pairs: Sequence[tuple[Backend, str | None]]
+) -> tuple[list[Run], list[Skipped]]:
+    """Make each pair's Bundle. Only its converter knows whether an engine has an architecture."""
+    runs, skipped = [], []
+    for backend, name in pairs:
+        try:
+            runs.append(Run(prepare_for(origin, recipes[name], backend), backend))
+        except Unsupported as error:
+            skipped.append(Skipped(backend.name, name or origin.variant, str(error)))
+            if not backend.generates or len(skipped) == len(pairs):
+                raise
+    return runs, skipped
+
+
 def _read_data(
     origin: Origin, backend: Backend, data: DatasetSpec
 ) -> tuple[Task, Dataset, Sequence[Answer] | None]:
     """Return the model's task, the examples, and their right answers if they have labels."""
     # The data is read first, so that a fault in it is reported before a long export.
     examples = Dataset(origin.task_type().read_chunks(data.path, data.columns, data.task_options))
-    task = task_of(origin.bundle(origin.native or backend.format))
+    # Any engine's Bundle reads the data alike, and the default one has the most architectures.
+    task = task_of(origin.bundle(None if backend.generates else origin.native or backend.format))
     examples = Dataset(task.chunks_for_scoring(examples, data.label_map))
     examples = examples.sample(data.limit)
     task = task.for_data(next(iter(examples)))
@@ -202,7 +223,9 @@ def _mixed_scores(
 def _is_made_from(bundle: Bundle, baseline: Bundle) -> bool:
     ours, theirs = bundle.info, baseline.info
     is_fed_alike = ours.processor_settings == theirs.processor_settings
-    return is_fed_alike and ours.parent == theirs.model_digest
+    # An engine's variants are all made from one checkpoint, and so is its float model.
+    source = theirs.parent if theirs.generation and theirs.is_exact else theirs.model_digest
+    return is_fed_alike and ours.parent == source and bundle.checksum != baseline.checksum
 
 
 def _no_labels(task: Task, examples: Examples) -> InputError:

@@ -10,11 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from toolkit.backends import BACKENDS, Backend, Session, Settings, Tensors
 from toolkit.backends.cascade import STAGE_OUTPUT
-from toolkit.backends.checks.loading import backend_for_component, blame_the_model, open_checked
+from toolkit.backends.checks.loading import (
+    backend_for_component,
+    blame_the_model,
+    blaming_the_model,
+    open_checked,
+)
 from toolkit.backends.checks.shapes import InputValidator
 from toolkit.builds import environments
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
+from toolkit.data import Examples
 from toolkit.errors import InputError
 from toolkit.files import using_home
 from toolkit.hardware import Machine, default_threads, detect
@@ -25,6 +31,8 @@ from toolkit.models.recipes import recipes_from
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import TunedSettings, tuned_settings
+from toolkit.processors.runner import BatchRunner
+from toolkit.tasks import Prediction, Task
 
 # A model of more bytes is not loaded a second time to run batches side by side.
 _MAX_COPY_BYTES = 500_000_000
@@ -62,7 +70,9 @@ class Model:
         # How many calls `side_by_side` can run at once.
         self.parallel_calls = 1
         self._session: Session | None
-        if cores > 1 and shares_one_session(backend):
+        if bundle.info.generation:
+            self._session = open_session()
+        elif cores > 1 and shares_one_session(backend):
             self.parallel_calls = cores if bundle.size_bytes < _MAX_COPY_BYTES else 1
             self._session = open_session()
         elif (sessions := min(self.instances, cores // threads)) > 1:
@@ -84,6 +94,17 @@ class Model:
             return session.infer(self._conformed(inputs))
         except Exception as error:
             blame_the_model(f"run {self.bundle.info.name}", error)
+
+    def predict(self, task: Task, runner: BatchRunner, examples: Examples) -> list[Prediction]:
+        """Call `task.predict`. For an engine, that runs in the process which has the engine."""
+        if not self.bundle.info.generation:
+            return task.predict(runner, examples)
+        if self._session is None:
+            raise InputError("The model is closed.", "Load it again.")
+        if isinstance(self._session, RemoteSession):
+            return self._session.predict(runner, examples)
+        with blaming_the_model(f"run {self.bundle.info.name}"):
+            return task.predict(runner, examples)
 
     @property
     def task_session(self) -> "TaskSession":
@@ -132,7 +153,7 @@ class TaskSession:
 
     def __init__(self, model: Model) -> None:
         self._session: Any = model._session
-        self.infer = model._infer
+        self.infer, self.engine = model._infer, self._session
         self.component = getattr(self._session, "component", model.component)
 
     def infer_by_last_stage(self, inputs: Tensors) -> Tensors:

@@ -14,11 +14,12 @@ from toolkit.files import check_parents, staged, strict_json
 from toolkit.inference.npy import write_npy
 from toolkit.inference.parquet import write_parquet
 from toolkit.inference.prediction_tables import PredictionTable, Unanswered, as_table, plain
+from toolkit.inference.transcripts import SUBTITLE_SUFFIXES, TEXT_SUFFIXES, lines, subtitles
 from toolkit.processors.raw_outputs import summary
 from toolkit.tasks import Prediction, Task
 
 ROW_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
-SUFFIXES = (*ROW_SUFFIXES, ".npy")
+SUFFIXES = (*ROW_SUFFIXES, ".npy", *TEXT_SUFFIXES)
 
 _HEADING_LENGTH = 200
 _NEGATIVE = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
@@ -33,6 +34,20 @@ def check_output(path: Path, inputs: Sequence[str]) -> None:
         )
     if path.exists() and any(os.path.exists(n) and path.samefile(n) for n in inputs):  # noqa: PTH110  (it never raises)
         raise InputError(f"{path} is an input too.", "Give --output another name.")
+
+
+def check_text_output(suffix: str, task: type[Task], count: int | None) -> None:
+    """Refuse a file of text that the predictions for so many inputs cannot fill."""
+    if suffix in TEXT_SUFFIXES and suffix not in task.text_suffixes:
+        raise InputError(
+            f"The predictions of {task.name} cannot be written to a {suffix} file.",
+            f"Give --output a file that ends in {', '.join((*task.text_suffixes, *ROW_SUFFIXES))}.",
+        )
+    if suffix in SUBTITLE_SUFFIXES and count != 1:
+        raise InputError(
+            f"A {suffix} file holds the subtitles of one recording, and there are {count}.",
+            "Run each by itself, or write a .jsonl file with --task-option return_timestamps=true.",
+        )
 
 
 def write_predictions(
@@ -62,6 +77,13 @@ def write_predictions(
         with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
             if suffix in (".csv", ".tsv"):
                 _write_table(stream, tables, "," if suffix == ".csv" else "\t")
+            elif suffix in SUBTITLE_SUFFIXES:
+                rows = chain.from_iterable(counted())
+                stream.writelines(subtitles((s for row in rows for s in row["segments"]), suffix))
+            elif suffix == ".txt":
+                stream.writelines(
+                    lines(row[str(task.text_key)] for own in counted() for row in own)
+                )
             else:
                 _write_json(stream, chain.from_iterable(counted()), is_document=suffix == ".json")
             _to_disk(stream)
@@ -128,10 +150,10 @@ def as_text(prediction: Prediction, task: type[Task]) -> str:
     heading = " | ".join(
         text if len(text) <= _HEADING_LENGTH else f"{text[:_HEADING_LENGTH]}..." for text in texts
     )
-    lines = [f"{name}: {prediction[name]}" for name in kept]
+    shown = [f"{name}: {prediction[name]}" for name in kept]
     if result.get("error") is None:
         result.pop("error", None)
     is_bad = isinstance(prediction, Unanswered)
-    lines += [f"Skipped: {result['error']}"] if is_bad else task.describe(result)
-    lines += [f"{name}: {summary(own)}" for name, own in (result.get("outputs") or {}).items()]
-    return "\n".join([heading, *(f"  {line}" for line in lines)])
+    shown += [f"Skipped: {result['error']}"] if is_bad else task.describe(result)
+    shown += [f"{name}: {summary(own)}" for name, own in (result.get("outputs") or {}).items()]
+    return "\n".join([heading, *(f"  {line}" for line in shown)])

@@ -15,7 +15,7 @@ from toolkit.models.sources.estimators import Estimator
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.processors.base import unknown_task
 from toolkit.processors.runner import BatchRunner
-from toolkit.tasks import TASKS, Prediction, Task, task_name, task_of
+from toolkit.tasks import TASKS, Prediction, Task, options_in_name, task_name, task_of
 from toolkit.tasks.common.call_forms import Call, Keywords
 from toolkit.tasks.common.pooling import EmbeddingOptions
 
@@ -74,6 +74,7 @@ class Pipeline:
     def _results(self, call: Call, options: Keywords, asked: Keywords) -> Iterator[Any]:
         reading = {name: options[name] for name in _READING if name in options}
         columns, forms = Columns(*map(options.get, _COLUMNS), **reading), self._forms
+        columns = self._task.columns_for(columns, asked)
         with bar(bool(options.get("progress"))) as shown:
             with warning_the_caller():
                 feed = self._task.processor.from_memory(call.source, columns, options)
@@ -95,7 +96,8 @@ class Pipeline:
                         max_rows=options.get("batch_size"),
                         parallel_calls=calls,
                     ) as runner:
-                        found = self._task.predict(runner, chunk := replace(chunk, options=asked))
+                        chunk = replace(chunk, options=asked)
+                        found = self.model.predict(self._task, runner, chunk)
                 if self.on_predictions:
                     self.on_predictions(chunk, found)
                 pairs = zip(chunk.inputs, found, strict=True)
@@ -173,6 +175,7 @@ def pipeline(
     `model` defaults to the zoo's model for the task, and `onnx=False` runs it on torch. The options
     of `load` are passed to it, and the rest become defaults for each call.
     """
+    options = options_in_name(task or "") | options
     task = None if task is None else task_name(task)
     if model is None and task is None:
         raise InputError(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError, Unsupported
 from toolkit.hardware.features import int8_kernels
+from toolkit.models.engine_origin import EngineOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.prepare import prepare
 from toolkit.models.recipes import Recipes, apply_recipe, refusal_of
@@ -25,10 +26,16 @@ def choose_variant(model: Origin, recipes: Recipes, model_format: str | None) ->
     if kernels and "int8" in model.supplied:
         reason = f"It came with the model, and {cpu} runs int8 faster."
         return prepare(model, int8, model_format), reason
+    if isinstance(model, EngineOrigin) and model.convert:
+        return prepare(model, recipes["float"], model_format), (
+            "What int8 and int4 cost differs much between such models. `toolkit tune` measures it."
+        )
     bundle = model.bundle(model_format)
     if bundle.info.variant != "float" or bundle.info.tuning:
         state = "tuned" if bundle.info.tuning else bundle.info.variant
         return apply_recipe(bundle, recipes[None]), f"The model is {state} already."
+    if isinstance(model, EngineOrigin):
+        return bundle, "The model is converted already."
     if kernels is None:
         return bundle, f"{cpu} has no fast int8 instructions, so float is likely the fastest."
     if refusal := refusal_of(bundle, int8):

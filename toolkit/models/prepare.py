@@ -5,6 +5,7 @@ from collections.abc import Collection
 from toolkit.backends import Backend
 from toolkit.bundle import TEXT, Bundle, BundleInfo
 from toolkit.errors import Unsupported
+from toolkit.models.engine_origin import EngineOrigin
 from toolkit.models.origin import Origin
 from toolkit.models.recipes import Recipe, apply_recipe
 
@@ -13,6 +14,8 @@ def prepare(model: Origin, recipe: Recipe, model_format: str | None = None) -> B
     """Export or import a model, and apply a Recipe. A variant that came with it is preferred."""
     if supplied := model.supplied.get(recipe.variant or ""):
         return supplied.bundle(model_format)
+    if isinstance(model, EngineOrigin):
+        return model.in_variant(recipe, model_format)
     return apply_recipe(model.bundle(model_format), recipe)
 
 

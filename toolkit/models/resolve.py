@@ -10,20 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.backends import BACKENDS
+from toolkit.backends.engines.ctranslate2 import kind_in
 from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
 from toolkit.errors import InputError, SystemFault, Unsupported, suggest
 from toolkit.models.archives import from_zip, holds_a_bundle
 from toolkit.models.conversions import converted
 from toolkit.models.embeddings import without_head
+from toolkit.models.engine_origin import EngineOrigin
 from toolkit.models.estimator_origin import EstimatorOrigin
 from toolkit.models.origin import Origin
-from toolkit.models.sources import checkpoints, estimators, hub, onnx_repositories
+from toolkit.models.sources import (
+    checkpoints,
+    engine_checkpoints,
+    engine_folders,
+    estimators,
+    hub,
+    onnx_repositories,
+)
 from toolkit.models.sources.manifests import Entry, entries, entry_for, entry_named
 from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
 from toolkit.models.spec import COCO, IMAGENET, ModelSpec
+from toolkit.models.steps.step import Step
 from toolkit.models.store import stored
 from toolkit.models.tflite_origin import TfliteOrigin
 from toolkit.processors.preprocess import names_a_file
@@ -97,6 +107,8 @@ def _from_hub(snapshot: hub.Snapshot, spec: ModelSpec) -> Origin:
     """Take a repository's checkpoint, or an ONNX file if it has none or `--file` names one."""
     name, has_onnx = snapshot.repository, any(file.endswith(".onnx") for file in snapshot.files)
     if not spec.file and (snapshot.matching(hub.WEIGHTS_PATTERNS) or not has_onnx):
+        if checkpoint := engine_checkpoints.on_hub(snapshot):
+            return _for_engines(checkpoint, spec)
         export = partial(checkpoints.from_hub, snapshot, _task_named(spec))
         return _exportable(name, None, export, spec)
     file = onnx_repositories.chosen_file(name, snapshot.files, spec.file)
@@ -121,6 +133,9 @@ def origin_of(bundle: Bundle) -> Origin:
         )
     bundle = without_head(bundle)
     info, make = bundle.info, partial(converted, bundle)
+    if generation := info.generation:
+        described = info.name, info.task, make, info.format, info.variant, info
+        return EngineOrigin(*described, kind=generation.kind)
     return _origin_type(info.format)(info.name, info.task, make, info.format, info.variant, info)
 
 
@@ -188,6 +203,20 @@ def _exportable(
     return Origin(name, _task_named(spec) or task, make)
 
 
+def _for_engines(checkpoint: engine_checkpoints.Checkpoint, spec: ModelSpec) -> Origin:
+    name, task, description = checkpoint.name, _task_named(spec), spec.description()
+    description.identity()
+    if task and TASKS[task].head is not TASKS[checkpoint.task].head:
+        raise checkpoints.trained_for_another(name, checkpoint.task, task)
+
+    def convert(wanted: str, step: Step | None = None) -> Bundle:
+        bundle = engine_checkpoints.converted(checkpoint, wanted, step)
+        return _with_description(bundle, description)
+
+    task = task or checkpoint.task
+    return EngineOrigin(name, task, convert, kind=checkpoint.kind, convert=convert)
+
+
 def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
     _refuse_zoo_options(
         entry.name, spec, "features" if entry.estimator else "" if entry.path else "weights"
@@ -233,20 +262,25 @@ def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
                 features=features,
             )
         ]
-    export = partial(checkpoints.from_entry, entry, _task_named(spec), _weights(entry, spec))
+    if checkpoint := engine_checkpoints.of_entry(entry, weights := _weights(entry, spec)):
+        return [_for_engines(checkpoint, spec)]
+    export = partial(checkpoints.from_entry, entry, _task_named(spec), weights)
     return [_exportable(entry.name, entry.task, export, spec)]
 
 
 def _renamed(origin: Origin, entry: Entry) -> Origin:
-    def make(wanted: str) -> Bundle:
-        bundle = origin.bundle(wanted)
+    def renamed(bundle: Bundle) -> Bundle:
         source = bundle.info.source.model_copy(update={"license": entry.license})
         return Bundle(
             bundle.path, bundle.info.model_copy(update={"name": entry.name, "source": source})
         )
 
+    if isinstance(origin, EngineOrigin) and (convert := origin.convert):
+        origin = replace(origin, convert=lambda *given: renamed(convert(*given)))
     supplied = {name: _renamed(own, entry) for name, own in origin.supplied.items()}
-    return replace(origin, name=entry.name, make=make, supplied=supplied)
+    return replace(
+        origin, name=entry.name, make=lambda f: renamed(origin.bundle(f)), supplied=supplied
+    )
 
 
 def _weights(entry: Entry, spec: ModelSpec) -> Path | None:
@@ -301,6 +335,9 @@ def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
         if bundle.info.processor and not spec.trust_code:
             raise untrusted_code(path)
         return [origin_of(_with_description(bundle, spec.description()))]
+    if path.is_dir() and (kind := kind_in(path)):
+        bundle = engine_folders.from_folder(path, kind)
+        return [origin_of(_with_description(bundle, spec.description()))]
     files = models_at(unpacked(path) if is_zip else path, path)
     if len(files) == 1:
         if files[0].is_pickled and not spec.trust_pickle:
@@ -323,6 +360,8 @@ def _from_files(files: Sequence[ModelFile], spec: ModelSpec) -> Origin:
     description = spec.description()
     if first.kind == "checkpoint":
         name = first.path.resolve().name
+        if checkpoint := engine_checkpoints.in_folder(first.path, Source(name=name)):
+            return _for_engines(checkpoint, spec)
         export = partial(checkpoints.from_folder, first.path, Source(name=name), _task_named(spec))
         return _exportable(name, None, export, spec)
 

@@ -15,6 +15,8 @@ from toolkit.bundle import BundleInfo
 
 # The indices of some rows, and their inputs or outputs.
 Batch = tuple[Sequence[int], Tensors]
+# Gets an example's index and the next piece of its answer, and returns whether to stop that answer.
+OnText = Callable[[int, str], bool]
 _R = TypeVar("_R")
 
 
@@ -34,11 +36,12 @@ class BatchRunner:
         parallel_calls: int = 1,
         keeps_outputs: bool = False,
         counts_tokens: bool = False,
+        on_text: OnText | None = None,
     ) -> None:
         """With `keeps_outputs`, predictions also hold the outputs that the task does not decode."""
         self.keeps_outputs, self._counts_tokens = keeps_outputs, counts_tokens
         self._info, self._session, self._advance = info, session, advance
-        self._parallel_calls = parallel_calls
+        self._parallel_calls, self.on_text = parallel_calls, on_text
         needs_single_rows = info.quantization is not None and info.quantization.rows_singly
         self.max_rows = 1 if needs_single_rows else info.fixed_batch or max_rows
         tuning = info.tuning
@@ -117,6 +120,16 @@ class BatchRunner:
         self._example_count += examples
         if self._advance:
             self._advance(examples)
+
+    def advance(self, examples: float) -> None:
+        """Report progress that `run` does not, such as a part of a long recording."""
+        if self._advance:
+            self._advance(examples)
+
+    @property
+    def engine(self) -> Any:
+        """The TextEngine or SpeechEngine of a model that an engine runs in this process."""
+        return getattr(self._session, "engine", self._session)
 
     def note_classes(self, predictions: Sequence[dict[str, Any]]) -> None:
         """Take note of a classifier's predictions. Only a runner that records has a use for it."""

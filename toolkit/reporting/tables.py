@@ -76,11 +76,15 @@ def _interval(found: Estimate | None, digits: int, unit: str = "") -> str:
 
 
 def _speed_cells(point: Point) -> Cells:
-    row, times = point.row, point.row.latency_ms
+    row, times, rates = point.row, point.row.latency_ms, point.row.tokens_per_second
     return {
         "p50 ms": _number(times.p50 if times else None),
         "p99 ms": _number(times.p99 if times else None),
         "items/s": _number(row.throughput),
+        "first token ms": _interval(row.time_to_first_token_ms, 0),
+        "prompt tokens/s": _interval(rates.prompt if rates else None, 0),
+        "output tokens/s": _interval(rates.output if rates else None, 1),
+        "real-time factor": _interval(row.real_time_factor, 3),
         "speed-up (95%)": _interval(row.speedup, 2, "x"),
         "points lost (95%)": _interval(point.drop, 1) or "not measured",
         "$ a million": _number(row.cost_per_million),

@@ -110,6 +110,14 @@ class Load:
     within_limit: bool | None
 
 
+@dataclass(frozen=True)
+class TokenRates:
+    """Tokens a second, over all instances. Output is counted from each answer's second token."""
+
+    prompt: Estimate
+    output: Estimate | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class BenchRow:
     """One model at one setting, with its timings or the error that prevented them."""
@@ -125,6 +133,14 @@ class BenchRow:
     latency_ms: Percentiles | None = None
     throughput: _Amount | None = None
     speedup: Estimate | None = None
+    # For generation, where `seq_len` is the prompt's length.
+    new_tokens: _Count | None = None
+    time_to_first_token_ms: Estimate | None = None
+    tokens_per_second: TokenRates | None = None
+    # The rate at which decoding reads the weights, in percent of the memory's bandwidth.
+    bandwidth_percent: _Amount | None = None
+    # For speech: the time taken, divided by the sound's length.
+    real_time_factor: Estimate | None = None
     peak_rss_bytes: int | None = None
     load_seconds: float | None = None
     error: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from toolkit.bundle.evidence import RISING_METRICS
 from toolkit.errors import InputError
 from toolkit.models.tuned import machine_kind
 from toolkit.results.noise import widen_across_runs
@@ -62,6 +63,7 @@ def compare_rows(old: Saved, new: Saved, tolerance: Tolerance) -> Iterator[Compa
             yield _compare_accuracy(before, after, labels, tolerance)
         elif isinstance(before, BenchRow) and isinstance(after, BenchRow):
             yield _compare_speed(before, after, tolerance)
+            yield from _compare_parts(before, after, tolerance)
     for index, row in enumerate(new.rows):
         if index not in pairs.values():
             yield _row(row, "It is new.")
@@ -144,6 +146,20 @@ def _compare_speed(old: BenchRow, new: BenchRow, tolerance: Tolerance) -> Compar
     return tolerance.judge_speed(replace(row, old=figures[0], new=figures[1]), widened)
 
 
+def _compare_parts(old: BenchRow, new: BenchRow, tolerance: Tolerance) -> Iterator[CompareRow]:
+    """Compare a generation's two parts, of which one may get slower as the other gets faster."""
+    first, second = old.tokens_per_second, new.tokens_per_second
+    for part in ("prompt", "output") if first and second else ():
+        before, after = getattr(first, part), getattr(second, part)
+        if before and after:
+            low, high = before.low / after.high, before.high / after.low
+            ratio = Estimate(
+                before.value / after.value, low / WINNING_MARGIN, high * WINNING_MARGIN
+            )
+            row = replace(_row(old), metric=f"{part} tokens/s", old=before.value, new=after.value)
+            yield tolerance.judge_speed(row, widen_across_runs(ratio, old, new))
+
+
 def _round_means(samples: Sequence[float]) -> list[float]:
     """Cut the samples into equal rounds, and return the mean of each."""
     size = len(samples) // _LATENCY_ROUNDS
@@ -159,6 +175,9 @@ def _compare_accuracy(
     if old.metric != new.metric or math.isnan(lost):
         return _row(old, "The metrics differ.")
     half = math.hypot((old.high - old.low) / 2, (new.high - new.low) / 2)
+    if old.metric in RISING_METRICS:
+        scale = 100 / old.value if RISING_METRICS[old.metric] == "percent" else 1
+        lost, half = -lost * scale, half * scale
     drop = Estimate(lost, lost - half, lost + half)
     is_same_data = len(labels) == len(old.predicted) == len(new.predicted) > 0
     if is_same_data and old.metric in _PAIRABLE_METRICS:

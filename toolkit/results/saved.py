@@ -109,6 +109,8 @@ def describe_settings(row: Row) -> dict[str, str]:
         words["layout"] = f"{row.instances}x{row.threads}"
     if row.seq_len or row.features:
         words["size"] = f"{row.seq_len} tokens" if row.seq_len else f"{row.features} features"
+    if row.new_tokens:
+        words["size"] = f"{row.seq_len} tokens in, {row.new_tokens} out"
     words["batch"] = f"batch {row.batch:,}"
     if load := row.load:
         words["load"] = f"{load.rate:g} requests/s" if load.rate else f"{load.concurrency} at once"

@@ -1,5 +1,6 @@
 """The code that runs in a serving worker, which holds one model and runs one batch at a time."""
 
+import json
 import logging
 import socket
 import struct
@@ -7,6 +8,7 @@ import time
 import timeit
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -25,7 +27,7 @@ from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.inference.model import Model
 from toolkit.inference.pipelines import Pipeline
 from toolkit.processors.base import IN_MEMORY
-from toolkit.processors.runner import BatchRunner
+from toolkit.processors.runner import BatchRunner, OnText
 from toolkit.serving.audit import Auditor
 from toolkit.tasks import TASKS, Task
 
@@ -33,6 +35,10 @@ from toolkit.tasks import TASKS, Task
 LOCATION = struct.Struct("<QQ")
 # In place of an offset, this announces an audit. The second number is 1 if the stages disagreed.
 AUDITED = 2**64 - 1
+# This announces a piece of an answer. The second number is the length of the JSON that follows.
+TEXT_PIECE = 2**64 - 2
+# With this the server stops an answer. The second number is its row in the running batch.
+CANCEL = 2**64 - 3
 
 # Batching may change an output by this fraction of its spread, which is float32's rounding error.
 _BATCHING_TOLERANCE = 1e-5
@@ -49,6 +55,8 @@ class Capabilities:
     # Whether each row was shown to get the same answer in a batch as alone.
     can_batch: bool
     seconds_per_row: float
+    # For an engine, how many rows it runs together.
+    usual_batch: int | None = None
 
 
 # These two are sent as plain tuples, because pickling a class would slow every request.
@@ -71,6 +79,21 @@ class BatchResult(NamedTuple):
     stage_counts: list[int]
 
 
+class _Streams:
+    """Sends the pieces of one batch's answers to the server, and learns which are to stop."""
+
+    def __init__(self, server: socket.socket) -> None:
+        self._server, self._cancelled = server, set[int]()
+
+    def send(self, row: int, text: str) -> bool:
+        piece = json.dumps([row, text]).encode()
+        self._server.sendall(LOCATION.pack(TEXT_PIECE, len(piece)) + piece)
+        with suppress(BlockingIOError):
+            while packed := self._server.recv(LOCATION.size, socket.MSG_DONTWAIT):
+                self._cancelled.add(LOCATION.unpack(packed)[1])
+        return row in self._cancelled
+
+
 _model: Model
 _auditor: Auditor | None = None
 
@@ -78,6 +101,9 @@ _auditor: Auditor | None = None
 def load_model(bundle: Bundle, backend_name: str, threads: int) -> Capabilities:
     global _model
     _model = Model(bundle, BACKENDS[backend_name], threads, is_served=True)
+    if bundle.info.generation:
+        size = _task(str(bundle.info.task)).batch_size
+        return Capabilities(BACKENDS[backend_name].generates_in_batches, 0.0, size)
     cases = read_cases(bundle.path)
     cascade, session = bundle.info.cascade, _model.task_session
     slowest = session.infer_by_last_stage if cascade and not cascade.options else session.infer
@@ -130,14 +156,17 @@ def serve_batches(socket_fd: int, inputs_fd: int, outputs_fd: int, audit: float)
     logging.getLogger("toolkit").disabled = True
     with progress.reporting_to(None):
         while packed := server.recv(LOCATION.size, socket.MSG_WAITALL):
-            fields, tensors = inputs.read(LOCATION.unpack(packed), copy=False)
+            if (location := LOCATION.unpack(packed))[0] == CANCEL:
+                # The batch that it was meant for has ended.
+                continue
+            fields, tensors = inputs.read(location, copy=False)
             batch = Batch(*fields)
             began = time.perf_counter_ns()
             spans = list(pairwise(accumulate(batch.request_rows, initial=0)))
             if tensors:
                 results = _isolate_failures(partial(_infer, tensors[0], len(spans) == 1), spans)
             else:
-                results = _isolate_failures(partial(_predict, batch), spans)
+                results = _isolate_failures(partial(_predict, batch, _Streams(server)), spans)
             reply = BatchResult(
                 time.perf_counter_ns() - began,
                 [None if isinstance(result, dict) else result for result in results],
@@ -175,23 +204,26 @@ def _infer(inputs: Tensors, is_one_request: bool, spans: list[_Span]) -> list[An
     return [_slice_rows(outputs, first - start, last - start) for first, last in spans]
 
 
-def _predict(batch: Batch, spans: list[_Span]) -> list[Any]:
+def _predict(batch: Batch, streams: _Streams, spans: list[_Span]) -> list[Any]:
     start, end = spans[0][0], spans[-1][1]
     instances, options = batch.instances[start:end], batch.options or {}
     if batch.task:
-        predictions = _predict_by_task(_task(batch.task), instances, options)
+        on_text: OnText = lambda row, text: streams.send(start + row, text)  # noqa: E731
+        predictions = _predict_by_task(_task(batch.task), instances, options, on_text)
     else:
         predictions = _pipeline().each(instances, options)
     return [predictions[first - start : last - start] for first, last in spans]
 
 
-def _predict_by_task(task: Task, instances: list[Any], options: dict[str, Any]) -> list[Any]:
+def _predict_by_task(
+    task: Task, instances: list[Any], options: dict[str, Any], on_text: OnText
+) -> list[Any]:
     """Predict for texts, lists of token ids, or tuples that are pairs, with counts of tokens."""
     columns = zip(*instances, strict=True) if isinstance(instances[0], tuple) else [instances]
     inputs, *pairs = map(tuple, columns)
     examples = Examples(IN_MEMORY, inputs, next(iter(pairs), None), options=options)
-    runner = BatchRunner(task.info, _model.task_session, counts_tokens=True)
-    return task.predict(runner, examples)
+    runner = BatchRunner(task.info, _model.task_session, counts_tokens=True, on_text=on_text)
+    return _model.predict(task, runner, examples)
 
 
 # These are made once, since each reads the tokenizer.

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,11 +35,13 @@ class _Request:
     # Requests can share a batch if their keys are equal.
     batch_key: Hashable
     task: str | None = None
+    # Gets the index of one of its inputs, and the next piece of the answer to that.
+    on_text: Callable[[int, str], None] | None = None
     future: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     arrived_ns: int = field(default_factory=time.perf_counter_ns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _RunningBatch:
     requests: list[_Request]
     sent_ns: int
@@ -126,7 +128,11 @@ class ServedModel:
         return self._enqueue(_Request(tensors, None, batch_size(self.info, tensors), key))
 
     def predict(
-        self, instances: list[Any], options: dict[str, Any], task: str | None = None
+        self,
+        instances: list[Any],
+        options: dict[str, Any],
+        task: str | None = None,
+        on_text: Callable[[int, str], None] | None = None,
     ) -> asyncio.Future[Any]:
         """Queue texts, images or rows for the pipeline, or for `task`. Each gets a prediction."""
         # A pipeline expects every input to have the type, or the keys, of the first in its batch.
@@ -134,7 +140,7 @@ class ServedModel:
         # A reranker's cascade compares the documents of a call, so it must see no one else's.
         can_share = len(forms) == 1 and not (self.info.rescoring and "query" in options)
         key = (task, repr(options), *forms) if can_share else object()
-        return self._enqueue(_Request(instances, options, len(instances), key, task))
+        return self._enqueue(_Request(instances, options, len(instances), key, task, on_text))
 
     def _enqueue(self, request: _Request) -> asyncio.Future[Any]:
         self.check_capacity()
@@ -206,6 +212,18 @@ class ServedModel:
             if not request.future.done():
                 request.future.set_result(answer)
 
+    def _on_text(self, worker: WorkerHandle, row: int, text: str) -> None:
+        """Pass on a piece of an answer, or stop that answer if nobody waits for it any more."""
+        batch = self._running[worker]
+        # The timeout is for a worker that has hung, and not for a long answer.
+        batch.timeout.cancel()
+        batch.timeout = asyncio.get_running_loop().call_later(self.plan.sizing.timeout, worker.kill)
+        request, index = [(own, at) for own in batch.requests for at in range(own.rows)][row]
+        if request.future.done():
+            worker.cancel(row)
+        elif request.on_text and text:
+            request.on_text(index, text)
+
     def _on_audit(self, has_disagreed: bool) -> None:
         assert self.stages
         self.stages.add_audit(has_disagreed)
@@ -230,11 +248,16 @@ class ServedModel:
                 await loading
             worker.close()
             raise
-        default = min(max(int(_BATCH_SECONDS / capabilities.seconds_per_row), 1), _MAX_BATCH_ROWS)
+        default = capabilities.usual_batch or min(
+            max(int(_BATCH_SECONDS / capabilities.seconds_per_row), 1), _MAX_BATCH_ROWS
+        )
         self.max_batch = (plan.sizing.max_batch or default) if capabilities.can_batch else 1
         self._restart_failed = False
         worker.watch(
-            partial(self._on_result, worker), self._on_audit, partial(self._on_death, worker, cpus)
+            partial(self._on_result, worker),
+            self._on_audit,
+            partial(self._on_text, worker),
+            partial(self._on_death, worker, cpus),
         )
         self._idle.append(worker)
         self._dispatch()

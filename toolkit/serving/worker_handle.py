@@ -1,6 +1,7 @@
 """The server's handle on one worker process, which holds one instance of a model."""
 
 import asyncio
+import json
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -11,7 +12,15 @@ from toolkit.bundle import Bundle
 from toolkit.execution.process import ProcessWorker
 from toolkit.execution.shared_memory import SharedBuffer
 from toolkit.serving import model_worker
-from toolkit.serving.model_worker import AUDITED, LOCATION, Batch, BatchResult, Capabilities
+from toolkit.serving.model_worker import (
+    AUDITED,
+    CANCEL,
+    LOCATION,
+    TEXT_PIECE,
+    Batch,
+    BatchResult,
+    Capabilities,
+)
 
 _LOAD_SECONDS = 1800
 
@@ -43,9 +52,10 @@ class WorkerHandle:
         self,
         on_result: Callable[[BatchResult, Sequence[Tensors]], None],
         on_audit: Callable[[bool], None],
+        on_text: Callable[[int, str], None],
         on_death: Callable[[], None],
     ) -> None:
-        """Have the event loop call back when the worker finishes a batch or an audit, or dies."""
+        """Have the event loop call back when the worker has a result, an audit or text, or dies."""
 
         def on_readable() -> None:
             try:
@@ -56,6 +66,10 @@ class WorkerHandle:
                 on_death()
             elif (location := LOCATION.unpack(packed))[0] == AUDITED:
                 on_audit(bool(location[1]))
+            elif location[0] == TEXT_PIECE:
+                # If the worker dies on the way, the next call reports that.
+                with suppress(OSError, ValueError):
+                    on_text(*json.loads(self._socket.recv(location[1], socket.MSG_WAITALL)))
             else:
                 result, outputs = self._outputs.read(location, copy=True)
                 on_result(BatchResult(*result), outputs)
@@ -70,6 +84,11 @@ class WorkerHandle:
         # If the worker has died, `watch` reports that.
         with suppress(OSError):
             self._socket.sendall(LOCATION.pack(*location))
+
+    def cancel(self, row: int) -> None:
+        """Stop generating the answer to this row of the running batch."""
+        with suppress(OSError):
+            self._socket.sendall(LOCATION.pack(CANCEL, row))
 
     def kill(self) -> None:
         self._worker.kill()

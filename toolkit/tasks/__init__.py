@@ -3,6 +3,8 @@
 docs/add-a-task.md shows how to write one.
 """
 
+import re
+
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.errors import InputError, suggest
 from toolkit.plugins import Registry
@@ -17,6 +19,7 @@ __all__ = [
     "Prediction",
     "SampleScores",
     "Task",
+    "options_in_name",
     "task_name",
     "task_of",
     "task_type_of",
@@ -37,22 +40,34 @@ _BUILT_IN = {
     "re-identification": "toolkit.tasks.re_identification:ReIdentification",
     "tabular-classification": "toolkit.tasks.tabular:TabularClassification",
     "tabular-regression": "toolkit.tasks.tabular:TabularRegression",
+    "automatic-speech-recognition": "toolkit.tasks.speech_recognition:SpeechRecognition",
+    "text-generation": "toolkit.tasks.text_generation:TextGeneration",
+    "text2text-generation": "toolkit.tasks.text2text:Text2Text",
+    "translation": "toolkit.tasks.text2text:Translation",
+    "summarization": "toolkit.tasks.text2text:Summarization",
 }
 _ALIASES = {
     "sentiment-analysis": "text-classification",
     "ner": "token-classification",
     "semantic-segmentation": "image-segmentation",
     "text-ranking": "reranking",
+    "asr": "automatic-speech-recognition",
 }
+_TRANSLATION = re.compile(r"translation_(?P<src_lang>[a-z]+)_to_(?P<tgt_lang>[a-z]+)")
 
 TASKS: Registry[type[Task]] = Registry(
     "task", "toolkit.tasks", _BUILT_IN, lambda own: isinstance(own, type) and issubclass(own, Task)
 )
 
 
+def options_in_name(name: str) -> dict[str, str]:
+    """Return the options that a name such as translation_en_to_de gives to its task."""
+    return found.groupdict() if (found := _TRANSLATION.fullmatch(name)) else {}
+
+
 def task_name(name: str) -> str:
     """Return a task's own name for its name or an alias, or raise an InputError."""
-    name = _ALIASES.get(name, name)
+    name = "translation" if options_in_name(name) else _ALIASES.get(name, name)
     if name not in TASKS:
         known = [*TASKS.names(), *_ALIASES]
         raise InputError(f"There is no task named {name!r}.", suggest(name, known))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.agreement.recording import Recording
+from toolkit.agreement.recording import Recorded, Recording
 from toolkit.evaluation.scoring import loss
 from toolkit.results.cascades import Guarantee
 from toolkit.results.expected_drop import blended_drop, usual_drop
@@ -23,7 +23,7 @@ from toolkit.tasks import Answer, Task
 MARGIN = 0.8
 
 
-def score(task: Task, ours: Recording, floats: Recording, labels: Sequence[Answer] | None) -> Score:
+def score(task: Task, ours: Recorded, floats: Recorded, labels: Sequence[Answer] | None) -> Score:
     """Compare a candidate with float. An output of uncertain kind counts as its worst kind."""
     lost = loss(task, ours, floats, labels, strictly=True)
     outputs = tuple(own.summary() for own in lost.outputs)

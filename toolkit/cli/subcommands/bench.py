@@ -8,6 +8,7 @@ import click
 
 from toolkit.cli import options
 from toolkit.cli.fleet_table import fail_if_every_job_failed, print_fleet
+from toolkit.cli.generation_table import print_generation
 from toolkit.cli.help import Command
 from toolkit.cli.load_table import print_load
 from toolkit.cli.output import (
@@ -21,6 +22,7 @@ from toolkit.cli.output import (
     table_width,
 )
 from toolkit.cli.parameter_types import CommaList, Duration
+from toolkit.cli.task_options import task_flags
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ _SETTINGS = {
     "backend": ("backend", "{}"),
     "variant": ("variant", "{}"),
     "seq_len": ("len", "{} tokens"),
+    "new_tokens": ("new", "{} new tokens"),
     "features": ("features", "{} features"),
     "batch": ("batch", "batch {}"),
     "layout": ("layout", "layout {} (instances x threads)"),
@@ -63,6 +66,18 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
     type=_COUNTS,
     metavar="N,...",
     help="The text lengths to time, in tokens. Default: 128.",
+)
+@click.option(
+    "--prompt-tokens",
+    type=_COUNTS,
+    metavar="N,...",
+    help="For generation: the lengths of the prompts to time. Default: 128.",
+)
+@click.option(
+    "--new-tokens",
+    type=_COUNTS,
+    metavar="N,...",
+    help="For generation: the lengths of the answers to time. Default: 128.",
 )
 @click.option(
     "--threads",
@@ -127,7 +142,7 @@ _FIGURES = ("p50 ms", "p90", "p99", "items/s", "speed-up (95%)", "memory", "load
 @options.price_option
 @options.describing_options
 @options.data_options
-@options.task_options(shaping=False)
+@task_flags(shaping=False)
 @options.json_option
 def command(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Measure and compare the speed of models, variants and backends.
@@ -170,6 +185,7 @@ def print_result(result: "BenchResult") -> None:
     where = ", in a container" if result.runner == "container" else ""
     print_text(result.machine.summary() + where)
     _print_tables(result, varied)
+    print_generation(rows)
     _print_verdict(result, varied)
     for note in dict.fromkeys(_notes(result)):
         print_text(note)
@@ -197,7 +213,7 @@ def _print_tables(result: "BenchResult", varied: list[str]) -> None:
 
     # A setting that does not fit beside the figures gets a table for each of its values.
     columns = list(varied)
-    for name in ("model", "seq_len", "features", "batch", "layout", "backend"):
+    for name in ("model", "seq_len", "new_tokens", "features", "batch", "layout", "backend"):
         if name in columns and table_width(table(columns)) > line_width():
             columns.remove(name)
     first_line, *body = table(columns)

@@ -19,12 +19,19 @@ from toolkit.cli.output import (
 )
 from toolkit.cli.outputs_table import print_outputs
 from toolkit.cli.parameter_types import CommaList, Duration
+from toolkit.cli.task_options import task_flags
 from toolkit.errors import GateError, plural
 
 if TYPE_CHECKING:
     from toolkit.results.records import EvalResult, EvalRow
     from toolkit.results.statistics import Estimate
 
+_UNITS = {
+    "perplexity": "The drop is perplexity's rise in percent, and agreement the percentage of equal "
+    "top tokens. The divergence is in nats",
+    "wer": "Figures are in percentage points, and the drop is the rise in errors",
+}
+_DIGITS = {"perplexity": 2, "kl_divergence": 4}
 _SHOWN_ROWS = 10
 
 
@@ -72,7 +79,7 @@ _SHOWN_ROWS = 10
 @options.model_options
 @options.data_options
 @options.search_options
-@options.task_options(shaping=False)
+@task_flags(shaping=False)
 @options.json_option
 def command(as_json: bool, label_map: dict[str, str] | None = None, **arguments: Any) -> None:
     """Measure accuracy, and how much of it each variant loses.
@@ -112,6 +119,8 @@ def _print_json(result: "EvalResult") -> None:
 
 
 def _gate_error(result: "EvalResult") -> GateError:
+    from toolkit.bundle.evidence import drop_unit
+
     if failed := next((row for row in result.rows if row.error), None):
         return GateError(f"The gate cannot pass, as the Job on {failed.node} gave no Result.")
     drop, worst = max(((r.drop.value, r) for r in result.rows if r.drop), key=lambda pair: pair[0])
@@ -122,8 +131,9 @@ def _gate_error(result: "EvalResult") -> GateError:
         if output.agreement is not None and abs(100 - output.agreement - drop) < 1e-6
     ]
     where = f" in {culprits[0]}" if culprits and len(worst.outputs) > 1 else ""
+    unit = drop_unit(worst.metric)
     return GateError(
-        f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} points{where}, and "
+        f"{worst.model} ({worst.variant}, {worst.backend}) loses {drop:.2f} {unit}{where}, and "
         f"--max-drop is {result.max_drop:g}.",
         "Use the baseline, calibrate on data more like this, or allow a larger drop.",
     )
@@ -133,7 +143,8 @@ def _print_result(result: "EvalResult") -> None:
     baseline, first = result.baseline, result.rows[0]
     shown = [baseline, *result.rows] if baseline and baseline not in result.rows else result.rows
     print_text(f"{first.model} on {first.samples:,} samples of {result.data}")
-    print_text("Figures are in percentage points, with 95% confidence intervals.\n")
+    units = _UNITS.get(first.metric, "Figures are in percentage points")
+    print_text(f"{units}, with 95% confidence intervals.\n")
     names = ["backend", "variant"]
     if len({row.model for row in shown}) > 1:
         names.insert(0, "model")
@@ -207,8 +218,9 @@ def _headings(row: "EvalRow") -> list[str]:
 
 def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list[str]:
     figures = [
-        _interval(estimate, "-") if index < intervals else f"{estimate.value:.1f}"
-        for index, estimate in enumerate(_overall(row).values())
+        _interval(own, "-", digits) if index < intervals else f"{own.value:.{digits}f}"
+        for index, (name, own) in enumerate(_overall(row).items())
+        for digits in [_DIGITS.get(name, 1)]
     ]
     if row == baseline:
         return [*figures, "baseline"]
@@ -219,5 +231,8 @@ def _figures(row: "EvalRow", baseline: "EvalRow | None", intervals: int) -> list
     return figures
 
 
-def _interval(estimate: "Estimate", between: str) -> str:
-    return f"{estimate.value:.1f} ({estimate.low:.1f}{between}{estimate.high:.1f})"
+def _interval(estimate: "Estimate", between: str, digits: int = 1) -> str:
+    value, low, high = (
+        f"{own:.{digits}f}" for own in (estimate.value, estimate.low, estimate.high)
+    )
+    return f"{value} ({low}{between}{high})"

@@ -11,7 +11,8 @@ import click
 from toolkit import progress
 from toolkit.cli import options
 from toolkit.cli.help import Command
-from toolkit.cli.output import print_json, print_text
+from toolkit.cli.output import print_json, print_text, printable
+from toolkit.cli.task_options import task_flags
 from toolkit.errors import plural
 
 
@@ -50,8 +51,8 @@ class _RunCommand(Command):
     "--output",
     type=Path,
     metavar="FILE",
-    help="Write the predictions to a .json, .jsonl, .csv, .tsv or .parquet file, or "
-    "embeddings to a .npy file.",
+    help="Write the predictions to a .json, .jsonl, .csv, .tsv or .parquet file, embeddings to "
+    "a .npy file, generated text to a .txt file, or subtitles to a .srt or .vtt file.",
 )
 @click.option(
     "--draw", metavar="DIR", help="Save each photo with its boxes or masks in this folder."
@@ -67,7 +68,7 @@ class _RunCommand(Command):
 @click.option(
     "--text", is_flag=True, help="Take each INPUT as a text, even if a file has that name."
 )
-@options.task_options(shaping=True)
+@task_flags(shaping=True)
 @options.compression_options
 @options.model_options
 @options.no_pooling_option
@@ -82,9 +83,9 @@ def command(
     no_pooling: bool,
     **arguments: Any,
 ) -> None:
-    """Print or save a model's predictions for images, texts or rows.
+    """Print or save a model's predictions for images, texts, recordings or rows.
 
-    An INPUT is an image, a text, a data file or a folder of images or of a table's parts. A data
+    An INPUT is an image, a text, a recording, a data file, or a folder of such files. A data
     file is CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, SQuAD, CoNLL, .txt or .npz, and may be
     compressed if it is text. For question answering, give the questions first, and then their
     context as a text or a file.
@@ -99,7 +100,15 @@ def command(
         arguments["task"] = arguments["task"] or "reranking"
     if output:
         outputs.check_output(output, inputs)
-    with run(model, inputs, task_options, **arguments) as (task, streamed):
+        arguments["output_suffix"] = output.suffix.lower()
+    pieces: list[str] = []
+
+    def print_piece(piece: str) -> None:
+        pieces.append(piece)
+        click.echo("\t".join(map(printable, piece.split("\t"))), nl=False)
+
+    on_text = None if output or as_json else print_piece
+    with run(model, inputs, task_options, on_text=on_text, **arguments) as (task, streamed):
         chunks = streamed if output and not as_json else list(streamed)
         if output:
             count = outputs.write_predictions(output, chunks, task, task_options.get("top_k"))
@@ -111,5 +120,9 @@ def command(
             progress.note(f"Saved the {name} in {folder}.")
     if as_json:
         print_json({"predictions": [plain(row) for chunk in chunks for row in chunk]})
+    elif pieces:
+        click.echo()
+        if chunks and next(iter(chunks))[0]["finish_reason"] == "length":
+            progress.note("The answer stopped at its limit. --max-new-tokens raises that.")
     elif not output:
         print_text("\n\n".join(outputs.as_text(row, task) for chunk in chunks for row in chunk))

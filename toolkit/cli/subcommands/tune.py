@@ -12,6 +12,7 @@ from toolkit.cli.output import (
     speedup_text,
 )
 from toolkit.cli.parameter_types import CommaList, Duration
+from toolkit.cli.task_options import task_flags
 from toolkit.errors import GateError
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ _HEADINGS = (
 @options.model_options
 @options.data_options
 @options.search_options
-@options.task_options(shaping=False)
+@task_flags(shaping=False)
 @options.json_option
 def command(
     model: str,

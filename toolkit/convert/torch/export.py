@@ -134,9 +134,13 @@ def _example_to_trace(padded_batch: Tensors) -> dict[str, Any]:
 
     example = {name: value[:_TRACE_BATCH] for name, value in padded_batch.items()}
     return {
-        name: torch.tensor(value[:, :_TRACE_LENGTH] if value.ndim == 2 else value).contiguous()
+        name: torch.tensor(value[:, :_TRACE_LENGTH] if _has_tokens(value) else value).contiguous()
         for name, value in example.items()
     }
+
+
+def _has_tokens(value: Any) -> bool:
+    return bool(value.ndim == 2 and value.dtype.kind != "f")
 
 
 def _trace(module: Any, example: dict[str, Any], info: BundleInfo) -> Any:

@@ -72,12 +72,14 @@ def with_named_tensors(model: Any, head: Head, names: list[str], *, to_trace: bo
             input_ids: Any = None,
             attention_mask: Any = None,
             token_type_ids: Any = None,
+            input_values: Any = None,
         ) -> dict[str, Any]:
             given = {
                 "pixel_values": pixel_values,
                 "input_ids": input_ids,
                 "attention_mask": attention_mask,
                 "token_type_ids": token_type_ids,
+                "input_values": input_values,
             }
             outputs = call(**{k: v for k, v in given.items() if v is not None}, **extra)
             return {name: head.read_output(outputs, name) for name in names}

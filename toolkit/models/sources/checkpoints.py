@@ -152,8 +152,12 @@ def _task_to_export(name: str, trained_for: type[Task], wanted: str | None) -> t
         return trained_for
     if head and task.head and set(head.architectures) & set(task.head.other_architectures):
         return task
-    raise InputError(
-        f"{name} is trained for {trained_for.name}, not for {wanted}.",
+    raise trained_for_another(name, trained_for.name, str(wanted))
+
+
+def trained_for_another(name: str, task: str, wanted: str) -> InputError:
+    return InputError(
+        f"{name} is trained for {task}, not for {wanted}.",
         f"Choose a model for {wanted}; `toolkit list` shows the zoo's.",
     )
 

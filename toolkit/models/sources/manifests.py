@@ -18,11 +18,13 @@ from pydantic import (
 )
 
 from toolkit import progress
+from toolkit.backends import engines_for
 from toolkit.bundle import Bundle, FileName, ImageSettings, Record
+from toolkit.bundle.generation import ModelKind
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError, first_words
 from toolkit.files import shipped_folder
-from toolkit.techniques import ASKED_VARIANTS
+from toolkit.techniques import ASKED_VARIANTS, ONNX_VARIANTS
 
 FOLDER = shipped_folder("model_zoo")
 MAX_MANIFEST_BYTES = 1 << 20
@@ -61,6 +63,8 @@ class Entry(Record):
     # The ONNX file to take from the repository or the folder.
     file: str | None = None
     files: dict[_SourcePath, str] = Field(default_factory=dict)
+    # For a pinned model that an engine runs: its kind.
+    generates: ModelKind | None = None
     # A RangesFile. Only the entries that come with toolkit can have one.
     ranges: FileName | None = None
     # One of toolkit's own networks, for weights that transformers cannot load.
@@ -110,11 +114,17 @@ class Entry(Record):
         return RangesFile.model_validate(json.loads((self.folder / self.ranges).read_bytes()))
 
     def _variants(self) -> list[str]:
+        if self.generates:
+            engines = engines_for(self.generates)
+            return list(dict.fromkeys(name for own in engines for name in own.variants))
         has_students = self.task == "text-classification"
-        return [name for name in ASKED_VARIANTS if has_students or "distilled" not in name]
+        names = (name for name in ASKED_VARIANTS if name in ONNX_VARIANTS)
+        return [name for name in names if has_students or "distilled" not in name]
 
     def to_json(self) -> dict[str, Any]:
         formats = ["onnx", "sklearn"] if self.estimator else ["onnx", "torch", "tensorflow"]
+        if self.generates:
+            formats = [own.format for own in engines_for(self.generates)]
         return {
             **self.model_dump(include=_LISTED),
             "variants": ["float"] if self.estimator else self._variants(),

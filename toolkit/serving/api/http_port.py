@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -13,7 +14,8 @@ from toolkit.errors import InputError, ToolkitError, unexpected
 from toolkit.protocol import bodies
 from toolkit.protocol.bodies import JSON_LENGTH, Document, member
 from toolkit.protocol.tensors import TooLarge
-from toolkit.serving.api import predictions, search
+from toolkit.serving.api import generation, predictions, search
+from toolkit.serving.api.events import send_events
 from toolkit.serving.api.metrics import Metrics
 from toolkit.serving.api.openapi import Route, describe
 from toolkit.serving.api.service import Service, infer
@@ -34,7 +36,8 @@ _Handler = Callable[..., Awaitable[Any]]
 _ROUTES: dict[Route, _Handler] = {}
 # Each turns an error's text and status into the body that the clients of a route expect.
 _ERROR_FORMS: dict[str, Callable[[str, int], Document]] = {
-    "/v1/embeddings": search.openai_error,
+    **dict.fromkeys(("/v1/embeddings", "/v1/audio/transcriptions"), search.openai_error),
+    **dict.fromkeys(("/v1/completions", "/v1/chat/completions"), search.openai_error),
     **dict.fromkeys(("/embed", "/", "/rerank", "/info"), search.tei_error),
     "/v1/rerank": search.cohere_error,
     "/v2/rerank": search.cohere_error,
@@ -250,24 +253,24 @@ class HttpPort:
         model.check_capacity()
         return await predictions.predict(model, await self._read_body(request), request.query)
 
-    async def _search(self, answer: _Handler, request: web.Request) -> Any:
+    async def _answer(self, answer: _Handler, request: web.Request) -> Any:
         body = await self._read_body(request)
         return await answer(self._catalog, body, request.query.get("model"))
 
     @_route("POST", "/v1/embeddings", takes="OpenAiEmbeddings")
     async def _openai_embeddings(self, request: web.Request) -> Any:
         """Embed texts, as OpenAI's API does."""
-        return await self._search(search.openai_embeddings, request)
+        return await self._answer(search.openai_embeddings, request)
 
     @_route("POST", "/embed", "/", takes="TeiEmbed", gives="List")
     async def _tei_embed(self, request: web.Request) -> Any:
         """Embed texts, as Text Embeddings Inference does."""
-        return await self._search(search.tei_embed, request)
+        return await self._answer(search.tei_embed, request)
 
     @_route("POST", "/rerank", takes="TeiRerank", gives="List")
     async def _tei_rerank(self, request: web.Request) -> Any:
         """Rank texts by their relevance to a query, as Text Embeddings Inference does."""
-        return await self._search(search.tei_rerank, request)
+        return await self._answer(search.tei_rerank, request)
 
     @_route("GET", "/info")
     async def _tei_info(self, request: web.Request) -> Document:
@@ -277,7 +280,28 @@ class HttpPort:
     @_route("POST", "/v1/rerank", "/v2/rerank", takes="CohereRerank")
     async def _cohere_rerank(self, request: web.Request) -> Any:
         """Rank documents by their relevance to a query, as the APIs of Cohere and Jina do."""
-        return await self._search(search.cohere_rerank, request)
+        return await self._answer(search.cohere_rerank, request)
+
+    @_route("POST", "/v1/chat/completions", takes="OpenAiChat")
+    async def _openai_chat(self, request: web.Request) -> Any:
+        """Answer in a conversation, as OpenAI's API does."""
+        return await self._generate(generation.chat, request)
+
+    @_route("POST", "/v1/completions", takes="OpenAiCompletion")
+    async def _openai_completion(self, request: web.Request) -> Any:
+        """Continue a prompt, as OpenAI's API does."""
+        return await self._generate(generation.completion, request)
+
+    async def _generate(self, answer: _Handler, request: web.Request) -> Any:
+        found = await self._answer(answer, request)
+        return found if isinstance(found, dict) else await send_events(request, found)
+
+    @_route("POST", "/v1/audio/transcriptions", takes="OpenAiTranscription")
+    async def _openai_transcription(self, request: web.Request) -> Any:
+        """Transcribe a recording, as OpenAI's API does."""
+        form = request.headers.get("Content-Type", "")
+        found = await self._answer(partial(generation.transcription, content_type=form), request)
+        return web.Response(text=found) if isinstance(found, str) else found
 
     @_route("POST", "/v2/repository/index", gives="Index")
     async def _index(self, request: web.Request) -> list[dict[str, str]]:

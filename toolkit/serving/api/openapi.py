@@ -5,8 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic.json_schema import models_json_schema
+
 from toolkit import __version__
 from toolkit.protocol.tensors import DTYPES, MAX_RANK
+from toolkit.serving.api.generation_requests import (
+    OpenAiChat,
+    OpenAiCompletion,
+    OpenAiTranscription,
+)
 from toolkit.serving.api.search_requests import CohereRerank, OpenAiEmbeddings, TeiEmbed, TeiRerank
 
 
@@ -75,7 +82,7 @@ _SCHEMAS = {
     "PredictResponse": _object("predictions", predictions=_list({}), warnings=_list(_TEXT)),
     "Index": _list(_object("name", name=_TEXT, version=_TEXT, state=_TEXT, reason=_TEXT)),
 }
-_SEARCH_BODIES = (OpenAiEmbeddings, TeiEmbed, TeiRerank, CohereRerank)
+_BODIES = (OpenAiEmbeddings, TeiEmbed, TeiRerank, CohereRerank, OpenAiChat, OpenAiCompletion)
 _BINARY = {"schema": {"type": "string", "contentMediaType": "application/octet-stream"}}
 _OTHER_BODIES = {"InferRequest": "application/octet-stream", "PredictRequest": "image/*"}
 
@@ -83,7 +90,17 @@ _OTHER_BODIES = {"InferRequest": "application/octet-stream", "PredictRequest": "
 def _content(schema: str) -> dict[str, Any]:
     if schema == "Text":
         return {"text/plain": {"schema": _TEXT}}
+    if schema == "OpenAiTranscription":
+        return {"multipart/form-data": {"schema": _reference(schema)}}
     return {"application/json": {"schema": _reference(schema)}}
+
+
+def _body_schemas() -> dict[str, Any]:
+    bodies: list[Any] = [(own, "validation") for own in (*_BODIES, OpenAiTranscription)]
+    _, found = models_json_schema(bodies, ref_template="#/components/schemas/{model}")
+    schemas: dict[str, Any] = found["$defs"]
+    schemas["OpenAiTranscription"]["properties"]["file"] = _BINARY["schema"]
+    return schemas
 
 
 def describe(routes: Iterable[Route], needs_key: bool) -> dict[str, Any]:
@@ -111,7 +128,7 @@ def describe(routes: Iterable[Route], needs_key: bool) -> dict[str, Any]:
         "info": {"title": "toolkit", "version": __version__},
         "paths": paths,
         "components": {
-            "schemas": _SCHEMAS | {own.__name__: own.model_json_schema() for own in _SEARCH_BODIES},
+            "schemas": _SCHEMAS | _body_schemas(),
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

@@ -12,6 +12,7 @@ from toolkit.bundle import Pooling
 from toolkit.data.tables import in_chunks
 from toolkit.errors import InputError, suggest
 from toolkit.protocol.bodies import Document
+from toolkit.serving.api.model_choice import model_for, unsuited
 from toolkit.serving.api.predictions import MAX_INSTANCES
 from toolkit.serving.api.search_requests import (
     CohereRerank,
@@ -22,12 +23,11 @@ from toolkit.serving.api.search_requests import (
     TeiRerank,
 )
 from toolkit.serving.catalog import Catalog
-from toolkit.serving.errors import Unavailable
 from toolkit.serving.served_model import ServedModel
 from toolkit.tasks import Prediction
 
 _EMBEDDING, _RERANKING = "feature-extraction", "reranking"
-_KINDS = {_EMBEDDING: "an embedding model", _RERANKING: "a reranker"}
+_KINDS = _EMBEDDING, _RERANKING
 # A long request is run in pieces of so many inputs. The workers then share it, other requests get
 # their turn, and no piece outlasts a worker's timeout.
 _PIECE = 128
@@ -36,7 +36,7 @@ _OPENAI_ERRORS = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_lim
 
 async def openai_embeddings(catalog: Catalog, body: bytes, named: str | None) -> Document:
     request = OpenAiEmbeddings.of(body)
-    model = _model_for(catalog, request.model or named, _EMBEDDING)
+    model = model_for(catalog, request.model or named, _EMBEDDING)
     found = await _embed(model, request, request.input)
     vectors = [own["embedding"] for own in found]
     if request.encoding_format == "base64":
@@ -64,13 +64,13 @@ def openai_error(text: str, status: int) -> Document:
 
 async def tei_embed(catalog: Catalog, body: bytes, named: str | None) -> list[Any]:
     request = TeiEmbed.of(body)
-    model = _model_for(catalog, request.model or named, _EMBEDDING)
+    model = model_for(catalog, request.model or named, _EMBEDDING)
     return [own["embedding"] for own in await _embed(model, request, request.inputs)]
 
 
 async def tei_rerank(catalog: Catalog, body: bytes, named: str | None) -> list[Document]:
     request = TeiRerank.of(body)
-    model = _model_for(catalog, request.model or named, _RERANKING)
+    model = model_for(catalog, request.model or named, _RERANKING)
     options = {"function_to_apply": "none" if request.raw_scores else _to_probability(model)}
     found = await _rerank(model, request.texts, options | {"query": request.query}, request)
     return [
@@ -83,14 +83,14 @@ async def tei_rerank(catalog: Catalog, body: bytes, named: str | None) -> list[D
 def tei_info(catalog: Catalog, named: str | None) -> Document:
     suitable = (own.name for own in catalog if any(map(own.task.can_do, _KINDS)))
     model = catalog.find(named) if named else None
-    model = model or _model_for(catalog, None, *_KINDS, default=next(suitable, None))
+    model = model or model_for(catalog, None, *_KINDS, default=next(suitable, None))
     info, pooling = model.info, model.info.pooling or Pooling()
     if model.task.can_do(_EMBEDDING):
         kind: Document = {"embedding": {"pooling": pooling.modes[0].replace("last", "last_")}}
     elif model.task.can_do(_RERANKING):
         kind = {"reranker": {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}}
     else:
-        raise _unsuited(model, tuple(_KINDS))
+        raise unsuited(model, _KINDS)
     return {
         "model_id": model.name,
         "model_sha": info.source.revision,
@@ -111,7 +111,7 @@ def tei_error(text: str, status: int) -> Document:
 
 async def cohere_rerank(catalog: Catalog, body: bytes, named: str | None) -> Document:
     request = CohereRerank.of(body)
-    model = _model_for(catalog, request.model or named, _RERANKING)
+    model = model_for(catalog, request.model or named, _RERANKING)
     options = {
         "query": request.query,
         "function_to_apply": _to_probability(model),
@@ -132,36 +132,6 @@ async def cohere_rerank(catalog: Catalog, body: bytes, named: str | None) -> Doc
 def cohere_error(text: str, status: int) -> Document:
     # Jina's clients read `detail`.
     return {"message": text, "detail": text, "error": text}
-
-
-def _model_for(
-    catalog: Catalog, name: str | None, *tasks: str, default: str | None = None
-) -> ServedModel:
-    """Return the model that a request names, or else the only one that can do one of `tasks`."""
-    if not (name := name or default):
-        served = list(catalog)
-        names = list(dict.fromkeys(m.name for m in served if any(map(m.task.can_do, tasks))))
-        if names[1:]:
-            raise InputError(
-                f"Several models suit this route: {', '.join(names[:20])}.",
-                'Name one with "model" in the body, or with ?model=NAME.',
-            )
-        if not (names or catalog.is_ready):
-            raise Unavailable("The server is starting or stopping.", "Try again later.")
-        if not served:
-            raise InputError("No model is served.", "Load one.")
-        name = names[0] if names else served[0].name
-    if not any(map((model := catalog.find(name)).task.can_do, tasks)):
-        raise _unsuited(model, tasks)
-    return model
-
-
-def _unsuited(model: ServedModel, tasks: Sequence[str]) -> InputError:
-    does = f"does {model.info.task}" if model.info.task else "has no known task"
-    return InputError(
-        f"This route needs {' or '.join(_KINDS[task] for task in tasks)}, and {model.name} {does}.",
-        f"Call /v1/models/{model.name}:predict, or serve a model with --task {tasks[0]}.",
-    )
 
 
 async def _embed(

@@ -1,55 +1,21 @@
 """The bodies of requests for embeddings and reranking, as each API defines them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from toolkit.errors import InputError, suggest
-from toolkit.protocol.bodies import parse_object
+from toolkit.errors import InputError
 from toolkit.serving.api.predictions import MAX_INSTANCES
-
-
-def _as_inputs(given: Any) -> Any:
-    """Put a single text, or a single list of token ids, in a list."""
-    is_ids = isinstance(given, list) and given and isinstance(given[0], int)
-    return [given] if isinstance(given, str) or is_ids else given
-
+from toolkit.serving.api.requests import JsonRequest, as_inputs
 
 _SOME = Field(min_length=1, max_length=MAX_INSTANCES)
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
-_Inputs = Annotated[list[str] | list[_TokenIds], _SOME, BeforeValidator(_as_inputs)]
-_HINTS = {
-    "input": "Send a text, a list of texts, or lists of token ids.",
-    "inputs": "Send a text, a list of texts, or lists of token ids.",
-    "documents": 'Send a list of texts, or of objects such as {"text": "..."}.',
-}
+_Inputs = Annotated[list[str] | list[_TokenIds], _SOME, BeforeValidator(as_inputs)]
 
 
-class SearchRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
-
-    model: str | None = None
+class SearchRequest(JsonRequest):
     # Whether a text that is too long is cut, rather than refused.
     truncate: bool = True
-
-    @classmethod
-    def of(cls, body: bytes) -> Self:
-        # Clients send null for an option that was not set.
-        document = {key: value for key, value in parse_object(body).items() if value is not None}
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            problems = error.errors(include_input=False, include_url=False)
-        # A misspelt key explains a missing one.
-        problem = min(problems, key=lambda own: own["type"] != "extra_forbidden")
-        key = str(problem["loc"][0])[:100]
-        if problem["type"] == "extra_forbidden":
-            raise InputError(f"The key {key!r} is unknown.", suggest(key, cls.model_fields))
-        if key not in document:
-            raise InputError(f"The request lacks the key {key!r}.")
-        if document[key] == []:
-            raise InputError(f"{key!r} is an empty list.", "Send at least one text.")
-        raise InputError(f"{key!r} is not valid: {problem['msg']}.", _HINTS.get(key, ""))
 
 
 class EmbeddingRequest(SearchRequest):

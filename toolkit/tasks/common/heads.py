@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from toolkit.bundle import TensorSpec, write_labels
+from toolkit.bundle.generation import ModelKind
 
 
 class Head(ABC):
@@ -31,6 +32,10 @@ class Head(ABC):
         """Whether a checkpoint is for this task. Override it if that takes more than the config."""
         return self.is_trained_for(architecture, config)
 
+    def engine_kind(self, config: Mapping[str, Any]) -> ModelKind | None:
+        """Return the kind of a model that runs on an engine, and so is not exported to ONNX."""
+        return None
+
     def files_to_fetch(self, checkpoint: Path) -> tuple[str, ...]:
         """Return those of `extra_files` that a checkpoint from the Hub needs."""
         return self.extra_files
@@ -45,6 +50,18 @@ class Head(ABC):
     def read_output(self, outputs: Any, name: str) -> Any:
         """Return one of the outputs that `describe` lists, from what transformers gives."""
         return outputs[name]
+
+
+class EngineHead(Head):
+    """The head of a task whose models all run on engines."""
+
+    kind: ClassVar[ModelKind]
+
+    def engine_kind(self, config: Mapping[str, Any]) -> ModelKind:
+        return self.kind
+
+    def describe(self, checkpoint: Path, folder: Path, config: Any) -> dict[str, Any]:
+        raise ValueError("it runs on an engine, and is not exported to ONNX.")
 
 
 def float_outputs(**shapes: tuple[int | str, ...]) -> tuple[TensorSpec, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,8 @@ class SampleScores:
 
     rows: NDArray[Any]
     overall: Callable[[NDArray[Any]], Any] = np.mean
+    # Which way is worse. With "percent higher", a drop is the rise in percent, not in points.
+    worse: Literal["lower", "higher", "percent higher"] = "lower"
 
     @property
     def points(self) -> float:
@@ -130,6 +132,13 @@ class Task(ABC):
     has_ragged_top: ClassVar[bool] = False
     # Whether the options of an embedding, such as --prompt, apply to it.
     has_pooling: ClassVar[bool] = False
+    # The key of a prediction's text, if the task writes one, and the files that can hold it.
+    text_key: ClassVar[str | None] = None
+    text_suffixes: ClassVar[tuple[str, ...]] = ()
+    # How many inputs share one of an engine's batches, unless a tuned Bundle or a caller says.
+    batch_size: ClassVar[int] = 1
+    # The pip requirements that its inputs and metrics need, beside those that every image has.
+    packages: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.info = bundle, bundle.info
@@ -149,12 +158,18 @@ class Task(ABC):
     # Predicting.
 
     @classmethod
+    def columns_for(cls, columns: Columns, options: Mapping[str, Any]) -> Columns:
+        """Add the usual names of a table's columns that only this task knows."""
+        return columns
+
+    @classmethod
     def read(
         cls, path: Path, columns: Columns, options: Mapping[str, Any] | None = None
     ) -> Examples:
         """Read a data set, whose examples are to be run with these options."""
         validated = cls.options.validated(options or {})
-        return replace(cls.processor_type.read(path, columns), options=validated)
+        examples = cls.processor_type.read(path, cls.columns_for(columns, validated))
+        return replace(examples, options=validated)
 
     @classmethod
     def read_for_tuning(cls, path: Path, columns: Columns, options: Mapping[str, Any]) -> Examples:
@@ -167,7 +182,7 @@ class Task(ABC):
     ) -> Iterator[Examples]:
         """Read the same as `read`, a chunk at a time."""
         validated = cls.options.validated(options)
-        chunks = cls.processor_type.read_chunks(path, columns)
+        chunks = cls.processor_type.read_chunks(path, cls.columns_for(columns, validated))
         return (replace(chunk, options=validated) for chunk in chunks)
 
     @classmethod  # noqa: B027
@@ -245,6 +260,17 @@ class Task(ABC):
         """Get the answers from a worker. A task can make each of several of the worker's."""
         return model.answers(examples)
 
+    def given_baseline(self, examples: Examples, answers: Iterator[Answer]) -> Examples:
+        """Add what a model needs of the baseline's answers. Take one for each example, or none."""
+        return examples
+
+    @classmethod
+    def divergences(
+        cls, answers: Sequence[Answer], baseline: Sequence[Answer]
+    ) -> dict[str, SampleScores]:
+        """Return further metrics, which compare a model's answers with the baseline's."""
+        return {}
+
     def on_baseline_index(
         self, answers: Sequence[Answer], baseline: Sequence[Answer], chunks: Iterator[Examples]
     ) -> list[Answer] | None:
@@ -310,6 +336,10 @@ class Task(ABC):
     def answer_space(self) -> object:
         """Return a value that is equal for two models whose answers can be compared."""
         return self.name
+
+    def made_up_call(self, batch: int, length: int | None, new_tokens: int | None) -> Examples:
+        """Return the examples that `bench` times `predict` on, for a task that has a `text_key`."""
+        raise NotImplementedError
 
     # Distillation and cascades.
 

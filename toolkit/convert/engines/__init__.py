@@ -1,0 +1,1 @@
+"""Converting Hugging Face checkpoints to the engines' own formats, with their own converters."""

@@ -1,0 +1,1 @@
+"""Readers of sound: decoding files, and listing recordings with their transcripts."""

@@ -1,0 +1,82 @@
+"""The origin of a model that runs on an engine, whose converter makes each variant of it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from toolkit import progress
+from toolkit.backends import Backend, backend_named, default_backend, engines_for
+from toolkit.bundle import Bundle
+from toolkit.bundle.generation import ModelKind
+from toolkit.errors import Unsupported, flag_for
+from toolkit.models.origin import Origin
+from toolkit.models.recipes import Recipe
+from toolkit.models.steps.step import Step
+
+
+@dataclass(frozen=True)
+class EngineOrigin(Origin):
+    kind: ModelKind = field(kw_only=True)
+    # Makes a format with the weights of a Step. A model that is converted already has none.
+    convert: Callable[[str, Step], Bundle] | None = field(default=None, kw_only=True)
+
+    @property
+    def engines(self) -> list[Backend]:
+        return [own for own in engines_for(self.kind) if self.native in (None, own.format)]
+
+    @property
+    def format(self) -> str:
+        return self.engines[0].format
+
+    def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
+        if name:
+            return backend_named(name)
+        able = (own for own in self.engines if not any(self.refusal(own, v) for v in variants))
+        return default_backend(next(able, self.engines[0]).format)
+
+    def backends_to_compare(self, variants: Collection[str | None]) -> list[Backend]:
+        return self.engines
+
+    def refusal(self, backend: Backend, variant: str | None) -> Unsupported | None:
+        if backend not in self.engines:
+            return Unsupported(
+                f"{backend.name} does not run {self.name}.",
+                f"Use {' or '.join(own.name for own in self.engines)}.",
+            )
+        if variant in (None, self.variant):
+            return None
+        if self.convert is None:
+            return Unsupported(
+                f"{self.name} is converted already, as {self.variant}, and {variant} cannot be "
+                "made from that.",
+                "Leave out --variant, or give the Hugging Face model that it came from.",
+            )
+        if variant in backend.variants:
+            return None
+        able = next((own for own in self.engines if variant in own.variants), None)
+        return Unsupported(
+            f"{backend.name} has no {variant} variant of {self.name}.",
+            f"Use --backend {able.name}." if able else f"It has {', '.join(backend.variants)}.",
+        )
+
+    def bundle(self, model_format: str | None = None) -> Bundle:
+        self._check_format(model_format)
+        return super().bundle(model_format)
+
+    def in_variant(self, recipe: Recipe, model_format: str | None) -> Bundle:
+        """Convert the checkpoint as a Recipe asks. Its float form is not made on the way."""
+        self._check_format(model_format)
+        backend = default_backend(model_format) if model_format else None
+        backend = backend or self.backend(None, [recipe.variant])
+        if refusal := self.refusal(backend, recipe.variant):
+            raise refusal
+        for name in recipe.option_names:
+            progress.warn(f"{backend.name} quantizes by itself, so {flag_for(name)} is not used.")
+        if not (recipe.steps and self.convert):
+            return self.bundle(backend.format)
+        return self.convert(backend.format, recipe.steps[0])
+
+    def _check_format(self, model_format: str | None) -> None:
+        if model_format not in (None, *(formats := [own.format for own in self.engines])):
+            raise Unsupported(
+                f"{self.name} has no {model_format} format.", f"It has {' and '.join(formats)}."
+            )
