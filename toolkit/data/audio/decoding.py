@@ -99,7 +99,7 @@ def _decoded(av: Any, container: Any, name: str, stated: float | None) -> Iterat
                 heard += frame.samples / frame.sample_rate
                 yield frame
     except av.FFmpegError:
-        is_damaged = is_broken = True
+        is_broken = True
     else:
         is_broken = False
     # An MP3 file's tags at its end can fail to decode, with nothing lost.
@@ -109,7 +109,7 @@ def _decoded(av: Any, container: Any, name: str, stated: float | None) -> Iterat
         raise InputError(
             f"{name} is cut off or damaged after {heard:.1f} s.", "Copy or record it again."
         )
-    if is_short or (is_damaged and not is_broken):
+    if is_short or is_damaged:
         progress.warn(f"{name} may be cut off or damaged. Its {heard:.1f} s of sound are used.")
 
 
