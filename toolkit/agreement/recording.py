@@ -94,7 +94,7 @@ class _RecordedModel:
     def __init__(
         self, bundle: Bundle, backend_name: str, threads: int, kinds: Kinds | None
     ) -> None:
-        session = open_checked(bundle, BACKENDS[backend_name], Settings(threads))
+        session = open_checked(bundle, BACKENDS[backend_name], Settings(threads, cores=threads))
         self._task, self._backend_name = task_of(bundle), backend_name
         self._recorder = Recorder(self._task, kinds, skips_decoded=self._task.compares_answers)
         self._runner = _RecordingRunner(bundle.info, session, self._recorder)

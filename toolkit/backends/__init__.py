@@ -52,6 +52,8 @@ _BUILT_IN = {
     "boosters": "toolkit.backends.boosters:ALL_THREE",
     "ctranslate2": "toolkit.backends.engines.ctranslate2:BACKEND",
     "onnxruntime-genai": "toolkit.backends.engines.onnxruntime_genai:BACKEND",
+    "openvino-genai": "toolkit.backends.engines.openvino_genai:BACKEND",
+    "llama.cpp": "toolkit.backends.engines.llama_cpp:BACKEND",
 }
 BACKENDS: "Registry[Backend]" = Registry("backend", "toolkit.backends", _BUILT_IN, _is_backend)
 
@@ -93,9 +95,10 @@ def default_backend(
     return next(chain(fallbacks, (b for b in BACKENDS.values() if b.format == model_format)))
 
 
-def engines_for(kind: str) -> "list[Backend]":
+def engines_for(kind: str, model_type: str | None = None) -> "list[Backend]":
     """Return the engines that run a kind of model, with the default one first."""
-    return [BACKENDS[name] for name in _BUILT_IN if kind in BACKENDS[name].generates]
+    engines = (BACKENDS[name] for name in _BUILT_IN if kind in BACKENDS[name].generates)
+    return sorted(engines, key=lambda own: model_type not in own.is_default_for)
 
 
 def table_backends(native: str | None = None, has_boosters: bool = False) -> "list[Backend]":

@@ -40,6 +40,10 @@ class Settings:
     is_served: bool = False
     # Compute a float model in bfloat16.
     bf16: bool = False
+    # The cores that an engine may fill with batches side by side, each on one thread.
+    cores: int = 1
+    # Whether an engine may keep what it computed for a prompt, for another with the same start.
+    reuses_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -95,9 +99,12 @@ class Backend:
     compiles: str | None = None
     # A reason to give for not running int8, in place of the general one.
     why_no_int8: str | None = None
-    # For an engine: the kinds of model that it runs, and whether prompts can share a batch in it.
+    # For an engine: the kinds of model that it runs, and the values of `model_type` in a
+    # checkpoint's config.json for which it is the default.
     generates: tuple[ModelKind, ...] = ()
-    generates_in_batches: bool = False
+    is_default_for: tuple[str, ...] = ()
+    # Whether it can draft a language model's next tokens from those that came before.
+    has_prompt_lookup: bool = False
 
     def __post_init__(self) -> None:
         for variant in self.variants:

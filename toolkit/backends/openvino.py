@@ -15,7 +15,7 @@ from toolkit.hardware.features import int8_kernels
 from toolkit.techniques import ONNX_VARIANTS
 
 
-def _import_openvino() -> Any:
+def import_openvino() -> Any:
     # Importing openvino sends a usage event, unless its telemetry module cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
@@ -34,7 +34,7 @@ def _infer_request(model: Path, settings: Settings, *, profiled: bool = False) -
         "INFERENCE_PRECISION_HINT": "bf16" if settings.bf16 else "f32",
         "PERF_COUNT": profiled,
     }
-    return _import_openvino().Core().compile_model(str(model), "CPU", config).create_infer_request()
+    return import_openvino().Core().compile_model(str(model), "CPU", config).create_infer_request()
 
 
 class _Session:
@@ -73,7 +73,7 @@ BACKEND = Backend(
     format="onnx",
     variants=ONNX_VARIANTS,
     open=_Session,
-    import_runtime=_import_openvino,
+    import_runtime=import_openvino,
     operator_seconds=_operator_seconds,
     is_usual=True,
 )

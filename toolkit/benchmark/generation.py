@@ -32,6 +32,8 @@ class Work:
     # Those that came after each answer's first.
     later_tokens: int = 0
     audio_seconds: float = 0.0
+    # The calls in which the inputs shared the engine's steps.
+    shared_calls: int = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -56,6 +58,7 @@ def whole_call(task: Task, session: Session, examples: Examples) -> Callable[[],
             prompt_seconds=min(first, default=ended) - began,
             later_tokens=sum(max(own.get("new_tokens", 0) - 1, 0) for own in found),
             audio_seconds=sum(own.get("duration", 0) for own in found),
+            shared_calls=getattr(session, "has_batches", False),
         )
 
     return call
@@ -77,8 +80,9 @@ def with_work(row: BenchRow, bundle: Bundle, rounds: Sequence[Work]) -> BenchRow
     if all(own.later_tokens for own in rounds):
         output = over_rounds(lambda w: instances * w.later_tokens / (w.seconds - w.prompt_seconds))
     if output and bundle.info.generation and bundle.info.generation.kind == "decoder":
-        # Each step reads all the weights once, for all the rows of a batch.
-        read = output.value / row.batch * bundle.size_bytes
+        # Each step reads the weights once, for all the rows of a batch that share it.
+        steps = output.value / (row.batch if rounds[0].shared_calls else 1)
+        read = steps * (bundle.size_bytes - bundle.info.generation.table_bytes)
         share = 100 * read / memory_bandwidth(instances * (row.threads or 1))
     return replace(
         row,

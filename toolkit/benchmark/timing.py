@@ -135,7 +135,9 @@ def _start_whole_calls(job: TimingJob) -> float:
     with blaming_the_model(f"run {task.info.name} on {job.backend}"):
         backend.import_runtime()
         began = time.perf_counter()
-        session = open_unchecked(job.bundle, backend, Settings(job.threads))
+        # The same prompts come again and again here, and each must be read in full.
+        settings = Settings(job.threads, reuses_prefixes=False)
+        session = open_unchecked(job.bundle, backend, settings)
         turns = cycle([whole_call(task, session, own) for own in batches])
         _call, _cycle = lambda: _work.append(next(turns)()), len(batches)
         _call()

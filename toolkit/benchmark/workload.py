@@ -100,9 +100,13 @@ class Workload:
         count = min(max(round(_CYCLE_SECONDS / self.sample_seconds), _MIN_BATCHES), _MAX_BATCHES)
         count = 1 if self.is_one_call else count
         chosen = [ranked[int((at + 0.5) / count * len(ranked))] for at in range(count)]
-        folder.mkdir()
-        (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(chosen))
-        return folder
+        return write_calls(folder, chosen)
+
+
+def write_calls(folder: Path, calls: list[Examples]) -> Path:
+    folder.mkdir()
+    (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(calls))
+    return folder
 
 
 def read_calls(folder: Path) -> list[Examples]:

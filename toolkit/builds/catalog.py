@@ -38,6 +38,20 @@ class CpuWheel:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """A package that has no wheels, and is compiled with CMake for the CPU that will run it."""
+
+    requirement: str
+    cmake_options: Callable[[Machine], Mapping[str, str]]
+    # The CPU flags that the result needs wherever it runs, if it was compiled for a CPU with them.
+    cpu_flags: tuple[str, ...]
+    # Code for CMake to run at the start of each named project.
+    cmake_includes: Mapping[str, str] = field(default_factory=dict)
+    # The paths in its source of scripts that its wheel lacks.
+    tools: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Switch:
     """An environment variable whose best value is found by timing. The default is the first."""
 
@@ -77,6 +91,8 @@ class Build:
     is_on_demand: bool = False
     # Whether its wheels use the system's OpenMP library, which an image must then have.
     needs_libgomp: bool = False
+    # The one of `packages` that must be compiled, if there is one.
+    compiled: Compiled | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.packages, str) or not self.packages:
@@ -95,6 +111,12 @@ class Build:
     def requirements(self, arch: str = platform.machine()) -> tuple[str, ...]:
         """Return everything that goes into this build's environment."""
         return (*self.runtime(arch=arch), *self.tools, *WORKER_PACKAGES)
+
+    def needed_flags(self, target: Machine) -> tuple[str, ...]:
+        """Return the flags that a CPU must have to run this build, as it is made for `target`."""
+        compiled = self.compiled.cpu_flags if self.compiled else ()
+        always = self.x86_needs if target.arch == "x86_64" else ()
+        return tuple(dict.fromkeys((*always, *(flag for flag in compiled if flag in target))))
 
     def unsuited(self, machine: Machine) -> str | None:
         """Explain why this build cannot run on `machine`, or return None if it can."""

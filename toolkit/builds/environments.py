@@ -18,8 +18,10 @@ from toolkit import progress
 from toolkit.builds import pip
 from toolkit.builds.catalog import WORKER_PACKAGES, Build
 from toolkit.builds.commands import run_command
+from toolkit.builds.compiling import compiled_wheel
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import home, locked, remove, staged, value_digest, write_atomically
+from toolkit.hardware import detect
 
 # Written last, once an environment is complete. It names the interpreter that made it.
 READY_FILE = "ready"
@@ -181,6 +183,7 @@ def new_folder(build: Build) -> Path:
 
 
 def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None) -> Environment:
+    compiled = [compiled_wheel(build, detect())] if build.compiled and not wheels else []
     folder.mkdir(parents=True)
     with progress.step(f"Installing the {build.name} build") as advance:
         made = run_command([python.path, "-I", "-m", "venv", "--without-pip", folder])
@@ -189,7 +192,7 @@ def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None
                 f"{python.path} could not make a virtual environment: {' '.join(made.lines[-1:])}",
                 "Fix that, or choose another interpreter with `toolkit setup --python`.",
             )
-        pip.install(build, folder, wheels, advance)
+        pip.install(build, folder, wheels, advance, *compiled)
     environment = _open(build, folder)
     if environment is None:
         raise SystemFault(
@@ -201,7 +204,9 @@ def _create(build: Build, python: Interpreter, folder: Path, wheels: Path | None
 
 
 def _prefix(build: Build) -> str:
-    return f"{build.name}-{value_digest(build.requirements())[:8]}"
+    # A home folder may be shared with another kind of CPU, which could not run what was compiled.
+    flags = build.needed_flags(detect()) if build.compiled else ()
+    return f"{build.name}-{value_digest((*build.requirements(), *flags))[:8]}"
 
 
 def _folders(build: Build) -> list[Path]:

@@ -21,8 +21,12 @@ class Generation(Record):
     special_tokens: dict[str, str] = Field(default={})
     # The text that asks T5 for a task, by names such as `summarization` and `translation_en_to_de`.
     prefixes: dict[str, str] = Field(default={})
-    # The values that an encoder-decoder model's own files give to some of the task's options.
+    # The values that the model's own files, or `tune`, give to some of the task's options.
     defaults: dict[str, int | float] = Field(default={})
+    # The bytes of its tables of embeddings, of which a step of decoding reads only a row.
+    table_bytes: NonNegativeInt = 0
+    # If the model has a shortlist of output tokens: the start of the prompts that it was made for.
+    shortlist_prefix: tuple[NonNegativeInt, ...] | None = None
     # The silence that Whisper's encoder sees after a clip. With None, it fills 30 seconds.
     padding_seconds: NonNegativeFloat | None = None
 

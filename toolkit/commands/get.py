@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.backends import BACKENDS
 from toolkit.bundle import LIBRARY_NAMES, MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
+from toolkit.convert.engines.converters import CONVERTERS
 from toolkit.errors import InputError, suggest
 from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
@@ -147,8 +147,7 @@ def _check_max_drop(recipe: Recipe) -> None:
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:
-    engines = (own.format for own in map(BACKENDS.get, BACKENDS.built_in) if own and own.generates)
-    formats = {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT, *engines}
+    formats = {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT, *CONVERTERS}
     if asked is not None and asked not in formats:
         raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
     implied = output and archives.format_of_output(output)

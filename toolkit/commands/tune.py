@@ -33,7 +33,7 @@ from toolkit.results.records import SplitRecord, TuneResult, noise_fields
 from toolkit.results.statistics import samples_to_bound
 from toolkit.tasks import Task, task_of
 from toolkit.tuning.backends import backends_to_try
-from toolkit.tuning.engine_run import EngineRequest, tune_on_engines
+from toolkit.tuning.engines.run import EngineRequest, tune_on_engines
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
@@ -115,10 +115,11 @@ def tune(
         )
     examples = _read_examples(origin, dataset)
     if isinstance(origin, EngineOrigin):
-        unused = {"calibration": calibration, "max_changed": max_changed, "target": target}
+        unused = {"max_changed": max_changed, "target": target}
         refuse_given(unused, "is not for a model that runs on an engine.", "Leave it out.")
         request = EngineRequest(
             data=dataset,
+            calibration=recipe.calibration,
             backends=named,
             goal=Goal(goal, max_p99_ms),
             max_drop=max_drop,

@@ -14,7 +14,7 @@ from typing import IO
 from toolkit.bundle import INFO_FILE
 from toolkit.deploy.bases import Base
 from toolkit.deploy.dockerfile import ROOT, ImageSpec, render_dockerfile
-from toolkit.deploy.wheels import gather_wheels
+from toolkit.deploy.wheels import compiled_for, gather_wheels
 from toolkit.files import PACKAGE, file_digest, shipped_folder, staged, value_digest
 from toolkit.tasks import task_type_of
 
@@ -27,7 +27,9 @@ _SCRIPT = "code/bin/toolkit"
 def assemble(spec: ImageSpec, base: Base) -> Context:
     """List the files of an image's context, downloading its wheels if need be."""
     more = task_type_of(spec.bundle.info).packages if spec.bundle else ()
-    wheels = gather_wheels(spec.backend.build, base, spec.target.arch, spec.with_parquet, more)
+    build, target = spec.backend.build, spec.target
+    compiled = compiled_for(build, base, target)
+    wheels = gather_wheels(build, base, target.arch, spec.with_parquet, more, compiled)
     files: dict[str, bytes | Path] = {
         "Dockerfile": render_dockerfile(spec).encode(errors="replace"),
         _SCRIPT: f'#!/bin/sh\nexec {ROOT}/venv/bin/python -P -m toolkit "$@"\n'.encode(),

@@ -100,7 +100,7 @@ def render_dockerfile(spec: ImageSpec) -> str:
         "TOOLKIT_BACKEND": spec.backend.name,
         "TOOLKIT_TARGET": spec.target.name,
         "TOOLKIT_TARGET_FEATURES": " ".join(f for f in flags_for(Use.IMAGE) if f in spec.target),
-        "TOOLKIT_NEEDED_FEATURES": " ".join(build.x86_needs if spec.arch == "amd64" else ()),
+        "TOOLKIT_NEEDED_FEATURES": " ".join(build.needed_flags(spec.target)),
         **variables(build, spec.target),
     }
     labels = _labels(spec)

@@ -1,5 +1,6 @@
 """Downloading an image's wheels on the host, and locking them by hash."""
 
+import platform
 import zipfile
 from collections.abc import Iterator, Sequence
 from email.parser import BytesHeaderParser
@@ -8,13 +9,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from toolkit import progress
 from toolkit.builds import pip
 from toolkit.builds.catalog import WORKER_PACKAGES, Build
+from toolkit.builds.compiling import compiled_wheel
 from toolkit.deploy.bases import Base
 from toolkit.errors import InputError, SystemFault
 from toolkit.files import file_digest, home, locked, remove, staged, value_digest
+from toolkit.hardware import Machine, detect
 
 LOCK_FILE = "requirements.txt"
 
@@ -32,7 +36,12 @@ _GPU_PREFIXES = ("nvidia-", "cuda-", "triton")
 
 
 def gather_wheels(
-    build: Build, base: Base, arch: str, with_parquet: bool = False, more: Sequence[str] = ()
+    build: Build,
+    base: Base,
+    arch: str,
+    with_parquet: bool = False,
+    more: Sequence[str] = (),
+    compiled: Path | None = None,
 ) -> Path:
     """Return a folder with the wheels, their lock file and pip. It is downloaded only once."""
     if f"{base.python}.0" not in SpecifierSet(build.pythons):
@@ -43,7 +52,7 @@ def gather_wheels(
     wanted = [*build.runtime("linux", arch), *WORKER_PACKAGES, *_COMMAND_PACKAGES, "pip>=23.1"]
     wanted += [_ZSTD_PACKAGE] if base.python in SpecifierSet("<3.14") else []
     wanted += [_PARQUET_PACKAGE] if with_parquet else []
-    wanted += more
+    wanted += [*more, str(compiled)] if compiled else more
     name = f"{build.name}-{value_digest([wanted, base.python, base.glibc, arch])[:16]}"
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):
@@ -58,6 +67,7 @@ def gather_wheels(
             options = [f"--python-version={base.python}", "--implementation=cp"]
             # pip adds the tags that are older than manylinux2014 by itself.
             tags = [f"manylinux_2_{n}" for n in range(base.glibc, 4, -1)] + ["manylinux2014"]
+            tags += ["linux"] if compiled else []
             options += [f"--platform={tag}_{arch}" for tag in tags]
             pip.download(build, staging, wanted, options, advance)
             # pip evaluates environment markers for this machine, and not for the image.
@@ -68,6 +78,25 @@ def gather_wheels(
             _refuse_gpu_packages(staging)
             (staging / LOCK_FILE).write_text(_lock_text(staging))
     return folder
+
+
+def compiled_for(build: Build, base: Base, target: Machine) -> Path | None:
+    """Return the wheel of the package that a build compiles, if it has one, for an image."""
+    if build.compiled is None:
+        return None
+    library, version = platform.libc_ver()
+    if library != "glibc" or target.arch != detect().arch:
+        raise InputError(
+            f"{build.name} is compiled on this machine, which cannot do that for Linux on "
+            f"{target.arch}.",
+            "Build the image on such a machine, or use another --backend.",
+        )
+    if Version(version) > Version(f"2.{base.glibc}"):
+        raise InputError(
+            f"{build.name} is compiled here for glibc {version}, and the base has 2.{base.glibc}.",
+            "Choose a newer --base-image, or build the image on an older system.",
+        )
+    return compiled_wheel(build, target)
 
 
 def _wheels(folder: Path) -> dict[str, Path]:

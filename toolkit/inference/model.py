@@ -57,6 +57,9 @@ class Model:
         self.instances = tuned.instances if tuned else 1
         self.batch = tuned.batch if tuned else None
         self.backend = backend.name
+        if bundle.info.generation:
+            # One session of an engine does the work of all the instances.
+            threads = max(threads, min(threads * self.instances, cores))
         self.threads = threads
         self.variant = bundle.info.variant
         self.inputs = bundle.info.inputs
@@ -66,7 +69,8 @@ class Model:
         self._loading, self._is_served = threading.Lock(), is_served
         self._on_one_thread: Model | None = None
         opener = open_checked if is_served or runs_here(backend) else RemoteSession
-        open_session = partial(opener, bundle, backend, Settings(threads, is_served=is_served))
+        settings = Settings(threads, is_served=is_served, cores=cores)
+        open_session = partial(opener, bundle, backend, settings)
         # How many calls `side_by_side` can run at once.
         self.parallel_calls = 1
         self._session: Session | None
@@ -153,7 +157,8 @@ class TaskSession:
 
     def __init__(self, model: Model) -> None:
         self._session: Any = model._session
-        self.infer, self.engine = model._infer, self._session
+        self.infer = model._infer
+        self.engine: Any = self._session
         self.component = getattr(self._session, "component", model.component)
 
     def infer_by_last_stage(self, inputs: Tensors) -> Tensors:

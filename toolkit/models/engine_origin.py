@@ -1,27 +1,32 @@
 """The origin of a model that runs on an engine, whose converter makes each variant of it."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from toolkit import progress
 from toolkit.backends import Backend, backend_named, default_backend, engines_for
 from toolkit.bundle import Bundle
 from toolkit.bundle.generation import ModelKind
-from toolkit.errors import Unsupported, flag_for
+from toolkit.convert.engines.converters import CONVERTERS
+from toolkit.data import DatasetSpec
+from toolkit.errors import InputError, Unsupported, flag_for
 from toolkit.models.origin import Origin
 from toolkit.models.recipes import Recipe
-from toolkit.models.steps.step import Step
 
 
 @dataclass(frozen=True)
 class EngineOrigin(Origin):
     kind: ModelKind = field(kw_only=True)
-    # Makes a format with the weights of a Step. A model that is converted already has none.
-    convert: Callable[[str, Step], Bundle] | None = field(default=None, kw_only=True)
+    model_type: str | None = field(default=None, kw_only=True)
+    # Makes a format by one of its converter's recipes, with a text to calibrate on or an empty one.
+    # A model that is converted already has none.
+    convert: Callable[[str, str, str], Bundle] | None = field(default=None, kw_only=True)
 
     @property
     def engines(self) -> list[Backend]:
-        return [own for own in engines_for(self.kind) if self.native in (None, own.format)]
+        engines = engines_for(self.kind, self.model_type)
+        return [own for own in engines if self.native in (None, own.format)]
 
     @property
     def format(self) -> str:
@@ -69,14 +74,36 @@ class EngineOrigin(Origin):
         backend = backend or self.backend(None, [recipe.variant])
         if refusal := self.refusal(backend, recipe.variant):
             raise refusal
+        variant = recipe.variant or self.variant
+        data = recipe.calibration if self.takes_calibration(backend, variant) else None
         for name in recipe.option_names:
-            progress.warn(f"{backend.name} quantizes by itself, so {flag_for(name)} is not used.")
+            if not (data and name == "calibration"):
+                progress.warn(f"{variant} on {backend.name} does not use {flag_for(name)}.")
         if not (recipe.steps and self.convert):
             return self.bundle(backend.format)
-        return self.convert(backend.format, recipe.steps[0])
+        method = CONVERTERS[backend.format].default_for(variant)
+        return self.convert(
+            backend.format, method, "\n\n".join(self.texts_in(data) if data else ())
+        )
+
+    def takes_calibration(self, backend: Backend, variant: str) -> bool:
+        """Return whether an importance matrix can be made for this variant."""
+        is_able = self.convert is not None and CONVERTERS[backend.format].takes_calibration
+        return is_able and (self.kind, variant) == ("decoder", "int4")
+
+    def texts_in(self, data: DatasetSpec) -> list[str]:
+        """Read the texts to calibrate on."""
+        examples = self.task_type().read_for_tuning(data.path, data.columns, data.task_options)
+        if not (texts := [own for own in examples.inputs if own.strip()]):
+            raise InputError(f"{data.path} holds no text.", "Give --calibration typical text.")
+        return texts
+
+    def transformed(self, change: Callable[[Bundle], Bundle]) -> Self:
+        origin, convert = super().transformed(change), self.convert
+        return replace(origin, convert=convert and (lambda *given: change(convert(*given))))
 
     def _check_format(self, model_format: str | None) -> None:
         if model_format not in (None, *(formats := [own.format for own in self.engines])):
             raise Unsupported(
-                f"{self.name} has no {model_format} format.", f"It has {' and '.join(formats)}."
+                f"{self.name} has no {model_format} format.", f"It has {', '.join(formats)}."
             )

@@ -1,7 +1,8 @@
 """A model that has been found but not yet exported, and the backends that can run it."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from toolkit.backends import Backend, backend_named, default_backend, table_backends
 from toolkit.bundle import Bundle, BundleInfo
@@ -58,6 +59,10 @@ class Origin:
         if wanted not in self._bundles:
             self._bundles[wanted] = without_head(self.make(wanted))
         return self._bundles[wanted]
+
+    def transformed(self, change: Callable[[Bundle], Bundle]) -> Self:
+        """Return the same model, with a change to every Bundle that is made of it."""
+        return replace(self, make=lambda wanted: change(self.bundle(wanted)))
 
     def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
         """Return the named backend. The default is one that runs `variants`, or the model's own."""

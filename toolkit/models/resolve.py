@@ -23,7 +23,7 @@ from toolkit.models.origin import Origin
 from toolkit.models.sources import (
     checkpoints,
     engine_checkpoints,
-    engine_folders,
+    engine_files,
     estimators,
     hub,
     onnx_repositories,
@@ -33,7 +33,6 @@ from toolkit.models.sources.model_files import SUFFIXES, ModelFile, models_at
 from toolkit.models.sources.own_models import imported, imported_estimator
 from toolkit.models.sources.zips import unpacked
 from toolkit.models.spec import COCO, IMAGENET, ModelSpec
-from toolkit.models.steps.step import Step
 from toolkit.models.store import stored
 from toolkit.models.tflite_origin import TfliteOrigin
 from toolkit.processors.preprocess import names_a_file
@@ -44,7 +43,7 @@ _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*")
 _TYPO_SIMILARITY = 0.8
 # The seconds that the Hub has to recognize any other such name.
 _OWNERLESS_WAIT = 5
-_FILE_SUFFIXES = (*SUFFIXES, ".zip", ".json")
+_FILE_SUFFIXES = (*SUFFIXES, ".zip", ".json", engine_files.GGUF_SUFFIX)
 
 
 def resolve(spec: ModelSpec) -> Origin:
@@ -106,6 +105,9 @@ def _find_ownerless(name: str, revision: str | None) -> hub.Snapshot:
 def _from_hub(snapshot: hub.Snapshot, spec: ModelSpec) -> Origin:
     """Take a repository's checkpoint, or an ONNX file if it has none or `--file` names one."""
     name, has_onnx = snapshot.repository, any(file.endswith(".onnx") for file in snapshot.files)
+    if gguf := engine_files.gguf_in(snapshot, spec.file):
+        source = Source(name=f"{name}/{gguf}", revision=snapshot.commit)
+        return _from_gguf(snapshot.fetch([gguf]) / gguf, source, spec)
     if not spec.file and (snapshot.matching(hub.WEIGHTS_PATTERNS) or not has_onnx):
         if checkpoint := engine_checkpoints.on_hub(snapshot):
             return _for_engines(checkpoint, spec)
@@ -209,12 +211,16 @@ def _for_engines(checkpoint: engine_checkpoints.Checkpoint, spec: ModelSpec) -> 
     if task and TASKS[task].head is not TASKS[checkpoint.task].head:
         raise checkpoints.trained_for_another(name, checkpoint.task, task)
 
-    def convert(wanted: str, step: Step | None = None) -> Bundle:
-        bundle = engine_checkpoints.converted(checkpoint, wanted, step)
+    def convert(wanted: str, method: str | None = None, calibration: str = "") -> Bundle:
+        bundle = engine_checkpoints.converted(checkpoint, wanted, method, calibration)
         return _with_description(bundle, description)
 
-    task = task or checkpoint.task
-    return EngineOrigin(name, task, convert, kind=checkpoint.kind, convert=convert)
+    task, kind, model_type = task or checkpoint.task, checkpoint.kind, checkpoint.model_type
+    return EngineOrigin(name, task, convert, kind=kind, model_type=model_type, convert=convert)
+
+
+def _from_gguf(file: Path, source: Source, spec: ModelSpec) -> Origin:
+    return origin_of(_with_description(engine_files.from_gguf(file, source), spec.description()))
 
 
 def _from_entry(entry: Entry, spec: ModelSpec) -> list[Origin]:
@@ -275,12 +281,8 @@ def _renamed(origin: Origin, entry: Entry) -> Origin:
             bundle.path, bundle.info.model_copy(update={"name": entry.name, "source": source})
         )
 
-    if isinstance(origin, EngineOrigin) and (convert := origin.convert):
-        origin = replace(origin, convert=lambda *given: renamed(convert(*given)))
     supplied = {name: _renamed(own, entry) for name, own in origin.supplied.items()}
-    return replace(
-        origin, name=entry.name, make=lambda f: renamed(origin.bundle(f)), supplied=supplied
-    )
+    return replace(origin.transformed(renamed), name=entry.name, supplied=supplied)
 
 
 def _weights(entry: Entry, spec: ModelSpec) -> Path | None:
@@ -336,8 +338,10 @@ def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
             raise untrusted_code(path)
         return [origin_of(_with_description(bundle, spec.description()))]
     if path.is_dir() and (kind := kind_in(path)):
-        bundle = engine_folders.from_folder(path, kind)
+        bundle = engine_files.from_folder(path, kind)
         return [origin_of(_with_description(bundle, spec.description()))]
+    if gguf := engine_files.gguf_at(path):
+        return [_from_gguf(gguf, Source(name=gguf.name), spec)]
     files = models_at(unpacked(path) if is_zip else path, path)
     if len(files) == 1:
         if files[0].is_pickled and not spec.trust_pickle:

@@ -103,7 +103,7 @@ def load_model(bundle: Bundle, backend_name: str, threads: int) -> Capabilities:
     _model = Model(bundle, BACKENDS[backend_name], threads, is_served=True)
     if bundle.info.generation:
         size = _task(str(bundle.info.task)).batch_size
-        return Capabilities(BACKENDS[backend_name].generates_in_batches, 0.0, size)
+        return Capabilities(_model.task_session.engine.has_batches, 0.0, size)
     cases = read_cases(bundle.path)
     cascade, session = bundle.info.cascade, _model.task_session
     slowest = session.infer_by_last_stage if cascade and not cascade.options else session.infer

@@ -1,6 +1,6 @@
 """Speech recognition, with Whisper on an engine or a CTC model such as wav2vec2 in ONNX."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
@@ -24,10 +24,14 @@ from toolkit.tasks.common.heads import Head, float_outputs
 from toolkit.tasks.common.task import Answer, LabelMap, Options, Prediction, SampleScores, Task
 from toolkit.tasks.generation import text_metrics
 from toolkit.tasks.generation.ctc import ctc_segments
+from toolkit.tasks.generation.side_by_side import run_batches
 
 # About what is said in 30 seconds.
 _TIMED_TOKENS = 96
 _TIMED_CTC_SECONDS = 10
+
+# Some clips, and the language of each if it is known.
+_Batch = tuple[list[Clip], list[str | None]]
 
 
 class SpeechOptions(Options):
@@ -102,32 +106,29 @@ class SpeechRecognition(Task):
         segments: list[list[Segment]] = [[] for _ in examples.inputs]
         seconds, stopped = [0.0] * len(examples), set[int]()
         clips = (own for own in self.processor.clips(examples) if own.index not in stopped)
-        size = (
-            runner.max_rows or runner.tuned_batch or self.batch_size if self.info.generation else 1
-        )
-        for batch in in_chunks(clips, size):
-            found = self._transcribe(runner, batch, [languages[own.index] for own in batch], asked)
-            for clip, transcript in zip(batch, found, strict=True):
-                at = clip.index
-                languages[at] = languages[at] or transcript.language
-                segments[at] += (own.later_by(clip.start) for own in transcript.segments)
-                seconds[at] += len(clip.samples) / rate
-                runner.advance(clip.share)
-                text = "".join(own.text for own in transcript.segments)
-                if runner.on_text and runner.on_text(at, text):
-                    stopped.add(at)
+        for clip, transcript in self._transcripts(runner, clips, languages, asked):
+            at = clip.index
+            languages[at] = languages[at] or transcript.language
+            segments[at] += (own.later_by(clip.start) for own in transcript.segments)
+            seconds[at] += len(clip.samples) / rate
+            runner.advance(clip.share)
+            text = "".join(own.text for own in transcript.segments)
+            if runner.on_text and runner.on_text(at, text):
+                stopped.add(at)
         parts = zip(segments, languages, seconds, strict=True)
         return [_prediction(*own, asked.return_timestamps) for own in parts]
 
-    def _transcribe(
+    def _transcripts(
         self,
         runner: BatchRunner,
-        clips: list[Clip],
+        clips: Iterable[Clip],
         languages: list[str | None],
         asked: SpeechOptions,
-    ) -> list[Transcript]:
+    ) -> Iterator[tuple[Clip, Transcript]]:
+        """Transcribe clips in order. `languages` has each recording's, as far as that is known."""
         if not self.info.generation:
-            return [Transcript(None, self._spelled(runner, clip, asked)) for clip in clips]
+            yield from ((own, Transcript(None, self._spelled(runner, own, asked))) for own in clips)
+            return
         engine: SpeechEngine = runner.engine
         listening = Listening(
             translates=asked.task == "translate",
@@ -136,8 +137,16 @@ class SpeechRecognition(Task):
             padding_seconds=self.info.generation.padding_seconds,
             forced_tokens=asked.forced_tokens,
         )
+
+        def transcribe(session: SpeechEngine, batch: _Batch) -> list[Transcript]:
+            return session.transcribe([own.samples for own in batch[0]], batch[1], listening)
+
+        size = runner.max_rows or runner.tuned_batch or self.batch_size
+        chunks = in_chunks(clips, size if engine.has_batches else 1)
+        batches = ((own, [languages[clip.index] for clip in own]) for own in chunks)
         with runner.stage("inference"):
-            return engine.transcribe([own.samples for own in clips], languages, listening)
+            for (batch, _), found in run_batches(engine, transcribe, batches):
+                yield from zip(batch, found, strict=True)
 
     def _spelled(self, runner: BatchRunner, clip: Clip, asked: SpeechOptions) -> list[Segment]:
         if asked.task == "translate" or asked.num_beams > 1:

@@ -113,7 +113,8 @@ class Text2Text(GeneratingTask):
 
     def batches(self, prompts: Sequence[list[int]], size: int, limit: int) -> Iterator[list[int]]:
         rows = (row for row, ids in enumerate(prompts) if ids)
-        return in_chunks(sorted(rows, key=lambda row: len(prompts[row])), size)
+        # With the longest first, batches that run side by side end at about the same time.
+        return in_chunks(sorted(rows, key=lambda row: -len(prompts[row])), size)
 
     def expected(self, examples: Examples, label_map: LabelMap) -> list[Answer]:
         return list(given_labels(examples))

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypedDict
 import numpy as np
 from pydantic import Field
 
-from toolkit.bundle import TOKENIZER_FILE
 from toolkit.data import Columns, Examples
 from toolkit.data.examples import concatenate
 from toolkit.data.tables import in_chunks
@@ -17,6 +16,7 @@ from toolkit.data.text_files import read_text
 from toolkit.errors import InputError
 from toolkit.processors.chat import is_conversation, render_chat
 from toolkit.processors.runner import BatchRunner
+from toolkit.processors.text import REFERENCE_TEXTS
 from toolkit.tasks.common.call_forms import CallForms, Keywords
 from toolkit.tasks.common.heads import EngineHead
 from toolkit.tasks.common.task import Answer, LabelMap, SampleScores
@@ -195,7 +195,8 @@ class TextGeneration(GeneratingTask):
         return answer[0]
 
     def answer_space(self) -> object:
-        return self.name, self.info.files[TOKENIZER_FILE]
+        # One tokenizer can be written in many ways, as it is by a GGUF file and by its source.
+        return self.name, [self.processor.ids_of(own) for texts in REFERENCE_TEXTS for own in texts]
 
 
 def _empty_prompt() -> InputError:

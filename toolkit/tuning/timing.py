@@ -132,7 +132,7 @@ class Timer:
 
     def time_trials(self, trials: Sequence[Trial], backend: Backend) -> None:
         runnable = (trial for trial in trials if trial.runs_on(backend))
-        self._time([replace(self._reference, trial=t, backend=backend) for t in runnable])
+        self.time([replace(self._reference, trial=t, backend=backend) for t in runnable])
 
     def explore(self, trial: Trial, goal: Goal) -> None:
         """Time other layouts, then larger batches while they are faster and within the limit."""
@@ -144,7 +144,7 @@ class Timer:
             for backend in backends
             for layout in self._layouts(goal)
         ]
-        self._time(settings)
+        self.time(settings)
         int8 = self._base.info.quantization
         can_batch = task_of(self._base).processor.can_batch and not (int8 and int8.rows_singly)
         if goal.name == "latency" or not can_batch or self._workload.calls:
@@ -156,7 +156,7 @@ class Timer:
             growing = [s for s in peaks if goal.allows(self.timings[s])]
             growing = [s for s in growing if peaks[s] >= _MIN_RELATIVE_SPEED * leading]
             larger = {replace(s, batch=batch): peaks[s] for s in growing}
-            self._time(list(larger))
+            self.time(list(larger))
             # Batches of 2 pad much and share little, so the search goes on even if they are slower.
             peaks = {
                 setting: max(peak, self.timings[setting].speed)
@@ -176,7 +176,8 @@ class Timer:
         indices = np.linspace(0, len(layouts) - 1, min(len(layouts), _MAX_LAYOUTS)).round()
         return [layouts[int(index)] for index in indices]
 
-    def _time(self, settings: Sequence[Setting]) -> None:
+    def time(self, settings: Sequence[Setting]) -> None:
+        """Time the settings that have not been timed yet."""
         new = [s for s in settings if s not in self.timings and s != self._reference]
         if not new and self._reference in self.timings:
             return

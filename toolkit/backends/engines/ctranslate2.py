@@ -3,21 +3,22 @@
 import json
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.backends import Backend, Session, Settings, Tensors
-from toolkit.backends.engines.interface import Decoding, OnToken
+from toolkit.backends.engines.interface import Decoding, OnToken, TextEngine
 from toolkit.builds.catalog import Build
 from toolkit.bundle.generation import ModelKind
 from toolkit.errors import Unsupported
 
-WEIGHTS_FILE = "model.bin"
+WEIGHTS_FILE, SHORTLIST_FILE = "model.bin", "vmap.txt"
 
 _KINDS: dict[bytes, ModelKind] = {
     b"TransformerDecoderSpec": "decoder",
@@ -40,7 +41,7 @@ def _import_ctranslate2() -> Any:
     return import_module("ctranslate2")
 
 
-def _vocabulary(folder: Path) -> list[str]:
+def read_vocabulary(folder: Path) -> list[str]:
     """Return the tokens by their ids. The engine takes tokens as texts."""
     for name in ("vocabulary", "shared_vocabulary"):
         if (file := folder / f"{name}.json").is_file():
@@ -53,10 +54,22 @@ def _vocabulary(folder: Path) -> list[str]:
     )
 
 
-class _TextSession:
-    def __init__(self, folder: Path, open_model: Callable[..., Any], settings: Settings) -> None:
-        self._tokens = _vocabulary(folder)
-        self.model = open_model(str(folder), intra_threads=settings.threads)
+class _TextSession(TextEngine):
+    model_class: ClassVar[str]
+
+    def __init__(self, folder: Path, settings: Settings, workers: int = 1) -> None:
+        self._folder, self._tokens = folder, read_vocabulary(folder)
+        self.parallel_calls = settings.cores
+        self.model = getattr(_import_ctranslate2(), self.model_class)(
+            str(folder), intra_threads=settings.threads, inter_threads=workers
+        )
+
+    @cached_property
+    def _on_each_core(self) -> Self:
+        return type(self)(self._folder, Settings(1), self.parallel_calls)
+
+    def side_by_side(self) -> Self:
+        return self._on_each_core
 
     def _spelled(self, rows: Any) -> list[list[str]]:
         return [[self._tokens[token] for token in row] for row in rows]
@@ -84,6 +97,8 @@ class _TextSession:
 
 
 class _DecoderSession(_TextSession):
+    model_class = "Generator"
+
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
         return {"logits": np.array(self.model.forward_batch(self._spelled(inputs["input_ids"])))}
 
@@ -102,9 +117,11 @@ class _DecoderSession(_TextSession):
 
 
 class _EncoderDecoderSession(_TextSession):
-    def __init__(self, folder: Path, open_model: Callable[..., Any], settings: Settings) -> None:
-        super().__init__(folder, open_model, settings)
-        self._ids = {token: index for index, token in enumerate(self._tokens)}
+    model_class = "Translator"
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self._tokens)}
 
     def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
         sources, labels = (self._spelled(inputs[name]) for name in ("input_ids", "labels"))
@@ -122,22 +139,20 @@ class _EncoderDecoderSession(_TextSession):
             max_input_length=0,
             max_decoding_length=decoding.max_new_tokens,
             min_decoding_length=decoding.min_new_tokens,
+            use_vmap=decoding.uses_shortlist,
             **options,
         )
         return [[self._ids[token] for token in result.hypotheses[0]] for result in results]
 
 
 def _open(folder: Path, settings: Settings) -> Session:
-    engine, kind = _import_ctranslate2(), kind_in(folder)
-    if kind == "whisper":
-        from toolkit.backends.engines.whisper import WhisperSession
+    if (kind := kind_in(folder)) == "whisper":
+        from toolkit.backends.engines.ctranslate2_whisper import WhisperSession
 
         # faster-whisper detects speech with ONNX Runtime.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         return WhisperSession(folder, settings)
-    if kind == "decoder":
-        return _DecoderSession(folder, engine.Generator, settings)
-    return _EncoderDecoderSession(folder, engine.Translator, settings)
+    return (_DecoderSession if kind == "decoder" else _EncoderDecoderSession)(folder, settings)
 
 
 BACKEND = Backend(
@@ -154,5 +169,4 @@ BACKEND = Backend(
     open=_open,
     import_runtime=_import_ctranslate2,
     generates=("decoder", "encoder-decoder", "whisper"),
-    generates_in_batches=True,
 )

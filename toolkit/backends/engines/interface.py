@@ -1,13 +1,16 @@
 """What a task may ask of an engine's session, beside `infer`."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import takewhile
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.backends import Session
+from toolkit.backends import Tensors
+from toolkit.errors import Unsupported
 
 # Gets the index of a prompt and its next token, and returns whether that answer is to end there.
 OnToken = Callable[[int, int], bool]
@@ -30,9 +33,37 @@ class Decoding:
     length_penalty: float = 1.0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    # The most tokens to draft at a time from the text so far. It is 0 unless decoding is greedy.
+    lookup_tokens: int = 0
+    # Whether only the tokens of the model's shortlist and of the prompts are considered.
+    uses_shortlist: bool = False
+
+    def refuse(self, engine: str, *names: str) -> None:
+        """Raise an error if any of these options, which the engine lacks, is not at its default."""
+        for name in names:
+            if getattr(self, name) != getattr(Decoding, name):
+                raise Unsupported(f"{engine} does not take {name}.", "Use --backend ctranslate2.")
 
 
-class TextEngine(Session, Protocol):
+class Engine(ABC):
+    """A session of an engine."""
+
+    # Whether several inputs in one call share its steps, or else run one after another.
+    has_batches = True
+    # How many threads may call `side_by_side()` at once.
+    parallel_calls = 1
+
+    @abstractmethod
+    def infer(self, inputs: Tensors) -> dict[str, NDArray[Any]]:
+        """Run the model once, for scoring it or for a parity check."""
+
+    def side_by_side(self) -> Self:
+        """Return a session in which each call runs on one thread."""
+        return self
+
+
+class TextEngine(Engine):
+    @abstractmethod
     def generate(
         self, prompts: Sequence[Sequence[int]], decoding: Decoding, on_token: OnToken | None
     ) -> list[list[int]]:
@@ -40,6 +71,31 @@ class TextEngine(Session, Protocol):
 
         `on_token` may be called from another thread. It is None in a beam search.
         """
+
+
+def answer_from(
+    tokens: Iterable[int], decoding: Decoding, on_token: OnToken | None, index: int
+) -> list[int]:
+    """Take one answer from an engine that yields tokens for as long as they are asked for."""
+    answer: list[int] = []
+    for token in tokens:
+        if token in decoding.end_ids:
+            break
+        answer.append(token)
+        if (on_token and on_token(index, token)) or len(answer) == decoding.max_new_tokens:
+            break
+    return answer
+
+
+def shared_length(prompts: Iterable[Sequence[int]]) -> int:
+    """Return the number of tokens with which all the prompts start alike."""
+    columns = zip(*prompts, strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+
+
+def room_for(tokens: int, context: int) -> int:
+    """Return the length of KV cache to set aside, with room for a conversation to grow."""
+    return min(max(1 << tokens.bit_length(), 512), context)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +130,8 @@ class Transcript:
     segments: list[Segment]
 
 
-class SpeechEngine(Session, Protocol):
+class SpeechEngine(Engine):
+    @abstractmethod
     def transcribe(
         self,
         clips: Sequence[NDArray[np.float32]],

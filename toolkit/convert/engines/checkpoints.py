@@ -4,19 +4,20 @@ The reference outputs come from transformers, so a parity check verifies the con
 """
 
 import os
-import shutil
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from toolkit.backends import Tensors
+from toolkit.backends import Tensors, default_backend
 from toolkit.backends.checks.loading import blaming_the_model
 from toolkit.backends.checks.parity import record_cases, write_cases
 from toolkit.bundle import TOKENIZER_FILE, Bundle, BundleInfo, TextSettings, seal
 from toolkit.bundle.generation import AudioSettings, Generation, ModelKind
-from toolkit.convert.engines.converters import CONVERTERS, Weights
+from toolkit.convert.engines.conversion import Conversion, Weights
+from toolkit.convert.engines.converters import CONVERTERS
 from toolkit.convert.engines.descriptions import (
     ENGINE_FOLDER,
     USUAL_CONTEXT,
@@ -48,29 +49,46 @@ def convert(
     kind: ModelKind,
     weights: Weights,
     engine: tuple[str, list[str]],
+    tools: list[Path],
 ) -> Bundle:
     """Convert a checkpoint. `engine` is what `import_paths` gave, for importing the converter."""
+    name = default_backend(request.model_format).name
     if (version := import_paths()[0]) != engine[0]:
         raise SystemFault(
-            f"The torch build has Python {version} and {request.model_format} has {engine[0]}, but "
+            f"The torch build has Python {version} and {name} has {engine[0]}, but "
             "the converter needs both in one process.",
-            f"Run `toolkit setup --backend torch,{request.model_format} --python PATH`.",
+            f"Run `toolkit setup --backend torch,{name} --python PATH`.",
         )
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    sys.path += engine[1]
-    with reading_sentencepiece():
+    with reading_sentencepiece(), tempfile.TemporaryDirectory(dir=folder) as scratch:
         model, tokenizer = _load(checkpoint, kind, request.source.name)
+        sys.path += engine[1]
         fields = _describe(kind, model, tokenizer)
         own, mel_bins = folder / ENGINE_FOLDER, getattr(model.config, "num_mel_bins", 80)
         tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE))
-        with blaming_the_model(f"convert {request.name} for {request.model_format}"):
+        with blaming_the_model(f"convert {request.name} for {name}"):
             # This comes first, since a converter may change the model's weights.
             source: Any = SimpleNamespace(infer=partial(_infer, model, kind))
             write_cases(folder, record_cases(source, reference_inputs(kind, folder, mel_bins)))
-            CONVERTERS[request.model_format](checkpoint, model, own, weights)
+            share = _share_of_embeddings(model)
+            job = Conversion(
+                engine=name,
+                kind=kind,
+                checkpoint=_without_code(checkpoint, Path(scratch, "checkpoint")),
+                model=model,
+                tokenizer=tokenizer,
+                weights=weights,
+                folder=own,
+                scratch=Path(scratch),
+                engine_paths=engine[1],
+                tools=tools,
+            )
+            table_bytes = CONVERTERS[request.model_format].convert(job)
     if kind == "whisper":
-        shutil.move(folder / TOKENIZER_FILE, own)
-        shutil.copyfile(checkpoint / "preprocessor_config.json", own / "preprocessor_config.json")
+        (folder / TOKENIZER_FILE).unlink()
+    if table_bytes is None:
+        table_bytes = round(share * sum(file.stat().st_size for file in own.iterdir()))
+    fields["generation"] = fields["generation"].model_copy(update={"table_bytes": table_bytes})
     info = BundleInfo(
         name=request.name,
         variant=weights.variant,
@@ -81,6 +99,21 @@ def convert(
         **(fields | tensor_specs(kind, mel_bins)),
     )
     return seal(folder, info)
+
+
+def _without_code(checkpoint: Path, folder: Path) -> Path:
+    """Link a checkpoint's data into `folder`, since some converters run any code that it holds."""
+    folder.mkdir()
+    for file in checkpoint.absolute().iterdir():
+        if file.suffix in (".json", ".txt", ".model", ".jinja", ".safetensors"):
+            (folder / file.name).symlink_to(file)
+    return folder
+
+
+def _share_of_embeddings(model: Any) -> float:
+    """Return the share of the weights that are input embeddings and no part of the output layer."""
+    table, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    return 0.0 if table is output else float(table.numel() / model.num_parameters())
 
 
 def _load(checkpoint: Path, kind: ModelKind, name: str) -> tuple[Any, Any]:

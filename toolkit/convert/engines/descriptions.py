@@ -14,6 +14,11 @@ from toolkit.processors.tokenization import read_tokenizer
 # The name of the engine's own folder in a Bundle.
 ENGINE_FOLDER = "model"
 USUAL_CONTEXT = 2048
+TASKS_BY_KIND = {
+    "decoder": "text-generation",
+    "encoder-decoder": "text2text-generation",
+    "whisper": "automatic-speech-recognition",
+}
 
 _REFERENCE_TOKENS = 12
 

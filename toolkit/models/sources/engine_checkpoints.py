@@ -9,7 +9,8 @@ from pathlib import Path
 from toolkit.backends import BACKENDS, default_backend
 from toolkit.bundle import Bundle, Quantization, Source
 from toolkit.bundle.generation import ModelKind
-from toolkit.convert.engines.converters import Weights
+from toolkit.convert.engines.conversion import Weights
+from toolkit.convert.engines.converters import CONVERTERS
 from toolkit.convert.torch.request import ExportRequest
 from toolkit.errors import InputError, SystemFault
 from toolkit.execution.process import ProcessWorker
@@ -18,12 +19,10 @@ from toolkit.files import file_digest, value_digest
 from toolkit.models.sources import hub
 from toolkit.models.sources.checkpoints import EXPORT_TOLERANCE, task_of_checkpoint
 from toolkit.models.sources.manifests import Entry
-from toolkit.models.steps.int4 import Int4
-from toolkit.models.steps.step import Step
 from toolkit.models.store import making_models, stored
 
 # Raise this when the same checkpoint would give another Bundle, so that stores rebuild theirs.
-ENGINE_VERSION = 1
+ENGINE_VERSION = 2
 # A quantized model whose outputs are this share of their spread from float's is nonsense.
 _QUANTIZED_TOLERANCE = 1.0
 _PATTERNS = (*hub.CHECKPOINT_PATTERNS, "*.jinja")
@@ -39,6 +38,8 @@ class Checkpoint:
     source: Source
     fetch: Callable[[], Path]
     checksums: Callable[[], Mapping[str, str]]
+    # As config.json names its architecture.
+    model_type: str | None
 
 
 def in_folder(folder: Path, source: Source) -> Checkpoint | None:
@@ -70,7 +71,13 @@ def of_entry(entry: Entry, weights: Path | None) -> Checkpoint | None:
             return hub.download_pinned(source.name, str(entry.revision), entry.files)
 
         return Checkpoint(
-            entry.name, str(entry.task), entry.generates, source, fetch, lambda: entry.files
+            entry.name,
+            str(entry.task),
+            entry.generates,
+            source,
+            fetch,
+            lambda: entry.files,
+            entry.model_type,
         )
     else:
         return None
@@ -84,7 +91,9 @@ def _identified(folder: Path, source: Source, fetch: Callable[[], Path]) -> Chec
         # The export reports what is wrong with it.
         return None
     assert task.head
-    kind = task.head.engine_kind(json.loads((folder / "config.json").read_bytes()))
+    config = json.loads((folder / "config.json").read_bytes())
+    if not (kind := task.head.engine_kind(config)):
+        return None
 
     @cache
     def checksums() -> dict[str, str]:
@@ -92,15 +101,17 @@ def _identified(folder: Path, source: Source, fetch: Callable[[], Path]) -> Chec
         return {path.name: file_digest(path) for path in sorted(files)}
 
     name = source.name.rsplit("/", 1)[-1]
-    return Checkpoint(name, task.name, kind, source, fetch, checksums) if kind else None
+    return Checkpoint(name, task.name, kind, source, fetch, checksums, config.get("model_type"))
 
 
-def converted(checkpoint: Checkpoint, model_format: str, step: Step | None = None) -> Bundle:
-    """Return a checkpoint in an engine's format, in float or with the weights of a Step."""
-    weights = Weights(step.technique) if step else Weights()
-    recipe = {"step": weights.variant}
-    if isinstance(step, Int4):
-        weights, recipe = Weights("int4", step.group_size, step.wider), step.to_json()
+def converted(
+    checkpoint: Checkpoint, model_format: str, method: str | None = None, calibration: str = ""
+) -> Bundle:
+    """Return a checkpoint in an engine's format, in float or by one of its converter's recipes."""
+    converter = CONVERTERS[model_format]
+    weights = replace(converter.recipes[method], calibration=calibration) if method else Weights()
+    recipe = {"step": weights.variant, "method": method}
+    recipe |= {"calibration": value_digest(calibration)} if calibration else {}
     name, backend = checkpoint.name, default_backend(model_format)
     request = ExportRequest(name, checkpoint.task, checkpoint.source, model_format)
     parent = value_digest(checkpoint.checksums())
@@ -112,14 +123,23 @@ def converted(checkpoint: Checkpoint, model_format: str, step: Step | None = Non
 
         with ProcessWorker(ready_environment(backend), 1) as worker:
             engine = worker.send(import_paths).result()
-        job = checkpoint.fetch(), folder, request, checkpoint.kind, weights, engine
+        job = (
+            checkpoint.fetch(),
+            folder,
+            request,
+            checkpoint.kind,
+            weights,
+            engine,
+            converter.tools(),
+        )
         title = f"Converting {name} to {weights.variant} for {backend.name}"
         info = run_job(title, BACKENDS["torch"], convert, *job).info
-        quantized = {"quantization": Quantization(recipe=_in_words(weights)), "recipe": (recipe,)}
-        info = info.model_copy(update={"parent": parent, **(quantized if step else {})})
+        words = f"{method}, with an importance matrix" if calibration else str(method)
+        quantized = {"quantization": Quantization(recipe=words), "recipe": (recipe,)}
+        info = info.model_copy(update={"parent": parent, **(quantized if method else {})})
         title = "Checking the conversion against the source model"
         bundle, found = run_job(title, backend, run_references, Bundle(folder, info))
-        if not found <= (tolerance := _QUANTIZED_TOLERANCE if step else EXPORT_TOLERANCE):
+        if not found <= (tolerance := _QUANTIZED_TOLERANCE if method else EXPORT_TOLERANCE):
             raise SystemFault(
                 f"{backend.name} computes {name} wrongly in {weights.variant}: it differs from the "
                 f"source model by {found:.2g} of the outputs' spread, and the tolerance is "
@@ -131,14 +151,3 @@ def converted(checkpoint: Checkpoint, model_format: str, step: Step | None = Non
     key = ["engine", ENGINE_VERSION, backend.build.packages, name, checkpoint.task, recipe, parent]
     label = f"{name} {weights.variant} {model_format}"
     return stored(label, [*key, checkpoint.source.model_dump()], make)
-
-
-def _in_words(weights: Weights) -> str:
-    if weights.variant != "int4":
-        return "the engine's own int8"
-    wider = {
-        "nothing": "",
-        "output": ", and the output layer in int8",
-        "sensitive": ", and the sensitive layers in int8",
-    }
-    return f"groups of {weights.group_size}{wider[weights.wider]}"

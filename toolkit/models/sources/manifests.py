@@ -63,8 +63,10 @@ class Entry(Record):
     # The ONNX file to take from the repository or the folder.
     file: str | None = None
     files: dict[_SourcePath, str] = Field(default_factory=dict)
-    # For a pinned model that an engine runs: its kind.
+    # For a pinned model that an engine runs: its kind, and its config.json's name for its
+    # architecture, which decides the default engine.
     generates: ModelKind | None = None
+    model_type: str | None = None
     # A RangesFile. Only the entries that come with toolkit can have one.
     ranges: FileName | None = None
     # One of toolkit's own networks, for weights that transformers cannot load.
@@ -115,7 +117,7 @@ class Entry(Record):
 
     def _variants(self) -> list[str]:
         if self.generates:
-            engines = engines_for(self.generates)
+            engines = engines_for(self.generates, self.model_type)
             return list(dict.fromkeys(name for own in engines for name in own.variants))
         has_students = self.task == "text-classification"
         names = (name for name in ASKED_VARIANTS if name in ONNX_VARIANTS)
@@ -124,7 +126,7 @@ class Entry(Record):
     def to_json(self) -> dict[str, Any]:
         formats = ["onnx", "sklearn"] if self.estimator else ["onnx", "torch", "tensorflow"]
         if self.generates:
-            formats = [own.format for own in engines_for(self.generates)]
+            formats = [own.format for own in engines_for(self.generates, self.model_type)]
         return {
             **self.model_dump(include=_LISTED),
             "variants": ["float"] if self.estimator else self._variants(),

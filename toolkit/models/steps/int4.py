@@ -4,19 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.bundle import Bundle
-from toolkit.convert.engines.converters import Weights, Wider
 from toolkit.errors import InputError, Unsupported
 from toolkit.models.steps.step import Step, StepContext
 
 
 @dataclass(frozen=True)
 class Int4(Step):
-    """`EngineOrigin` hands these settings to the converter. No Bundle can take this Step."""
+    """`EngineOrigin` hands this to the converter. No Bundle can take this Step."""
 
     name = technique = "int4"
-
-    group_size: int = Weights.group_size
-    wider: Wider = Weights.wider
 
     def refusal(self, bundle: Bundle, context: StepContext) -> InputError:
         return Unsupported(

@@ -1,9 +1,10 @@
 """Answering prompts on an engine, for language models and encoder-decoder models."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -14,8 +15,9 @@ from toolkit.data import Examples
 from toolkit.errors import InputError
 from toolkit.processors.base import IN_MEMORY, Processor
 from toolkit.processors.prompts import PromptProcessor
-from toolkit.processors.runner import BatchRunner
+from toolkit.processors.runner import BatchRunner, OnText
 from toolkit.tasks.common.task import Options, Prediction, Task
+from toolkit.tasks.generation.side_by_side import run_batches
 from toolkit.tasks.generation.text_stream import TextStream
 
 DEFAULT_NEW_TOKENS, TIMED_NEW_TOKENS = 256, 128
@@ -44,6 +46,8 @@ class GeneratingOptions(Options):
     length_penalty: float = Field(1, ge=-100, le=100)
     repetition_penalty: _Positive = 1
     no_repeat_ngram_size: int = Field(0, ge=0, le=100)
+    # How many tokens to draft from the text so far, on the engines that can.
+    prompt_lookup_num_tokens: int = Field(0, ge=0, le=16)
 
     @property
     def sampling_temperature(self) -> float:
@@ -86,6 +90,11 @@ class GeneratingTask(Task):
         """Return the most tokens that an answer to this prompt can have."""
         return self.context
 
+    def prompts_of(self, examples: Examples) -> list[list[int]]:
+        """Return the tokens of each input, where there is no engine to run them."""
+        asked, runner = self.options.of(examples.options), BatchRunner(self.info, cast(Any, None))
+        return [self.prompt_ids(runner, given, asked) for given in examples.inputs]
+
     def predict(self, runner: BatchRunner, examples: Examples) -> list[Prediction]:
         asked = self.options.of({**self.generation.defaults, **examples.options})
         if examples.pairs:
@@ -97,11 +106,21 @@ class GeneratingTask(Task):
         size = 1 if is_seeded else runner.max_rows or runner.tuned_batch or self.batch_size
         found = [self._prediction("", "stop", 0, 0)] * len(prompts)
         runner.note_answered(prompts.count([]))
-        for rows in self.batches(prompts, size, decoding.max_new_tokens):
-            answers = self._answer(runner, rows, [prompts[at] for at in rows], decoding, asked.stop)
-            for row, answer in zip(rows, answers, strict=True):
-                found[row] = answer
-            runner.note_answered(len(rows))
+        engine: TextEngine = runner.engine
+        batches = self.batches(prompts, size if engine.has_batches else 1, decoding.max_new_tokens)
+        on_text = runner.on_text and _one_at_a_time(runner.on_text)
+
+        def answer(session: TextEngine, rows: list[int]) -> list[Prediction]:
+            own = [prompts[at] for at in rows]
+            return list(self._answer(session, on_text, rows, own, decoding, asked.stop))
+
+        with runner.stage("inference"):
+            # An engine has one seed for all its threads.
+            in_turn = ((rows, answer(engine, rows)) for rows in batches)
+            for rows, answers in in_turn if is_seeded else run_batches(engine, answer, batches):
+                for row, prediction in zip(rows, answers, strict=True):
+                    found[row] = prediction
+                runner.note_answered(len(rows))
         return found
 
     def _decoding(self, asked: GeneratingOptions) -> Decoding:
@@ -111,7 +130,11 @@ class GeneratingTask(Task):
             )
         same = {"min_new_tokens", "top_k", "seed", "num_beams", "length_penalty"}
         same |= {"repetition_penalty", "no_repeat_ngram_size"}
+        # Only the likeliest tokens of a language model can be checked against a draft.
+        can_draft = self.kind == "decoder" and asked.num_beams == 1
+        can_draft = can_draft and not asked.sampling_temperature and asked.repetition_penalty == 1
         return Decoding(
+            lookup_tokens=asked.prompt_lookup_num_tokens if can_draft else 0,
             max_new_tokens=asked.max_new_tokens or max(DEFAULT_NEW_TOKENS, asked.min_new_tokens),
             end_ids=self.generation.end_ids,
             first_id=self.generation.first_id,
@@ -122,31 +145,34 @@ class GeneratingTask(Task):
 
     def _answer(
         self,
-        runner: BatchRunner,
+        engine: TextEngine,
+        on_text: OnText | None,
         rows: list[int],
         prompts: list[list[int]],
         decoding: Decoding,
         stops: Sequence[str],
     ) -> Iterator[Prediction]:
-        engine: TextEngine = runner.engine
         limit = min(decoding.max_new_tokens, *map(self.room_after, prompts))
         least = min(decoding.min_new_tokens, limit)
-        decoding = replace(decoding, max_new_tokens=limit, min_new_tokens=least)
+        start = self.generation.shortlist_prefix
+        is_listed = start is not None and all(tuple(own[: len(start)]) == start for own in prompts)
+        decoding = replace(
+            decoding, max_new_tokens=limit, min_new_tokens=least, uses_shortlist=is_listed
+        )
         continued = prompts if self.kind == "decoder" else [[]] * len(prompts)
         streams = [TextStream(self.processor.tokenizer, own, stops) for own in continued]
 
         def on_token(at: int, token: int) -> bool:
             piece = streams[at].add(token)
-            is_cancelled = runner.on_text is not None and runner.on_text(rows[at], piece)
+            is_cancelled = on_text is not None and on_text(rows[at], piece)
             return is_cancelled or streams[at].has_stopped
 
-        is_watched = (stops or runner.on_text) and decoding.num_beams == 1
-        with runner.stage("inference"):
-            answers = engine.generate(prompts, decoding, on_token if is_watched else None)
+        is_watched = (stops or on_text) and decoding.num_beams == 1
+        answers = engine.generate(prompts, decoding, on_token if is_watched else None)
         for row, prompt, tokens, stream in zip(rows, prompts, answers, streams, strict=True):
             rest = stream.finish(tokens)
-            if runner.on_text:
-                runner.on_text(row, rest)
+            if on_text:
+                on_text(row, rest)
             reason = "length" if len(tokens) >= limit and not stream.has_stopped else "stop"
             yield self._prediction(stream.text, reason, len(prompt), len(tokens))
 
@@ -168,8 +194,19 @@ class GeneratingTask(Task):
                 f"{self.info.name} has a context of {self.context:,} tokens.",
                 "Lower --prompt-tokens or --new-tokens.",
             )
-        options = {"min_new_tokens": count, "max_new_tokens": count}
+        # The made-up prompt repeats itself, which would flatter prompt lookup.
+        options = {"min_new_tokens": count, "max_new_tokens": count, "prompt_lookup_num_tokens": 0}
         return Examples(IN_MEMORY, (prompt,) * batch, options=options)
 
     def example_request(self) -> dict[str, Any] | None:
         return {"instances": ["What a lovely day."], "parameters": {"max_new_tokens": 16}}
+
+
+def _one_at_a_time(on_text: OnText) -> OnText:
+    lock = threading.Lock()
+
+    def locked(index: int, text: str) -> bool:
+        with lock:
+            return on_text(index, text)
+
+    return locked

@@ -10,15 +10,17 @@ from toolkit import progress
 from toolkit.backends import Backend
 from toolkit.bundle import Bundle
 from toolkit.data import DatasetSpec, Examples
-from toolkit.errors import InputError, Unsupported, plural
+from toolkit.errors import InputError, ToolkitError, Unsupported, plural
 from toolkit.execution.deadline import OutOfTime, within
+from toolkit.execution.ready import ready_environment
 from toolkit.hardware import detect, plan_layout
 from toolkit.models.engine_origin import EngineOrigin
 from toolkit.results.records import SplitRecord, TuneResult, noise_fields
-from toolkit.tasks import Task, task_of
-from toolkit.tuning.engine_search import EngineSearch
+from toolkit.tasks import task_of
+from toolkit.tuning.engines.data import divided
+from toolkit.tuning.engines.search import EngineSearch
+from toolkit.tuning.gate import Gate
 from toolkit.tuning.results import rows_of
-from toolkit.tuning.split import MIN_SAMPLES
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.tuned_bundle import save
@@ -27,6 +29,7 @@ from toolkit.tuning.tuned_bundle import save
 @dataclass(frozen=True, kw_only=True)
 class EngineRequest:
     data: DatasetSpec
+    calibration: DatasetSpec | None
     # With none, every engine that runs the model is tried.
     backends: Sequence[Backend]
     goal: Goal
@@ -41,24 +44,31 @@ def tune_on_engines(
     origin: EngineOrigin, examples: Examples, request: EngineRequest, began: float
 ) -> TuneResult:
     """Tune on `examples`, within a budget that started at the monotonic time `began`."""
-    engines, base = _engines(origin, request.backends)
+    if request.calibration and origin.kind == "whisper":
+        raise InputError("--calibration is of no use for Whisper.", "Leave it out.")
+    installing = time.monotonic()
+    engines, lacking = _installed(_engines_to_try(origin, request.backends))
+    began += time.monotonic() - installing
+    engines, base = _from_first_able(origin, engines, lacking)
     task, here = task_of(base), detect()
     examples = task.for_scoring(examples, None)
     if examples.labels:
         task.expected(examples, None)
-    rows = _distinct_rows(task, examples, request.seed)
+    data = divided(origin, task, examples, request.calibration, request.seed)
+    batch = task.batch_size if request.goal.name == "throughput" else 1
     baseline = Trial(base.info.variant, bundle=base)
     run = EngineSearch(
         origin=origin,
         engines=engines,
         goal=request.goal,
-        max_drop=request.max_drop,
-        strict=request.strict,
+        gate=Gate(request.max_drop, request.strict, len(data.confirm)),
         examples=examples,
-        search=rows[::2],
-        confirm=rows[1::2],
-        trials=[baseline],
-        chosen=Timing(Setting(baseline, engines[0], plan_layout(here), 1)),
+        search=data.search,
+        confirm=data.confirm,
+        calibration_text=data.text,
+        calibration_prompts=data.prompts,
+        trials=[baseline, *lacking],
+        chosen=Timing(Setting(baseline, engines[0], plan_layout(here), batch)),
     )
     # Starting Python and writing the Bundle take time too.
     overhead = min(3 + base.size_bytes / 1e8, 0.4 * request.budget)
@@ -75,8 +85,8 @@ def tune_on_engines(
         target=None,
         timings_from_elsewhere=False,
         goal=run.goal.name,
-        max_drop=run.max_drop,
-        strict=run.strict,
+        max_drop=request.max_drop,
+        strict=request.strict,
         max_p99_ms=run.goal.max_p99_ms,
         metric=task.metrics[0] if examples.labels else "agreement",
         passed=run.goal.max_p99_ms is None or run.goal.allows(run.chosen),
@@ -89,9 +99,9 @@ def tune_on_engines(
             seed=request.seed,
             search=tuple(run.search),
             confirm=tuple(run.confirm),
-            calibration=(),
-            calibrated_on="none",
-            overlap=0,
+            calibration=tuple(data.calibration_rows),
+            calibrated_on=data.calibrated_on,
+            overlap=data.overlap,
         ),
         chosen=next(row for row in found if row.status == "chosen"),
         candidates=found,
@@ -100,33 +110,43 @@ def tune_on_engines(
     return replace(result, path=save(run.chosen.setting, result, request.output))
 
 
-def _engines(origin: EngineOrigin, named: Sequence[Backend]) -> tuple[list[Backend], Bundle]:
-    """Return the engines from the first that takes the model, and the model in its format."""
+def _engines_to_try(origin: EngineOrigin, named: Sequence[Backend]) -> list[Backend]:
     if refusal := next(filter(None, (origin.refusal(own, None) for own in named)), None):
         raise refusal
-    engines = list(named or origin.engines)
+    return list(named or origin.engines)
+
+
+def _installed(engines: Sequence[Backend]) -> tuple[list[Backend], list[Trial]]:
+    """Install the engines. Return those that are ready, and a refused trial for each other one."""
+    ready, lacking = [], list[Trial]()
+    for engine in engines:
+        try:
+            ready_environment(engine)
+            ready.append(engine)
+        except ToolkitError as error:
+            lacking.append(Trial("float", format=engine.format, refusal=error.message))
+            if len(lacking) == len(engines):
+                raise
+            progress.warn(f"{engine.name} is left out. {error}")
+    return ready, lacking
+
+
+def _from_first_able(
+    origin: EngineOrigin, engines: list[Backend], lacking: list[Trial]
+) -> tuple[list[Backend], Bundle]:
+    """Return the engines from the first that takes the model, and the model in its format.
+
+    Each one before it adds a refused trial to `lacking`.
+    """
     while True:
         try:
             base = origin.bundle(engines[0].format)
         except Unsupported as error:
+            lacking.append(Trial("float", format=engines[0].format, refusal=error.message))
             if not (engines := engines[1:]):
                 raise
-            progress.note(error.message)
         else:
             return engines, Bundle(base.path, base.info.model_copy(update={"tuning": None}))
-
-
-def _distinct_rows(task: Task, examples: Examples, seed: int) -> list[int]:
-    """Return the rows in a random order. A copy is left out, so that none is in both parts."""
-    digests = task.processor.digests(examples)
-    rows = list({digests[row]: row for row in examples.random_order(seed)}.values())
-    if len(rows) < MIN_SAMPLES:
-        raise InputError(
-            f"{examples.source} gives {plural(len(rows), 'different sample')}, and tuning needs "
-            f"at least {MIN_SAMPLES}.",
-            "Give more data.",
-        )
-    return rows
 
 
 def _notes(run: EngineSearch, is_inconclusive: bool) -> Iterator[str]:
@@ -138,10 +158,18 @@ def _notes(run: EngineSearch, is_inconclusive: bool) -> Iterator[str]:
         yield "The time ran out before anything was timed. Run it again, or raise --budget."
     elif run.is_cut_short:
         yield "The budget ended the search. Run it again, or raise --budget."
-    if run.chosen.setting.trial.positions:
+    if run.chosen.setting.trial.positions and run.origin.kind == "whisper":
         yield "The shorter window was proven on recordings like these, and on no others."
+    elif run.chosen.setting.trial.positions:
+        yield "The shortlist of output tokens was proven on texts like these, and on no others."
+    if lookup := run.lookup:
+        yield (
+            f"With prompt lookup, continuing your text ran at {lookup.value:.2f} times the speed "
+            f"({lookup.low:.2f} to {lookup.high:.2f}), so that is "
+            f"{'on' if run.has_lookup else 'off'}. The table's times are without it."
+        )
     if is_inconclusive:
         yield (
             f"{plural(len(run.confirm), 'sample')} cannot show that the true drop is within "
-            f"{run.max_drop:g}. Give more data, or a larger --budget."
+            f"{run.gate.max_drop:g}. Give more data, or a larger --budget."
         )

@@ -1,0 +1,23 @@
+"""Calling CTranslate2's converter."""
+
+import shutil
+
+from toolkit.bundle import TOKENIZER_FILE
+from toolkit.convert.engines.conversion import Conversion, Converter, Weights
+
+
+def _convert(job: Conversion) -> None:
+    from ctranslate2.converters import transformers
+
+    if type(job.model.config).__name__ not in transformers._MODEL_LOADERS:
+        raise job.lacks_architecture()
+    converter = transformers.TransformersConverter(str(job.checkpoint))
+    converter.load_model = lambda *_, **__: job.model
+    is_float = job.weights.variant == "float"
+    converter.convert(str(job.folder), quantization="float32" if is_float else "int8")
+    if job.kind == "whisper":
+        job.tokenizer.backend_tokenizer.save(str(job.folder / TOKENIZER_FILE))
+        shutil.copy(job.checkpoint / "preprocessor_config.json", job.folder)
+
+
+CONVERTER = Converter(_convert, {"per row": Weights("int8")}, ("per row",))

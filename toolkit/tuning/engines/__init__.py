@@ -1,0 +1,1 @@
+"""Tuning the models that run on engines for speech and text generation."""

@@ -1,0 +1,113 @@
+"""Making and scoring the candidates: each engine's recipes, shorter windows and shortlists."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from toolkit import progress
+from toolkit.backends import Backend
+from toolkit.bundle import Bundle
+from toolkit.convert.engines.converters import CONVERTERS
+from toolkit.errors import ToolkitError
+from toolkit.execution.deadline import OutOfTime
+from toolkit.models.engine_origin import EngineOrigin
+from toolkit.models.steps.shortlist import Shortlists
+from toolkit.tuning.engines.scoring import EngineScorer
+from toolkit.tuning.trials import Trial
+
+# The seconds of silence that Whisper's encoder gets after a clip, from the safest down.
+PADDINGS = (10.0, 5.0, 2.0)
+# The shares of the output layer that a shortlist keeps, from the safest down.
+SHORTLIST_SHARES = (0.55, 0.45, 0.35, 0.25)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    origin: EngineOrigin
+    scorer: EngineScorer
+    # Every trial is added here. The first is the model as it came.
+    trials: list[Trial]
+    # The text for an importance matrix, if there is any.
+    calibration: str
+
+    def try_int8(self, engine: Backend) -> None:
+        """Try an engine's int8 recipes until one passes. If none does, try its float."""
+        if not any(self._try_recipe(engine, own) for own in self._recipes(engine, "int8")):
+            base = self.scorer.base.info
+            if engine.format != base.format:
+                trial = Trial("float", format=engine.format)
+                self._try(trial, partial(self.origin.bundle, engine.format))
+
+    def try_int4(self, engine: Backend) -> None:
+        """Try an engine's int4 recipes until one fails, as each loses more than the one before."""
+        if any(own.variant == "int8" for own in self.passed_on(engine)):
+            all(self._try_recipe(engine, own) for own in self._recipes(engine, "int4"))
+
+    def try_shorter_windows(self, engine: Backend) -> None:
+        if not (sources := self.passed_on(engine)):
+            return
+        source = sources[-1]
+        for padding in PADDINGS:
+            trial = _like(source, f"a window of the clip and {padding:g} s")
+            if not self._try(trial, partial(_with_padding, source, padding)):
+                return
+
+    def try_shortlists(self, engine: Backend, prompts: Sequence[Sequence[int]]) -> None:
+        if not (sources := self.passed_on(engine)):
+            return
+        assert sources[-1].bundle
+        shortlists = Shortlists(sources[-1].bundle, prompts)
+        for share in SHORTLIST_SHARES:
+            trial = _like(sources[-1], f"{share:.0%} of the output tokens")
+            if not self._try(trial, partial(shortlists.of_share, share)):
+                return
+
+    def passed_on(self, engine: Backend) -> list[Trial]:
+        return [
+            own
+            for own in self.trials
+            if own.search and not own.refusal and own.bundle
+            if own.bundle.info.format == engine.format
+        ]
+
+    def _recipes(self, engine: Backend, variant: str) -> list[str]:
+        recipes = CONVERTERS[engine.format].recipes if self.origin.convert else {}
+        return [name for name, weights in recipes.items() if weights.variant == variant]
+
+    def _try_recipe(self, engine: Backend, method: str) -> bool:
+        assert self.origin.convert
+        variant = CONVERTERS[engine.format].recipes[method].variant
+        text = self.calibration if self.origin.takes_calibration(engine, variant) else ""
+        trial = Trial(variant, f"{method} with an importance matrix" if text else method)
+        trial.format = None if engine.format == self.scorer.base.info.format else engine.format
+        return self._try(trial, partial(self.origin.convert, engine.format, method, text))
+
+    def _try(self, trial: Trial, make: Callable[[], Bundle]) -> bool:
+        """Make and score a candidate, and return whether it passed."""
+        self.trials.append(trial)
+        try:
+            trial.bundle = make()
+            self.scorer.search(trial)
+        except ToolkitError as error:
+            trial.refusal = error.message
+            progress.warn(f"{trial} is left out. {error.message}")
+        except OutOfTime:
+            trial.refusal = "The time ran out before it was ready."
+            raise
+        if trial.search:
+            progress.note(f"{trial} lost {trial.search.drop.value:z.2f} in the search.")
+        return trial.refusal is None
+
+
+def _like(source: Trial, difference: str) -> Trial:
+    return Trial(source.variant, source.method, positions=difference, format=source.format)
+
+
+def _with_padding(source: Trial, padding: float) -> Bundle:
+    assert source.bundle and source.bundle.info.generation
+    info, generation = source.bundle.info, source.bundle.info.generation
+    changes = {
+        "generation": generation.model_copy(update={"padding_seconds": padding}),
+        "recipe": (*info.recipe, {"step": "shorter-window", "padding_seconds": padding}),
+    }
+    return Bundle(source.bundle.path, info.model_copy(update=changes))
