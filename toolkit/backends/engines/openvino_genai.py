@@ -138,8 +138,8 @@ BACKEND = Backend(
         name="openvino-genai",
         packages=("openvino-genai==2026.4.1.0", "jinja2>=3.1"),
         purpose=lambda _: "Runs Whisper and language models, in int4 too.",
-        # Its converter takes no later transformers.
-        tools=("transformers==5.15.1", "nncf==3.4.0", "requests>=2.33"),
+        # Its converter takes no later transformers. An image gets av only if it holds Whisper.
+        tools=("transformers==5.15.1", "nncf==3.4.0", "requests>=2.33", "av>=14"),
         pythons=">=3.11,<3.15",
         is_on_demand=True,
     ),

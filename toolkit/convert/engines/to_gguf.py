@@ -27,6 +27,7 @@ _WINDOW_TOKENS, _MAX_WINDOWS = 512, 16
 def _convert(job: Conversion) -> None:
     (tools,), is_float = job.tools, job.weights.variant == "float"
     job.folder.mkdir()
+    _prepare_weights(job)
     whole = job.folder / GGUF_FILE if is_float else job.scratch / GGUF_FILE
     script = tools / "convert_hf_to_gguf.py", job.checkpoint, "--outtype=f32", f"--outfile={whole}"
     job.run_python(script, [tools, *sys.path])
@@ -50,6 +51,22 @@ def _convert(job: Conversion) -> None:
     paths = bytes(whole), bytes(job.folder / GGUF_FILE)
     if llama.llama_model_quantize(*paths, ctypes.byref(parameters)):
         raise RuntimeError(f"llama.cpp failed to write {name}. The disk may be full.")
+
+
+def _prepare_weights(job: Conversion) -> None:
+    """Write the weights anew for the two models that llama.cpp would refuse or compute wrongly."""
+    config = job.model.config
+    if getattr(config, "scale_decoder_outputs", False):
+        # The first T5 scales what enters its output layer, and llama.cpp leaves that out.
+        job.model.decoder.final_layer_norm.weight.mul_(config.d_model**-0.5)
+    elif config.model_type != "gpt2":
+        return
+    # GPT-2's own files also hold attention masks, which transformers does not write.
+    job.model.save_pretrained(saved := job.scratch / "saved")
+    for link in list(job.checkpoint.glob("*.safetensors*")):
+        link.unlink()
+    for file in saved.glob("*.safetensors*"):
+        file.rename(job.checkpoint / file.name)
 
 
 def _importance_matrix(job: Conversion, file: Path) -> dict[str, NDArray[np.float32]]:
