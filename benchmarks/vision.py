@@ -15,9 +15,10 @@ from pathlib import Path
 
 from common.processes import measure_command
 from common.ratios import interleave, print_heading, print_ratio_of_means, verdict
+from common.running import Running
 from common.sides import THREADS
 from common.vision_cases import VisionCase, cases_in
-from common.vision_sides import Running, peers_of, toolkit_side
+from common.vision_sides import peers_of, toolkit_side
 
 from toolkit.bundle import Bundle, open_bundle
 from toolkit.evaluation.scoring import drop

@@ -42,6 +42,12 @@ def resident_bytes(processes: Iterable[psutil.Process]) -> int:
     return total
 
 
+def peak_bytes(pid: int) -> int:
+    """Return the sum of the most memory that a process and each of its descendants has held."""
+    statuses = (Path(f"/proc/{own.pid}/status").read_text() for own in process_tree(pid))
+    return sum(1024 * int(own.split("VmHWM:")[1].split()[0]) for own in statuses)
+
+
 def measure_command(
     command: Sequence[object],
     env: Mapping[str, str] | None = None,

@@ -1,14 +1,14 @@
 """toolkit and its peers on photos, each in a process of its own."""
 
-import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from common.ratios import PROGRAMS
+from common.running import Running, running
 from common.sides import THREADS, checkpoint_of, python_in_build, python_with, save_batches
 from common.vision_cases import VisionCase
 
@@ -27,21 +27,6 @@ _PEERS = "onnxruntime per-channel", "onnxruntime by layer type", "nncf"
 
 
 @dataclass(frozen=True)
-class Running:
-    process: "subprocess.Popen[str]"
-
-    def seconds(self, calls: Sequence[Sequence[str]]) -> float:
-        return self._ask({"calls": calls})
-
-    def save_answers(self, photos: Sequence[str], file: Path) -> None:
-        self._ask({"photos": photos, "save": str(file)})
-
-    def _ask(self, request: object) -> float:
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline())
-
-
-@dataclass(frozen=True)
 class VisionSide:
     python: Sequence[object]
     kind: str
@@ -49,17 +34,9 @@ class VisionSide:
     # For a quantizer's model: the float Bundle whose processing it is given.
     source: Path | None = None
 
-    @contextmanager
-    def running(self, log: Path) -> Iterator[Running]:
+    def running(self, log: Path) -> AbstractContextManager[Running]:
         arguments = PROGRAMS / "run_vision.py", self.kind, self.model, self.source, THREADS
-        pipes = {"text": True, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with (
-            log.open("a") as errors,
-            subprocess.Popen(
-                [*map(str, (*self.python, *arguments))], stderr=errors, **pipes
-            ) as process,
-        ):
-            yield Running(process)
+        return running([*self.python, *arguments], log)
 
 
 def toolkit_side(bundle: Bundle) -> VisionSide:

@@ -3,21 +3,18 @@
     python run_vision.py toolkit|onnxruntime|openvino|opencv MODEL SOURCE THREADS
 
 A quantizer's model gets the processing of toolkit's float Bundle SOURCE. The plain script on OpenCV
-uses none of toolkit's code. Each line on standard input is JSON with `calls` to time, each a list
-of photos, or with `photos` whose answers it is to `save`. The reply is a line with the seconds.
+uses none of toolkit's code.
 """
 
-import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from timing import wait_until_idle
+from requests_loop import answer_requests
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
@@ -111,15 +108,7 @@ def main(kind: str, model: str, source: str, threads: str) -> None:
         if is_script
         else with_task(kind, model, source, int(threads))
     )
-    for request in map(json.loads, sys.stdin):
-        began = time.perf_counter()
-        if "save" in request:
-            Path(request["save"]).write_text(json.dumps(answers(request["photos"])))
-        for photos in request.get("calls", ()):
-            predict(photos)
-        seconds = time.perf_counter() - began
-        wait_until_idle()
-        print(seconds, flush=True)
+    answer_requests(predict, answers)
 
 
 if __name__ == "__main__":

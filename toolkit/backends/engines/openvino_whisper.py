@@ -169,5 +169,10 @@ def _with_shorter_window(encoder: Any, padding: float) -> Any:
     )
     kept = first(positions.get_source_output(), ops.divide(frames, whole(2)), -2)
     positions.replace_source_output(kept.output(0))
+    # The export wrote the length into each new shape, where 0 stands for the length that comes.
+    for node in encoder.get_ordered_ops():
+        if node.get_type_name() == "Reshape":
+            batch, _, *widths = node.input_value(1).get_node().get_data()
+            node.input(1).replace_source_output(ops.constant(whole(batch, 0, *widths)).output(0))
     encoder.validate_nodes_and_infer_types()
     return encoder
