@@ -70,13 +70,15 @@ def test_an_image_serves_a_detector_with_its_own_processor(engine, tmp_path):
     assert len(found) == 2 and found[0].keys() == {"label", "score", "box"}
 
 
-def test_an_image_holds_one_engine_and_generates(engine, docker_run):
-    built = toolkit.build("t5-small", variant="float", tags="toolkit-test:t5")
+@pytest.mark.parametrize("backend", ["ctranslate2", "llama.cpp"])
+def test_an_image_holds_one_engine_and_generates(engine, docker_run, backend):
+    built = toolkit.build("t5-small", variant="float", backend=backend, tags="toolkit-test:t5")
     script = "toolkit run /opt/toolkit/model 'The house is wonderful.'"
     script += "; ls /opt/toolkit/venv/lib/*/site-packages"
     answer, *packages = docker_run(built.id, ["sh", "-c", script]).stdout.splitlines()
     assert answer == "Das Haus ist wunderbar."
-    assert {"ctranslate2", "onnxruntime_genai", "torch"} & set(packages) == {"ctranslate2"}
+    known = {"ctranslate2", "llama_cpp", "onnxruntime_genai", "openvino_genai", "torch"}
+    assert known & set(packages) == {backend.replace(".", "_")}
 
 
 def test_it_holds_no_compiler_installer_or_gpu_package(image, docker_run):

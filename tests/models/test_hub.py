@@ -259,3 +259,10 @@ def test_a_mistyped_zoo_name_is_not_looked_up(hub, cli):
     assert not hub.requests
     cli("get", "bert-base-absent").refused(2, "no model named")
     assert hub.requests == 1
+
+
+def test_one_gguf_file_of_a_repository_is_chosen_and_fetched(hub, cli):
+    hub.files = {"tiny-Q4_0.gguf": b"not one", "tiny-Q8_0.gguf": b"nor this", "README.md": b"Hi"}
+    cli("run", "owner/tiny", "Hi").refused(2, "tiny-Q4_0.gguf, tiny-Q8_0.gguf")
+    cli("run", "owner/tiny", "Hi", "--file", "tiny-Q8_0.gguf").refused(2, "start as a GGUF file")
+    assert hub.downloads == ["tiny-Q8_0.gguf"]

@@ -14,21 +14,28 @@ import toolkit
 from tests.reference import checkpoint_of
 from tests.serving.servers import ANY_PORTS, ask
 from toolkit.errors import InputError
+from toolkit.models.steps.shortlist import Shortlists
+from toolkit.tasks import task_of
 
 pytestmark = pytest.mark.real
 
 PROMPTS = ["The capital of France is", "One, two, three, four, five, six, seven, eight,"]
 CHAT = [{"role": "user", "content": "Name a colour."}]
+LONGER_CHAT = [*CHAT, {"role": "assistant", "content": "Red."}, {"role": "user", "content": "Why?"}]
+REPEATING = "Red, green, blue, pink. Red, green, blue, pink. Red, green, black, white. Red, green,"
 STORY = "The ferry left at dawn. Nobody on board had slept, and the captain least of all. " * 2
 ENGLISH = ["The house is wonderful.", "We missed the last train, so we had to walk home."]
 CAUSAL = """
 import json, sys, torch, transformers
-folder, (prompts, chat, story) = sys.argv[1], json.loads(sys.argv[2])
+folder, (prompts, chat, longer, repeating, story) = sys.argv[1], json.loads(sys.argv[2])
 run = transformers.pipeline("text-generation", folder, dtype=torch.float32)
 ids = run.tokenizer(story, return_tensors="pt").input_ids
 print(json.dumps({
     "texts": run(prompts, max_new_tokens=10, do_sample=False),
     "chat": run(chat, max_new_tokens=10, do_sample=False),
+    "longer": run(longer, max_new_tokens=10, do_sample=False),
+    "repeating": run(repeating, max_new_tokens=10, do_sample=False),
+    "beams": run(prompts[0], max_new_tokens=6, do_sample=False, num_beams=3),
     "perplexity": run.model(ids, labels=ids).loss.exp().item(),
 }))
 """
@@ -64,7 +71,7 @@ print(json.dumps({
 
 @pytest.fixture(scope="module")
 def wanted(in_transformers):
-    given = json.dumps([PROMPTS, CHAT, STORY])
+    given = json.dumps([PROMPTS, CHAT, LONGER_CHAT, REPEATING, STORY])
     return json.loads(in_transformers(CAUSAL, checkpoint_of("smollm2-135m"), given))
 
 
@@ -73,11 +80,17 @@ def continuations(wanted):
     return [text.removeprefix(prompt) for text, prompt in zip(texts, PROMPTS, strict=True)]
 
 
-@pytest.mark.parametrize("engine", ["ctranslate2", "onnxruntime-genai"])
+@pytest.mark.parametrize(
+    "engine", ["onnxruntime-genai", "ctranslate2", "openvino-genai", "llama.cpp"]
+)
 def test_each_engine_gives_transformers_greedy_answers(wanted, engine):
     with toolkit.pipeline("text-generation", backend=engine, max_new_tokens=10) as generate:
         assert generate(PROMPTS) == wanted["texts"]
         assert generate(CHAT) == wanted["chat"]
+        # This prompt starts as the last one did, so an engine may have kept that part.
+        assert generate(LONGER_CHAT) == wanted["longer"]
+        assert generate(REPEATING, prompt_lookup_num_tokens=4) == wanted["repeating"]
+        assert generate([PROMPTS[0], REPEATING]) == [wanted["texts"][0], wanted["repeating"]]
         whole = continuations(wanted)[1]
         (stopped,) = generate(PROMPTS[1], stop=whole[8:12], return_full_text=False)
         assert stopped["generated_text"] == whole[: whole.index(whole[8:12])]
@@ -85,6 +98,11 @@ def test_each_engine_gives_transformers_greedy_answers(wanted, engine):
         assert first == again != other
         with pytest.raises(InputError, match="holds 8,192"):
             generate("word " * 9000)
+
+
+def test_the_default_engine_searches_with_beams_as_transformers_does(wanted):
+    with toolkit.pipeline("text-generation") as generate:
+        assert generate(PROMPTS[0], max_new_tokens=6, num_beams=3) == wanted["beams"]
 
 
 def test_run_prints_only_the_answer(cli, wanted):
@@ -178,6 +196,8 @@ def test_t5_translates_as_transformers_does(in_transformers, cli, tmp_path):
     with toolkit.pipeline("translation_en_to_fr") as translate:
         found = translate([*ENGLISH, asked[0], " "])
     assert found == [{"translation_text": own} for own in (*wanted[2:], wanted[0], "")]
+    with toolkit.pipeline("translation", backend="llama.cpp") as translate:
+        assert [own["translation_text"] for own in translate(asked)] == wanted
 
     german = ["Das Haus ist herrlich.", "Wir verpassten den letzten Zug und mussten laufen."]
     rows = [json.dumps({"en": en, "de": de}) for en, de in zip(ENGLISH, german, strict=True)]
@@ -191,3 +211,15 @@ def test_t5_translates_as_transformers_does(in_transformers, cli, tmp_path):
         bundle.path / "tokenizer.json", shutil.copytree(bundle.model_path, tmp_path / "own")
     )
     assert cli("run", tmp_path / "own", asked[0]).out == wanted[0] + "\n"
+
+
+def test_a_shortlist_serves_only_the_language_that_it_was_made_for(tmp_path):
+    whole = toolkit.get("t5-small").bundle
+    ids_of = task_of(whole).processor.ids_of
+    prompts = [ids_of(f"translate English to German: {own}") for own in ENGLISH]
+    short = Shortlists(whole, prompts).of_share(0.01)
+    texts = [*ENGLISH, "The refrigerator hums beside the cupboard."]
+    with toolkit.pipeline(model=whole.path) as full, toolkit.pipeline(model=short.path) as listed:
+        *known, unknown = listed(texts)
+        assert known == full(ENGLISH) and [unknown] != full(texts[-1])
+        assert listed(texts, tgt_lang="fr") == full(texts, tgt_lang="fr")

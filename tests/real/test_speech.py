@@ -18,6 +18,7 @@ from toolkit.tasks.generation.text_metrics import error_rates
 
 pytestmark = pytest.mark.real
 
+ENGINES = ("ctranslate2", "openvino-genai")
 TRANSCRIBE = """
 import json, sys, numpy, torch, transformers
 processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])
@@ -62,12 +63,14 @@ def samples_of(path):
         return np.concatenate(list(recording.blocks))
 
 
-@pytest.mark.parametrize("model", ["whisper-tiny", "wav2vec2-base"])
-def test_the_words_are_transformers(in_transformers, clips, tmp_path, model):
+@pytest.mark.parametrize(
+    ("model", "backend"), [*(("whisper-tiny", own) for own in ENGINES), ("wav2vec2-base", None)]
+)
+def test_the_words_are_transformers(in_transformers, clips, tmp_path, model, backend):
     paths = clips.inputs[:2]
     np.savez(tmp_path / "samples.npz", *(arrays := list(map(samples_of, paths))))
     wanted = json.loads(in_transformers(TRANSCRIBE, checkpoint_of(model), tmp_path / "samples.npz"))
-    with toolkit.pipeline("automatic-speech-recognition", model) as transcribe:
+    with toolkit.pipeline("automatic-speech-recognition", model, backend=backend) as transcribe:
         assert transcribe(paths) == [{"text": own} for own in wanted]
         assert transcribe({"array": arrays[0], "sampling_rate": 16_000}) == {"text": wanted[0]}
         assert transcribe(np.zeros(48_000, "f4")) == transcribe(np.zeros(0, "f4")) == {"text": ""}
@@ -75,11 +78,13 @@ def test_the_words_are_transformers(in_transformers, clips, tmp_path, model):
             transcribe(b"no sound")
 
 
-def test_a_long_recording_gets_subtitles_and_none_for_its_noise(cli, clips, tmp_path):
+@pytest.mark.parametrize("backend", ENGINES)
+def test_a_long_recording_gets_subtitles_and_none_for_its_noise(cli, clips, tmp_path, backend):
     noise = np.random.default_rng(0).normal(0, 0.003, 35 * 16_000).astype("f4")
     speech = np.concatenate(list(map(samples_of, clips.inputs)))
     talk = write_sound(tmp_path / "talk.mp3", np.tile(np.concatenate([noise, speech]), (2, 1)))
-    assert cli("run", "whisper-tiny", talk, "--output", tmp_path / "talk.srt").code == 0
+    options = "--backend", backend, "--output", tmp_path / "talk.srt"
+    assert cli("run", "whisper-tiny", talk, *options).code == 0
     pattern = r"\d+\n00:(\d\d):(\d\d),\d{3} --> \S+\n(.+)\n\n"
     cues = re.findall(pattern, (tmp_path / "talk.srt").read_text())
     starts = [60 * int(minutes) + int(seconds) for minutes, seconds, _ in cues]
@@ -102,11 +107,14 @@ def test_tune_confirms_on_recordings_that_it_did_not_choose_on(clips, tmp_path):
     rows = sorted(zip(clips.inputs, clips.labels, strict=True), key=lambda own: len(own[1]))[:6]
     lines = [json.dumps({"path": path, "text": text}) for path, text in rows]
     (data := tmp_path / "clips.jsonl").write_text("\n".join(lines))
-    result = toolkit.tune("whisper-tiny", data, max_drop=10, output=tmp_path / "tuned")
+    options = {"backend": "openvino-genai", "max_drop": 10, "output": tmp_path / "tuned"}
+    result = toolkit.tune("whisper-tiny", data, **options)
     assert sorted((*result.split.search, *result.split.confirm)) == list(range(6))
     scored = {own.name: own.search for own in result.candidates}
     assert result.metric == "wer" and scored["float"].drop.value == 0
-    assert scored["int8"].drop.value == pytest.approx(scored["int8"].value - scored["float"].value)
+    int8 = scored["int8 per row"]
+    assert int8.drop.value == pytest.approx(int8.value - scored["float"].value)
+    assert any(own.search and own.positions for own in result.candidates)
     assert result.chosen.name == "float" or result.chosen.confirmed.drop.value <= 10
     (row,) = toolkit.bench(result.path, duration=0.1, data=data).rows
     assert row.bundle_checksum == result.chosen.bundle_checksum and row.real_time_factor.value > 0

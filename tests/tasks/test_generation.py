@@ -163,13 +163,21 @@ def test_translation_reads_the_columns_of_its_languages(tmp_path):
         (["run", "gpt2", "Hi", "--output", "a.srt"], "cannot be written to a .srt file"),
         (["run", "gpt2", "Hi", "--backend", "openvino"], "Use ctranslate2 or onnxruntime-genai"),
         (["run", "whisper-tiny", "a.mp3"], "There is no file or folder a.mp3"),
-        (["get", "model", "t5-small", "--variant", "int4"], "has no int4 variant of t5-small"),
+        (["get", "model", "t5-small", "--variant", "int4", "--format", "ctranslate2"], "llama.cpp"),
+        (["run", "lost.gguf", "Hi"], "There is no file or folder lost.gguf"),
         (["get", "model", "t5-small", "--format", "onnx"], "t5-small has no onnx format"),
         (["get", "model", "gpt2", "--task", "ner"], "trained for text-generation"),
     ],
 )
 def test_a_mistake_is_reported_before_anything_is_fetched(cli, home, tmp_path, arguments, phrase):
     cli(*arguments, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}).refused(2, phrase)
+
+
+def test_what_is_no_single_gguf_file_is_refused_before_anything_is_installed(cli, home, tmp_path):
+    (tmp_path / "a.gguf").write_text("version https://git-lfs.github.com/spec/v1")
+    cli("run", tmp_path / "a.gguf", "Hi").refused(2, "git lfs pull")
+    (tmp_path / "b.gguf").write_text("GGUF")
+    cli("run", tmp_path, "Hi").refused(2, "several GGUF files: a.gguf, b.gguf")
 
 
 def test_int4_and_the_engines_refuse_other_models(cli, text_bundle):

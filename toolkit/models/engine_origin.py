@@ -39,7 +39,7 @@ class EngineOrigin(Origin):
         return default_backend(next(able, self.engines[0]).format)
 
     def backends_to_compare(self, variants: Collection[str | None]) -> list[Backend]:
-        return self.engines
+        return [self.backend(None, variants)]
 
     def refusal(self, backend: Backend, variant: str | None) -> Unsupported | None:
         if backend not in self.engines:

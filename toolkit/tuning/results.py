@@ -66,6 +66,7 @@ def _untimed_row(trial: Trial) -> TuneRow:
         name=str(trial),
         variant=trial.variant,
         recipe=trial.method,
+        backend=trial.engine,
         prune=trial.prune,
         positions=trial.positions,
         status="refused" if trial.refusal else "untimed",

@@ -58,6 +58,8 @@ class Trial:
     resumed: bool = False
     # Its format, if that differs from the baseline's.
     format: str | None = None
+    # The engine that it was converted for, if it is for one.
+    engine: str | None = None
     is_recovered: bool = False
     # For a cascade: its number, which tells it from others with the same last stage, and the stage
     # that answered each sample in the search.

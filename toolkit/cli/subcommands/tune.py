@@ -206,5 +206,7 @@ def _refusals(result: "TuneResult") -> list[str]:
     for row in result.candidates:
         if row.reason and (row.speedup is None or row.speedup.value > speed):
             who = _describe(row) if row.name == result.chosen.name else row.name
+            # An engine's candidate has its backend before it is timed.
+            who = f"{row.name} on {row.backend}" if row.backend and not row.threads else who
             lines.setdefault((who, row.reason), f"Refused {who}: {row.reason}")
     return list(lines.values())

@@ -33,10 +33,7 @@ class Candidates:
     def try_int8(self, engine: Backend) -> None:
         """Try an engine's int8 recipes until one passes. If none does, try its float."""
         if not any(self._try_recipe(engine, own) for own in self._recipes(engine, "int8")):
-            base = self.scorer.base.info
-            if engine.format != base.format:
-                trial = Trial("float", format=engine.format)
-                self._try(trial, partial(self.origin.bundle, engine.format))
+            self._try_float(engine)
 
     def try_int4(self, engine: Backend) -> None:
         """Try an engine's int4 recipes until one fails, as each loses more than the one before."""
@@ -63,12 +60,13 @@ class Candidates:
                 return
 
     def passed_on(self, engine: Backend) -> list[Trial]:
-        return [
-            own
-            for own in self.trials
-            if own.search and not own.refusal and own.bundle
-            if own.bundle.info.format == engine.format
-        ]
+        own = (trial for trial in self.trials if trial.engine == engine.name)
+        return [trial for trial in own if trial.search and not trial.refusal]
+
+    def _try_float(self, engine: Backend) -> None:
+        if engine.name != self.trials[0].engine:
+            trial = Trial("float", engine=engine.name)
+            self._try(trial, partial(self.origin.bundle, engine.format))
 
     def _recipes(self, engine: Backend, variant: str) -> list[str]:
         recipes = CONVERTERS[engine.format].recipes if self.origin.convert else {}
@@ -78,8 +76,7 @@ class Candidates:
         assert self.origin.convert
         variant = CONVERTERS[engine.format].recipes[method].variant
         text = self.calibration if self.origin.takes_calibration(engine, variant) else ""
-        trial = Trial(variant, f"{method} with an importance matrix" if text else method)
-        trial.format = None if engine.format == self.scorer.base.info.format else engine.format
+        trial = Trial(variant, f"{method} calibrated" if text else method, engine=engine.name)
         return self._try(trial, partial(self.origin.convert, engine.format, method, text))
 
     def _try(self, trial: Trial, make: Callable[[], Bundle]) -> bool:
@@ -90,17 +87,18 @@ class Candidates:
             self.scorer.search(trial)
         except ToolkitError as error:
             trial.refusal = error.message
-            progress.warn(f"{trial} is left out. {error.message}")
+            progress.warn(f"{trial} on {trial.engine} is left out. {error.message}")
         except OutOfTime:
             trial.refusal = "The time ran out before it was ready."
             raise
         if trial.search:
-            progress.note(f"{trial} lost {trial.search.drop.value:z.2f} in the search.")
+            lost = trial.search.drop.value
+            progress.note(f"{trial} on {trial.engine} had a drop of {lost:z.2f} in the search.")
         return trial.refusal is None
 
 
 def _like(source: Trial, difference: str) -> Trial:
-    return Trial(source.variant, source.method, positions=difference, format=source.format)
+    return Trial(source.variant, source.method, positions=difference, engine=source.engine)
 
 
 def _with_padding(source: Trial, padding: float) -> Bundle:

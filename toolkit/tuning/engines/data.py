@@ -36,7 +36,7 @@ def divided(
     # A copy is left out, so that none is in two parts.
     distinct = list({digests[row]: row for row in examples.random_order(seed)}.values())
     data, rows = EngineData((), ()), distinct
-    count = min(len(rows) // 3, _MAX_PROMPTS) if origin.kind == "encoder-decoder" else 0
+    count = min(len(rows) // 5, _MAX_PROMPTS) if origin.kind == "encoder-decoder" else 0
     if isinstance(task, GeneratingTask) and calibration:
         texts = origin.texts_in(replace(calibration, task_options=examples.options))
         rows = _without_overlap(task, examples, distinct, texts)

@@ -56,7 +56,7 @@ def tune_on_engines(
         task.expected(examples, None)
     data = divided(origin, task, examples, request.calibration, request.seed)
     batch = task.batch_size if request.goal.name == "throughput" else 1
-    baseline = Trial(base.info.variant, bundle=base)
+    baseline = Trial(base.info.variant, bundle=base, engine=engines[0].name)
     run = EngineSearch(
         origin=origin,
         engines=engines,
@@ -124,7 +124,7 @@ def _installed(engines: Sequence[Backend]) -> tuple[list[Backend], list[Trial]]:
             ready_environment(engine)
             ready.append(engine)
         except ToolkitError as error:
-            lacking.append(Trial("float", format=engine.format, refusal=error.message))
+            lacking.append(Trial("float", engine=engine.name, refusal=error.message))
             if len(lacking) == len(engines):
                 raise
             progress.warn(f"{engine.name} is left out. {error}")
@@ -142,7 +142,7 @@ def _from_first_able(
         try:
             base = origin.bundle(engines[0].format)
         except Unsupported as error:
-            lacking.append(Trial("float", format=engines[0].format, refusal=error.message))
+            lacking.append(Trial("float", engine=engines[0].name, refusal=error.message))
             if not (engines := engines[1:]):
                 raise
         else:
