@@ -24,6 +24,16 @@ from toolkit.tuning.trials import Trial
 # The shares of the budget for running the candidates on the data, and for timing and confirming.
 _SCORING_SHARE, _FINISHING_SHARE = 0.4, 0.4
 _MIN_SAMPLES = 3
+# The work of scoring, in runs of float. A quantized model generates about twice as fast as float,
+# but it reads a window of text no faster.
+_FLOAT_RUNS = 2.5
+_RUNS_FOR_EACH_ENGINE = {
+    "whisper": (1 + len(PADDINGS)) / 2,
+    "encoder-decoder": (1 + len(SHORTLIST_SHARES) / 2) / 2,
+    "decoder": 2,
+}
+# So many windows measure a rise of perplexity well enough for a limit of 1%, and for any wider one.
+_WINDOWS_FOR_A_PERCENT, _ENOUGH_WINDOWS = 48, 16
 # A language model's prompts and answers have this many tokens when it is timed, and when prompt
 # lookup is tried on so many prompts.
 _TIMED_TOKENS, _LOOKUP_TOKENS, _LOOKUP_PROMPTS = 64, 128, 8
@@ -80,14 +90,11 @@ class EngineSearch:
     def _fit_to_budget(self, scorer: EngineScorer) -> float:
         """Keep as many rows as every candidate can be scored on. Return float's seconds for one."""
         each, kind = scorer.seconds_for_each(), self.origin.kind
-        # These are counted in runs of float. A quantized model takes about half as long as that.
-        more = {
-            "whisper": len(PADDINGS),
-            "decoder": 1,
-            "encoder-decoder": len(SHORTLIST_SHARES) / 2,
-        }
-        runs = 2.5 + len(self.engines) * (1 + more[kind]) / 2
-        count = max(int(min(_SCORING_SHARE * seconds_left() / (runs * each), 1e9)), _MIN_SAMPLES)
+        runs = _FLOAT_RUNS + len(self.engines) * _RUNS_FOR_EACH_ENGINE[kind]
+        most = _SCORING_SHARE * seconds_left() / (runs * each)
+        if kind == "decoder" and self.gate.max_drop:
+            most = min(most, max(_WINDOWS_FOR_A_PERCENT / self.gate.max_drop**2, _ENOUGH_WINDOWS))
+        count = max(int(min(most, len(self.examples))), _MIN_SAMPLES)
         self.search = scorer.search_rows = self.search[:count]
         self.confirm = scorer.confirm_rows = self.confirm[:count]
         return each
