@@ -48,7 +48,7 @@ lint: dev
 
 benchmarks: dev $(VENV)/has-benchmarks
 	@test -d "$(DATA)" || { echo "Set DATA to a folder that holds the data sets; see docs/benchmarks.md."; exit 2; }
-	@failed=0; for name in speed startup accuracy memory loading container; do \
+	@failed=0; for name in speed startup accuracy memory audio_memory loading container; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" || failed=1; done; \
 		for name in tuned search generation engine_overhead embedding_server pipelines published; do \
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || failed=1; done; \

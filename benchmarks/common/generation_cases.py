@@ -105,7 +105,16 @@ def _whisper(data: Path, work: Path, *, is_joined: bool) -> GenerationCase:
 def _t5(data: Path, work: Path) -> GenerationCase:
     rows = ntrex_rows(data)
     (tuning := work / "ntrex.jsonl").write_text("\n".join(map(json.dumps, rows[:_TUNING_ROWS])))
-    options = "--data", tuning, "--max-drop", 0.5, "--goal", "throughput"
+    options = (
+        "--data",
+        tuning,
+        "--max-drop",
+        0.5,
+        "--goal",
+        "throughput",
+        "--backend",
+        "ctranslate2",
+    )
     settings = [(1, THREADS, 32), *((THREADS, 1, batch) for batch in (16, 32, 64))]
     return GenerationCase(
         _tuned("t5-small", work, *options),

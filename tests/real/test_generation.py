@@ -89,7 +89,8 @@ def test_each_engine_gives_transformers_greedy_answers(wanted, engine):
         assert generate(CHAT) == wanted["chat"]
         # This prompt starts as the last one did, so an engine may have kept that part.
         assert generate(LONGER_CHAT) == wanted["longer"]
-        assert generate(REPEATING, prompt_lookup_num_tokens=4) == wanted["repeating"]
+        for _ in range(2):
+            assert generate(REPEATING, prompt_lookup_num_tokens=4) == wanted["repeating"]
         assert generate([PROMPTS[0], REPEATING]) == [wanted["texts"][0], wanted["repeating"]]
         whole = continuations(wanted)[1]
         (stopped,) = generate(PROMPTS[1], stop=whole[8:12], return_full_text=False)
@@ -223,3 +224,15 @@ def test_a_shortlist_serves_only_the_language_that_it_was_made_for(tmp_path):
         *known, unknown = listed(texts)
         assert known == full(ENGLISH) and [unknown] != full(texts[-1])
         assert listed(texts, tgt_lang="fr") == full(texts, tgt_lang="fr")
+
+
+def test_calibration_brings_t5s_int8_nearer_to_float(shared, tmp_path):
+    rows = (shared / "data/ntrex/en-de.jsonl").read_text().splitlines()
+    english = [f"translate English to German: {json.loads(own)['en']}" for own in rows[:96]]
+    (sample := tmp_path / "sample.txt").write_text("\n".join(english[:32]))
+    (data := tmp_path / "data.txt").write_text("\n".join(english[32:]))
+    plain, smoothed = (
+        toolkit.evaluate("t5-small", data, variant="int8", **own).rows[0].agreement
+        for own in ({}, {"calibration": sample})
+    )
+    assert smoothed > plain

@@ -8,6 +8,7 @@ from toolkit import progress
 from toolkit.backends import Backend, backend_named, default_backend, engines_for
 from toolkit.bundle import Bundle
 from toolkit.bundle.generation import ModelKind
+from toolkit.convert.engines.conversion import PARAGRAPH
 from toolkit.convert.engines.converters import CONVERTERS
 from toolkit.data import DatasetSpec
 from toolkit.errors import InputError, Unsupported, flag_for
@@ -83,13 +84,14 @@ class EngineOrigin(Origin):
             return self.bundle(backend.format)
         method = CONVERTERS[backend.format].default_for(variant)
         return self.convert(
-            backend.format, method, "\n\n".join(self.texts_in(data) if data else ())
+            backend.format, method, PARAGRAPH.join(self.texts_in(data) if data else ())
         )
 
     def takes_calibration(self, backend: Backend, variant: str) -> bool:
-        """Return whether an importance matrix can be made for this variant."""
-        is_able = self.convert is not None and CONVERTERS[backend.format].takes_calibration
-        return is_able and (self.kind, variant) == ("decoder", "int4")
+        """Return whether typical text makes this variant more accurate."""
+        if self.convert is None:
+            return False
+        return CONVERTERS[backend.format].takes_calibration(self.kind, self.model_type, variant)
 
     def texts_in(self, data: DatasetSpec) -> list[str]:
         """Read the texts to calibrate on."""

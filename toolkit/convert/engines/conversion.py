@@ -12,6 +12,7 @@ from toolkit.bundle.generation import ModelKind
 from toolkit.errors import Unsupported
 
 Wider = Literal["nothing", "output", "sensitive"]
+PARAGRAPH = "\n\n"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Weights:
     group_size: int | None = None
     # For int4: the layers that keep more bits.
     wider: Wider | None = None
-    # Typical text, for an importance matrix.
+    # Typical texts, with PARAGRAPH between them.
     calibration: str = ""
 
 
@@ -85,7 +86,8 @@ class Converter:
     defaults: tuple[str, ...]
     # Fetches what the converter needs beside the two builds. This runs in the user's process.
     tools: Callable[[], list[Path]] = list
-    takes_calibration: bool = False
+    # Whether it has a use for typical text, given a model's kind, its `model_type` and a variant.
+    takes_calibration: Callable[[ModelKind, str | None, str], bool] = lambda *_: False
 
     def default_for(self, variant: str) -> str:
         return next(name for name in self.defaults if self.recipes[name].variant == variant)

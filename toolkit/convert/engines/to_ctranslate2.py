@@ -3,7 +3,8 @@
 import shutil
 
 from toolkit.bundle import TOKENIZER_FILE
-from toolkit.convert.engines.conversion import Conversion, Converter, Weights
+from toolkit.convert.engines.conversion import PARAGRAPH, Conversion, Converter, Weights
+from toolkit.convert.engines.smoothing import MODEL_TYPES, smooth_output_layer
 
 
 def _convert(job: Conversion) -> None:
@@ -11,6 +12,8 @@ def _convert(job: Conversion) -> None:
 
     if type(job.model.config).__name__ not in transformers._MODEL_LOADERS:
         raise job.lacks_architecture()
+    if text := job.weights.calibration:
+        smooth_output_layer(job.model, job.tokenizer, text.split(PARAGRAPH))
     converter = transformers.TransformersConverter(str(job.checkpoint))
     converter.load_model = lambda *_, **__: job.model
     is_float = job.weights.variant == "float"
@@ -20,4 +23,11 @@ def _convert(job: Conversion) -> None:
         shutil.copy(job.checkpoint / "preprocessor_config.json", job.folder)
 
 
-CONVERTER = Converter(_convert, {"per row": Weights("int8")}, ("per row",))
+CONVERTER = Converter(
+    _convert,
+    {"per row": Weights("int8")},
+    ("per row",),
+    takes_calibration=lambda _, model_type, variant: (
+        model_type in MODEL_TYPES and variant == "int8"
+    ),
+)

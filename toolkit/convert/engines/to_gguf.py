@@ -103,5 +103,5 @@ CONVERTER = Converter(
     _RECIPES,
     defaults=("Q8_0", "IQ4_NL"),
     tools=lambda: [source_tools(BACKEND.build)],
-    takes_calibration=True,
+    takes_calibration=lambda kind, _, variant: (kind, variant) == ("decoder", "int4"),
 )

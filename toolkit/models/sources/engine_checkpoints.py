@@ -134,7 +134,7 @@ def converted(
         )
         title = f"Converting {name} to {weights.variant} for {backend.name}"
         info = run_job(title, BACKENDS["torch"], convert, *job).info
-        words = f"{method}, with an importance matrix" if calibration else str(method)
+        words = f"{method}, calibrated" if calibration else str(method)
         quantized = {"quantization": Quantization(recipe=words), "recipe": (recipe,)}
         info = info.model_copy(update={"parent": parent, **(quantized if method else {})})
         title = "Checking the conversion against the source model"

@@ -27,7 +27,7 @@ class Candidates:
     scorer: EngineScorer
     # Every trial is added here. The first is the model as it came.
     trials: list[Trial]
-    # The text for an importance matrix, if there is any.
+    # The text that a converter may calibrate on, if there is any.
     calibration: str
 
     def try_int8(self, engine: Backend) -> None:

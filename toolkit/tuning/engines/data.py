@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from toolkit.convert.engines.conversion import PARAGRAPH
 from toolkit.data import DatasetSpec, Examples
 from toolkit.errors import InputError, plural
 from toolkit.models.engine_origin import EngineOrigin
@@ -43,7 +44,7 @@ def divided(
         overlap = len(distinct) - len(rows)
         data = replace(data, calibrated_on=calibration.short_name, overlap=overlap)
         if origin.kind == "decoder":
-            data = replace(data, text="\n\n".join(texts))
+            data = replace(data, text=PARAGRAPH.join(texts))
         else:
             data = replace(data, prompts=_prompts(task, examples, texts))
     elif isinstance(task, GeneratingTask) and count >= _MIN_PROMPTS:
@@ -51,6 +52,10 @@ def divided(
         prompts = _prompts(task, examples, examples.take(aside).inputs)
         words = f"{plural(count, 'row')} of the data"
         data = replace(data, calibration_rows=aside, calibrated_on=words, prompts=prompts)
+    if isinstance(task, GeneratingTask) and data.prompts:
+        # These have the words that ask for the task.
+        asked = task.processor.tokenizer.decode_batch(data.prompts)
+        data = replace(data, text=PARAGRAPH.join(asked))
     if len(rows) < MIN_SAMPLES:
         beside = " that --calibration does not hold too" if data.overlap else ""
         raise InputError(

@@ -54,7 +54,7 @@ class EngineSearch:
     # The rows of `examples` to choose on and to confirm on. They are cut to fit the budget.
     search: Sequence[int]
     confirm: Sequence[int]
-    # The text for an importance matrix, and the prompts for a shortlist.
+    # The text for a converter, and the prompts for a shortlist.
     calibration_text: str
     calibration_prompts: Sequence[Sequence[int]]
     # The first trial is the model as it came, which is also the choice until another beats it.
