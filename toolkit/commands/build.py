@@ -1,6 +1,6 @@
 """`toolkit dockerfile` and `toolkit build`, which put a backend and a model into an image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,9 @@ from toolkit.models.recipes import Recipe, recipes_from
 from toolkit.models.resolve import origin_of, resolve, untrusted_code
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of, stored
+
+# One model, several, or each served name with its model or with that model's alternative Bundles.
+Models = ModelName | Sequence[ModelName] | Mapping[str, ModelName | Sequence[ModelName]]
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,12 @@ def dockerfile(model: ModelName | None = None, **options: Any) -> str:
 
 @using_home()
 def build(
-    model: ModelName | None = None,
+    model: Models | None = None,
     *,
+    target: str | Path | Sequence[str | Path] | None = None,
+    package: str | Sequence[str] = (),
+    requirements: str | Path | None = None,
+    sbom: str | Path | None = None,
     tags: str | Sequence[str] = (),
     push: bool = False,
     context: str | Path | None = None,
@@ -87,7 +94,13 @@ def build(
     **options: Any,
 ) -> BuildResult:
     """Build an image, or with `context` only write the files that any builder needs."""
-    image_options = ImageOptions.from_arguments(model, options)
+    targets = list(target) if isinstance(target, list | tuple) else [target]
+    while isinstance(model, Mapping | list | tuple) and len(model) == 1:
+        model = next(iter(model.values() if isinstance(model, Mapping) else model))
+    is_several = isinstance(model, Mapping | list | tuple) or len(targets) > 1
+    if is_several or package or requirements or sbom:
+        raise InputError("This takes one model and one target so far.", "Leave out the rest.")
+    image_options = ImageOptions.from_arguments(model, options | {"target": next(iter(targets), None)})
     given = [tags] if isinstance(tags, str) else tags
     names = tuple(checked_reference(tag, "--tag", is_tag=True) for tag in given)
     if context is not None:
