@@ -1,4 +1,4 @@
-"""An image's entry point, which checks the CPU, sets the thread counts and runs the command.
+"""An image's entry point, which checks the CPU, chooses the Bundles for it and runs the command.
 
 It imports neither NumPy nor a framework, which could crash on an unsuitable CPU before the check.
 """
@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
+from toolkit.errors import ToolkitError
 from toolkit.hardware import Machine, default_threads, detect, thread_settings
 
 
@@ -34,6 +35,32 @@ def refusal(machine: Machine, env: Mapping[str, str]) -> str | None:
     )
 
 
+def choose(machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
+    """Say which Bundle each model runs as on `machine`, and return the variables that follow.
+
+    The server comes to the same choice when it opens a model's folder.
+    """
+    if not (folders := list(map(Path, filter(None, env.get("TOOLKIT_CHOICES", "").split(":"))))):
+        return {}
+    from toolkit.models.choices import read_choices
+
+    first, *others = chosen = [read_choices(folder).choose(machine) for folder in folders]
+    print(*chosen, sep="\n", file=sys.stderr, flush=True)
+    variables = {
+        name: value
+        for name, value in first.choice.env.items()
+        if all(own.choice.env.get(name) == value for own in others)
+    }
+    if others:
+        return variables
+    folder = folders[0] / first.choice.folder
+    return variables | {
+        "TOOLKIT_BACKEND": first.choice.backend,
+        "TOOLKIT_MODEL": str(folder),
+        "TOOLKIT_MODEL_FILE": str(folder / first.choice.model_file),
+    }
+
+
 def is_healthy() -> bool:
     """Return whether the server in this container is ready, with or without TLS."""
     import http.client
@@ -42,13 +69,14 @@ def is_healthy() -> bool:
     port = int(os.environ.get("TOOLKIT_HTTP_PORT", 8998))
     # The server's certificate is for its public name, so it cannot be verified on loopback.
     unchecked = ssl._create_unverified_context()
-    for connection in (
-        http.client.HTTPConnection("127.0.0.1", port, timeout=5),
-        http.client.HTTPSConnection("127.0.0.1", port, timeout=5, context=unchecked),
-    ):
-        with closing(connection), suppress(OSError, http.client.HTTPException):
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == 200
+    for host in ("127.0.0.1", "::1"):
+        for connection in (
+            http.client.HTTPConnection(host, port, timeout=5),
+            http.client.HTTPSConnection(host, port, timeout=5, context=unchecked),
+        ):
+            with closing(connection), suppress(OSError, http.client.HTTPException):
+                connection.request("GET", "/v2/health/ready")
+                return connection.getresponse().status == 200
     return False
 
 
@@ -59,6 +87,11 @@ def main() -> int:
     if reason := refusal(machine, os.environ):
         print(f"Error: {reason}", file=sys.stderr)
         return 3
+    try:
+        defaults = thread_settings(default_threads(machine)) | choose(machine, os.environ)
+    except ToolkitError as error:
+        print(f"Error: {error.message}\n{error.hint}", file=sys.stderr)
+        return error.exit_code
     expected = os.environ.get("TOOLKIT_TARGET_FEATURES", "").split()
     if missing := [flag for flag in expected if flag not in machine]:
         print(
@@ -68,7 +101,7 @@ def main() -> int:
         )
     command = sys.argv[1:] or ["toolkit", "--help"]
     try:
-        os.execvpe(command[0], command, {**thread_settings(default_threads(machine)), **os.environ})
+        os.execvpe(command[0], command, {**defaults, **os.environ})
     except OSError as error:
         print(
             f"Error: {command[0]} cannot be run in this image: {error.strerror}.", file=sys.stderr

@@ -11,7 +11,8 @@ from toolkit.backends import BACKENDS
 from toolkit.bundle import Bundle
 from toolkit.deploy import context
 from toolkit.deploy.bases import Base
-from toolkit.deploy.dockerfile import DEFAULT_BASE_IMAGE, ImageSpec
+from toolkit.deploy.contents import Alternative, ImageModel, ImageSpec
+from toolkit.deploy.dockerfile import DEFAULT_BASE_IMAGE
 from toolkit.deploy.image import extract_files
 
 WEIGHTS_BYTES = 32 << 20
@@ -29,8 +30,10 @@ def model_files(colour_bundle, tmp_path, monkeypatch):
         weights.truncate(WEIGHTS_BYTES)
     info = colour_bundle.info.model_copy(update={"files": dict.fromkeys(NESTED, "")})
     bundle = Bundle(folder, info)
-    spec = ImageSpec(BACKENDS["onnxruntime"], toolkit.detect(), DEFAULT_BASE_IMAGE, bundle)
-    monkeypatch.setattr(context, "gather_wheels", lambda *_: tmp_path / "no wheels")
+    here = (toolkit.detect(),)
+    model = ImageModel((Alternative(bundle, BACKENDS["onnxruntime"], here),))
+    spec = ImageSpec(here, DEFAULT_BASE_IMAGE, (model,))
+    monkeypatch.setattr(context, "wheels_for", lambda *_: tmp_path / "no wheels")
     files = context.assemble(spec, Base("3.12", 36))
     return {name: item for name, item in files.items() if name.startswith("model/")}
 

@@ -22,7 +22,8 @@ from toolkit.backends import BACKENDS
 from toolkit.deploy import context as contexts
 from toolkit.deploy import wheels
 from toolkit.deploy.bases import Base
-from toolkit.deploy.dockerfile import ImageSpec, base_image_named
+from toolkit.deploy.contents import ImageSpec
+from toolkit.deploy.dockerfile import base_image_named
 from toolkit.deploy.image import build_image, copy_bundle_out
 from toolkit.errors import SystemFault
 
@@ -199,7 +200,7 @@ def test_a_failure_shows_the_step_and_its_output(engine, image, monkeypatch):
         return files | {name: files[name].read_bytes() + b"\0"}
 
     monkeypatch.setattr(contexts, "assemble", with_a_changed_wheel)
-    spec = ImageSpec(BACKENDS["onnxruntime"], toolkit.detect(), base_image_named(None))
+    spec = ImageSpec.bare(BACKENDS["onnxruntime"], [toolkit.detect()], base_image_named(None))
     with pytest.raises(SystemFault, match=r"(?s)failed at Step \d+.*RUN.*DO NOT MATCH THE HASHES"):
         build_image(engine, spec)
 

@@ -30,6 +30,7 @@ BACKEND = replace(
         x86_needs=("avx2",),
         pythons=">=3.11,<3.14",
         linux_only=True,
+        needs_libgomp=True,
         pointless=unless_amd,
     ),
     activity=lambda session, inputs: Activity.of("ZenDNN", session.count("_Zen", inputs)),

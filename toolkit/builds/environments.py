@@ -77,7 +77,7 @@ def wrong_python(build: Build, python: Interpreter) -> str | None:
 
 
 def in_image() -> bool:
-    """Say whether this runs in an image, which holds one build and no tools to make models."""
+    """Say whether this runs in an image, which holds its builds and no tools to make models."""
     return "TOOLKIT_IN_IMAGE" in os.environ
 
 
@@ -223,7 +223,10 @@ def _open(build: Build, folder: Path) -> Environment | None:
 
 def _versions_of(build: Build, search: Sequence[str]) -> dict[str, str] | None:
     """Return the versions of a build's packages in an environment that toolkit did not make."""
-    sets = [build.pins()] if in_image() else build.accepts or [(*build.pins(), *build.tools)]
+    if in_image():
+        # A model or the user may have asked for other versions than the pinned ones.
+        return _versions((Requirement(pin).name for pin in build.pins()), search)
+    sets = build.accepts or [(*build.pins(), *build.tools)]
     return next(filter(None, (_versions(wanted, search) for wanted in sets)), None)
 
 

@@ -20,6 +20,12 @@ _COMPILER_ERROR = re.compile(r": (fatal )?error: |CMake Error")
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
+class MissingWheel(SystemFault):
+    """pip's sources have no wheel that meets a requirement."""
+
+    requirement = ""
+
+
 def install(
     build: Build, folder: Path, wheels: Path | None, advance: progress.Advance, *compiled: Path
 ) -> None:
@@ -36,6 +42,17 @@ def install_apart(build: Build, folder: Path, requirement: str, advance: progres
     """Put one pure Python package in `folder`, without what it depends on."""
     command = ["install", "--no-user", "--no-compile", "--no-deps", f"--target={folder}"]
     _fetch(build, folder, [*command, requirement], [], advance)
+
+
+def unpack(wheels: Sequence[Path], folder: Path, platform: list[str]) -> None:
+    """Install these wheels and no others in `folder`, for the platform that the options name."""
+    command = ["install", "--no-user", "--no-compile", "--no-deps", "--no-index", *platform]
+    result = _pip(
+        [*command, f"--target={folder}", *map(str, wheels)], folder.parent, lambda _: None
+    )
+    if not result.ok:
+        cause = "\n".join(result.lines[-3:])
+        raise SystemFault(f"The wheels could not be installed. pip said:\n{cause}", "Try again.")
 
 
 def download(
@@ -123,10 +140,12 @@ def _failure(build: Build, result: Finished, folder: Path, verb: str = "fetched"
             "wheels with `toolkit setup --wheels DIR`.",
         )
     if missing := _not_found(result):
-        return SystemFault(
+        error = MissingWheel(
             f"{start}: pip's sources have no wheel of {missing} for this Python and platform.",
             "Add that wheel to them, or choose another Python (`setup --python`, `--base-image`).",
         )
+        error.requirement = missing
+        return error
     errors = [line for line in result.lines if _COMPILER_ERROR.search(line)]
     errors = (
         errors or [line for line in result.lines if line.startswith("ERROR")] or [*result.lines]

@@ -29,7 +29,8 @@ from toolkit.errors import InputError, Unsupported, suggest
 from toolkit.files import file_digest, value_digest, write_atomically
 
 # These say how a Bundle was stored, made or measured, or what loads it, not what it computes.
-_NOT_IN_CHECKSUM = {"format_version", "recipe", "accuracy", "tuning", "opset", "oldest_runtime"}
+_NOT_IN_CHECKSUM = {"format_version", "recipe", "accuracy", "tuning"}
+_NOT_IN_CHECKSUM |= {"opset", "oldest_runtime", "libraries"}
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ _NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]*"
 PATH_PATTERN = f"^{_NAME}(/{_NAME}){{0,7}}$"
 FileName = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
 Release = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){1,2}$")]
+PackageName = Annotated[str, StringConstraints(pattern="^[a-z0-9]+(-[a-z0-9]+)*$")]
+PackageVersion = Annotated[
+    str, StringConstraints(pattern=r"^([0-9]+!)?[0-9]+(\.[0-9]+)*((a|b|rc|\.post|\.dev)[0-9]+)*$")
+]
 RelativePath = Annotated[str, StringConstraints(pattern=PATH_PATTERN)]
 
 
@@ -126,6 +130,8 @@ class BundleInfo(Record):
     # name of the runtime's package. Both follow from the files, and older Bundles have neither.
     opset: int | None = None
     oldest_runtime: dict[str, Release] = Field(default={})
+    # For an estimator: the packages that its parts come from, with the versions that saved it.
+    libraries: dict[PackageName, PackageVersion] = Field(default={})
     files: dict[RelativePath, str] = Field(default={})
 
     @model_validator(mode="after")

@@ -60,11 +60,26 @@ api_key_option = click.option(
     metavar="KEY",
     help="The key that the server requires of its clients. Default: TOOLKIT_API_KEY.",
 )
+
+
+def _only_one(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(set(values)) > 1:
+        raise click.UsageError(
+            f"{option.opts[0]} is given {len(values)} times, and this command works for one CPU. "
+            "Run it once for each, and give the Bundles to `toolkit build`, which takes several."
+        )
+    return values[0] if values else None
+
+
+_TARGET_HELP = (
+    "The CPU to optimize for: a file from `toolkit detect --save`, or a name such as zen4. "
+    "Default: this machine's."
+)
 target_option = click.option(
-    "--target",
-    metavar="CAPTURE",
-    help="The CPU to optimize for: a file from `toolkit detect --save`, or a name such as "
-    "zen4. Default: this machine's.",
+    "--target", multiple=True, callback=_only_one, metavar="CAPTURE", help=_TARGET_HELP
+)
+targets_option = click.option(
+    "--target", multiple=True, metavar="CAPTURE", help=f"{_TARGET_HELP} Can be repeated."
 )
 backends_option = click.option(
     "--backend",
@@ -128,8 +143,21 @@ compression_options = option_group(
 image_options = option_group(
     variant_option,
     backend_option,
-    target_option,
+    targets_option,
+    click.option(
+        "--name",
+        multiple=True,
+        metavar="NAME,...",
+        help="The name under which each model is served. Those of one name are alternatives.",
+    ),
     click.option("--base-image", metavar="REF", help=_BASE_IMAGE_HELP),
+    click.option(
+        "--package",
+        multiple=True,
+        metavar="REQUIREMENT",
+        help="Add a package, such as scipy==1.16.2, or a wheel. Can be repeated.",
+    ),
+    click.option("--requirements", metavar="FILE", help="Add the packages that this file lists."),
     compression_options,
 )
 executor_options = option_group(
@@ -294,6 +322,16 @@ model_options = option_group(
         help="The number of columns that a zoo estimator is fitted on. Default: 10.",
     ),
 )
+
+
+def named_models(models: tuple[str, ...], names: tuple[str, ...]) -> Any:
+    """Pair an image's models with the values of --name, as `toolkit.build` takes them."""
+    if not (parts := [part for value in names for part in value.split(",")]):
+        return list(models)
+    if len(parts) != len(models):
+        raise click.UsageError("Give one --name for each MODEL.")
+    pairs = list(zip(parts, models, strict=True))
+    return {name: [model for own, model in pairs if own == name] for name in parts}
 
 
 def data_options(function: Callable[..., Any]) -> Callable[..., Any]:

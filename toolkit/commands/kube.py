@@ -6,15 +6,15 @@ from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure
 from toolkit.benchmark.timing import is_token_input
 from toolkit.bundle import Bundle
-from toolkit.commands.build import ImageOptions, image_spec
+from toolkit.deploy.contents import Alternative
 from toolkit.deploy.executors import ProcessExecutor
 from toolkit.deploy.kubernetes import Deployment, PodSize, render_manifests
+from toolkit.deploy.planning import ImageOptions, Models, image_specs
 from toolkit.deploy.references import checked_reference
-from toolkit.errors import ToolkitError
+from toolkit.errors import InputError, ToolkitError
 from toolkit.execution.limits import Limits
 from toolkit.files import using_home
 from toolkit.hardware import Layout
-from toolkit.models.spec import ModelName
 
 DEFAULT_CPUS = 2
 
@@ -23,7 +23,7 @@ _MEASURED_BATCH = 8
 
 @using_home()
 def kube(
-    model: ModelName,
+    model: Models,
     *,
     image: str,
     replicas: int = 1,
@@ -36,15 +36,25 @@ def kube(
     """Return the YAML that serves `model` from `image`, which was built with the same options."""
     reference = checked_reference(image, "--image")
     deployment = Deployment(reference, replicas, max_replicas, name, namespace, cpus)
-    spec = image_spec(ImageOptions.from_arguments(model, options))
-    assert spec.bundle
-    if tuning := spec.bundle.info.tuning:
+    specs = image_specs(ImageOptions.from_arguments(model, options))
+    if not (count := len(specs[0].models)):
+        raise InputError("No MODEL was given.", "Name those that the image was built from.")
+    # A pod must have room for whichever alternative of each model its node gets.
+    share = cpus and max(cpus // count, 1)
+    sizes = [
+        [_pod_size(own, share) for spec in specs for own in spec.models[index].alternatives]
+        for index in range(count)
+    ]
+    return render_manifests(deployment, specs, sizes)
+
+
+def _pod_size(alternative: Alternative, cpus: int | None) -> PodSize:
+    if tuning := alternative.bundle.info.tuning:
         threads = min(tuning.threads, cpus or tuning.threads)
         instances = cpus // threads if cpus else tuning.instances
     else:
         threads, instances = cpus or DEFAULT_CPUS, 1
-    worker_bytes, method = _worker_memory(spec.bundle, spec.backend)
-    return render_manifests(deployment, spec, PodSize(instances, threads, worker_bytes, method))
+    return PodSize(instances, threads, *_worker_memory(alternative.bundle, alternative.backend))
 
 
 def _worker_memory(bundle: Bundle, backend: Backend) -> tuple[int, str]:

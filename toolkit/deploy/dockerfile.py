@@ -1,90 +1,23 @@
-"""The description of an image, and the Dockerfile that is rendered from it."""
+"""Rendering an image's Dockerfile."""
 
 import os
-from dataclasses import dataclass
 
 from toolkit import __version__
-from toolkit.backends import BACKENDS, Backend
 from toolkit.builds.settings import variables
-from toolkit.bundle import Bundle
-from toolkit.deploy.references import checked_reference, slug
-from toolkit.errors import InputError
-from toolkit.hardware import Machine
+from toolkit.deploy.contents import ROOT as ROOT
+from toolkit.deploy.contents import ImageSpec
+from toolkit.deploy.references import checked_reference
 from toolkit.hardware.features import Use, flags_for
-from toolkit.rendering import bundle_options, render
-from toolkit.tasks import TASKS, task_name
+from toolkit.rendering import render
 
 DEFAULT_BASE_IMAGE = "python:3.12-slim-bookworm"
-ROOT = "/opt/toolkit"
-MODEL_FOLDER = f"{ROOT}/model"
+# Where these have several values, spaces separate them.
 BACKEND_LABEL = "toolkit.backend"
 MODEL_LABEL = "toolkit.bundle"
+# Only an image whose models have `choices.json` has this one, with their served names.
+MODELS_LABEL = "toolkit.models"
 # The Dockerfile takes the first of these that is new enough.
 PYTHONS = ("python3", "python3.12", "python3.11", "python3.13")
-
-_ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}
-
-
-@dataclass(frozen=True)
-class ImageSpec:
-    """What an image holds. It refuses a backend or a Bundle that the target CPU cannot run."""
-
-    backend: Backend
-    target: Machine
-    base_image: str
-    bundle: Bundle | None = None
-    with_parquet: bool = False
-
-    def __post_init__(self) -> None:
-        BACKENDS.check_works_in_image(self.backend.name)
-        if reason := self.backend.build.unsuited(self.target):
-            raise InputError(
-                f"{self.backend.name} cannot run on {self.target.name}. {reason}",
-                "Choose another --target or --backend.",
-            )
-        if self.bundle is None:
-            return
-        info = self.bundle.info
-        if info.task:
-            TASKS.check_works_in_image(task_name(info.task))
-        if refusal := self.backend.refusal(info.variant, info.format):
-            raise refusal
-        if info.target and not info.target.suits(self.target.features):
-            if info.variant == "bf16":
-                raise InputError(
-                    f"{info.name} is bf16, which {self.target.name} does not have.",
-                    "Build from the float model, or choose another --target.",
-                )
-            raise InputError(
-                f"{info.name} has 8-bit weights for {info.target.name}, which could overflow on "
-                f"{self.target.name}, since it has no VNNI.",
-                "Build from the float model with --variant int8, or choose another --target.",
-            )
-
-    @property
-    def arch(self) -> str:
-        """The target's architecture, as images and Kubernetes name it."""
-        return _ARCHES[self.target.arch]
-
-    @property
-    def platform(self) -> str:
-        return f"linux/{self.arch}"
-
-    @property
-    def pins(self) -> tuple[str, ...]:
-        return self.backend.build.runtime("linux", self.target.arch)
-
-    @property
-    def command(self) -> list[str]:
-        """What the image runs by default."""
-        if self.bundle is None:
-            return ["toolkit", "detect"]
-        return ["toolkit", "serve", MODEL_FOLDER, *bundle_options(self.bundle.info)]
-
-    @property
-    def default_tag(self) -> str:
-        model = (self.bundle.info.name, self.bundle.info.variant) if self.bundle else ()
-        return f"{slug('toolkit', *model)}:{slug(self.backend.name, self.target.name)}"
 
 
 def base_image_named(name: str | None) -> str:
@@ -92,23 +25,35 @@ def base_image_named(name: str | None) -> str:
     return checked_reference(chosen, "--base-image") if chosen else DEFAULT_BASE_IMAGE
 
 
-def render_dockerfile(spec: ImageSpec) -> str:
-    build = spec.backend.build
-    env = {
+def render_dockerfile(spec: ImageSpec, *, can_run: bool = True) -> str:
+    """Return the Dockerfile. Unless the builder `can_run` the platform, it only copies files."""
+    values = {"pins": _pins(spec), "env": _variables(spec), "labels": _labels(spec)}
+    return render("Dockerfile", spec=spec, pythons=PYTHONS, root=ROOT, can_run=can_run, **values)
+
+
+def _pins(spec: ImageSpec) -> list[str]:
+    pins = spec.build.runtime("linux", spec.targets[0].arch)
+    return list(dict.fromkeys([*pins, *map(str, spec.packages)]))
+
+
+def _variables(spec: ImageSpec) -> dict[str, str]:
+    """Return those that hold for every backend and target. The entry point sets the others."""
+    cpu, builds = spec.common_cpu, [backend.build for backend in spec.backends]
+    needs = [build.needed_flags(cpu) for build in builds]
+    first, *others = (variables(build, target) for build in builds for target in spec.targets)
+    return {
         "TOOLKIT_HOME": "/tmp/toolkit",
         "TOOLKIT_IN_IMAGE": "1",
-        "TOOLKIT_BACKEND": spec.backend.name,
-        "TOOLKIT_TARGET": spec.target.name,
-        "TOOLKIT_TARGET_FEATURES": " ".join(f for f in flags_for(Use.IMAGE) if f in spec.target),
-        "TOOLKIT_NEEDED_FEATURES": " ".join(build.needed_flags(spec.target)),
-        **variables(build, spec.target),
+        **({"TOOLKIT_BACKEND": spec.backends[0].name} if len(builds) == 1 else {}),
+        "TOOLKIT_TARGET": ", ".join(spec.target_names),
+        "TOOLKIT_TARGET_FEATURES": " ".join(flag for flag in flags_for(Use.IMAGE) if flag in cpu),
+        "TOOLKIT_NEEDED_FEATURES": " ".join(f for f in needs[0] if all(f in own for own in needs)),
+        **{name: v for name, v in first.items() if all(own.get(name) == v for own in others)},
     }
-    labels = _labels(spec)
-    return render("Dockerfile", spec=spec, pythons=PYTHONS, root=ROOT, env=env, labels=labels)
 
 
 def _labels(spec: ImageSpec) -> dict[str, str]:
-    runtime = f"{spec.backend.name} for {spec.target.name}"
+    runtime = f"{', '.join(spec.backend_names)} for {', '.join(spec.target_names)}"
     standard = {
         "title": "toolkit",
         "description": runtime,
@@ -116,15 +61,17 @@ def _labels(spec: ImageSpec) -> dict[str, str]:
         "base.name": spec.base_image,
     }
     custom = {
-        BACKEND_LABEL: spec.backend.name,
-        "toolkit.packages": " ".join(spec.pins),
-        "toolkit.target": spec.target.name,
+        BACKEND_LABEL: " ".join(spec.backend_names),
+        "toolkit.packages": " ".join(_pins(spec)),
+        "toolkit.target": " ".join(spec.target_names),
     }
-    if spec.bundle:
-        info = spec.bundle.info
-        standard["title"] = info.name
-        standard["description"] = f"{info.name} ({info.variant}) on {runtime}"
-        if info.source.license:
-            standard["licenses"] = info.source.license
-        custom[MODEL_LABEL] = spec.bundle.checksum
+    if bundles := [own.bundle for own in spec.alternatives]:
+        title = ", ".join(model.given_name or model.info.name for model in spec.models)
+        variants = ", ".join(dict.fromkeys(own.info.variant for own in bundles))
+        standard |= {"title": title, "description": f"{title} ({variants}) on {runtime}"}
+        if licenses := dict.fromkeys(filter(None, (own.info.source.license for own in bundles))):
+            standard["licenses"] = " AND ".join(licenses)
+        custom[MODEL_LABEL] = " ".join(dict.fromkeys(own.checksum for own in bundles))
+    if spec.has_choices:
+        custom[MODELS_LABEL] = " ".join(model.name for model in spec.models)
     return {f"org.opencontainers.image.{key}": value for key, value in standard.items()} | custom

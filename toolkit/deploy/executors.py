@@ -14,7 +14,8 @@ from toolkit.backends.checks.loading import check, is_checked
 from toolkit.builds.environments import Environment
 from toolkit.builds.settings import variables
 from toolkit.bundle import Bundle
-from toolkit.deploy.dockerfile import BACKEND_LABEL, ImageSpec, base_image_named
+from toolkit.deploy.contents import ImageSpec
+from toolkit.deploy.dockerfile import BACKEND_LABEL, base_image_named
 from toolkit.deploy.image import build_image, find_built_image, tag_image
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError
@@ -120,8 +121,9 @@ class Executor(ABC):
 
     @property
     def image_backend(self) -> str | None:
-        """The backend in the image that the user named, which is then the only one."""
-        return self.image.labels[BACKEND_LABEL] if self.image else None
+        """The backend in the image that the user named, if it holds only one."""
+        names = self.image.labels[BACKEND_LABEL].split() if self.image else []
+        return names[0] if len(names) == 1 else None
 
     @property
     def backends(self) -> list[Backend]:
@@ -160,13 +162,13 @@ class ContainerExecutor(Executor):
         if launcher := self._launchers.get(backend.name):
             return str(launcher.image_id)
         if self.image is None:
-            spec = ImageSpec(backend, detect(), self._base_image)
+            spec = ImageSpec.bare(backend, [detect()], self._base_image)
             image = build_image(self.engine, spec)
             tag_image(self.engine, image, spec.default_tag)
             return str(image.id)
-        if self.image_backend != backend.name:
+        if backend.name not in (held := self.image.labels[BACKEND_LABEL].split()):
             raise InputError(
-                f"The image holds {self.image_backend}, not {backend.name}.",
+                f"The image holds {' and '.join(held)}, not {backend.name}.",
                 "Leave out --backend, or use --container to have the images built.",
             )
         return str(self.image.id)

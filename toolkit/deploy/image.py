@@ -1,23 +1,27 @@
 """Building, tagging and pushing images through the engine, and reading those that were built."""
 
+import json
 import re
 import shutil
 import tarfile
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from toolkit import progress
-from toolkit.bundle import Bundle, open_bundle
+from toolkit.bundle import MAX_INFO_BYTES, Bundle, open_bundle
 from toolkit.deploy import bases, context
-from toolkit.deploy.dockerfile import BACKEND_LABEL, MODEL_FOLDER, ImageSpec, render_dockerfile
+from toolkit.deploy.contents import MODEL_FOLDER, ImageSpec
+from toolkit.deploy.dockerfile import BACKEND_LABEL, render_dockerfile
 from toolkit.deploy.references import name_and_tag
 from toolkit.errors import InputError, SystemFault
 from toolkit.execution.container import ContainerSpec, create_container
 from toolkit.execution.engine import Engine
 from toolkit.files import home, locked, value_digest
+from toolkit.models.choices import CHOICES_FILE, Choices, parse_choices
 
 if TYPE_CHECKING:
     from docker.models.images import Image
@@ -30,7 +34,11 @@ _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
 def build_image(engine: Engine, spec: ImageSpec) -> "Image":
     """Return the image for `spec`, building it only if the engine does not have it already."""
-    base_id, base = bases.inspect_base(engine, spec)
+    return build_on(engine, spec, *bases.inspect_base(engine, spec))
+
+
+def build_on(engine: Engine, spec: ImageSpec, base_id: str, base: bases.Base) -> "Image":
+    """Do the same on a base that has been inspected."""
     files = context.assemble(spec, base)
     inputs = value_digest([context.digest(files), base_id])
     if built := _built_from(engine, inputs):
@@ -42,12 +50,16 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
     ):
         if built := _built_from(engine, inputs):
             return built
-        title = f"Building the {spec.backend.name} image for {spec.platform}"
+        title = f"Building the {spec.build.name} image for {spec.platform}"
         # The engine adds one step for the label.
-        steps = len(re.findall(r"^[A-Z]+ ", render_dockerfile(spec), re.MULTILINE)) + 1
+        text = render_dockerfile(spec, can_run=base.can_run)
+        steps = len(re.findall(r"^[A-Z]+ ", text, re.MULTILINE)) + 1
         with progress.step(title, steps) as advance, tempfile.TemporaryFile(dir=home()) as archive:
             context.write_tar(files, archive)
             archive.seek(0)
+            if engine.uses_containerd and spec.arch != engine.arch:
+                events = _buildkit_events(engine, archive, spec.platform, inputs, base)
+                return engine.client.images.get(_follow_build(events, advance))
             events = engine.client.api.build(
                 fileobj=archive,
                 custom_context=True,
@@ -61,6 +73,33 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
                 decode=True,
             )
             return engine.client.images.get(_follow_build(events, advance))
+
+
+def _buildkit_events(
+    engine: Engine, archive: IO[bytes], platform: str, inputs: str, base: bases.Base
+) -> Iterator[Mapping[str, Any]]:
+    """Build with BuildKit, which the SDK has no call for.
+
+    Under the containerd image store, the classic builder gives each step the engine's own
+    platform, and then fails to find the step's image for the one that it was asked for.
+    """
+    from docker.errors import create_api_error_from_http_exception
+    from requests import HTTPError
+
+    api = engine.client.api
+    options = {
+        "version": "2",
+        "platform": platform,
+        "labels": json.dumps({_INPUTS_LABEL: inputs}),
+        "networkmode": None if base.needs_network else "none",
+    }
+    url, headers = f"{api.base_url}/v{api.api_version}/build", {"Content-Type": "application/x-tar"}
+    with api.post(url, archive, params=options, headers=headers, stream=True) as response:
+        try:
+            response.raise_for_status()
+        except HTTPError as error:
+            create_api_error_from_http_exception(error)
+        yield from map(json.loads, filter(None, response.iter_lines()))
 
 
 def _built_from(engine: Engine, inputs: str) -> "Image | None":
@@ -84,6 +123,8 @@ def _follow_build(events: Iterable[Mapping[str, Any]], advance: progress.Advance
                 image_id = built[1]
             elif line.strip() and not line.startswith((" ---> ", "Removing intermediate")):
                 output.append(f"  {line[:200]}")
+        if event.get("id") == "moby.image.id":
+            image_id = event["aux"]["ID"]
         if "error" in event:
             raise _build_failure(step, [*output, f"  ...{event['error'].strip()[-120:]}"])
     if not image_id:
@@ -139,19 +180,33 @@ def find_built_image(engine: Engine, reference: str) -> "Image":
     return image
 
 
-def copy_bundle_out(engine: Engine, image_id: str, folder: Path) -> Bundle:
-    """Copy the Bundle that is built into an image to `folder`."""
+def copy_bundle_out(engine: Engine, image_id: str, folder: Path, inner: str = "") -> Bundle:
+    """Copy an image's Bundle to `folder`. `inner` is the folder of one of its model's choices."""
+    source = PurePosixPath(MODEL_FOLDER, inner)
+    with progress.step("Reading the image's model"), _archive_of(engine, image_id, source) as found:
+        extract_files(found, folder)
+    return open_bundle(folder, shown_as=Path(source))
+
+
+def choices_in(engine: Engine, image_id: str) -> Choices:
+    """Read the `choices.json` of an image's only model."""
+    with _archive_of(engine, image_id, PurePosixPath(MODEL_FOLDER, CHOICES_FILE)) as archive:
+        member = archive.getmembers()[0]
+        file = archive.extractfile(member) if member.isfile() else None
+        return parse_choices(file.read(MAX_INFO_BYTES) if file else b"", MODEL_FOLDER)
+
+
+@contextmanager
+def _archive_of(engine: Engine, image_id: str, path: PurePosixPath) -> Iterator[tarfile.TarFile]:
     with (
-        progress.step("Reading the image's model"),
         create_container(engine, ContainerSpec(image_id, ["true"])) as container,
         engine.errors("read the image's model"),
         tempfile.TemporaryFile(dir=home()) as stream,
     ):
-        stream.writelines(container.get_archive(MODEL_FOLDER)[0])
+        stream.writelines(container.get_archive(str(path))[0])
         stream.seek(0)
         with tarfile.open(fileobj=stream) as archive:
-            extract_files(archive, folder)
-    return open_bundle(folder, shown_as=Path(MODEL_FOLDER))
+            yield archive
 
 
 def extract_files(archive: tarfile.TarFile, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import socket
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from toolkit import progress
 from toolkit.errors import SystemFault, ToolkitError
 from toolkit.execution.channel import Worker
 from toolkit.execution.engine import Engine
@@ -30,6 +32,8 @@ _OWNER_LABEL = "toolkit.owner"
 # A worker sees this machine's folders under here, where they cannot hide any of the image's.
 _HOST = Path("/mnt/host")
 _CPU_PERIOD = 100_000
+# These do not concern a container that has no network and whose platform was chosen.
+_HARMLESS_WARNINGS = re.compile("IPv4 forwarding|image's platform")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class ContainerSpec:
     workdir: Path | None = None
     # None keeps the image's own.
     entrypoint: str | None = None
+    platform: str | None = None
+    # Whether it runs as the image's own user, and not as the caller.
+    keeps_user: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,20 +102,9 @@ def create_container(engine: Engine, spec: ContainerSpec) -> Iterator["Container
     try:
         with engine.errors("create a container"):
             _remove_orphans(engine)
-            container = engine.client.containers.create(
-                spec.image,
-                list(spec.command),
-                entrypoint=[spec.entrypoint] if spec.entrypoint else None,
-                name=name,
-                labels={_OWNER_LABEL: f"{socket.gethostname()} {os.getpid()}"},
-                user=engine.user,
-                group_add=[] if engine.user == "0:0" else list(map(str, os.getgroups())),
-                environment=dict(spec.env),
-                use_config_proxy=False,
-                working_dir=str(spec.workdir) if spec.workdir else None,
-                stdin_open=True,
-                # A health check would take CPU time from what is being measured.
-                healthcheck={"Test": ["NONE"]},
+            is_root = engine.user == "0:0"
+            host_config = engine.client.api.create_host_config(
+                group_add=[] if is_root or spec.keeps_user else list(map(str, os.getgroups())),
                 network_mode="none",
                 mounts=mounts,
                 # With SELinux, the only other way to read a mount is to relabel the user's files.
@@ -120,6 +116,25 @@ def create_container(engine: Engine, spec: ContainerSpec) -> Iterator["Container
                 mem_limit=limits.memory_bytes,
                 memswap_limit=limits.memory_bytes,
             )
+            # The SDK's `containers.create` would drop the warnings.
+            created = engine.client.api.create_container(
+                spec.image,
+                list(spec.command),
+                entrypoint=[spec.entrypoint] if spec.entrypoint else None,
+                name=name,
+                labels={_OWNER_LABEL: f"{socket.gethostname()} {os.getpid()}"},
+                user=None if spec.keeps_user else engine.user,
+                environment=dict(spec.env),
+                use_config_proxy=False,
+                working_dir=str(spec.workdir) if spec.workdir else None,
+                stdin_open=True,
+                # A health check would take CPU time from what is being measured.
+                healthcheck={"Test": ["NONE"]},
+                host_config=host_config,
+                platform=None if spec.platform == f"linux/{engine.arch}" else spec.platform,
+            )
+            container = engine.client.containers.get(created["Id"])
+        _check_limits(engine, limits, container.attrs["HostConfig"], created.get("Warnings") or ())
         yield container
     finally:
         with deferring_interrupts():
@@ -139,6 +154,41 @@ def start_container(engine: Engine, spec: ContainerSpec) -> Iterator[RunningCont
             stream.settimeout(None)
             container.start()
         yield RunningContainer(engine, container, stream, spec.limits)
+
+
+def run_container(engine: Engine, spec: ContainerSpec) -> tuple[int, str, str]:
+    """Run a container to its end, and return its exit code, its stdout and its stderr."""
+    streams = {STDOUT: bytearray(), STDERR: bytearray()}
+    with start_container(engine, spec) as container:
+        for source, data in container.output():
+            streams[source] += data
+        code = container.exit_code()
+    return code, streams[STDOUT].decode(errors="replace"), streams[STDERR].decode(errors="replace")
+
+
+def _check_limits(
+    engine: Engine, limits: Limits, applied: Mapping[str, Any], warnings: Sequence[str]
+) -> None:
+    """Refuse a container that lacks one of its limits, and pass on the engine's other warnings.
+
+    An engine removes a limit that the kernel cannot enforce, warns, and creates the container.
+    """
+    warnings = [own for own in warnings if not _HARMLESS_WARNINGS.search(own)]
+    asked = [
+        ("--cpus", limits.cpus, "CpuQuota"),
+        ("--numa-node", limits.numa_node, "CpusetMems"),
+        ("--cpuset", limits.cpuset if limits.numa_node is None else None, "CpusetCpus"),
+        ("--memory", limits.memory_bytes, "Memory"),
+    ]
+    if lost := [flag for flag, value, key in asked if value is not None and not applied.get(key)]:
+        raise SystemFault(
+            " ".join([f"The container engine cannot apply {' or '.join(lost)}.", *warnings]),
+            "Leave that out, or enable its cgroup controller. `docker info` lists what is missing.",
+        )
+    for warning in warnings:
+        if warning not in engine.warnings:
+            engine.warnings.add(warning)
+            progress.warn(f"The container engine says: {warning}")
 
 
 def _remove(engine: Engine, container: str) -> None:

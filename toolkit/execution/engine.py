@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,8 @@ _WORK_SECONDS = 600
 @dataclass(frozen=True)
 class Engine:
     client: "DockerClient"
+    # The engine's warnings that the user has been shown.
+    warnings: set[str] = field(default_factory=set, compare=False)
 
     @cached_property
     def arch(self) -> str:
@@ -36,6 +38,12 @@ class Engine:
         security = self.client.info().get("SecurityOptions") or ()
         rootless = any("rootless" in option for option in security)
         return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
+
+    @cached_property
+    def uses_containerd(self) -> bool:
+        """Whether Docker keeps its images in containerd, as it does by default from release 29."""
+        status = self.client.info().get("DriverStatus") or ()
+        return any("io.containerd.snapshotter" in value for _, value in status)
 
     @contextmanager
     def errors(self, action: str) -> Iterator[None]:

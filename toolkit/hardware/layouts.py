@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from toolkit.errors import InputError, plural
@@ -66,6 +66,25 @@ def plan_layout(
         widths = range(min(default_threads(machine), budget // instances), 0, -1)
         threads = next((n for n in widths if len(_best_slots(cores, n)) >= instances), 1)
     return _place(machine, cores, instances, threads)
+
+
+def divide(machine: Machine, count: int) -> list[Machine]:
+    """Divide the usable cores into `count` shares of neighbouring cores, as evenly as possible.
+
+    With fewer cores than shares, each share is one CPU that is not pinned to any core.
+    """
+    groups = sorted(machine.core_groups, key=lambda group: group.efficiency)
+    cores = [core for group in groups for core in group.cores]
+    total = len(_cores(machine))
+    size, extra = divmod(min(total, machine.usable_cpus or total), count)
+    shares = []
+    for index in range(count):
+        width = size + (index < extra)
+        own, cores = set(cores[:width] if size else ()), cores[width:]
+        kept = (replace(g, cores=tuple(c for c in g.cores if c in own)) for g in groups)
+        own_groups = tuple(group for group in kept if group.cores)
+        shares.append(replace(machine, usable_cpus=max(width, 1), core_groups=own_groups))
+    return shares
 
 
 def propose_layouts(machine: Machine) -> list[Layout]:

@@ -8,6 +8,7 @@ from toolkit.backends import Backend, backend_named, default_backend, table_back
 from toolkit.bundle import Bundle, BundleInfo
 from toolkit.data import Examples
 from toolkit.errors import Unsupported
+from toolkit.models.choices import Chosen
 from toolkit.models.embeddings import without_head
 from toolkit.tasks import TASKS, Task, task_type_of
 
@@ -29,6 +30,8 @@ class Origin:
     supplied: Mapping[str, "Origin"] = field(default_factory=dict)
     # The number of columns of one of the zoo's estimators.
     features: int | None = None
+    # For a folder of several Bundles: which of them this is, and why.
+    chosen: Chosen | None = None
     _bundles: dict[str, Bundle] = field(default_factory=dict, init=False)
 
     @property
@@ -66,7 +69,7 @@ class Origin:
 
     def backend(self, name: str | None, variants: Collection[str | None]) -> Backend:
         """Return the named backend. The default is one that runs `variants`, or the model's own."""
-        if name:
+        if name := name or (self.chosen and self.chosen.choice.backend):
             return backend_named(name)
         wanted = list(filter(None, variants)) or [self.variant]
         model = next((self.supplied[v] for v in wanted if v in self.supplied), self)

@@ -9,12 +9,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from toolkit import progress
 from toolkit.backends import BACKENDS
 from toolkit.backends.engines.ctranslate2 import kind_in
+from toolkit.builds.environments import in_image
 from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
 from toolkit.errors import InputError, SystemFault, Unsupported, suggest
+from toolkit.hardware import detect
 from toolkit.models.archives import from_zip, holds_a_bundle
+from toolkit.models.choices import CHOICES_FILE, read_choices
 from toolkit.models.conversions import converted
 from toolkit.models.embeddings import without_head
 from toolkit.models.engine_origin import EngineOrigin
@@ -329,6 +333,14 @@ def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
         source = Source(name=f"{name}/{file}")
         read = partial(onnx_repositories.from_folder, folder, file, name, source)
         return [_from_onnx(name, read, spec)]
+    if (path / CHOICES_FILE).is_file() and any(path.glob(f"*/{INFO_FILE}")):
+        chosen = read_choices(path).choose(detect())
+        # An image's entry point has said so already.
+        if not in_image():
+            progress.note(str(chosen))
+        return [
+            replace(own, chosen=chosen) for own in _from_path(path / chosen.choice.folder, spec)
+        ]
     is_zip = path.suffix.lower() == ".zip" and path.is_file()
     if holds_a_bundle(path) if is_zip else path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)

@@ -1,11 +1,13 @@
 """The settings of a tuned Bundle, adjusted to the Machine that it runs on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from toolkit import progress
 from toolkit.bundle import BundleInfo
 from toolkit.files import value_digest
 from toolkit.hardware import Machine, default_threads, plan_layout
+from toolkit.hardware.identity import named_machine
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ def machine_kind(machine: Machine) -> str:
     """Return a key that is equal for Machines on which the same timings can be expected."""
     shape = [machine.usable_cpus, sorted(len(group.cores) for group in machine.core_groups)]
     return value_digest([machine.model_name, machine.name, machine.features, shape])[:16]
+
+
+def tuned_cpu(info: BundleInfo) -> Machine | None:
+    """Return the CPU that a Bundle was tuned for, if its evidence says so."""
+    evidence: dict[str, Any] = info.tuning.evidence if info.tuning else {}
+    if evidence.get("timings_from_elsewhere"):
+        return named_machine(str(evidence.get("target")))
+    machine = evidence.get("machine")
+    return Machine.from_json(machine) if isinstance(machine, dict) else None
 
 
 def tuned_settings(info: BundleInfo, machine: Machine) -> TunedSettings | None:

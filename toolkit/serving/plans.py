@@ -1,7 +1,6 @@
 """Deciding how each model is served: its name, Bundle and backend, and its workers' layout."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -13,16 +12,17 @@ from toolkit.builds.environments import Environment
 from toolkit.bundle import Bundle
 from toolkit.errors import InputError
 from toolkit.execution.ready import ready_environment
-from toolkit.hardware import Layout, detect, plan_layout
+from toolkit.hardware import Layout, Machine, default_threads, detect, plan_layout
+from toolkit.hardware.layouts import divide
+from toolkit.models.names import MODEL_NAME as MODEL_NAME
+from toolkit.models.names import check_served_name, served_name
 from toolkit.models.prepare import prepare_with_backend
 from toolkit.models.recipes import Recipes
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
-from toolkit.models.tuned import tuned_settings
+from toolkit.models.tuned import TunedSettings, tuned_settings
 from toolkit.tasks import task_type_of
 from toolkit.tasks.common.retrieval import SearchTask
-
-MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Sizing:
     timeout: float = 120.0
     # The share of a cascade's early answers that are checked against its last stage.
     audit: float = 0.0
+    # Whether each of the models that were named at start-up gets cores of its own.
+    divide_cores: bool = False
 
     def __post_init__(self) -> None:
         for name in ("threads", "instances", "max_batch", "max_queue"):
@@ -86,13 +88,16 @@ def plan_model(
     backend: Backend,
     aliases: Mapping[str, str],
     sizing: Sizing,
+    share: Machine | None = None,
 ) -> Plan:
-    """Lay out a Bundle's workers on this Machine, installing the backend's build if needed."""
+    """Lay out a Bundle's workers on this Machine or a `share` of it, and install its build."""
     machine = detect()
     if sizing.audit and not bundle.info.cascade:
         progress.warn(f"{name} is not a cascade, so --audit has nothing to check in it.")
     tuned = tuned_settings(bundle.info, machine)
-    if tuned and not (sizing.threads or sizing.instances):
+    if share:
+        layout = _layout_in(share, sizing, tuned)
+    elif tuned and not (sizing.threads or sizing.instances):
         layout = plan_layout(machine, tuned.threads, tuned.instances)
     else:
         layout = plan_layout(machine, sizing.threads, sizing.instances or "auto")
@@ -103,6 +108,18 @@ def plan_model(
     if tuned and not sizing.max_batch and not issubclass(task_type_of(bundle.info), SearchTask):
         sizing = replace(sizing, max_batch=tuned.batch or None)
     return Plan(name, version, bundle, backend, ready_environment(backend), layout, sizing, aliases)
+
+
+def _layout_in(share: Machine, sizing: Sizing, tuned: TunedSettings | None) -> Layout:
+    """Fit a model to its share of the cores. What the user asked for is kept even if it is more."""
+    cpus = share.usable_cpus or 1
+    if tuned and not (sizing.threads or sizing.instances):
+        threads = min(tuned.threads, default_threads(share))
+        return plan_layout(share, threads, min(tuned.instances, cpus // threads))
+    instances = sizing.instances if isinstance(sizing.instances, int) else 1
+    if instances * (sizing.threads or 1) > cpus:
+        return Layout(instances, sizing.threads or 1)
+    return plan_layout(share, sizing.threads, sizing.instances or "auto")
 
 
 def plan_models(given: ModelList, sizing: Sizing) -> list[Plan]:
@@ -117,21 +134,23 @@ def plan_models(given: ModelList, sizing: Sizing) -> list[Plan]:
             "Give one variant or backend for all, or one for each; and a name for each.",
         )
     for name in given.names:
-        if not MODEL_NAME.fullmatch(name):
-            raise InputError(
-                f"{name[:200]!r} cannot be a served model's name.",
-                "Use up to 128 letters, digits and _ . -",
-            )
+        check_served_name(name)
     built = _build_bundles(given, count)
     names = given.names or _default_names(built)
     if len(set(names)) < count:
         raise InputError(
             f"Two models would share a name: {', '.join(names)}.", "Give each a --name."
         )
-    return [
-        plan_model(name, "1", bundle, backend, {}, sizing)
-        for name, (bundle, backend) in zip(names, built, strict=True)
+    is_divided = sizing.divide_cores and count > 1
+    shares: Sequence[Machine | None] = divide(detect(), count) if is_divided else [None] * count
+    plans = [
+        plan_model(name, "1", bundle, backend, {}, sizing, share)
+        for name, (bundle, backend), share in zip(names, built, shares, strict=True)
     ]
+    if is_divided:
+        sizes = (f"{own.name} {own.layout.instances}x{own.layout.threads}" for own in plans)
+        progress.note(f"The cores are divided (instances x threads): {', '.join(sizes)}.")
+    return plans
 
 
 def _build_bundles(given: ModelList, count: int) -> list[tuple[Bundle, Backend]]:
@@ -154,5 +173,5 @@ def _default_names(built: Sequence[tuple[Bundle, Backend]]) -> list[str]:
             name += f"-{bundle.info.variant}"
         if any(other.name != backend.name for _, other in namesakes):
             name += f"-{backend.name}"
-        names.append(re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:128] or "model")
+        names.append(served_name(name))
     return names

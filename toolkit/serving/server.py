@@ -23,7 +23,14 @@ from toolkit.files import using_home
 from toolkit.hardware import detect
 from toolkit.models.recipes import recipes_from
 from toolkit.models.spec import ModelName, ModelSpec
-from toolkit.serving.api.ports import GRPC_PORT, HTTP_PORT, MAX_BODY_BYTES, Ports, PortSettings
+from toolkit.serving.api.ports import (
+    GRPC_PORT,
+    HTTP_PORT,
+    MAX_BODY_BYTES,
+    Ports,
+    PortSettings,
+    every_interface,
+)
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.errors import Unavailable
 from toolkit.serving.plans import ModelList, Sizing, plan_models
@@ -62,14 +69,23 @@ class Server:
         max_queue: int = Sizing.max_queue,
         timeout: float = Sizing.timeout,
         audit: float = 0.0,
+        divide_cores: bool | None = None,
         **other_options: Any,
     ) -> None:
         if host is None:
-            host = "0.0.0.0" if in_image() else "127.0.0.1"
+            host = every_interface() if in_image() else "127.0.0.1"
         self._settings = PortSettings(
-            host, http_port, grpc_port, api_key, tls_cert, tls_key, allow_load, max_body
+            host.removeprefix("[").removesuffix("]"),
+            http_port,
+            grpc_port,
+            api_key,
+            tls_cert,
+            tls_key,
+            allow_load,
+            max_body,
         )
-        sizing = Sizing(threads, instances, max_batch, max_queue, timeout, audit)
+        is_divided = in_image() if divide_cores is None else divide_cores
+        sizing = Sizing(threads, instances, max_batch, max_queue, timeout, audit, is_divided)
         variants = split_names(variant)
         given = ModelList(
             as_list(models),

@@ -11,7 +11,7 @@ from toolkit.cli.help import Command
 
 
 @click.command("dockerfile", cls=Command)
-@options.model_argument(required=False)
+@options.model_argument("models", nargs=-1, metavar="[MODEL]...")
 @options.image_options
 @click.option(
     "--output",
@@ -21,12 +21,14 @@ from toolkit.cli.help import Command
 )
 @options.model_options
 @options.data_options
-def command(model: str | None, output: Path | None, **arguments: Any) -> None:
+def command(
+    models: tuple[str, ...], name: tuple[str, ...], output: Path | None, **arguments: Any
+) -> None:
     """Print the Dockerfile that `toolkit build` would use."""
     from toolkit.commands.build import dockerfile
     from toolkit.files import write_atomically
 
-    text = dockerfile(model, **arguments)
+    text = dockerfile(options.named_models(models, name), **arguments)
     if output is None:
         click.echo(text, nl=False)
         return

@@ -38,7 +38,7 @@ from toolkit.cli.help import Command
 )
 @options.variant_option
 @options.backend_option
-@options.target_option
+@options.targets_option
 @options.compression_options
 @options.model_options
 @options.data_options

@@ -55,7 +55,8 @@ def _count_option(name: str, help_text: str, default: int | None = None) -> opti
 @click.option(
     "--host",
     metavar="ADDRESS",
-    help="The address to listen on. Default: 127.0.0.1, or 0.0.0.0 in an image.",
+    help="The address to listen on. Default: 127.0.0.1, or in an image every IPv4 and IPv6 "
+    "address.",
 )
 @_port_option("HTTP", 8998)
 @_port_option("gRPC", 50051)
@@ -69,6 +70,12 @@ def _count_option(name: str, help_text: str, default: int | None = None) -> opti
 )
 @_count_option(
     "--instances", "The number of workers for each model. Default: as tuned, or to fit the CPU."
+)
+@click.option(
+    "--divide-cores/--share-cores",
+    default=None,
+    help="Whether each MODEL gets cores of its own, or all may use every core. Default: divide "
+    "them in an image, and share them elsewhere.",
 )
 @_count_option(
     "--max-batch", "The largest number of rows in a dynamic batch; 1 turns batching off."

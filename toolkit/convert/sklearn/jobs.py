@@ -47,6 +47,7 @@ from toolkit.convert.importing import specs_found
 from toolkit.convert.sklearn.accepted_values import categories_of, needed_columns
 from toolkit.convert.sklearn.comparison import USE_SKLEARN, differing_rows
 from toolkit.convert.sklearn.edge_cases import CheckRows, with_edge_cases
+from toolkit.convert.sklearn.libraries import libraries_of
 from toolkit.data import Examples
 from toolkit.errors import InputError, Unsupported, first_words, plural, suggest
 from toolkit.tasks import task_of
@@ -82,7 +83,8 @@ def import_estimator(
             model.write_bytes(pickled(estimator))
         else:
             shutil.copyfile(path, model)
-        return bundle_of(adapted(estimator), model, Path(source.name).stem, source, model_format)
+        name, libraries = Path(source.name).stem, libraries_of(estimator, path)
+        return bundle_of(adapted(estimator), model, name, source, model_format, libraries)
 
 
 def fit_estimator(
@@ -129,7 +131,12 @@ def pickled(estimator: Any) -> bytes:
 
 
 def bundle_of(
-    estimator: Any, model: Path, name: str, source: Source, model_format: str = "sklearn"
+    estimator: Any,
+    model: Path,
+    name: str,
+    source: Source,
+    model_format: str = "sklearn",
+    libraries: dict[str, str] | None = None,
 ) -> Bundle:
     """Make a Bundle of the folder in which the estimator is saved as `model`."""
     from toolkit.convert.sklearn.synthetic_rows import synthetic_rows
@@ -168,8 +175,15 @@ def bundle_of(
         inputs=tuple(inputs),
         outputs=specs_found(cases),
         table=recipe.model_copy(update={"needed_columns": needed}),
+        libraries=libraries or libraries_of(estimator),
     )
     return seal(folder, info)
+
+
+def find_libraries(native: Bundle) -> dict[str, str]:
+    """Return the libraries of a Bundle that does not record them."""
+    with blaming_the_model(f"load {native.info.name}"):
+        return libraries_of(load_estimator(native.model_path), native.model_path)
 
 
 def _has_own_code(estimator: Any) -> bool:

@@ -1,16 +1,13 @@
 """Telling which boosting library a file needs, without loading it."""
 
-import bz2
-import gzip
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
+from toolkit.convert.sklearn.libraries import pickle_chunks
 from toolkit.files import finding, record_pass
 
 _CHUNK = 1 << 20
@@ -21,7 +18,6 @@ _STARTS = {
     "catboost": rb"CBM1",
 }
 _MODULES = re.compile(rb"(xgboost|lightgbm|catboost)\.(?:sklearn|core|basic)")
-_OPENERS = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open, b"]\0": lzma.open}
 
 
 def library_of_file(path: Path) -> str | None:
@@ -40,7 +36,7 @@ def format_of_pickle(path: Path) -> str:
     found, tail = set(), b""
     # What is wrong with a damaged file is reported when it is loaded.
     with suppress(OSError, EOFError, KeyError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
-        for chunk in _content(path):
+        for chunk in pickle_chunks(path):
             # Looking for a plain word is many times faster than the pattern.
             if b"boost." in (text := tail + chunk) or b"lightgbm." in text:
                 found.update(_MODULES.findall(text))
@@ -58,19 +54,3 @@ def format_of_content(pickled: bytes) -> str:
 
 def _format_for(libraries: set[bytes]) -> str:
     return "boosters" if len(libraries) > 1 else next(iter(libraries), b"sklearn").decode()
-
-
-def _content(path: Path) -> Iterator[bytes]:
-    """Yield a file's pickle or schema, however joblib compressed it."""
-    with path.open("rb") as file:
-        start = file.peek(2)[:2]
-        if start == b"PK":
-            with zipfile.ZipFile(file) as archive, archive.open("schema.json") as schema:
-                yield from iter(partial(schema.read, _CHUNK), b"")
-        elif start.startswith(b"x"):
-            inflater = zlib.decompressobj()
-            while not inflater.eof and (data := inflater.unconsumed_tail or file.read(_CHUNK)):
-                yield inflater.decompress(data, _CHUNK)
-        else:
-            with _OPENERS[start](file) if start in _OPENERS else file as stream:  # type: ignore[operator]
-                yield from iter(partial(stream.read, _CHUNK), b"")

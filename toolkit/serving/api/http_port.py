@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -95,8 +96,16 @@ class HttpPort:
     async def start(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         """Start listening, and return the port's number."""
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, host, port, ssl_context=tls, backlog=1024)
         try:
+            self._site: web.BaseSite
+            if host == "::" and socket.has_dualstack_ipv6():
+                # asyncio would make this socket refuse IPv4, which gRPC's accepts.
+                both = socket.create_server(
+                    (host, port), family=socket.AF_INET6, dualstack_ipv6=True
+                )
+                self._site = web.SockSite(self._runner, both, ssl_context=tls, backlog=1024)
+            else:
+                self._site = web.TCPSite(self._runner, host, port, ssl_context=tls, backlog=1024)
             await self._site.start()
         except BaseException:
             await self._runner.cleanup()

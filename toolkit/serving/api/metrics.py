@@ -6,6 +6,8 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
 from prometheus_client.registry import Collector
 
+from toolkit.hardware import detect
+from toolkit.models.tuned import tuned_cpu
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.served_model import ServedModel
 from toolkit.serving.statistics import BUCKET_SECONDS, StageStatistics
@@ -31,6 +33,7 @@ _GAUGES: _Readers = {
 class Metrics(Collector):
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._registry = catalog, CollectorRegistry()
+        self._cpu = detect().name
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
@@ -63,9 +66,23 @@ class Metrics(Collector):
             counts = accumulate(statistics.buckets[index] for index in range(len(bounds)))
             buckets = list(zip(bounds, counts, strict=True))
             latencies.add_metric(labels, buckets, statistics.stages["success"].ns / 1e9)
-        yield from (requests, latencies)
+        yield from (requests, latencies, _descriptions(models, self._cpu))
         if cascades := {labels: model.stages for labels, model in models.items() if model.stages}:
             yield from _cascade_metrics(cascades)
+
+
+def _descriptions(models: Mapping[tuple[str, str], ServedModel], cpu: str) -> core.Metric:
+    names = ("variant", "backend", "target", "cpu", "bundle", "instances", "threads")
+    family = core.GaugeMetricFamily(
+        "toolkit_model_info", "What each model runs as.", labels=(*_LABELS, *names)
+    )
+    for labels, model in models.items():
+        plan, info = model.plan, model.info
+        made_for = tuned_cpu(info) or info.target
+        values = (info.variant, plan.backend.name, made_for.name if made_for else "", cpu)
+        layout = map(str, plan.layout.shape)
+        family.add_metric((*labels, *values, plan.bundle.checksum[:16], *layout), 1)
+    return family
 
 
 def _cascade_metrics(cascades: Mapping[tuple[str, str], StageStatistics]) -> list[core.Metric]:

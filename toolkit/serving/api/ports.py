@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import os
+import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -19,7 +20,12 @@ HTTP_PORT, GRPC_PORT = 8998, 50051
 MAX_BODY_BYTES = 64 << 20
 
 # The address by which a client on this machine reaches a server that listens on every interface.
-_LOCAL_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOCAL_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}
+
+
+def every_interface() -> str:
+    """Return the address that stands for all of this machine's, with IPv6 if the kernel has it."""
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
 @dataclass(frozen=True)
