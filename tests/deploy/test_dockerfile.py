@@ -91,6 +91,15 @@ def test_what_a_bases_name_tells(reference, python):
     assert (base and base.python) == python
 
 
+@pytest.mark.parametrize(
+    ("tag", "glibc"),
+    [("3.12-slim-bookworm", 36), ("3.13-trixie", 41), ("3.12-slim", 36), ("3.11.2-slim", 31)],
+)
+def test_the_glibc_of_a_python_image_is_that_of_its_debian_release(tag, glibc):
+    # OpenVINO's Arm wheels need 2.35.
+    assert base_from_name(f"python:{tag}").glibc == glibc
+
+
 def test_an_image_refuses_a_cpu_that_its_wheels_would_die_on():
     env = {"TOOLKIT_TARGET": "zen3", "TOOLKIT_NEEDED_FEATURES": "sse4_2"}
     assert refusal(toolkit.detect("haswell"), env) is None
@@ -154,4 +163,6 @@ def test_a_zips_scripts_can_be_run(colour_bundle, tmp_path):
 
 def test_only_an_image_that_needs_openmp_installs_it():
     assert "libgomp1" in str(toolkit.dockerfile(backend="lightgbm"))
+    assert "libgomp1" in toolkit.dockerfile(backend="zentf", target="zen4")
+    assert "libgomp1" in toolkit.dockerfile(package="LightGBM>=4")
     assert "libgomp1" not in str(toolkit.dockerfile(backend="llvm-trees"))

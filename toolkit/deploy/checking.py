@@ -36,7 +36,7 @@ def checked_models(spec: ImageSpec, image: tuple[Engine, str] | None = None) -> 
     for model in spec.models:
         for choice, own in zip(spec.choices_of(model).choices, model.alternatives, strict=True):
             folder = spec.bundle_folder(model, choice)
-            title = f"{model.name} ({choice.variant} on {choice.backend})"
+            title = f"{model.name} ({choice.folder if spec.has_choices else choice.variant})"
             is_checked = image is not None and _check(*image, spec.platform, title, folder, choice)
             described = choice.variant, choice.backend, spec.platform, choice.targets, folder
             built.append(BuiltModel(model.name, *described, own.bundle.checksum, is_checked))

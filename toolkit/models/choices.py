@@ -152,4 +152,4 @@ def _reason(choice: Choice, machine: Machine, count: int) -> str:
         if evidence.is_same_microarch:
             return "it was tuned for this kind of CPU"
         return f"it was tuned for {tuned.name}, which is the most similar"
-    return f"it should be the fastest and closest fit of the {count} that are right here"
+    return f"it should be the fastest of the {count} that are right here"

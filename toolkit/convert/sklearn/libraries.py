@@ -39,9 +39,9 @@ def libraries_of(estimator: Any, file: Path | None = None) -> dict[str, str]:
     boosters = [name for name in versions if name.startswith("xgboost")]
     for chunk in pickle_chunks(file):
         text = tail + chunk
-        if "scikit-learn" not in saved and (found := _SKLEARN_VERSION.search(text)):
-            # A match that ends with the chunk may be cut short, and is found again in the next.
-            saved |= {"scikit-learn": found[1].decode()} if found.end() + 8 < len(text) else {}
+        # A version that the chunk's end cuts short is found again, whole, with the next chunk.
+        if found := _SKLEARN_VERSION.search(text):
+            saved["scikit-learn"] = found[1].decode()
         if boosters and (found := _XGBOOST_VERSION.search(text)):
             release = tuple(map(ord, found.groups()))
             if release >= _OLDEST_XGBOOST:
