@@ -175,7 +175,7 @@ def test_different_models_are_not_taken_for_alternatives(text_bundle, colour_bun
 
 def test_each_model_has_a_layer_and_a_name(cli, text_bundle, colour_bundle):
     text = cli("dockerfile", text_bundle.path, colour_bundle.path, "--name", "a,b").out
-    assert "COPY models/a /opt\nCOPY models/b /opt\n" in text
+    assert "COPY models/a /\nCOPY models/b /\n" in text
     assert '"/opt/toolkit/models/a", "/opt/toolkit/models/b", "--name=a,b"]' in text
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import toolkit
 from tests import vision
-from tests.builds.test_environments import write_wheel
 from tests.waiting import wait_until
 from toolkit.deploy import wheels
 from toolkit.deploy.dockerfile import base_image_named
@@ -83,12 +82,12 @@ def test_when_one_model_of_three_changes_so_does_only_its_layer(engine, three, m
 
 def test_a_model_that_does_not_start_in_the_image_gets_no_tag(engine, tmp_path, monkeypatch):
     # The module is on this machine's path, but belongs to no package.
-    monkeypatch.syspath_prepend(wheel := write_wheel(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", str(wheel))
-    monkeypatch.setattr("toolkit.deploy.packages.packages_of", lambda _: {})
-    (tmp_path / "mine.py").write_text(f"import tiny_frame\n{vision.PROCESSORS}")
+    (tmp_path / "my_helpers.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "mine.py").write_text(f"import my_helpers\n{vision.PROCESSORS}")
     model, tag = vision.cell_segmenter(tmp_path / "net.onnx"), "toolkit-test:broken"
-    with pytest.raises(SystemFault, match=r"(?s)not tagged.*tiny_frame.*--package"):
+    with pytest.raises(SystemFault, match=r"(?s)not tagged.*my_helpers.*--package"):
         toolkit.build(model, processor=f"{tmp_path / 'mine.py'}:Cells", tags=tag)
     assert engine.local_image(tag) is None
 

@@ -76,7 +76,7 @@ def _model_files(spec: ImageSpec, model: ImageModel) -> Context:
     """List the files of a model's layer. A file that several of its Bundles have is there once."""
     # Each of several layers brings its parent folders. Otherwise their times would be those of the
     # build, and a layer's digest would change whenever a model before it did.
-    top = f"models/{model.name}/toolkit/models/{model.name}" if spec.models[1:] else "model"
+    top = f"models/{model.name}{spec.folder_of(model)}" if spec.models[1:] else "model"
     choices = spec.choices_of(model)
     files: dict[str, bytes | Path | Link] = {}
     if spec.has_choices:

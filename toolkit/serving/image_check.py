@@ -7,9 +7,11 @@ CHOICE is the JSON of a Choice. It prints one line of JSON.
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from toolkit.backends import BACKENDS
+from toolkit.bundle.info import INFO_FILE, PROCESSOR_FILE, BundleInfo
 from toolkit.errors import unexpected
 from toolkit.hardware import detect
 from toolkit.models.choices import Choice
@@ -23,8 +25,13 @@ def check(folder: str, choice: Choice) -> dict[str, Any]:
     if lacking := choice.lacking(detect()):
         return {"lacking": lacking}
     try:
+        from toolkit.processors.own_code import OwnProcessor
         from toolkit.serving.server import Server
 
+        # A server would load the user's own code only for its first request.
+        info = BundleInfo.model_validate_json(Path(folder, INFO_FILE).read_bytes())
+        if info.processor:
+            OwnProcessor(Path(folder, PROCESSOR_FILE), info.processor)
         ports: dict[str, Any] = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
         trusted: dict[str, Any] = {"trust_pickle": True, "trust_code": True}
         Server(folder, backend=choice.backend, instances=1, **ports, **trusted).close()
