@@ -5,6 +5,7 @@ import json
 import subprocess
 import tarfile
 from hashlib import sha256
+from uuid import uuid4
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_a_model_that_does_not_start_in_the_image_gets_no_tag(engine, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     (tmp_path / "mine.py").write_text(f"import my_helpers\n{vision.PROCESSORS}")
-    model, tag = vision.cell_segmenter(tmp_path / "net.onnx"), "toolkit-test:broken"
+    model, tag = vision.cell_segmenter(tmp_path / "net.onnx"), f"toolkit-test:{uuid4()}"
     with pytest.raises(SystemFault, match=r"(?s)not tagged.*my_helpers.*--package"):
         toolkit.build(model, processor=f"{tmp_path / 'mine.py'}:Cells", tags=tag)
     assert engine.local_image(tag) is None

@@ -1,8 +1,9 @@
 """Building, tagging and pushing images through the engine, and reading those that were built."""
 
-import json
+import os
 import re
 import shutil
+import subprocess
 import tarfile
 import tempfile
 from collections import deque
@@ -58,8 +59,11 @@ def build_on(engine: Engine, spec: ImageSpec, base_id: str, base: bases.Base) ->
             context.write_tar(files, archive)
             archive.seek(0)
             if engine.uses_containerd and spec.arch != engine.arch:
-                events = _buildkit_events(engine, archive, spec.platform, inputs, base)
-                return engine.client.images.get(_follow_build(events, advance))
+                _with_buildkit(archive, spec, inputs, base)
+                # The id that BuildKit reports is not always the one that this store uses.
+                if built := _built_from(engine, inputs):
+                    return built
+                raise _build_failure("its end", ["  The engine did not keep the image."])
             events = engine.client.api.build(
                 fileobj=archive,
                 custom_context=True,
@@ -75,31 +79,27 @@ def build_on(engine: Engine, spec: ImageSpec, base_id: str, base: bases.Base) ->
             return engine.client.images.get(_follow_build(events, advance))
 
 
-def _buildkit_events(
-    engine: Engine, archive: IO[bytes], platform: str, inputs: str, base: bases.Base
-) -> Iterator[Mapping[str, Any]]:
-    """Build with BuildKit, which the SDK has no call for.
+def _with_buildkit(archive: IO[bytes], spec: ImageSpec, inputs: str, base: bases.Base) -> None:
+    """Build with the docker command, since the SDK has no BuildKit.
 
     Under the containerd image store, the classic builder gives each step the engine's own
     platform, and then fails to find the step's image for the one that it was asked for.
     """
-    from docker.errors import create_api_error_from_http_exception
-    from requests import HTTPError
-
-    api = engine.client.api
-    options = {
-        "version": "2",
-        "platform": platform,
-        "labels": json.dumps({_INPUTS_LABEL: inputs}),
-        "networkmode": None if base.needs_network else "none",
-    }
-    url, headers = f"{api.base_url}/v{api.api_version}/build", {"Content-Type": "application/x-tar"}
-    with api.post(url, archive, params=options, headers=headers, stream=True) as response:
-        try:
-            response.raise_for_status()
-        except HTTPError as error:
-            create_api_error_from_http_exception(error)
-        yield from map(json.loads, filter(None, response.iter_lines()))
+    if not (docker := shutil.which("docker")):
+        raise SystemFault(
+            f"Building for {spec.platform} on this engine needs the docker command, with buildx.",
+            "Install them, or use --context and another builder.",
+        )
+    command = [docker, "build", f"--platform={spec.platform}", f"--label={_INPUTS_LABEL}={inputs}"]
+    command += ["--progress=plain", "--load", "--provenance=false"]
+    command += [] if base.needs_network else ["--network=none"]
+    # The builder that the user has selected may be one that cannot see the engine's images.
+    env = {name: value for name, value in os.environ.items() if name != "BUILDX_BUILDER"}
+    env["DOCKER_BUILDKIT"] = "1"
+    done = subprocess.run([*command, "-"], stdin=archive, env=env, capture_output=True)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()[-12:]
+        raise _build_failure("`docker build`", [f"  {line[:200]}" for line in lines])
 
 
 def _built_from(engine: Engine, inputs: str) -> "Image | None":
@@ -123,8 +123,6 @@ def _follow_build(events: Iterable[Mapping[str, Any]], advance: progress.Advance
                 image_id = built[1]
             elif line.strip() and not line.startswith((" ---> ", "Removing intermediate")):
                 output.append(f"  {line[:200]}")
-        if event.get("id") == "moby.image.id":
-            image_id = event["aux"]["ID"]
         if "error" in event:
             raise _build_failure(step, [*output, f"  ...{event['error'].strip()[-120:]}"])
     if not image_id:
