@@ -82,7 +82,8 @@ def test_a_requirements_file_as_tools_write_it(tmp_path, encoding):
     write_wheel(tmp_path / "sub")
     (tmp_path / "sub" / "more.txt").write_text("tiny_frame-1.0-py3-none-any.whl")
     lines = ["# pinned", "", "six==1.17.0 \\", f"    --hash=sha256:{'a' * 64}", "    # via x"]
-    lines += ["idna>=3 ; python_version >= '3'  # why", "-r sub/more.txt"]
+    lines += ["idna>=3 ; python_version >= '3'  # why", "-r sub/more.txt", "-r empty.txt"]
+    (tmp_path / "empty.txt").touch()
     (tmp_path / "in.txt").write_text("\r\n".join(lines), encoding)
     found = given_packages("attrs", tmp_path / "in.txt")
     assert list(map(str, found)) == ["attrs", "six==1.17.0", "idna>=3", "tiny-frame==1.0"]

@@ -17,7 +17,7 @@ from toolkit.builds.catalog import WORKER_PACKAGES, Build
 from toolkit.builds.installed import packages_of
 from toolkit.bundle import LIBRARY_NAMES, Bundle
 from toolkit.bundle.info import PROCESSOR_FILE
-from toolkit.data.text_files import excerpt, read_text
+from toolkit.data.text_files import NoRows, excerpt, read_text
 from toolkit.errors import InputError
 from toolkit.execution.ready import run_job
 
@@ -74,8 +74,12 @@ def _in_file(path: Path, depth: int) -> Iterator[Package]:
             f"{path} is included through more than {MAX_NESTING} files.",
             "Check for a file that includes itself.",
         )
+    try:
+        lines = read_text(path).split("\n")
+    except NoRows:
+        return
     text = ""
-    for number, line in enumerate([*read_text(path).split("\n"), ""], 1):
+    for number, line in enumerate([*lines, ""], 1):
         text += re.sub(r"(^|\s)#.*", "", line).rstrip()
         if text.endswith("\\"):
             text = f"{text[:-1]} "
