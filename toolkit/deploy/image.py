@@ -1,23 +1,28 @@
 """Building, tagging and pushing images through the engine, and reading those that were built."""
 
+import os
 import re
 import shutil
+import subprocess
 import tarfile
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from toolkit import progress
-from toolkit.bundle import Bundle, open_bundle
+from toolkit.bundle import MAX_INFO_BYTES, Bundle, open_bundle
 from toolkit.deploy import bases, context
-from toolkit.deploy.dockerfile import BACKEND_LABEL, MODEL_FOLDER, ImageSpec, render_dockerfile
+from toolkit.deploy.contents import MODEL_FOLDER, ImageSpec
+from toolkit.deploy.dockerfile import BACKEND_LABEL, render_dockerfile
 from toolkit.deploy.references import name_and_tag
 from toolkit.errors import InputError, SystemFault
 from toolkit.execution.container import ContainerSpec, create_container
 from toolkit.execution.engine import Engine
 from toolkit.files import home, locked, value_digest
+from toolkit.models.choices import CHOICES_FILE, Choices, parse_choices
 
 if TYPE_CHECKING:
     from docker.models.images import Image
@@ -30,7 +35,11 @@ _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
 def build_image(engine: Engine, spec: ImageSpec) -> "Image":
     """Return the image for `spec`, building it only if the engine does not have it already."""
-    base_id, base = bases.inspect_base(engine, spec)
+    return build_on(engine, spec, *bases.inspect_base(engine, spec))
+
+
+def build_on(engine: Engine, spec: ImageSpec, base_id: str, base: bases.Base) -> "Image":
+    """Do the same on a base that has been inspected."""
     files = context.assemble(spec, base)
     inputs = value_digest([context.digest(files), base_id])
     if built := _built_from(engine, inputs):
@@ -42,12 +51,19 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
     ):
         if built := _built_from(engine, inputs):
             return built
-        title = f"Building the {spec.backend.name} image for {spec.platform}"
+        title = f"Building the {spec.build.name} image for {spec.platform}"
         # The engine adds one step for the label.
-        steps = len(re.findall(r"^[A-Z]+ ", render_dockerfile(spec), re.MULTILINE)) + 1
+        text = render_dockerfile(spec, can_run=base.can_run)
+        steps = len(re.findall(r"^[A-Z]+ ", text, re.MULTILINE)) + 1
         with progress.step(title, steps) as advance, tempfile.TemporaryFile(dir=home()) as archive:
             context.write_tar(files, archive)
             archive.seek(0)
+            if engine.uses_containerd and spec.arch != engine.arch:
+                _with_buildkit(archive, spec, inputs, base)
+                # The id that BuildKit reports is not always the one that this store uses.
+                if built := _built_from(engine, inputs):
+                    return built
+                raise _build_failure("its end", ["  The engine did not keep the image."])
             events = engine.client.api.build(
                 fileobj=archive,
                 custom_context=True,
@@ -61,6 +77,29 @@ def build_image(engine: Engine, spec: ImageSpec) -> "Image":
                 decode=True,
             )
             return engine.client.images.get(_follow_build(events, advance))
+
+
+def _with_buildkit(archive: IO[bytes], spec: ImageSpec, inputs: str, base: bases.Base) -> None:
+    """Build with the docker command, since the SDK has no BuildKit.
+
+    Under the containerd image store, the classic builder gives each step the engine's own
+    platform, and then fails to find the step's image for the one that it was asked for.
+    """
+    if not (docker := shutil.which("docker")):
+        raise SystemFault(
+            f"Building for {spec.platform} on this engine needs the docker command, with buildx.",
+            "Install them, or use --context and another builder.",
+        )
+    command = [docker, "build", f"--platform={spec.platform}", f"--label={_INPUTS_LABEL}={inputs}"]
+    command += ["--progress=plain", "--load", "--provenance=false"]
+    command += [] if base.needs_network else ["--network=none"]
+    # The builder that the user has selected may be one that cannot see the engine's images.
+    env = {name: value for name, value in os.environ.items() if name != "BUILDX_BUILDER"}
+    env["DOCKER_BUILDKIT"] = "1"
+    done = subprocess.run([*command, "-"], stdin=archive, env=env, capture_output=True)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()[-12:]
+        raise _build_failure("`docker build`", [f"  {line[:200]}" for line in lines])
 
 
 def _built_from(engine: Engine, inputs: str) -> "Image | None":
@@ -139,19 +178,33 @@ def find_built_image(engine: Engine, reference: str) -> "Image":
     return image
 
 
-def copy_bundle_out(engine: Engine, image_id: str, folder: Path) -> Bundle:
-    """Copy the Bundle that is built into an image to `folder`."""
+def copy_bundle_out(engine: Engine, image_id: str, folder: Path, inner: str = "") -> Bundle:
+    """Copy an image's Bundle to `folder`. `inner` is the folder of one of its model's choices."""
+    source = PurePosixPath(MODEL_FOLDER, inner)
+    with progress.step("Reading the image's model"), _archive_of(engine, image_id, source) as found:
+        extract_files(found, folder)
+    return open_bundle(folder, shown_as=Path(source))
+
+
+def choices_in(engine: Engine, image_id: str) -> Choices:
+    """Read the `choices.json` of an image's only model."""
+    with _archive_of(engine, image_id, PurePosixPath(MODEL_FOLDER, CHOICES_FILE)) as archive:
+        member = archive.getmembers()[0]
+        file = archive.extractfile(member) if member.isfile() else None
+        return parse_choices(file.read(MAX_INFO_BYTES) if file else b"", MODEL_FOLDER)
+
+
+@contextmanager
+def _archive_of(engine: Engine, image_id: str, path: PurePosixPath) -> Iterator[tarfile.TarFile]:
     with (
-        progress.step("Reading the image's model"),
         create_container(engine, ContainerSpec(image_id, ["true"])) as container,
         engine.errors("read the image's model"),
         tempfile.TemporaryFile(dir=home()) as stream,
     ):
-        stream.writelines(container.get_archive(MODEL_FOLDER)[0])
+        stream.writelines(container.get_archive(str(path))[0])
         stream.seek(0)
         with tarfile.open(fileobj=stream) as archive:
-            extract_files(archive, folder)
-    return open_bundle(folder, shown_as=Path(MODEL_FOLDER))
+            yield archive
 
 
 def extract_files(archive: tarfile.TarFile, folder: Path) -> None:
