@@ -5,11 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from toolkit.commands.apply import apply
     from toolkit.commands.bench import bench
     from toolkit.commands.build import build, dockerfile
     from toolkit.commands.compare import compare
     from toolkit.commands.evaluate import evaluate
     from toolkit.commands.get import get
+    from toolkit.commands.init import init
     from toolkit.commands.kube import kube
     from toolkit.commands.report import write_report
     from toolkit.commands.setup import setup
@@ -28,6 +30,7 @@ __all__ = [
     "Server",
     "SystemFault",
     "ToolkitError",
+    "apply",
     "batches",
     "bench",
     "build",
@@ -36,6 +39,7 @@ __all__ = [
     "dockerfile",
     "evaluate",
     "get",
+    "init",
     "kube",
     "load",
     "pipeline",
@@ -51,6 +55,8 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Imported on first use: `toolkit --help` and a worker must not pay for all of them.
 _MODULES = {
     "Server": "serving.server",
+    "apply": "commands.apply",
+    "init": "commands.init",
     "batches": "inference.loader",
     "bench": "commands.bench",
     "build": "commands.build",

@@ -64,6 +64,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def mark_used(folder: Path) -> None:
+    """Record the use of a Bundle in the store, as its folder's time of modification."""
+    with suppress(OSError):
+        if folder.parent.samefile(home() / "store"):
+            os.utime(folder)
+
+
 def check_parents(output: Path) -> None:
     """Raise an InputError if a file stands where a parent folder of `output` should be."""
     nearest = next((folder for folder in output.absolute().parents if folder.exists()), None)

@@ -28,6 +28,8 @@ _COMMANDS = (
     "build",
     "serve",
     "kube",
+    "init",
+    "apply",
     "report",
     "compare",
     "clean",

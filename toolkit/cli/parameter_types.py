@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from toolkit.durations import seconds_in
+
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A comma-separated list. With `numbers`, each item is a positive integer or in `words`."""
@@ -34,10 +36,9 @@ class Duration(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|s|m|h)", str(value))
-        if not match or not float(match[1]):
+        if not (seconds := seconds_in(str(value))):
             self.fail(f"{value!r} is not a duration with a unit, such as 30s or 2m.", param, ctx)
-        return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
+        return seconds
 
 
 def parse_shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:

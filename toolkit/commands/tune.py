@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 from toolkit.agreement.limits import check_max_drop
 from toolkit.benchmark.choices import Names, backends_named, refuse_given
 from toolkit.bundle import Bundle, BundleInfo
-from toolkit.data import Columns, DatasetSpec, Examples
+from toolkit.data import Columns, DatasetSpec
 from toolkit.data.queries import with_query_options
 from toolkit.errors import InputError, suggest
 from toolkit.evaluation.scoring import labels_in
@@ -23,7 +22,6 @@ from toolkit.hardware import Machine, detect, plan_layout
 from toolkit.models import archives
 from toolkit.models.embeddings import for_tuning
 from toolkit.models.engine_origin import EngineOrigin
-from toolkit.models.origin import Origin
 from toolkit.models.prepare import check_conversion
 from toolkit.models.recipes import Recipe, calibration_data
 from toolkit.models.resolve import resolve
@@ -38,15 +36,13 @@ from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
 from toolkit.tuning.run import TuningRun
-from toolkit.tuning.split import MAX_SAMPLES, Parts
+from toolkit.tuning.split import MAX_SAMPLES, Parts, read_examples
 from toolkit.tuning.split import split as split_data
 from toolkit.tuning.timing import Goal, Setting, Timing
 from toolkit.tuning.trials import Trial
 from toolkit.tuning.tuned_bundle import save
 
 GOALS = ("latency", "throughput")
-
-_MADE_UP_ROWS = 3000
 
 
 class _Default(float):
@@ -65,6 +61,7 @@ def tune(
     max_drop: float | None = _DEFAULT_DROP,
     max_changed: float | None = None,
     cascade: bool = True,
+    use_stored: bool = True,
     strict: bool = False,
     goal: str = "latency",
     max_p99_ms: float | None = None,
@@ -89,7 +86,8 @@ def tune(
     from the source's. `max_drop` defaults to it, or else to 1.
 
     If no candidate meets `max_p99_ms`, the result's `passed` is False and no error is raised. Only
-    an estimator can be tuned without `data`.
+    an estimator can be tuned without `data`. Without `use_stored`, a short budget does not start
+    from the variants that other commands left in the store.
 
     `split`, `qrels`, `candidates` and `depth` are for a folder of queries and documents.
     """
@@ -113,7 +111,7 @@ def tune(
         archives.check_output(
             destination, force, [model, data, calibration, target, *model_options.values()]
         )
-    examples = _read_examples(origin, dataset)
+    examples = read_examples(origin, dataset)
     if isinstance(origin, EngineOrigin):
         unused = {"max_changed": max_changed, "target": target}
         refuse_given(unused, "is not for a model that runs on an engine.", "Leave it out.")
@@ -156,6 +154,7 @@ def tune(
         parts=parts,
         gate=Gate(max_drop, strict, len(parts.confirm), max_changed),
         tries_cascades=cascade,
+        tries_stored=use_stored,
         trials=[baseline],
         chosen=Timing(setting),
     )
@@ -193,6 +192,7 @@ def tune(
             overlap=parts.overlap,
             training_samples=len(parts.training or ()),
         ),
+        preparation=run.preparation(backends[0]),
         guarantee=run.guarantee(),
         chosen=next(row for row in rows if row.status == "chosen"),
         candidates=rows,
@@ -254,20 +254,3 @@ def _check_target(info: BundleInfo, target: Machine) -> None:
             f"{target.name}.",
             "Tune the float model.",
         )
-
-
-def _read_examples(origin: Origin, data: DatasetSpec) -> Examples:
-    """Read the user's data. For an estimator that is given none, make up rows."""
-    task = origin.task_type()
-    asked = {**task.tune_options, **data.task_options}
-    if data.source is not None:
-        return task.read_for_tuning(data.path, data.columns, asked)
-    if task.has_variants:
-        raise InputError(
-            f"Tuning {origin.name} needs --data.", "Give it typical inputs, best with labels."
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        path = task_of(origin.bundle(origin.native)).processor.write_sample(
-            Path(folder), _MADE_UP_ROWS, None
-        )
-        return replace(task.read(path, Columns(), asked), source=Path("made-up rows"))

@@ -14,6 +14,7 @@ from toolkit.backends.engines.ctranslate2 import kind_in
 from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, TORCHSCRIPT, Bundle, Source, open_bundle, seal
 from toolkit.convert.describe import Description, apply_description, check_description
 from toolkit.errors import InputError, SystemFault, Unsupported, suggest
+from toolkit.files import mark_used
 from toolkit.models.archives import from_zip, holds_a_bundle
 from toolkit.models.conversions import converted
 from toolkit.models.embeddings import without_head
@@ -77,6 +78,8 @@ def resolve_all(spec: ModelSpec) -> list[Origin]:
     elif entry is None and is_name and not is_local:
         entry = entry_for(text, spec.revision)
     if entry:
+        if spec.commit and entry.source and not entry.files:
+            entry = entry.model_copy(update={"revision": spec.commit})
         return _from_entry(entry, spec)
     _refuse_zoo_options(text, spec)
     if is_local:
@@ -86,7 +89,15 @@ def resolve_all(spec: ModelSpec) -> list[Origin]:
     # A fault in the options is reported before the Hub is asked.
     spec.description().identity()
     find = hub.find_snapshot if "/" in text else _find_ownerless
-    return [_from_hub(find(text, spec.revision), spec)]
+    return [_from_hub(find(text, spec.commit or spec.revision), spec)]
+
+
+def check_name(text: str) -> None:
+    """Refuse, without the network, a name that can be neither the zoo's nor the Hub's."""
+    is_typo = "/" not in text and get_close_matches(text.casefold(), entries(), 1, _TYPO_SIMILARITY)
+    is_hub_id = _HUB_ID.fullmatch(text) and not text.endswith(_FILE_SUFFIXES)
+    if not entry_named(text) and (is_typo or not is_hub_id):
+        raise _unknown_model(text)
 
 
 def _find_ownerless(name: str, revision: str | None) -> hub.Snapshot:
@@ -332,6 +343,7 @@ def _from_path(path: Path, spec: ModelSpec) -> list[Origin]:
     is_zip = path.suffix.lower() == ".zip" and path.is_file()
     if holds_a_bundle(path) if is_zip else path.name == INFO_FILE or (path / INFO_FILE).exists():
         bundle = from_zip(path) if is_zip else open_bundle(path.parent if path.is_file() else path)
+        mark_used(bundle.path)
         if bundle.info.is_pickled and not spec.trust_pickle:
             raise _untrusted_pickle(path)
         if bundle.info.processor and not spec.trust_code:

@@ -30,6 +30,8 @@ class ModelSpec(Description):
     # A zoo name, a path, a Hugging Face id or an estimator. Some commands can do without one.
     model: ModelName | None = None
     revision: str | None = None
+    # The Hub's commit that the revision stood for when a project was locked.
+    commit: str | None = None
     # One of the ONNX files in a Hugging Face repository or folder.
     file: str | None = None
     trust_pickle: bool = False

@@ -15,6 +15,7 @@ from toolkit.files import (
     finding,
     home,
     locked,
+    mark_used,
     record_pass,
     remove,
     scratch_folder,
@@ -32,6 +33,7 @@ def stored(label: str, key: object, make: Callable[[Path], Bundle]) -> Bundle:
     """
     name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[:60]}-{value_digest(key)[:16]}"
     folder = home() / "store" / name
+    mark_used(folder)
     with suppress(InputError):
         return open_bundle(folder)
     with locked(name, f"making {label}"):
@@ -47,6 +49,18 @@ def stored(label: str, key: object, make: Callable[[Path], Bundle]) -> Bundle:
             if (info := with_oldest_runtime(made.at(temporary)).info) is not made.info:
                 write_info(temporary, info)
     return Bundle(folder, info)
+
+
+def stored_as_it_is(label: str, bundle: Bundle) -> Bundle:
+    """Keep a copy of a Bundle whose description has changed, such as by new evidence."""
+
+    def copy(folder: Path) -> Bundle:
+        bundle.copy_files(folder)
+        write_info(folder, bundle.info)
+        return bundle.at(folder)
+
+    key = [label, bundle.info.model_dump(mode="json")]
+    return stored(f"{bundle.info.name} {label}", key, copy)
 
 
 def with_oldest_runtime(bundle: Bundle) -> Bundle:

@@ -382,6 +382,20 @@ class SplitRecord:
     training_samples: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What a run of `tune` settled by the machine's speed. Its choice is made again from this."""
+
+    # The backend that ran the model as it came.
+    baseline_backend: str
+    # The scale of the work of pruning and fitting, and the seconds that float took for a sample.
+    effort: float = 1.0
+    sample_seconds: float = 0.0
+    # The variant that labelled the samples to train on, and the most time that it had for that.
+    teacher: Literal["float", "int8"] = "float"
+    labelling_seconds: float = 0.0
+
+
 @with_config(_FINITE)
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
@@ -406,6 +420,7 @@ class TuneResult:
     budget_seconds: float
     seconds: float
     split: SplitRecord
+    preparation: Preparation | None = None
     guarantee: Guarantee | None = None
     chosen: TuneRow
     candidates: Annotated[tuple[TuneRow, ...], Field(min_length=1)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from toolkit.bundle import Tuning
 from toolkit.data.text_files import read_text
 from toolkit.errors import InputError
 from toolkit.hardware import Machine
@@ -92,6 +93,14 @@ def read_result(source: Any) -> Saved:
             f"{path} has schema {version}; this toolkit reads up to {SCHEMA}.", "Upgrade toolkit."
         )
     return _validate(document, str(path))
+
+
+def tuning_result(tuning: Tuning, name: str) -> TuneResult:
+    """Return the Result that a tuned Bundle has as its evidence."""
+    result = _validate({**tuning.evidence, "path": ""}, name).result
+    if not isinstance(result, TuneResult):
+        raise _unusable(name, "it has no candidates")
+    return result
 
 
 def describe_settings(row: Row) -> dict[str, str]:

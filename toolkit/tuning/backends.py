@@ -18,6 +18,8 @@ from toolkit.tuning.trials import Trial
 
 # With a budget of fewer seconds, a runtime that is not installed yet is not worth the wait.
 BUDGET_TO_INSTALL = 300
+# The method of a variant that came with the model.
+AS_GIVEN = "as given"
 
 
 def backends_to_try(
@@ -84,7 +86,7 @@ def ready_made_trials(
         for variant, model in origin.supplied.items():
             can_run = any(not origin.refusal(backend, variant) for backend in runtimes)
             if model.format == model_format and can_run:
-                trial = Trial(variant, "as given", format=other_format)
+                trial = Trial(variant, AS_GIVEN, format=other_format)
                 yield trial, partial(model.bundle, model_format)
         if model_format == "torch" and origin.variant == "float" and all(map(has_bf16, cpus)):
             make = partial(prepare, origin, Recipe((Bf16(),), cpus[0]), model_format)

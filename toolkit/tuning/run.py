@@ -17,6 +17,7 @@ from toolkit.models.origin import Origin
 from toolkit.models.steps.step import StepContext
 from toolkit.models.steps.training_data import TrainingData
 from toolkit.results.cascades import Guarantee
+from toolkit.results.records import Preparation
 from toolkit.results.statistics import CONFIDENCE
 from toolkit.tasks import Answer, task_of
 from toolkit.tuning.backends import ready_made_trials
@@ -63,6 +64,9 @@ class TuningRun:
     # Why students or cascades were not tried, or what limited them.
     notes: list[str] = field(default_factory=list)
     sample_seconds: float = 0.0
+    # Whether a short budget starts from the variants that other commands left in the store.
+    tries_stored: bool = True
+    training: TrainingData | None = None
 
     def execute(self, backends: Sequence[Backend]) -> None:
         """Search, time and confirm. It raises OutOfTime at the caller's deadline."""
@@ -111,13 +115,23 @@ class TuningRun:
         unchanged = Guarantee(self.gate.max_changed, CONFIDENCE, unseen, changed=0, upper=0.0)
         return self.chosen.setting.trial.guarantee or unchanged
 
+    def preparation(self, baseline: Backend) -> Preparation:
+        training = self.training
+        return Preparation(
+            baseline_backend=baseline.name,
+            effort=self.parts.calibration.effort,
+            sample_seconds=self.sample_seconds,
+            teacher="int8" if training and training.teacher.info.quantization else "float",
+            labelling_seconds=training.seconds if training else 0.0,
+        )
+
     def _search(self, scorer: Scorer, context: StepContext, reserve: float) -> None:
         """Make and score candidates. It leaves `reserve` seconds, or else half of the time."""
         base, info = context.original, context.original.info
         ready_made = list(ready_made_trials(self.origin, scorer.backends, context.cpus))
         can_compress = (info.variant, info.format) == ("float", "onnx") and self.origin.has_variants
         stored = []
-        if can_compress and self.budget < SHORT_BUDGET:
+        if can_compress and self.tries_stored and self.budget < SHORT_BUDGET:
             stored = list(stored_trials(base, self.parts, context.cpus, self.gate.max_drop))
         is_time_short = reserve > seconds_left() / 2
         try:
@@ -191,8 +205,8 @@ class TuningRun:
         is_faithful = int8.search and not int8.refusal and int8.changed <= _TEACHER_CHANGED
         teacher = int8.bundle if is_faithful and int8.bundle else context.original
         share = _SLOW_LABELLING_SHARE if self.sample_seconds > _SLOW_SECONDS else _LABELLING_SHARE
-        training = TrainingData(self.parts.training, teacher, share * self.budget)
-        return replace(context, given_training=training)
+        self.training = TrainingData(self.parts.training, teacher, share * self.budget)
+        return replace(context, given_training=self.training)
 
     def _can_have_cascades(self, context: StepContext) -> bool:
         task = task_of(context.original)

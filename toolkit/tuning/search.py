@@ -36,6 +36,12 @@ _WEIGHTS_SHARE = 0.25
 _MANY_CLASSES = 50
 
 
+def context_for_ranges(context: StepContext) -> StepContext:
+    """Return the context for round-to-nearest int8, which needs few samples or none."""
+    samples = None if shipped_ranges(context.original) else context.samples
+    return replace(context, calibration=samples and samples.first(_RANGE_SAMPLES))
+
+
 class Search:
     """Tries Recipes, and adds each to `trials` at once, so that a timeout loses none of them."""
 
@@ -54,7 +60,7 @@ class Search:
 
     def try_cheap_recipes(self) -> Trial:
         """Try what needs no search, and return the trial of round-to-nearest int8."""
-        plain = self.try_steps([Quantize("plain")], self._context_for_ranges())
+        plain = self.try_steps([Quantize("plain")], context_for_ranges(self._context))
         # Scoring by whole calls takes too long to spend on what is slower than an int8 that passes.
         examples = self._scorer.parts.search.examples
         if plain.refusal or not task_of(self._base).for_data(examples).timed_calls(examples):
@@ -124,10 +130,6 @@ class Search:
         self._trials.append(trial)
         self._scorer.evaluate(trial, lambda: bundle)
         return trial
-
-    def _context_for_ranges(self) -> StepContext:
-        samples = None if shipped_ranges(self._base) else self._context.samples
-        return replace(self._context, calibration=samples and samples.first(_RANGE_SAMPLES))
 
     def _try_other_techniques(self) -> None:
         """Try each technique that has no search of its own once, with its default settings."""

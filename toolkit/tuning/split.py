@@ -1,8 +1,10 @@
 """Splitting the user's data, so that no candidate is confirmed on data that made or chose it."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from toolkit import progress
 from toolkit.bundle import Bundle
@@ -12,15 +14,18 @@ from toolkit.compression.calibration.samples import (
     read_calibration,
     sample_limit,
 )
-from toolkit.data import DatasetSpec, Examples, holds_arrays
+from toolkit.data import Columns, DatasetSpec, Examples, holds_arrays
 from toolkit.data.examples import concatenate
 from toolkit.errors import InputError
 from toolkit.files import value_digest
+from toolkit.models.origin import Origin
 from toolkit.models.steps.training_data import MAX_TRAINING_SAMPLES
 from toolkit.tasks import task_of
 
 MAX_SAMPLES = 12_000
 MIN_SAMPLES = 6
+
+_MADE_UP_ROWS = 3000
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,23 @@ class Parts:
     training: Examples | None = None
     # Queries that did not fit the budget in full, on which a reranker's first stage is checked.
     spare: Part | None = None
+
+
+def read_examples(origin: Origin, data: DatasetSpec) -> Examples:
+    """Read the user's data. For an estimator that is given none, make up rows."""
+    task = origin.task_type()
+    asked = {**task.tune_options, **data.task_options}
+    if data.source is not None:
+        return task.read_for_tuning(data.path, data.columns, asked)
+    if task.has_variants:
+        raise InputError(
+            f"Tuning {origin.name} needs --data.", "Give it typical inputs, best with labels."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        path = task_of(origin.bundle(origin.native)).processor.write_sample(
+            Path(folder), _MADE_UP_ROWS, None
+        )
+        return replace(task.read(path, Columns(), asked), source=Path("made-up rows"))
 
 
 def split(bundle: Bundle, data: Examples, calibration: DatasetSpec | None, seed: int) -> Parts:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal, cast
 
-from toolkit.bundle import Accuracy, Bundle, Tuning, write_info
+from toolkit.bundle import Accuracy, Bundle, Tuning
 from toolkit.hardware import default_threads
 from toolkit.models.archives import write_output
-from toolkit.models.store import record_accuracy, stored
+from toolkit.models.store import record_accuracy, stored_as_it_is
 from toolkit.models.tuned import machine_kind
 from toolkit.results.records import TuneResult
 from toolkit.results.statistics import binomial_upper_bound
@@ -38,13 +38,7 @@ def save(setting: Setting, result: TuneResult, output: Path | None) -> Path:
     if output:
         write_output(Bundle(bundle.path, info), output)
         return output
-
-    def copy(folder: Path) -> Bundle:
-        bundle.copy_files(folder)
-        write_info(folder, info)
-        return Bundle(folder, info)
-
-    return stored(f"{info.name} tuned", ["tuned", info.model_dump(mode="json")], copy).path
+    return stored_as_it_is("tuned", Bundle(bundle.path, info)).path
 
 
 def _audit_bound(result: TuneResult) -> float | None:

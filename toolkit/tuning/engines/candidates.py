@@ -47,9 +47,10 @@ class Candidates:
         if not (sources := self.passed_on(engine)):
             return
         source = sources[-1]
+        assert source.bundle
         for padding in PADDINGS:
             trial = _like(source, f"a window of the clip and {padding:g} s")
-            if not self._try(trial, partial(_with_padding, source, padding)):
+            if not self._try(trial, partial(with_padding, source.bundle, padding)):
                 return
 
     def try_shortlists(self, engine: Backend, prompts: Sequence[Sequence[int]]) -> None:
@@ -103,11 +104,11 @@ def _like(source: Trial, difference: str) -> Trial:
     return Trial(source.variant, source.method, positions=difference, format=source.format)
 
 
-def _with_padding(source: Trial, padding: float) -> Bundle:
-    assert source.bundle and source.bundle.info.generation
-    info, generation = source.bundle.info, source.bundle.info.generation
+def with_padding(source: Bundle, padding: float) -> Bundle:
+    info, generation = source.info, source.info.generation
+    assert generation
     changes = {
         "generation": generation.model_copy(update={"padding_seconds": padding}),
         "recipe": (*info.recipe, {"step": "shorter-window", "padding_seconds": padding}),
     }
-    return Bundle(source.bundle.path, info.model_copy(update=changes))
+    return Bundle(source.path, info.model_copy(update=changes))

@@ -15,7 +15,7 @@ from toolkit.execution.deadline import OutOfTime, within
 from toolkit.execution.ready import ready_environment
 from toolkit.hardware import detect, plan_layout
 from toolkit.models.engine_origin import EngineOrigin
-from toolkit.results.records import SplitRecord, TuneResult, noise_fields
+from toolkit.results.records import Preparation, SplitRecord, TuneResult, noise_fields
 from toolkit.tasks import task_of
 from toolkit.tuning.engines.data import divided
 from toolkit.tuning.engines.search import EngineSearch
@@ -103,6 +103,7 @@ def tune_on_engines(
             calibrated_on=data.calibrated_on,
             overlap=data.overlap,
         ),
+        preparation=Preparation(baseline_backend=engines[0].name),
         chosen=next(row for row in found if row.status == "chosen"),
         candidates=found,
         **noise_fields(timing.noise for timing in run.timings.values()),
