@@ -82,5 +82,5 @@ def test_a_download_goes_with_its_model_or_with_age(stored, home):
     assert [own.path for own in clean_part(["resnet50"])] == [zoo]
     assert [own.path for own in clean_part(older_than=30 * DAY)] == [old]
     assert new.exists()
-    with pytest.raises(InputError, match="nothing of '..'"):
+    with pytest.raises(InputError, match="has nothing of"):
         clean_part([".."])

@@ -138,7 +138,7 @@ def test_a_bundle_that_differs_is_checked_against_the_evidence_and_says_so(folde
     bundle["accuracy"]["value"] -= 20
     (folder / "toolkit.lock").write_text(json.dumps(lock))
     for _ in range(2):
-        with pytest.raises(GateError, match="text: .* does not match the locked evidence"):
+        with pytest.raises(GateError, match=r"text: .* does not match the locked evidence"):
             toolkit.apply(folder, locked=True)
 
 
@@ -226,15 +226,17 @@ def test_a_fault_in_the_lock_is_named_with_its_line(folder, old, new, words):
         toolkit.apply(folder)
 
 
-# It forks a run for each point, which is killed as it reaches that point. The points are the lines
-# that run in `write_lock` and `write_atomically` and the functions that those call in files.py.
+# This forks a run for each point, and that run is killed there. The points are all the lines that
+# run while any file is written: a Bundle's record, the draft of the lock, and the lock.
 KILLED_AT_EACH_POINT = """
-import itertools, json, os, pathlib, signal, sys
+import itertools, json, os, pathlib, shutil, signal, sys
 import toolkit.commands.apply, toolkit.projects.making, toolkit.models.resolve
 
 folder = pathlib.Path(sys.argv[1])
 lock = folder / "toolkit.lock"
 old, found = lock.read_text(), []
+# Every run is to write the same files, however old the model's are by then.
+toolkit.projects.checksums._CLOCK_TICK_NS = 10**18
 
 def run(point):
     count = itertools.count()
@@ -250,6 +252,8 @@ def run(point):
 
 for point in itertools.count():
     lock.write_text(old)
+    shutil.rmtree(pathlib.Path(os.environ["TOOLKIT_HOME"], "projects"))
+    pathlib.Path(os.environ["TOOLKIT_HOME"], "projects").mkdir()
     if not (child := os.fork()):
         run(point)
         os._exit(0)
@@ -261,7 +265,7 @@ print(json.dumps(found))
 """
 
 
-def test_a_kill_at_any_point_leaves_the_old_lock_or_the_new_one(tmp_path, colours):
+def test_a_kill_at_any_point_leaves_the_old_lock_or_the_new_one(tmp_path, colours, home):
     first, second = (table(tmp_path, name, colours) for name in ("a", "b"))
     toolkit.apply(write_project(tmp_path, first))
     old = (tmp_path / "toolkit.lock").read_text()

@@ -71,7 +71,7 @@ def test_a_fault_is_named_with_its_line(tmp_path, old, new, line, words):
     ("text", "words"),
     [
         ("format_version = 2\nnew_key = 1", "format version 2.*Upgrade"),
-        ("", "'models' is missing"),
+        ("targets = []", "'models' is missing"),
         ("[models.a]\nsource = resnet50", "not valid TOML.*line 2"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * 2**21, "over the limit"),

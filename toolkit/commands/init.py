@@ -68,7 +68,7 @@ def init(
         written = f"./{written}" if is_local and entry_named(written) else written
         tables[_unused_name(source, is_local, tables)] = {"source": written, **given}
     captures = [
-        _from_folder(own, path.parent) if os.path.exists(own) else own for own in _texts(target)
+        _from_folder(own, path.parent) if os.path.lexists(own) else own for own in _texts(target)
     ]
     shown = [key for key, *_ in _SHOWN_KEYS]
     text = render(

@@ -12,6 +12,7 @@ from toolkit.data import Examples, holds_arrays
 from toolkit.deploy.executors import RuntimeSpec, open_executor
 from toolkit.durations import seconds_in
 from toolkit.errors import GateError, InputError
+from toolkit.evaluation.runs import Run, choose_baseline
 from toolkit.evaluation.variants import EvalRequest, evaluate_variants
 from toolkit.hardware import Machine, detect
 from toolkit.models.engine_origin import EngineOrigin
@@ -80,7 +81,7 @@ def make_fixed(
     )
     accuracy = _gated(inputs, origin, bundle, backend) if inputs.settings.data else None
     locked = _described(origin, bundle, "get", cpu, backend, accuracy)
-    state: GateState = "passed" if accuracy else _state_without_data(inputs)
+    state: GateState = "passed" if accuracy else _state_unscored(origin, bundle)
     return locked, _kept(bundle, locked, state, accuracy)
 
 
@@ -106,7 +107,7 @@ def make_again(inputs: ModelInputs, model: LockedModel, locked: LockedBundle) ->
             accuracy = _gated(inputs, origin, bundle, locked.backend)
 
     identical, notes = _model_checksum(bundle) == locked.model_checksum, []
-    state: GateState = "passed" if accuracy else _state_without_data(inputs)
+    state: GateState = "passed" if accuracy else _state_unscored(origin, bundle)
     if accuracy and locked.accuracy:
         _compare(accuracy, locked.accuracy, inputs.settings.allowed_drop)
     if why_not_here and locked.accuracy:
@@ -125,8 +126,11 @@ def make_again(inputs: ModelInputs, model: LockedModel, locked: LockedBundle) ->
     return applied.model_copy(update=changes)
 
 
-def _state_without_data(inputs: ModelInputs) -> GateState:
-    return "unchanged" if inputs.settings.variant in (None, "float") else "unmeasured"
+def _state_unscored(origin: Origin, bundle: Bundle) -> GateState:
+    is_as_it_came = bundle.info.variant == "float" or (
+        origin.native and bundle.checksum == origin.bundle(bundle.info.format).checksum
+    )
+    return "unchanged" if is_as_it_came else "unmeasured"
 
 
 def _choice(inputs: ModelInputs, locked: LockedBundle) -> Choice:
@@ -166,8 +170,13 @@ def _fixed_variant(
     return bundle, chosen.name
 
 
-def _gated(inputs: ModelInputs, origin: Origin, bundle: Bundle, backend: str) -> Accuracy:
-    """Score a Bundle against its source on all of the data. Raise if it loses too much."""
+def _gated(inputs: ModelInputs, origin: Origin, bundle: Bundle, backend: str) -> Accuracy | None:
+    """Score a Bundle against its source on all of the data. Raise if it loses too much.
+
+    It returns None if the Bundle is that source.
+    """
+    if not choose_baseline([Run(bundle, backend_named(backend))], origin, origin, in_image=False):
+        return None
     settings, limit = inputs.settings, inputs.settings.allowed_drop
     request = EvalRequest(data=inputs.data, variants=(), max_drop=limit, answers_on_disk=True)
     recipes = recipes_from({}, (), detect())
