@@ -46,16 +46,23 @@ def actions(result):
 
 
 @contextmanager
-def fresh_machine(home):
-    """An empty store, in which any search fails. Only the installed builds are shared."""
+def empty_store(home):
+    """A TOOLKIT_HOME that shares only the installed builds and the downloads with the tests'."""
     usual = Path(os.environ["TOOLKIT_HOME"])
     home.mkdir(exist_ok=True)
     for name in ("envs", "checks", "downloads"):
         if (usual / name).exists() and not (home / name).exists():
             (home / name).symlink_to(usual / name)
+    with patch.dict(os.environ, TOOLKIT_HOME=str(home)):
+        yield
+
+
+@contextmanager
+def fresh_machine(home):
+    """An empty store, in which any search fails."""
     no_search = {"side_effect": AssertionError("a search was started")}
     with (
-        patch.dict(os.environ, TOOLKIT_HOME=str(home)),
+        empty_store(home),
         patch.object(TuningRun, "execute", **no_search),
         patch.object(EngineSearch, "execute", **no_search),
     ):

@@ -12,7 +12,7 @@ import pytest
 import toolkit
 from tests import tiny, topics
 from tests.inline_jobs import inline_jobs  # noqa: F401
-from tests.projects.folders import files_of, lock_of, remade, table, write_project
+from tests.projects.folders import empty_store, files_of, lock_of, remade, table, write_project
 from tests.tuning import timings
 from tests.tuning.test_retrieval import folder as queries  # noqa: F401
 from tests.tuning.timings import scripted_timings, without_search, without_training
@@ -44,7 +44,7 @@ def tuned_and_remade(tmp_path, project, words, **keys):
     write_project(
         folder, table(folder, "model", project, **{"data": project.data, **USUAL, **keys})
     )
-    with preferring(words):
+    with preferring(words), empty_store(tmp_path / "first-home"):
         (model,) = toolkit.apply(folder).models
     assert model.action == "tune"
     (locked,) = lock_of(folder)["models"]["model"]["bundles"]
@@ -132,6 +132,7 @@ def test_an_embedder_that_reads_fewer_tokens(tmp_path, embedder, queries):  # no
     assert_same(*both)
 
 
+@pytest.mark.slow
 def test_an_estimator_with_no_data(tmp_path):
     import skops.io
     from sklearn.linear_model import LogisticRegression

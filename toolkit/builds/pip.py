@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from packaging.requirements import Requirement
 from toolkit import progress
 from toolkit.builds.catalog import Build
 from toolkit.builds.commands import Finished, run_command
+from toolkit.builds.pins import pins_beside
 from toolkit.errors import SystemFault, disk_full
 from toolkit.files import remove
 
@@ -59,7 +61,11 @@ def download(
     build: Build, folder: Path, wanted: list[str], platform: list[str], advance: progress.Advance
 ) -> None:
     """Put wheels in `folder`, for the Python and platform that these pip options describe."""
-    _fetch(build, folder, ["download", f"--dest={folder}", *wanted], platform, advance)
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
+        pins.writelines(f"{name}=={version}\n" for name, version in pins_beside(wanted).items())
+        pins.flush()
+        command = ["download", f"--dest={folder}", f"--constraint={pins.name}", *wanted]
+        _fetch(build, folder, command, platform, advance)
 
 
 def download_source(

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from toolkit import __version__, progress
 from toolkit.commands.project_image import (
+    IMAGE,
     ImageRequest,
     apply_image,
     changes_to_image,
@@ -55,7 +57,9 @@ def apply(
     """
     found, update = read_project(project), [update] if isinstance(update, str) else update
     request = ImageRequest.of(found, image, tags, push)
-    _check_update(found, update, locked)
+    _check_update([*found.file.models, *([IMAGE] if request else [])], update, locked)
+    if request and IMAGE in update:
+        request = replace(request, is_updated=True)
     key = value_digest(str(found.path.resolve()))[:32]
     with nullcontext() if dry_run else holding_lock(f"project-{key}", f"applying {found.path}"):
         old, targets = read_lock(found.lock_path), targets_of(found)
@@ -77,6 +81,7 @@ def apply(
         if dry_run:
             models, has_changed = list(map(planned_model, plans)), bool(stale)
             built = planned_image(request, models, old) if request else None
+            has_changed |= bool(request and not locked and not (old and old.image))
         else:
             # What was searched is kept here until the lock is written, in case `apply` is killed.
             draft, built = home() / "projects" / f"draft-{key}.json", None
@@ -102,14 +107,12 @@ def apply(
     )
 
 
-def _check_update(project: Project, update: Sequence[str], locked: bool) -> None:
+def _check_update(names: Sequence[str], update: Sequence[str], locked: bool) -> None:
     if update and locked:
         raise InputError("--update changes the lock, which --locked forbids.", "Leave out one.")
     for name in update:
-        if name not in project.file.models:
-            raise InputError(
-                f"The project has no model named {name!r}.", suggest(name, project.file.models)
-            )
+        if name not in names:
+            raise InputError(f"The project has no model named {name!r}.", suggest(name, names))
 
 
 def _out_of_date(project: Project, lock: Lock | None, reasons: Sequence[str]) -> InputError:
@@ -155,7 +158,7 @@ def _apply_models(
     new = Lock(toolkit_version=__version__, packages=main_packages(), models={})
     if old and not any(plan.missing for plan in plans):
         new = old
-    image = old.image if old and project.file.image else None
+    image = old.image if old and not any(changes_to_image(project, old)) else None
     new = new.model_copy(update={"targets": target_checksums(targets), "image": image})
     entries, models = dict[str, LockedModel](), []
     for plan in plans:

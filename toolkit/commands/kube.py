@@ -6,6 +6,7 @@ from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure
 from toolkit.benchmark.timing import is_token_input
 from toolkit.bundle import Bundle
+from toolkit.commands.project_use import deployed_project
 from toolkit.deploy.contents import Alternative
 from toolkit.deploy.executors import ProcessExecutor
 from toolkit.deploy.kubernetes import Deployment, PodSize, render_manifests
@@ -15,6 +16,7 @@ from toolkit.errors import InputError, ToolkitError
 from toolkit.execution.limits import Limits
 from toolkit.files import using_home
 from toolkit.hardware import Layout
+from toolkit.projects.project_file import project_at
 
 DEFAULT_CPUS = 2
 
@@ -25,7 +27,7 @@ _MEASURED_BATCH = 8
 def kube(
     model: Models,
     *,
-    image: str,
+    image: str | None = None,
     replicas: int = 1,
     max_replicas: int | None = None,
     name: str | None = None,
@@ -33,7 +35,14 @@ def kube(
     cpus: int | None = None,
     **options: Any,
 ) -> str:
-    """Return the YAML that serves `model` from `image`, which was built with the same options."""
+    """Return the YAML that serves `model` from `image`, which was built with the same options.
+
+    `model` may be a project, whose first tag is then the default for `image`.
+    """
+    if project := project_at(model):
+        model, image, options = deployed_project(project, image, options)
+    if image is None:
+        raise InputError("--image is missing.", "Give it the name of the model's image.")
     reference = checked_reference(image, "--image")
     deployment = Deployment(reference, replicas, max_replicas, name, namespace, cpus)
     specs = image_specs(ImageOptions.from_arguments(model, options))

@@ -19,6 +19,7 @@ from toolkit import progress
 from toolkit.builds import pip
 from toolkit.builds.catalog import WORKER_PACKAGES, Build
 from toolkit.builds.compiling import compiled_wheel
+from toolkit.builds.pins import pins_beside
 from toolkit.deploy.bases import Base
 from toolkit.deploy.contents import ROOT, ImageSpec
 from toolkit.deploy.packages import Package
@@ -80,7 +81,8 @@ def gather_wheels(
     folder = home() / "wheels" / name
     with locked(f"wheels-{name}", "gathering the same wheels"):
         lock_file = folder / LOCK_FILE
-        if lock_file.is_file() and lock_file.read_text() == _lock_text(folder):
+        is_whole = lock_file.is_file() and lock_file.read_text() == _lock_text(folder)
+        if is_whole and _keeps_pins(folder, wanted):
             return folder
         for leftover in folder.parent.glob(f".{name}.*"):
             remove(leftover)
@@ -97,6 +99,12 @@ def gather_wheels(
             _refuse_gpu_packages(staging)
             (staging / LOCK_FILE).write_text(_lock_text(staging))
     return folder
+
+
+def _keeps_pins(folder: Path, wanted: Sequence[str]) -> bool:
+    wheels = wheels_in(folder)
+    pins = ((wheels[name], pin) for name, pin in pins_beside(wanted).items() if name in wheels)
+    return all(parse_wheel_filename(wheel.name)[1] == Version(pin) for wheel, pin in pins)
 
 
 def installed_from(wheels: Path, base: Base, arch: str) -> Path:

@@ -1,5 +1,6 @@
 """The record, under TOOLKIT_HOME, of each locked Bundle that is stored and has been checked."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -51,6 +52,15 @@ class Applied(Record):
 def info_at(folder: Path) -> BundleInfo:
     """Read the description of a Bundle in the store, without verifying its files."""
     return BundleInfo.model_validate_json((folder / INFO_FILE).read_bytes())
+
+
+def trust_options(folders: Iterable[Path]) -> dict[str, bool]:
+    """Return the options that open these Bundles, which were made from sources that are trusted."""
+    infos = list(map(info_at, folders))
+    return {
+        "trust_pickle": any(own.is_pickled for own in infos),
+        "trust_code": any(own.processor for own in infos),
+    }
 
 
 @cache

@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue
 from toolkit.backends import backend_named
 from toolkit.bundle import Accuracy, Target, Tuning
 from toolkit.bundle.cascade import Stage
+from toolkit.bundle.info import PackageName
 from toolkit.files import strict_json, write_atomically
 from toolkit.hardware import Machine
 from toolkit.hardware.features import Use, flags_for
@@ -22,6 +23,7 @@ MAX_LOCK_BYTES = 64 << 20
 # Values below this depth are written on one line each, so that a diff of the lock stays short.
 _MAX_INDENTED_DEPTH = 8
 
+_Version = Annotated[str, Field(pattern=r"^[0-9][0-9a-z.!+]*$")]
 Checksum = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -117,8 +119,8 @@ class LockedModel(StrictRecord):
 class LockedImage(StrictRecord):
     settings: dict[str, JsonValue]
     """The keys of [image] that decide which packages it has."""
-    packages: dict[str, str] = Field(default={})
-    """The versions that those keys resolved to."""
+    packages: dict[PackageName, _Version] = Field(default={})
+    """The version of every Python package in the image, if all its platforms have the same."""
 
 
 class Lock(StrictRecord):

@@ -35,7 +35,8 @@ _WORDS = {
     "--update",
     multiple=True,
     metavar="NAME",
-    help="Take this model's newest revision, and tune it again. Can be repeated.",
+    help="Take this model's newest revision, and tune it again. `image` takes the image's "
+    "newest packages. Can be repeated.",
 )
 @click.option(
     "--require-gate",

@@ -11,8 +11,12 @@ from toolkit.cli.help import Command
 
 
 @click.command("kube", cls=Command)
-@options.model_argument()
-@click.option("--image", required=True, metavar="REF", help="The image that `toolkit build` made.")
+@options.model_argument(required=False)
+@click.option(
+    "--image",
+    metavar="REF",
+    help="The image that `toolkit build` made. Default: a project's first tag.",
+)
 @click.option(
     "--replicas", type=int, default=1, metavar="N", help="The number of pods. Default: 1."
 )
@@ -42,15 +46,17 @@ from toolkit.cli.help import Command
 @options.compression_options
 @options.model_options
 @options.data_options
-def command(model: str, output: Path | None, **arguments: Any) -> None:
+def command(model: str | None, output: Path | None, **arguments: Any) -> None:
     """Print a Kubernetes Deployment and Service for a model's image.
 
-    Give MODEL, --variant, --backend and --target as they were given to `toolkit build`.
+    Give MODEL, --variant, --backend and --target as they were given to `toolkit build`. Or give a
+    project as MODEL, which by default is the toolkit.toml in the current folder.
     """
     from toolkit.commands.kube import kube
     from toolkit.files import write_atomically
+    from toolkit.projects.project_file import PROJECT_FILE
 
-    text = kube(model, **arguments)
+    text = kube(PROJECT_FILE if model is None else model, **arguments)
     if output:
         write_atomically(output, text)
         progress.note(f"Wrote {output}. Deploy it with `kubectl apply -f`.")

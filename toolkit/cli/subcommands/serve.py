@@ -110,13 +110,21 @@ def command(
     The server speaks the Open Inference Protocol. --variant and --backend take one value for all
     the models, or one for each. After SIGTERM or Ctrl-C, the server answers the requests that it
     has accepted, and then stops.
+
+    MODEL may be a project, which by default is the toolkit.toml in the current folder.
     """
     from toolkit.execution.limits import parse_size
+    from toolkit.projects.project_file import project_at
     from toolkit.protocol.memory import keep_freed_memory
     from toolkit.serving.server import Server
 
     keep_freed_memory()
     names = [part for value in name for part in value.split(",")]
+    given = models or (() if arguments["repository"] else (".",))
+    if project := next(filter(None, map(project_at, given)), None):
+        from toolkit.commands.project_use import served_project
+
+        models, names, arguments = served_project(project, len(given), names, arguments)
     with Server(
         models, name=names, max_body=parse_size(max_body, "--max-body", 1024), **arguments
     ) as server:
