@@ -259,3 +259,21 @@ def test_a_mistyped_zoo_name_is_not_looked_up(hub, cli):
     assert not hub.requests
     cli("get", "bert-base-absent").refused(2, "no model named")
     assert hub.requests == 1
+
+
+def test_a_project_keeps_to_its_locked_commit_until_it_is_updated(hub, cli, tmp_path, monkeypatch):
+    hub.files, asked = onnx_repository(), []
+    monkeypatch.setattr(Hub, "log_request", lambda self, *_: asked.append(self.path))
+    (tmp_path / "toolkit.toml").write_text('[models.tiny]\nsource = "owner/tiny"\n')
+
+    def locked_commit(*options, **env):
+        asked.clear()
+        assert cli("apply", tmp_path, "--json", *options, env=env).json
+        return json.loads((tmp_path / "toolkit.lock").read_text())["models"]["tiny"]["revision"]
+
+    assert locked_commit() == COMMIT
+    locked_commit("--locked", TOOLKIT_HOME=str(tmp_path / "fresh"))
+    assert asked and all(COMMIT in path for path in asked)
+    hub.commit = "d" * 40
+    assert locked_commit() == COMMIT and not asked
+    assert locked_commit("--update", "tiny") == "d" * 40

@@ -35,7 +35,7 @@ def folder(tmp_path, twins, colours):
 
 def test_serve_takes_the_project_and_refuses_a_stale_lock(folder, colours, cli):
     toolkit.apply(folder, image=False)
-    with running(folder) as (_, url):
+    with running(folder) as (_, url, _):
         photo = next(colours.data.glob("green/*")).read_bytes()
         _, answer = ask(url, "/v1/models/photos:predict", photo)
         assert answer["predictions"][0][0]["label"] == "green"
