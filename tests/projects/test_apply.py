@@ -142,6 +142,7 @@ def test_a_bundle_that_differs_is_checked_against_the_evidence_and_says_so(folde
             toolkit.apply(folder, locked=True)
 
 
+@pytest.mark.slow
 def test_a_failed_gate_changes_no_lock_and_keeps_the_finished_models(folder, twins, cli):
     before = (folder / "toolkit.lock").read_bytes()
     edit(folder / "toolkit.toml", "max_drop = 5", "max_drop = 3")

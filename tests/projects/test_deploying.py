@@ -15,6 +15,9 @@ from tests.deploy.conftest import docker_run, engine  # noqa: F401
 from tests.inline_jobs import inline_jobs  # noqa: F401
 from tests.projects.folders import actions, edit, lock_of, table, write_project
 from tests.serving.servers import ask, running
+from toolkit.backends import BACKENDS
+from toolkit.builds import pip
+from toolkit.builds.pins import pinned
 from toolkit.errors import InputError
 
 TAG = "localhost/toolkit-test:project"
@@ -55,12 +58,12 @@ def test_kube_describes_the_projects_image(folder, cli):
         toolkit.kube(folder, target="zen3")
 
 
-def test_the_image_is_built_when_it_changes_and_keeps_its_packages(folder, engine, docker_run):  # noqa: F811
+def test_the_image_is_built_when_it_changes_and_locks_its_packages(folder, engine, docker_run):  # noqa: F811
     def layers():
         return engine.local_image(TAG).attrs["RootFS"]["Layers"]
 
     with (folder / "toolkit.toml").open("a") as file:
-        file.write('packages = ["six"]\nsbom = "out/sbom.json"\n')
+        file.write('sbom = "out/sbom.json"\n')
     try:
         assert toolkit.apply(folder).image.action == "build"
         assert not toolkit.apply(folder, locked=True).changed
@@ -73,17 +76,26 @@ def test_the_image_is_built_when_it_changes_and_keeps_its_packages(folder, engin
         assert json.loads((folder / "out/sbom.json").read_text())["bomFormat"] == "CycloneDX"
 
         lock = lock_of(folder)
-        assert lock["image"]["packages"]["six"] != "1.15.0"
-        lock["image"]["packages"]["six"] = "1.15.0"
+        ran = docker_run(TAG, ["python", "-c", "import numpy; print(numpy.__version__)"])
+        assert ran.stdout.strip() == lock["image"]["packages"]["numpy"], ran.stderr
+        locked = (folder / "toolkit.lock").read_text()
+        lock["image"]["packages"]["numpy"] = "2.0.0"
         (folder / "toolkit.lock").write_text(json.dumps(lock))
-        assert toolkit.apply(folder, locked=True).image.reasons == ("the lock has other packages",)
-        ran = docker_run(TAG, ["python", "-c", "import six; print(six.__version__)"])
-        assert ran.stdout.strip() == "1.15.0", ran.stderr
+        assert toolkit.apply(folder, dry_run=True).image.reasons == ("the lock has other packages",)
+        (folder / "toolkit.lock").write_text(locked)
     finally:
         if engine.local_image(TAG):
             engine.client.images.remove(TAG)
     planned = toolkit.apply(folder, dry_run=True).image
     assert planned.reasons == ("the container engine no longer has it",)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("wanted", "version"), [("six", "1.15.0"), ("six==1.16.0", "1.16.0")])
+def test_a_download_keeps_to_a_pin_unless_another_version_is_asked_for(tmp_path, wanted, version):
+    with pinned({"six": "1.15.0"}):
+        pip.download(BACKENDS["onnxruntime"].build, tmp_path, [wanted], [], lambda *_: None)
+    assert [own.name.split("-")[:2] for own in tmp_path.glob("*.whl")] == [["six", version]]
 
 
 @pytest.mark.slow
