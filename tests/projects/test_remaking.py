@@ -133,6 +133,18 @@ def test_an_embedder_that_reads_fewer_tokens(tmp_path, embedder, queries):  # no
 
 
 @pytest.mark.slow
+def test_a_reranker_that_rescores(tmp_path, reranker, queries):  # noqa: F811
+    with (
+        patch.multiple(retrieval_search, _WEIGHT_RATIOS=(), _STAGE_SHARES=(0.22,)),
+        patch("toolkit.tuning.retrieval_data._RERANKING_SHARE", 0),
+    ):
+        keys = {"data": queries, "max_drop": 50, "depth": 40}
+        found, *both = tuned_and_remade(tmp_path, reranker, "then the best", **keys)
+    assert found[-1] == "rescore"
+    assert_same(*both)
+
+
+@pytest.mark.slow
 def test_an_estimator_with_no_data(tmp_path):
     import skops.io
     from sklearn.linear_model import LogisticRegression
