@@ -27,6 +27,8 @@ COMMANDS = [
     "build",
     "serve",
     "kube",
+    "init",
+    "apply",
     "report",
     "compare",
     "clean",
