@@ -266,3 +266,21 @@ def test_one_gguf_file_of_a_repository_is_chosen_and_fetched(hub, cli):
     cli("run", "owner/tiny", "Hi").refused(2, "tiny-Q4_0.gguf, tiny-Q8_0.gguf")
     cli("run", "owner/tiny", "Hi", "--file", "tiny-Q8_0.gguf").refused(2, "start as a GGUF file")
     assert hub.downloads == ["tiny-Q8_0.gguf"]
+
+
+def test_a_project_keeps_to_its_locked_commit_until_it_is_updated(hub, cli, tmp_path, monkeypatch):
+    hub.files, asked = onnx_repository(), []
+    monkeypatch.setattr(Hub, "log_request", lambda self, *_: asked.append(self.path))
+    (tmp_path / "toolkit.toml").write_text('[models.tiny]\nsource = "owner/tiny"\n')
+
+    def locked_commit(*options, **env):
+        asked.clear()
+        assert cli("apply", tmp_path, "--json", *options, env=env).json
+        return json.loads((tmp_path / "toolkit.lock").read_text())["models"]["tiny"]["revision"]
+
+    assert locked_commit() == COMMIT
+    locked_commit("--locked", TOOLKIT_HOME=str(tmp_path / "fresh"))
+    assert asked and all(COMMIT in path for path in asked)
+    hub.commit = "d" * 40
+    assert locked_commit() == COMMIT and not asked
+    assert locked_commit("--update", "tiny") == "d" * 40
