@@ -12,6 +12,7 @@ from toolkit.files import size_on_disk, using_home
 from toolkit.hardware import detect
 from toolkit.models import archives
 from toolkit.models.default_variant import choose_variant
+from toolkit.models.engine_origin import EngineOrigin
 from toolkit.models.older_runtimes import check_opset, in_opset
 from toolkit.models.prepare import check_conversion, prepare
 from toolkit.models.recipes import Recipe, recipes_from
@@ -19,6 +20,8 @@ from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.store import accuracy_of, with_oldest_runtime
 from toolkit.tasks import task_of
+
+TRITON = "triton"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ def get(
     """Make a Bundle of `model`. With no `variant`, choose one for this CPU or for `target`.
 
     `max_drop` is how many points of agreement int8 may lose in its self-check. `opset` is the
-    highest ONNX opset that the model may have, for an older runtime.
+    highest ONNX opset that the model may have, for an older runtime. With the format "triton",
+    `output` is a model repository, which the model is added to.
     """
     paths = [model, target, *other_options.values()]
     recipes = recipes_from(other_options, [variant], detect(target), max_drop=max_drop)
@@ -101,7 +105,13 @@ def get(
         _check_max_drop(recipes["int8" if variant is None else variant])
     origin = resolve(ModelSpec(model=model, **other_options))
     destination = None if output is None else Path(output).absolute()
-    if destination:
+    if format == TRITON:
+        from toolkit.serving import triton_repository
+
+        repository = triton_repository.check_repository(destination)
+        if isinstance(origin, EngineOrigin):
+            raise triton_repository.not_one_graph(origin.name)
+    elif destination:
         archives.check_output(destination, force, paths)
     wanted, reason = _format(format, destination), None
     if opset is not None:
@@ -115,7 +125,10 @@ def get(
     bundle = with_oldest_runtime(bundle if opset is None else in_opset(bundle, opset))
 
     path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
-    if destination:
+    if format == TRITON:
+        folder = triton_repository.write_model(bundle, repository, force, paths)
+        path, model_file = repository, folder / triton_repository.VERSION / bundle.info.model_file
+    elif destination:
         if (
             archives.format_of_output(destination)
             and destination.suffix.lower() != bundle.model_path.suffix
@@ -127,9 +140,8 @@ def get(
         path, is_bare = destination, archives.format_of_output(destination)
         size = size_on_disk(destination) if is_bare else size
         model_file = destination if is_bare else destination / bundle.info.model_file
-    info = bundle.info
-    accuracy = accuracy_of(bundle)
-    return GetResult(path, model_file, info.variant, info.format, size, reason, accuracy, bundle)
+    variant, written = bundle.info.variant, TRITON if format == TRITON else bundle.info.format
+    return GetResult(path, model_file, variant, written, size, reason, accuracy_of(bundle), bundle)
 
 
 def _check_max_drop(recipe: Recipe) -> None:
@@ -147,7 +159,9 @@ def _check_max_drop(recipe: Recipe) -> None:
 
 
 def _format(asked: str | None, output: Path | None) -> str | None:
-    formats = {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT, *CONVERTERS}
+    if asked == TRITON:
+        return "onnx"
+    formats = {*MODEL_FILES, *LIBRARY_NAMES, TORCHSCRIPT, TRITON, *CONVERTERS}
     if asked is not None and asked not in formats:
         raise InputError(f"There is no format named {asked!r}.", suggest(asked, formats))
     implied = output and archives.format_of_output(output)

@@ -35,13 +35,16 @@ def format_of_output(output: Path) -> str | None:
     return _MODEL_SUFFIXES.get(output.suffix.lower())
 
 
-def check_output(output: Path, force: bool, inputs: Iterable[object]) -> None:
+def check_output(
+    output: Path, force: bool, inputs: Iterable[object], *, is_folder: bool = False
+) -> None:
     """Refuse an output that would destroy something, before any work is done.
 
-    `inputs` are the command's other arguments; any of them may be a path.
+    `inputs` are the command's other arguments; any of them may be a path. With `is_folder`, the
+    output's suffix names no format.
     """
     check_parents(output)
-    if output.suffix.lower() in _OTHER_FORMATS:
+    if output.suffix.lower() in _OTHER_FORMATS and not is_folder:
         raise InputError(
             f"toolkit does not write {output.suffix} files.",
             "Name a folder, a .zip, or a bare .onnx, .pt2, .pt or .pb file.",

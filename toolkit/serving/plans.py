@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Literal
 
@@ -19,6 +19,7 @@ from toolkit.models.recipes import Recipes
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import tuned_settings
+from toolkit.protocol.shapes import DeclaredShape
 from toolkit.tasks import task_type_of
 from toolkit.tasks.common.retrieval import SearchTask
 
@@ -77,6 +78,9 @@ class Plan:
     sizing: Sizing
     # The names that clients use for inputs and outputs, where they differ from the model's.
     aliases: Mapping[str, str]
+    # The shapes that a repository's configuration declares, by the names that clients use.
+    input_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
+    output_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
 
 
 def plan_model(
@@ -154,5 +158,10 @@ def _default_names(built: Sequence[tuple[Bundle, Backend]]) -> list[str]:
             name += f"-{bundle.info.variant}"
         if any(other.name != backend.name for _, other in namesakes):
             name += f"-{backend.name}"
-        names.append(re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:128] or "model")
+        names.append(served_name(name))
     return names
+
+
+def served_name(name: str) -> str:
+    """Make a model's name fit for a URL and a repository's folder."""
+    return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:128] or "model"

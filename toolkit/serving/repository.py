@@ -1,50 +1,22 @@
 """A model repository: a folder of Bundles, or of NAME/VERSION/FILE as AMD and Triton lay it out."""
 
 import re
-import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
+from toolkit import progress
 from toolkit.backends import Backend, default_backend
 from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, Bundle, TensorSpec
-from toolkit.data.text_files import read_text
-from toolkit.errors import InputError, first_words
+from toolkit.hardware import detect
 from toolkit.models.prepare import prepare_for
 from toolkit.models.recipes import Recipe
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelSpec
+from toolkit.protocol.shapes import DeclaredShape
 from toolkit.serving.errors import Forbidden, NotFound
+from toolkit.serving.model_config import ModelConfig, read_config
 from toolkit.serving.plans import MODEL_NAME, Plan, Sizing, plan_model
-
-MAX_CONFIG_BYTES = 1 << 20
-
-
-class _Tensor(BaseModel):
-    name: str
-    dims: list[int] = []
-    shape: list[int] = []
-
-
-class _Config(BaseModel):
-    """A config.toml or config.pbtxt. protocol/config_file.proto explains the fields."""
-
-    max_batch_size: int = 0
-    input: list[_Tensor] = []
-    output: list[_Tensor] = []
-    inputs: list[_Tensor] = []
-    outputs: list[_Tensor] = []
-    default_model_filename: str = ""
-
-    def input_shapes(self) -> dict[str, list[int]]:
-        batch = [1] if self.max_batch_size or self.inputs else []
-        return {item.name: batch + (item.dims or item.shape) for item in self.input or self.inputs}
-
-    def output_names(self) -> list[str]:
-        return [item.name for item in self.output or self.outputs]
 
 
 @dataclass(frozen=True)
@@ -75,16 +47,22 @@ class Repository:
     def plan(self, name: str, version: str, path: Path) -> Plan:
         """Build the Bundle of one version of a model, and plan how to serve it."""
         self._check_inside(self.folder / name if (self.folder / name).is_dir() else path)
-        config = _read_config(self.folder / name)
-        if config.default_model_filename:
+        config = read_config(self.folder / name)
+        # A Bundle says itself which of its files is the model.
+        if config.default_model_filename and not (path / INFO_FILE).is_file():
             path /= config.default_model_filename
             self._check_inside(path)
         bundle, backend = self._build_bundle(path, config)
-        aliases = _aliases(list(config.input_shapes()), bundle.info.inputs)
-        aliases |= _aliases(config.output_names(), bundle.info.outputs)
-        return plan_model(name, version, bundle, backend, aliases, self.sizing)
+        info, inputs, outputs = bundle.info, config.input_shapes(), config.output_shapes()
+        aliases = _aliases(list(inputs), info.inputs) | _aliases(list(outputs), info.outputs)
+        sizing = _with_settings(self.sizing, config, name)
+        return replace(
+            plan_model(name, version, bundle, backend, aliases, sizing),
+            input_shapes=_with_scalars(inputs, info.inputs, aliases),
+            output_shapes=_with_scalars(outputs, info.outputs, aliases),
+        )
 
-    def _build_bundle(self, path: Path, config: _Config) -> tuple[Bundle, Backend]:
+    def _build_bundle(self, path: Path, config: ModelConfig) -> tuple[Bundle, Backend]:
         spec = ModelSpec(model=path, trust_pickle=self.trust_pickle, trust_code=self.trust_code)
         origin = resolve(spec)
         if origin.info:
@@ -109,54 +87,61 @@ def _numbered_versions(path: Path) -> dict[str, Path]:
     return {str(int(sub.name)): sub for sub in sorted(folders, key=lambda sub: int(sub.name))}
 
 
-def _with_config(spec: ModelSpec, config: _Config, model_format: str | None) -> ModelSpec:
+def _with_config(spec: ModelSpec, config: ModelConfig, model_format: str | None) -> ModelSpec:
     """Add the input shapes and the output name that a configuration gives for a bare model file."""
     # In these cases the configuration's names need not be the model's own.
     by_position = model_format == "torch" or (model_format == "onnx" and config.inputs)
-    shapes = {
-        str(index) if by_position else name: shape
-        for index, (name, shape) in enumerate(config.input_shapes().items())
-        if min(shape[1:], default=0) > 0 and model_format not in LIBRARY_NAMES
-    }
-    outputs = config.output_names()
+    declared, shapes = config.input_shapes(), {}
+    for index, name in _positions(list(declared)).items():
+        shape = declared[name].for_model
+        # An ONNX file has its own shapes, and one axis may be a scalar's or that of one sample.
+        has_use = len(shape) > (1 if model_format == "onnx" else 0)
+        if has_use and min(shape[1:], default=1) > 0 and model_format not in LIBRARY_NAMES:
+            shapes[str(index) if by_position else name] = [max(shape[0], 1), *shape[1:]]
+    outputs = list(config.output_shapes())
     output_name = outputs[0] if model_format == "tensorflow" and len(outputs) == 1 else None
     return replace(spec, shapes=shapes, output_name=output_name)
+
+
+def _with_settings(sizing: Sizing, config: ModelConfig, name: str) -> Sizing:
+    """Take from a configuration the batch size and the layout that the options leave open."""
+    batch = 1 if config.forbids_batching else sizing.max_batch or config.max_batch_size
+    sizing = replace(sizing, max_batch=batch)
+    if sizing.threads or sizing.instances or not (config.threads or config.instances):
+        return sizing
+    cpus = detect().usable_cpus or 1
+    threads = config.threads and min(config.threads, cpus)
+    instances = min(config.instances or 1, cpus // (threads or 1))
+    if (threads, instances) != (config.threads, config.instances or 1):
+        progress.warn(
+            f"The configuration of {name} asks for more than the {cpus} CPUs that are usable here, "
+            "so it gets fewer instances or threads."
+        )
+    return replace(sizing, threads=threads, instances=instances)
+
+
+def _with_scalars(
+    shapes: Mapping[str, DeclaredShape], specs: Sequence[TensorSpec], aliases: Mapping[str, str]
+) -> dict[str, DeclaredShape]:
+    """Triton has no empty dims, so a scalar of the model is declared as one value."""
+    scalars = {aliases.get(spec.name, spec.name) for spec in specs if not spec.shape}
+    return {
+        name: replace(own, reshape=()) if name in scalars and own == DeclaredShape((1,)) else own
+        for name, own in shapes.items()
+    }
+
+
+def _positions(configured: Sequence[str]) -> dict[int, str]:
+    """Number the tensors as they are listed, unless each is named as Triton's NAME__INDEX."""
+    numbered = (re.fullmatch(r".*__([0-9]{1,4})", name) for name in configured)
+    positions = {int(found[1]): found[0] for found in numbered if found}
+    is_numbered = len(positions) == len(configured)
+    return dict(sorted(positions.items()) if is_numbered else enumerate(configured))
 
 
 def _aliases(configured: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, str]:
     """Map the model's names to the configuration's by position, if they have none in common."""
     names = [spec.name for spec in specs]
-    return dict(zip(names, configured, strict=False)) if set(configured).isdisjoint(names) else {}
-
-
-def _read_config(folder: Path) -> _Config:
-    files = {own.name.lower(): own for own in folder.glob("*") if own.is_file()}
-    path = files.get("config.toml") or files.get("config.pbtxt")
-    # As in Triton, an empty file leaves everything to the model.
-    if path is None or (path.stat().st_size <= MAX_CONFIG_BYTES and not path.read_bytes().strip()):
-        return _Config()
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_CONFIG_BYTES:,} bytes")
-        parse = tomllib.loads if path.suffix.lower() == ".toml" else _parse_pbtxt
-        return _Config.model_validate(parse(read_text(path)))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-    except (ValueError, RecursionError) as error:
-        cause = first_words(error)
-    raise InputError(f"{folder.name}/{path.name} cannot be read: {cause}.", "Fix it, or remove it.")
-
-
-def _parse_pbtxt(text: str, /) -> Any:
-    from google.protobuf import json_format, text_format
-
-    from toolkit.protocol.messages import message
-
-    try:
-        # The parser can skip an unknown list of messages only if a colon comes before it.
-        text = re.sub(r"(?<=\w)(\s*\[)", r":\1", text)
-        parsed = text_format.Parse(text, message("ConfigFile")(), allow_unknown_field=True)
-    except text_format.ParseError as error:
-        raise ValueError(error) from None
-    return json_format.MessageToDict(parsed, preserving_proto_field_name=True)
+    if not set(configured).isdisjoint(names):
+        return {}
+    return {names[at]: name for at, name in _positions(configured).items() if at < len(names)}

@@ -28,7 +28,8 @@ _SHOWN_REPAIRS = 6
     "--format",
     metavar="NAME",
     help="The format: onnx (the default), torch, torchscript, tensorflow, tflite, or the "
-    "library of an estimator: sklearn, xgboost, lightgbm or catboost.",
+    "library of an estimator: sklearn, xgboost, lightgbm or catboost. triton adds the model to "
+    "the Triton model repository in --output.",
 )
 @click.option(
     "--opset",
@@ -80,7 +81,7 @@ def _fields(result: "GetResult") -> list[tuple[str, str | None]]:
     source, quantization = info.source, info.quantization
     origin = [source.name, source.revision and source.revision[:10], source.license]
     fields: list[tuple[str, str | None]] = [
-        ("Model", f"{info.name}, {info.variant}, {info.format}, {human_size(result.size_bytes)}"),
+        ("Model", f"{info.name}, {info.variant}, {result.format}, {human_size(result.size_bytes)}"),
         ("Why", result.reason),
         ("Source", ", ".join(filter(None, origin))),
         ("Outputs", None if quantization and quantization.check else _describe_outputs(result)),

@@ -18,7 +18,7 @@ from toolkit.serving.api import generation, predictions, search
 from toolkit.serving.api.events import send_events
 from toolkit.serving.api.metrics import Metrics
 from toolkit.serving.api.openapi import Route, describe
-from toolkit.serving.api.service import Service, infer
+from toolkit.serving.api.service import Service, infer, raw_input
 from toolkit.serving.api.unused_keys import infer_warning
 from toolkit.serving.errors import Unavailable, status_of
 
@@ -222,7 +222,12 @@ class HttpPort:
         model = self._catalog.find(**request.match_info)
         model.check_capacity()
         body = await self._read_body(request)
-        document, inputs = bodies.read_body(body, request.headers.get(JSON_LENGTH), "inputs")
+        if (json_length := request.headers.get(JSON_LENGTH)) == "0":
+            # This is Triton's raw binary request, which gets all the outputs in binary.
+            document: Document = {"parameters": {"binary_data_output": True}}
+            inputs = raw_input(model, body)
+        else:
+            document, inputs = bodies.read_body(body, json_length, "inputs")
         requested = {
             name: member(entry, "parameters", dict)
             for name, entry in bodies.named_entries(document, "outputs").items()

@@ -13,6 +13,7 @@ from toolkit.backends import Tensors
 from toolkit.bundle import TensorSpec
 from toolkit.errors import InputError
 from toolkit.protocol.bodies import Document
+from toolkit.protocol.shapes import FREE, DeclaredShape
 from toolkit.protocol.tensors import DATATYPES, datatype_of, tensor_error
 from toolkit.serving.catalog import Catalog
 from toolkit.serving.errors import Forbidden, Unauthorized
@@ -57,8 +58,8 @@ class Service:
             "name": name,
             "versions": self.catalog.versions(name),
             "platform": _PLATFORMS.get(model.info.format, model.info.format),
-            "inputs": _tensor_metadata(model.inputs),
-            "outputs": _tensor_metadata(model.outputs),
+            "inputs": _tensor_metadata(model.inputs, model.plan.input_shapes),
+            "outputs": _tensor_metadata(model.outputs, model.plan.output_shapes),
         }
 
     def config(self, name: str, version: str | None = None) -> Document:
@@ -110,6 +111,10 @@ async def infer(model: ServedModel, inputs: Tensors, requested: Mapping[str, int
     top classes to return in its place, or to 0 for the tensor itself.
     """
     _check_request(model, inputs, requested)
+    reshaped = _reshaping(model.plan.input_shapes)
+    inputs = {
+        n: reshaped[n].to_model(n, own) if n in reshaped else own for n, own in inputs.items()
+    }
     # AMD's clients send one sample with no batch axis.
     is_unbatched = all(
         inputs[name].ndim == len(spec.shape) - 1 > 0 and spec.fixed(0) in (None, 1)
@@ -118,14 +123,41 @@ async def infer(model: ServedModel, inputs: Tensors, requested: Mapping[str, int
     if is_unbatched:
         inputs = {name: value[None] for name, value in inputs.items()}
     outputs = await model.infer({spec.name: inputs[name] for name, spec in model.inputs.items()})
-    results = {}
+    results, reshaped = {}, _reshaping(model.plan.output_shapes)
     for name in requested or model.outputs:
         value = outputs[model.outputs[name].name]
-        if is_unbatched and value.shape[:1] == (1,):
+        if name in reshaped:
+            value = reshaped[name].to_client(name, value)
+        elif is_unbatched and value.shape[:1] == (1,):
             value = value[0, ...]
         count = requested.get(name)
         results[name] = _top_classes(model, name, value, count) if count else value
     return results
+
+
+def raw_input(model: ServedModel, body: bytes) -> Tensors:
+    """Decode Triton's raw binary request, whose whole body is the model's only input."""
+    if len(model.inputs) != 1:
+        raise InputError(
+            f"A raw binary request holds one input, and {model.name} has {len(model.inputs)}.",
+            "Send the tensors with a JSON header.",
+        )
+    ((name, spec),) = model.inputs.items()
+    declared = model.plan.input_shapes.get(name)
+    if not (declared and declared.dims):
+        shape = _shape_of(spec)
+        # The body's length can give only one size, so beside another free axis the batch is 1.
+        has_batch = spec.batch_axis == 0 and shape[:1] == (FREE,) and FREE in shape[1:]
+        declared = DeclaredShape(shape[1:], has_batch=True) if has_batch else DeclaredShape(shape)
+    return {name: declared.read_raw(name, DATATYPES[spec.dtype], body)}
+
+
+def _reshaping(shapes: Mapping[str, DeclaredShape]) -> dict[str, DeclaredShape]:
+    return {name: own for name, own in shapes.items() if own.reshape is not None}
+
+
+def _shape_of(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(spec.fixed(axis) or FREE for axis in range(len(spec.shape)))
 
 
 def _check_request(model: ServedModel, inputs: Tensors, requested: Iterable[str]) -> None:
@@ -155,12 +187,15 @@ def _top_classes(model: ServedModel, name: str, scores: NDArray[Any], count: int
     return np.array(texts).reshape(*scores.shape[:-1], -1)
 
 
-def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[Document]:
+def _tensor_metadata(
+    specs: Mapping[str, TensorSpec], declared: Mapping[str, DeclaredShape]
+) -> list[Document]:
+    reshaped = _reshaping(declared)
     return [
         {
             "name": name,
             "datatype": DATATYPES[spec.dtype],
-            "shape": [spec.fixed(axis) or -1 for axis in range(len(spec.shape))],
+            "shape": list(reshaped[name].for_clients if name in reshaped else _shape_of(spec)),
         }
         for name, spec in specs.items()
     ]
