@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -22,20 +22,45 @@ def list_marker(index: int) -> str:
 
 def print_json(document: Mapping[str, Any], long_lists: Sequence[Iterable[Any]] = ()) -> None:
     """Print a document. The long lists are printed a part at a time, each on one line."""
+    if "TOOLKIT_PACKED_RESULT" in os.environ:
+        _print_for_a_log(document, long_lists)
+        return
+    # Jobs that an earlier toolkit starts are asked for their Result on one line.
+    indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
+    for piece in _json_pieces(document, long_lists, indent):
+        click.echo(piece, nl=False)
+    click.echo()
+
+
+def _json_pieces(
+    document: Mapping[str, Any], long_lists: Sequence[Iterable[Any]], indent: int | None
+) -> Iterator[str]:
     from toolkit.files import strict_json
 
-    # A pod's log mixes stdout with stderr, so a Job prints its Result on one line to keep it whole.
-    indent = None if "TOOLKIT_JSON_LINE" in os.environ else 2
     text = strict_json({"schema": 1, **document}, indent)
     parts = re.split(r'"\\u0000list (\d+)\\u0000"', text) if long_lists else [text]
     for before, index in zip(parts[::2], parts[1::2], strict=False):
-        click.echo(f"{before}[", nl=False)
+        yield f"{before}["
         items, comma = iter(long_lists[int(index)]), ""
         while some := list(islice(items, 2048)):
-            click.echo(comma + strict_json(some)[1:-1], nl=False)
+            yield comma + strict_json(some)[1:-1]
             comma = ", "
-        click.echo("]", nl=False)
-    click.echo(parts[-1])
+        yield "]"
+    yield parts[-1]
+
+
+def _print_for_a_log(document: Mapping[str, Any], long_lists: Sequence[Iterable[Any]]) -> None:
+    """Print a Job's Result. If it would not fit the pod's log, its long lists are left empty."""
+    from toolkit.errors import SystemFault
+    from toolkit.execution.job_logs import pack
+
+    lines = pack(_json_pieces(document, long_lists, None))
+    if lines is None and long_lists:
+        lines = pack(_json_pieces(document, [()] * len(long_lists), None))
+    if lines is None:
+        raise SystemFault("The Result is too large for a pod's log.", "Measure fewer settings.")
+    for line in lines:
+        click.echo(line)
 
 
 def print_result_json(result: Any, long_lists: Sequence[Iterable[Any]] = ()) -> None:

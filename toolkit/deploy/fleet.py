@@ -4,7 +4,7 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from pathlib import PurePosixPath
@@ -18,6 +18,7 @@ from toolkit.deploy.dockerfile import ROOT
 from toolkit.deploy.references import checked_reference
 from toolkit.errors import InputError, flag_for, suggest
 from toolkit.execution.cluster import TYPE_LABEL, Cluster, JobOutcome, NodeKind
+from toolkit.execution.job_logs import PACKED_VARIABLE, unpack
 from toolkit.execution.limits import parse_size
 from toolkit.hardware import Machine
 from toolkit.rendering import render
@@ -25,7 +26,7 @@ from toolkit.rendering import render
 DATA_MOUNT = PurePosixPath("/mnt/data")
 MAX_JOB_SECONDS = 6 * 3600
 
-_JOB_CPUS, _JOB_MEMORY = 2, "4g"
+_JOB_CPUS, _JOB_MEMORY, _MIN_MEMORY = 2, "4g", 16 << 20
 _CLUSTER_ONLY = ("namespace", "data_volume", "price")
 
 _Result = TypeVar("_Result")
@@ -61,6 +62,9 @@ class Fleet:
         checked_reference(self.image, "--image")
         if self.cpus is not None and not (1 <= self.cpus <= 4096 and self.cpus % 1 == 0):
             raise InputError(f"--cpus cannot be {self.cpus:g} on a cluster.", "Give whole CPUs.")
+        parse_size(self.memory or _JOB_MEMORY, "--memory", _MIN_MEMORY)
+        if self.data_volume:
+            self.on_volume()
         for kind, dollars in self.price.items():
             if not 0 <= dollars < math.inf:
                 raise InputError(
@@ -78,8 +82,21 @@ class Fleet:
             )
         return str(DATA_MOUNT / inner)
 
+    @property
+    def memory_mib(self) -> int:
+        return parse_size(self.memory or _JOB_MEMORY, "--memory", _MIN_MEMORY) >> 20
+
     def price_of(self, kind: NodeKind) -> float | None:
         return self.price.get(kind.name, self.price.get(kind.labels[TYPE_LABEL] or ""))
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command to run in an image, on a node of one kind."""
+
+    kind: NodeKind
+    image: str
+    command: Sequence[str]
 
 
 def column_flags(columns: Columns) -> dict[str, Any]:
@@ -107,34 +124,56 @@ def run_on_each_kind(
 
     `flags` has the command's options by their Python names. `timeout` is for a Job to start.
     """
-    import yaml
-
+    image = checked_reference(str(fleet.image), "--image")
     flags = {**flags, "trust_code": fleet.trust_code}
-    values = {
-        "image": checked_reference(str(fleet.image), "--image"),
-        "args": ["toolkit", command, f"{ROOT}/model", "--trust-pickle", "--json", *_words(flags)],
-        "cpus": int(fleet.cpus or _JOB_CPUS),
-        "memory_mib": parse_size(fleet.memory or _JOB_MEMORY, "--memory", 16 << 20) >> 20,
-        "claim": fleet.data_volume and fleet.on_volume() and fleet.data_volume.partition(":")[0],
-        "data_mount": DATA_MOUNT,
-        "seconds": MAX_JOB_SECONDS,
-    }
+    words = ["toolkit", command, f"{ROOT}/model", "--trust-pickle", "--json", *_words(flags)]
     with closing(Cluster(fleet.namespace)) as cluster:
-        run = secrets.token_hex(4)
-        kinds = {f"toolkit-{command}-{run}-{at}": own for at, own in enumerate(cluster.kinds())}
-        known = {
-            name for own in kinds.values() for name in (own.name, own.labels[TYPE_LABEL]) if name
-        }
+        kinds = cluster.kinds()
+        known = {name for own in kinds for name in (own.name, own.labels[TYPE_LABEL]) if name}
         for name in fleet.price.keys() - known:
             progress.warn(
                 f"The cluster has no node of the type {name}. {suggest(name, sorted(known))}"
             )
-        jobs = {
-            name: yaml.safe_load(render("job.yaml", name=name, labels=kind.labels, **values))
-            for name, kind in kinds.items()
-        }
-        outcomes = cluster.run(jobs, timeout)
-    return [(kind, _read_result(outcomes[name], result_type)) for name, kind in kinds.items()]
+        jobs = [Job(kind, image, words) for kind in kinds]
+        results = run_jobs(cluster, fleet, command, jobs, result_type, timeout)
+    return list(zip(kinds, results, strict=True))
+
+
+def run_jobs(
+    cluster: Cluster,
+    fleet: Fleet,
+    title: str,
+    jobs: Sequence[Job],
+    result_type: type[_Result],
+    timeout: float,
+) -> list[_Result | str]:
+    """Run Jobs whose names start with `title`. Return each one's Result, or why it gave none."""
+    import yaml
+
+    claim = fleet.data_volume and fleet.data_volume.partition(":")[0]
+    in_turn = bool(claim and not cluster.is_shared(claim) and len(jobs) > 1)
+    if in_turn:
+        progress.note(f"The Jobs run in turn, as {claim} may not serve several nodes at once.")
+    run, manifests = secrets.token_hex(4), {}
+    for index, job in enumerate(jobs):
+        name = f"toolkit-{title}-{run}-{index}"
+        text = render(
+            "job.yaml",
+            name=name,
+            labels=job.kind.labels,
+            image=job.image,
+            # Kubernetes expands $(NAME) in arguments, unless the sign is doubled.
+            args=[word.replace("$", "$$") for word in job.command],
+            cpus=int(fleet.cpus or _JOB_CPUS),
+            memory_mib=fleet.memory_mib,
+            claim=claim,
+            data_mount=DATA_MOUNT,
+            seconds=MAX_JOB_SECONDS,
+            packed_variable=PACKED_VARIABLE,
+        )
+        manifests[name] = yaml.safe_load(text)
+    outcomes = cluster.run(manifests, timeout, in_turn=in_turn)
+    return [_read_result(outcomes[name], result_type) for name in manifests]
 
 
 def _words(flags: Mapping[str, Any]) -> list[str]:
@@ -147,8 +186,7 @@ def _words(flags: Mapping[str, Any]) -> list[str]:
             words.append(flag_for(name))
         elif value not in (None, False, [], [None]):
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            # Kubernetes expands $(NAME) in arguments, unless the sign is doubled.
-            words.append(f"{flag_for(name)}={text.replace('$', '$$')}")
+            words.append(f"{flag_for(name)}={text}")
     return words
 
 
@@ -157,7 +195,16 @@ def _read_result(outcome: JobOutcome, result_type: type[_Result]) -> _Result | s
     if outcome.fault:
         return outcome.fault
     try:
-        document, _ = json.JSONDecoder().raw_decode(outcome.log, outcome.log.rindex('{"schema"'))
+        packed = unpack(outcome.log)
+    except ValueError as error:
+        return (
+            f"Its Result cannot be read from the pod's log, as {error}. The kubelet's "
+            "containerLogMaxSize must be at least its default, 10Mi."
+        )
+    try:
+        # An image from an earlier toolkit prints its Result as it is.
+        text = packed or outcome.log[outcome.log.rindex('{"schema"') :]
+        document, _ = json.JSONDecoder().raw_decode(text)
         return TypeAdapter(result_type).validate_python(document)
     except (TypeError, LookupError, ValueError, RecursionError, InputError):
         return "Its log holds no Result. Was the image made by `toolkit build` with a MODEL?"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from toolkit import progress
 from toolkit.deploy.fleet import Fleet, column_flags, cpu_name, run_on_each_kind
 from toolkit.errors import InputError
 from toolkit.evaluation.scoring import no_verdict
@@ -44,6 +45,11 @@ def eval_fleet(
         if isinstance(result, str):
             rows.append(EvalRow(model="", backend="", variant="", node=kind.name, error=result))
             continue
+        if any(row.samples and not row.predicted for row in result.rows):
+            progress.warn(
+                f"The answers from {kind.name} were too many for its pod's log, so the Result has "
+                "only its scores. To get the answers, use --limit."
+            )
         results[kind.name] = result
         rows += [replace(row, node=kind.name, cpu=cpu_name(result.machine)) for row in result.rows]
     first = next(iter(results.values()), None)

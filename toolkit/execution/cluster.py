@@ -18,6 +18,10 @@ ARCH_LABEL, TYPE_LABEL = "kubernetes.io/arch", "node.kubernetes.io/instance-type
 # The prefix of Node Feature Discovery's labels.
 FEATURES = "feature.node.kubernetes.io/"
 MAX_LOG_BYTES = 64 << 20
+# The name of toolkit's container in a pod. A cluster may add others.
+_CONTAINER = "toolkit"
+# The access modes of a volume that several nodes can mount at once.
+_SHARED_MODES = {"ReadOnlyMany", "ReadWriteMany"}
 
 _CPU_LABELS = tuple(f"{FEATURES}cpu-model.{key}" for key in ("vendor_id", "family", "id"))
 _KIND_LABELS = (TYPE_LABEL, *_CPU_LABELS, ARCH_LABEL)
@@ -85,36 +89,56 @@ class Cluster:
             kinds.append(NodeKind(name, dict(zip(_KIND_LABELS, values, strict=True))))
         return sorted(kinds, key=lambda kind: kind.name)
 
-    def run(self, manifests: Mapping[str, Any], start_seconds: float) -> dict[str, JobOutcome]:
-        """Run a Job for each name and manifest. The Jobs are removed however this ends."""
-        jobs, create = [], self._batch.create_namespaced_job
+    def is_shared(self, claim: str) -> bool:
+        """Return whether a PersistentVolumeClaim is known to serve several nodes at once."""
+        read = partial(self._core.read_namespaced_persistent_volume_claim, claim, self.namespace)
         try:
-            for name, manifest in manifests.items():
-                jobs.append(_Job(name, start_seconds))
-                self._request("create a Job", partial(create, self.namespace, manifest))
-            return self._wait_for(jobs)
+            found = json.loads(self._request("read the volume's claim", read))
+        except InputError as error:
+            raise InputError(error.message, "Check --data-volume and --namespace.") from error
+        except SystemFault:
+            # Reading claims is a right that the user may lack.
+            return False
+        return not _SHARED_MODES.isdisjoint(found["spec"].get("accessModes", ()))
+
+    def run(
+        self, manifests: Mapping[str, Any], start_seconds: float, *, in_turn: bool = False
+    ) -> dict[str, JobOutcome]:
+        """Run a Job for each name and manifest, at once or `in_turn`, and always remove it."""
+        waiting, running = list(manifests), list[_Job]()
+        outcomes: dict[str, JobOutcome] = {}
+        create = partial(self._batch.create_namespaced_job, self.namespace)
+        try:
+            with progress.step(f"Waiting for Jobs in {self.namespace}", len(waiting)) as advance:
+                while waiting or running:
+                    while waiting and not (in_turn and running):
+                        running.append(job := _Job(waiting.pop(0), start_seconds))
+                        self._request("create a Job", partial(create, manifests[job.name]))
+                    job, outcome = self._next_to_end(running)
+                    # A sidecar would keep its pod running, and the pod would keep its volume.
+                    self._remove(job.name)
+                    running.remove(job)
+                    outcomes[job.name] = outcome
+                    advance()
+            return outcomes
         finally:
             with deferring_interrupts():
-                for job in jobs:
+                for job in running:
                     self._remove(job.name)
 
-    def _wait_for(self, jobs: list[_Job]) -> dict[str, JobOutcome]:
-        outcomes: dict[str, JobOutcome] = {}
+    def _next_to_end(self, jobs: list[_Job]) -> tuple[_Job, JobOutcome]:
         failed_polls = 0
-        with progress.step(f"Waiting for Jobs in {self.namespace}", len(jobs)) as advance:
-            while len(outcomes) < len(jobs):
-                time.sleep(_POLL_SECONDS)
-                try:
-                    for job in jobs:
-                        if job.name not in outcomes and (outcome := self._poll(job)):
-                            outcomes[job.name] = outcome
-                            advance()
-                    failed_polls = 0
-                except SystemFault:
-                    failed_polls += 1
-                    if failed_polls > _RETRIES:
-                        raise
-        return outcomes
+        while True:
+            try:
+                for job in jobs:
+                    if outcome := self._poll(job):
+                        return job, outcome
+                failed_polls = 0
+            except SystemFault:
+                failed_polls += 1
+                if failed_polls > _RETRIES:
+                    raise
+            time.sleep(_POLL_SECONDS)
 
     def _remove(self, name: str) -> None:
         delete = partial(self._batch.delete_namespaced_job, propagation_policy="Background")
@@ -129,7 +153,8 @@ class Cluster:
         list_pods = partial(self._core.list_namespaced_pod, label_selector=f"job-name={job.name}")
         pods = self._list("list pods", partial(list_pods, self.namespace))
         status = pods[0].get("status", {}) if pods else {}
-        state = (status.get("containerStatuses") or [{}])[0].get("state", {})
+        containers = {own["name"]: own for own in status.get("containerStatuses") or ()}
+        state = containers.get(_CONTAINER, {}).get("state", {})
         if status.get("phase") in ("Succeeded", "Failed") or "terminated" in state:
             return self._read_log(pods[0]["metadata"]["name"], status, state.get("terminated", {}))
         reason = state.get("waiting", {}).get("reason", "")
@@ -145,7 +170,7 @@ class Cluster:
             job.unschedulable_since = job.unschedulable_since or now
             if now - job.unschedulable_since >= min(_SCHEDULING_SECONDS, job.start_seconds):
                 return JobOutcome(fault=f"It cannot be scheduled: {_describe(refusal)}")
-        elif status.get("phase") != "Running" and now - job.created_at > job.start_seconds:
+        elif "running" not in state and now - job.created_at > job.start_seconds:
             event = self._last_event(pods[0]["metadata"]["name"] if pods else job.name)
             fault = f"It did not start in {job.start_seconds:g} s (--timeout). {event}"
             return JobOutcome(fault=fault.strip())
@@ -154,7 +179,9 @@ class Cluster:
     def _read_log(self, pod: str, status: Mapping[str, Any], end: Mapping[str, Any]) -> JobOutcome:
         """Read a finished pod's log. `end` is its container's terminated state, if it has one."""
         succeeded = status.get("phase") == "Succeeded" or end.get("exitCode") == 0
-        read = partial(self._core.read_namespaced_pod_log, limit_bytes=MAX_LOG_BYTES)
+        read = partial(
+            self._core.read_namespaced_pod_log, container=_CONTAINER, limit_bytes=MAX_LOG_BYTES
+        )
         try:
             data = self._request("read the pod's log", partial(read, pod, self.namespace))
         except ToolkitError as error:

@@ -17,6 +17,8 @@ import yaml
 from tests.waiting import wait_until
 
 FEATURES = "feature.node.kubernetes.io/"
+# OpenShift runs a pod as a user from its namespace's range, in the root group.
+ASSIGNED_USER = "1000680000:0"
 
 
 class Api:
@@ -44,9 +46,10 @@ class Api:
 
 class Logs(BaseHTTPRequestHandler):
     def do_GET(self):
+        pod, container = self.path.partition("?")[0].split("/")[3:]
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(self.server.logs[self.path.split("/")[3]])
+        self.wfile.write(self.server.logs[pod] if container == "toolkit" else b"a sidecar's log")
 
     def log_message(self, *_):
         pass
@@ -59,6 +62,8 @@ class Cluster:
         self.core = f"/api/v1/namespaces/{self.namespace}"
         self.nodes, self.pods, self.is_over = [], {}, threading.Event()
         self.is_stalled = False
+        # The most Jobs that there were while a pod ran.
+        self.most_jobs = 0
         labels = {
             "pod-security.kubernetes.io/enforce": "restricted",
             "pod-security.kubernetes.io/warn": "restricted",
@@ -84,8 +89,8 @@ class Cluster:
         self.nodes.append(name)
         return name
 
-    def add_claim(self, name):
-        shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    def add_claim(self, name, mode="ReadOnlyMany"):
+        shared = {"accessModes": [mode], "storageClassName": ""}
         volume = {**shared, "capacity": {"storage": "1Gi"}, "hostPath": {"path": str(self.data)}}
         self.api(
             "POST",
@@ -113,15 +118,17 @@ class Cluster:
         return self.api("GET", f"/apis/batch/v1/namespaces/{self.namespace}/jobs")["items"]
 
     def start(self, spec):
-        """The pod's container, with its own arguments, limits, user and mounts."""
-        (own,), volumes = spec["containers"], {v["name"]: v for v in spec["volumes"]}
+        """The pod's container, with its own arguments, limits and mounts."""
+        own, volumes = spec["containers"][-1], {v["name"]: v for v in spec["volumes"]}
+        contexts = {**spec["securityContext"], **own["securityContext"]}
+        assert not {"runAsUser", "runAsGroup", "fsGroup"} & contexts.keys(), "OpenShift refuses it"
         mounts = {m["mountPath"]: volumes[m["name"]] for m in own["volumeMounts"]}
         limits, rights = own["resources"]["limits"], own["securityContext"]
         return self._docker.containers.run(
             own["image"],
             [word.replace("$$", "$") for word in own["args"]],
             environment={v["name"]: v["value"] for v in own.get("env", ())},
-            user=f"{spec['securityContext']['runAsUser']}:{spec['securityContext']['runAsGroup']}",
+            user=ASSIGNED_USER,
             read_only=rights["readOnlyRootFilesystem"],
             cap_drop=rights["capabilities"]["drop"],
             cpu_period=100_000,
@@ -148,28 +155,26 @@ class Cluster:
 
     def _run(self, name, spec):
         def report(phase, state):
-            own = {
-                "name": "toolkit",
-                "image": "",
-                "imageID": "",
-                "ready": False,
-                "restartCount": 0,
-                "state": state,
-            }
+            usual = {"image": "", "imageID": "", "ready": False, "restartCount": 0}
+            sidecars = [own["name"] for own in spec["containers"][:-1]]
+            statuses = [{"name": own, "state": {"running": {}}, **usual} for own in sidecars]
+            statuses.append({"name": "toolkit", "state": state, **usual})
+            phase = "Running" if sidecars else phase
             with suppress(AssertionError):
                 self.api(
                     "PATCH",
                     f"{self.core}/pods/{name}/status",
-                    {"status": {"phase": phase, "containerStatuses": [own]}},
+                    {"status": {"phase": phase, "containerStatuses": statuses}},
                 )
 
-        if not self._docker.images.list(spec["containers"][0]["image"]):
+        if not self._docker.images.list(spec["containers"][-1]["image"]):
             report("Pending", {"waiting": {"reason": "ErrImagePull", "message": "no such image"}})
             return
         container = self.start(spec)
         try:
             report("Running", {"running": {}})
             code, self._logs.logs[name] = container.wait()["StatusCode"], container.logs()
+            self.most_jobs = max(self.most_jobs, len(self.jobs()))
         finally:
             container.remove(force=True)
         report("Failed" if code else "Succeeded", {"terminated": {"exitCode": code}})

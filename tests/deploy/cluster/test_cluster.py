@@ -12,6 +12,7 @@ import yaml
 import toolkit
 from tests.waiting import wait_until
 from toolkit.errors import InputError, SystemFault
+from toolkit.execution.cluster import Cluster
 
 PATHS = {
     "Deployment": "/apis/apps/v1/namespaces/{}/deployments",
@@ -56,6 +57,8 @@ def test_a_deployment_is_guaranteed_and_its_container_serves(cluster, image, col
     (pod,) = pods_of(cluster, 1)
     assert pod["status"]["qosClass"] == "Guaranteed"
     container = cluster.start(pod["spec"])
+    # With no user in the pod, the kubelet starts an image only if it has a user's number.
+    assert container.image.attrs["Config"]["User"] == "10001:10001"
     try:
         check = container.attrs["Config"]["Healthcheck"]["Test"][1:]
         wait_until(lambda: container.exec_run(check).exit_code == 0, 60)
@@ -119,6 +122,32 @@ def test_eval_reads_its_data_from_the_volume(cli, cluster, image, colours):
         3, "large: It failed", "/mnt/data/nothing"
     )
     assert cluster.jobs() == []
+
+
+def test_jobs_with_sidecars_end_and_take_turns_on_a_volume_for_one_node(
+    cluster, image, colours, monkeypatch
+):
+    def injecting(self, manifests, *arguments, **options):
+        for job in manifests.values():
+            pod = job["spec"]["template"]
+            assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+            (own,) = pod["spec"]["containers"]
+            sidecar = {"name": "a-proxy", "image": "a", "securityContext": own["securityContext"]}
+            pod["spec"]["containers"].insert(0, sidecar)
+        return run(self, manifests, *arguments, **options)
+
+    run = Cluster.run
+    monkeypatch.setattr(Cluster, "run", injecting)
+    cluster.add_node("large")
+    cluster.add_node("small")
+    cluster.add_claim("sets", "ReadWriteOnce")
+    shutil.copytree(colours.data, cluster.data / "colours")
+    options = {"kube": True, "image": image.image, "namespace": cluster.namespace, "cpus": 1}
+    rows = toolkit.evaluate(data_volume="sets:colours", **options).rows
+    assert [(row.node, row.value) for row in rows] == [("large", 90), ("small", 90)]
+    assert (cluster.most_jobs, cluster.jobs()) == (1, [])
+    with pytest.raises(InputError, match='"other" not found'):
+        toolkit.evaluate(data_volume="other:colours", **options)
 
 
 def test_an_image_that_cannot_be_pulled_is_a_row(cluster):
