@@ -14,11 +14,13 @@ from click.testing import CliRunner
 
 from tests.outcomes import Ran
 from toolkit.cli.main import cli
+from toolkit.models.steps.quantize import Quantize
 from toolkit.results.records import Percentiles
 from toolkit.results.statistics import Estimate
 from toolkit.tuning import cascades
 from toolkit.tuning.distilling import Distiller
 from toolkit.tuning.run import TuningRun
+from toolkit.tuning.search import Search
 from toolkit.tuning.timing import Timer, Timing
 
 AMPLE_BUDGET = 3600
@@ -35,6 +37,15 @@ def run_in_this_process(*arguments):
 def without_search():
     """Tune makes no variants of its own."""
     return patch.object(TuningRun, "_compress", lambda *_: None)
+
+
+def only_plain_int8():
+    """Tune makes round-to-nearest int8, and no other variant."""
+
+    def compress(run, scorer, context):
+        Search(run.trials, scorer, context).try_steps([Quantize("plain")], context)
+
+    return patch.object(TuningRun, "_compress", compress)
 
 
 def without_training():

@@ -105,8 +105,12 @@ class Workload:
 
 def write_calls(folder: Path, calls: list[Examples]) -> Path:
     folder.mkdir()
-    (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(calls))
+    rewrite_calls(folder, calls)
     return folder
+
+
+def rewrite_calls(folder: Path, calls: list[Examples]) -> None:
+    (folder / _EXAMPLES_FILE).write_bytes(_EXAMPLES.dump_json(calls))
 
 
 def read_calls(folder: Path) -> list[Examples]:

@@ -160,6 +160,37 @@ kube_options = option_group(
         help="With --kube: the PersistentVolumeClaim that holds the data, and the path in it.",
     ),
 )
+tune_kube_options = option_group(
+    _executor_option(
+        "--kube",
+        is_flag=True,
+        help="Also time the accurate candidates on each kind of node in the Kubernetes cluster, "
+        "and write a Bundle for each.",
+    ),
+    _executor_option(
+        "--image",
+        metavar="REF",
+        help="With --kube: the name that the fleet's image is to have. The candidates and a few of "
+        "your inputs are pushed to its repository, under tags of their own.",
+    ),
+    _executor_option("--base-image", metavar="REF", help=_BASE_IMAGE_HELP),
+    _executor_option(
+        "--namespace",
+        metavar="NAME",
+        help="With --kube: the namespace for the Jobs. Default: that of kubectl's context.",
+    ),
+    _executor_option(
+        "--cpus", type=float, metavar="N", help="With --kube: the CPUs of each pod. Default: 2."
+    ),
+    _executor_option(
+        "--memory", metavar="SIZE", help="With --kube: the memory of each pod. Default: 4g."
+    ),
+    _executor_option(
+        "--timeout",
+        type=Duration(),
+        help="With --kube: how long a Job may take to start. Default: 10m.",
+    ),
+)
 price_option = _executor_option(
     "--price",
     multiple=True,

@@ -34,6 +34,9 @@ from toolkit.results.statistics import samples_to_bound
 from toolkit.tasks import Task, task_of
 from toolkit.tuning.backends import backends_to_try
 from toolkit.tuning.engines.run import EngineRequest, tune_on_engines
+from toolkit.tuning.fleet.bundles import save_for_fleet
+from toolkit.tuning.fleet.finalists import finalists_of
+from toolkit.tuning.fleet.nodes import describe_nodes, fleet_request, time_on_nodes
 from toolkit.tuning.gate import Gate
 from toolkit.tuning.notes import notes_on, too_little_data
 from toolkit.tuning.results import rows_of
@@ -81,6 +84,13 @@ def tune(
     qrels: str | Path | None = None,
     candidates: str | Path | None = None,
     depth: int | None = None,
+    kube: bool = False,
+    image: str | None = None,
+    namespace: str | None = None,
+    cpus: float | None = None,
+    memory: str | int | None = None,
+    timeout: float | None = None,
+    base_image: str | None = None,
     **model_options: Any,
 ) -> TuneResult:
     """Find the fastest Bundle that loses at most `max_drop` points, within `budget` seconds.
@@ -92,12 +102,21 @@ def tune(
     an estimator can be tuned without `data`.
 
     `split`, `qrels`, `candidates` and `depth` are for a folder of queries and documents.
+
+    With `kube`, the accurate candidates are also timed on each kind of node in the cluster, and the
+    result's `nodes` has a Bundle for each. The Jobs' images go to the repository of `image`.
     """
     began, here = time.monotonic(), detect()
     _check_max_changed(max_changed)
     if max_drop is None or max_drop is _DEFAULT_DROP:
         max_drop = max_changed or float(_DEFAULT_DROP)
     _check_options(data, max_drop, goal, max_p99_ms, budget)
+    on_cluster = {"image": image, "namespace": namespace, "cpus": cpus, "memory": memory}
+    if kube:
+        fleet = fleet_request(on_cluster, base_image, timeout, target, output)
+    else:
+        unused = on_cluster | {"timeout": timeout, "base_image": base_image}
+        refuse_given(unused, "is for a cluster.", "Add --kube.")
     task_options = with_query_options(task_options, split, qrels, candidates, depth)
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))
@@ -115,7 +134,7 @@ def tune(
         )
     examples = _read_examples(origin, dataset)
     if isinstance(origin, EngineOrigin):
-        unused = {"max_changed": max_changed, "target": target}
+        unused = {"max_changed": max_changed, "target": target, "kube": kube}
         refuse_given(unused, "is not for a model that runs on an engine.", "Leave it out.")
         request = EngineRequest(
             data=dataset,
@@ -145,6 +164,12 @@ def tune(
     if max_changed:
         _check_guarantee(task, parts, max_changed, len(examples))
 
+    nodes = []
+    if kube:
+        waiting = time.monotonic()
+        nodes = describe_nodes(fleet, backends)
+        began += time.monotonic() - waiting
+
     baseline = Trial(base.info.variant, bundle=base)
     setting = Setting(baseline, backends[0], plan_layout(here), base.info.fixed_batch or 1)
     run = TuningRun(
@@ -158,6 +183,7 @@ def tune(
         tries_cascades=cascade,
         trials=[baseline],
         chosen=Timing(setting),
+        other_cpus=[node.machine for node in nodes if node.machine and not node.error],
     )
     # Starting Python and writing the Bundle take time too.
     overhead = min(3 + 0.01 * budget + base.size_bytes / 1e8, 0.4 * budget)
@@ -198,6 +224,10 @@ def tune(
         candidates=rows,
         **noise_fields(timing.noise for timing in run.timings.values()),
     )
+    if kube:
+        finalists = finalists_of(run, backends)
+        nodes = time_on_nodes(fleet, nodes, run, finalists)
+        return save_for_fleet(run, result, nodes, finalists, destination)
     return replace(result, path=save(run.chosen.setting, result, destination))
 
 

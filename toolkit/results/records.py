@@ -382,6 +382,21 @@ class SplitRecord:
     training_samples: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedNode:
+    """What `tune --kube` found on one kind of node. If its Job failed, it has an `error`."""
+
+    node: str
+    machine: _Machine | None = None
+    # The Bundle that is tuned for it.
+    path: Path | None = None
+    passed: bool = False
+    chosen: TuneRow | None = None
+    candidates: tuple[TuneRow, ...] = ()
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+
+
 @with_config(_FINITE)
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
@@ -413,12 +428,15 @@ class TuneResult:
     contention: Contention | None = None
     control: Control | None = None
     warnings: tuple[str, ...] = ()
+    # With --kube, each kind of node. `passed` is then about these, and the rest about this machine.
+    nodes: tuple[TunedNode, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def to_json(self) -> dict[str, Any]:
-        return dict(_as_json(vars(self)))
+        nodes = [_as_json(vars(node)) for node in self.nodes]
+        return {**_as_json(vars(self) | {"nodes": ()}), "nodes": nodes}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -160,8 +160,3 @@ def _default_names(built: Sequence[tuple[Bundle, Backend]]) -> list[str]:
             name += f"-{backend.name}"
         names.append(served_name(name))
     return names
-
-
-def served_name(name: str) -> str:
-    """Make a model's name fit for a URL and a repository's folder."""
-    return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:128] or "model"

@@ -15,12 +15,12 @@ from toolkit.errors import InputError, Unsupported
 from toolkit.execution.ready import run_job
 from toolkit.files import check_parents, staged
 from toolkit.models.archives import check_output, format_of_output
+from toolkit.models.names import served_name
 from toolkit.models.store import accuracy_of
 from toolkit.protocol.shapes import FREE
 from toolkit.protocol.tensors import DATATYPES
 from toolkit.serving.model_config import THREADS_OF_ALL, THREADS_OF_EACH
 from toolkit.serving.model_worker import load_model
-from toolkit.serving.plans import served_name
 from toolkit.tasks import task_type_of
 from toolkit.tasks.common.retrieval import SearchTask
 

@@ -63,6 +63,8 @@ class TuningRun:
     # Why students or cascades were not tried, or what limited them.
     notes: list[str] = field(default_factory=list)
     sample_seconds: float = 0.0
+    # The CPUs of a cluster's nodes. Every candidate is made to be right on these too.
+    other_cpus: Sequence[Machine] = ()
 
     def execute(self, backends: Sequence[Backend]) -> None:
         """Search, time and confirm. It raises OutOfTime at the caller's deadline."""
@@ -80,28 +82,35 @@ class TuningRun:
             self.sample_seconds = sample_seconds
             self.gate = replace(self.gate, samples=len(self.parts.confirm))
             scorer = Scorer(base, backends, executor, self.parts, self.labels, self.gate)
-            context = StepContext(base, (self.target, executor.machine), self.parts.calibration)
+            cpus = self.target, executor.machine, *self.other_cpus
+            context = StepContext(base, cpus, self.parts.calibration)
             # There are more settings to time for throughput, and more candidates for a detector.
             has_many = self.goal.name != "latency" or task_of(base).tunes_input_size
             timing_seconds = 20 + (0.2 if has_many else 0.1) * self.budget
-            examples = self.parts.search.examples
-            calls = task_of(base).for_data(examples).timed_calls(examples)
-            call_seconds = sample_seconds * (fmean(map(len, calls)) if calls else 1)
+            workload = self.workload()
             if self.gate.can_pass:
                 # An index serves both parts, so confirming a candidate takes only its queries.
-                is_indexed = examples.corpus and all(len(call) == 1 for call in calls)
-                confirming = 0 if is_indexed else call_seconds * self.gate.samples
+                is_indexed = workload.examples.corpus and all(len(c) == 1 for c in workload.calls)
+                confirming = 0 if is_indexed else workload.sample_seconds * self.gate.samples
                 self._search(scorer, context, timing_seconds + confirming)
 
             timer = Timer(
                 self.chosen.setting,
                 executor,
-                Workload(examples, call_seconds, calls=calls),
+                workload,
                 folder,
                 is_p99_limited=bool(self.goal.max_p99_ms),
             )
             self.timings = timer.timings
             self.chosen = choose(self.trials, scorer, timer, self.goal) or self.chosen
+
+    def workload(self) -> Workload:
+        """Return the inputs, or the task's whole calls, that candidates are timed on."""
+        base, examples = self.trials[0].bundle, self.parts.search.examples
+        assert base
+        calls = task_of(base).for_data(examples).timed_calls(examples)
+        seconds = self.sample_seconds * (fmean(map(len, calls)) if calls else 1)
+        return Workload(examples, max(seconds, 1e-9), calls=calls)
 
     def guarantee(self) -> Guarantee | None:
         """Return the guarantee of the choice. The model as it came changes no answer."""

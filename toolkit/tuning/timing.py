@@ -11,6 +11,7 @@ from toolkit.backends import Backend
 from toolkit.benchmark.rounds import Candidate, measure_with_control
 from toolkit.benchmark.speedups import speedup_over
 from toolkit.benchmark.workload import Workload
+from toolkit.bundle import Bundle
 from toolkit.deploy.executors import Executor
 from toolkit.execution.deadline import seconds_left
 from toolkit.hardware import Layout, default_threads, plan_layout, propose_layouts
@@ -145,13 +146,9 @@ class Timer:
             for layout in self._layouts(goal)
         ]
         self.time(settings)
-        int8 = self._base.info.quantization
-        can_batch = task_of(self._base).processor.can_batch and not (int8 and int8.rows_singly)
-        if goal.name == "latency" or not can_batch or self._workload.calls:
-            return
         peaks = {setting: self.timings[setting].speed for setting in settings}
-        batches = task_of(self._base).processor.batch_sizes
-        for batch in batches[1:]:
+        batches = larger_batches(self._base, self._workload, goal)
+        for batch in batches:
             leading = goal.best(self.timings_of(trial)).speed
             growing = [s for s in peaks if goal.allows(self.timings[s])]
             growing = [s for s in growing if peaks[s] >= _MIN_RELATIVE_SPEED * leading]
@@ -161,7 +158,7 @@ class Timer:
             peaks = {
                 setting: max(peak, self.timings[setting].speed)
                 for setting, peak in larger.items()
-                if self.timings[setting].speed > peak or batch == batches[1]
+                if self.timings[setting].speed > peak or batch == batches[0]
             }
 
     def _layouts(self, goal: Goal) -> list[Layout]:
@@ -228,11 +225,29 @@ class Timer:
         assert trial.bundle
         bundle = trial.bundle.worst_case() if is_worst_case else trial.bundle
         number, stages = (0, ()) if is_worst_case else (trial.cascade, trial.stages)
-        inputs: Path | None = self._folder / f"batch-{batch}-cascade-{number}"
-        # A table's rows are made up as it runs, since a tree is too fast on rows that repeat.
-        if task_of(self._base).processor.varies_timed_inputs:
-            inputs = None
-        elif inputs and not inputs.exists():
-            replace(self._workload, stages=stages).write(inputs, self._base, batch)
+        workload = replace(self._workload, stages=stages)
+        inputs = write_inputs(self._folder, workload, self._base, batch, number)
         label, launcher = f"{backend.name} {trial}", self._executor.launcher(backend)
         return Candidate(label, bundle, backend, launcher, setting.layout, batch, None, inputs)
+
+
+def larger_batches(base: Bundle, workload: Workload, goal: Goal) -> Sequence[int]:
+    """Return the batch sizes that are worth timing after the first, from the smallest up."""
+    int8, processor = base.info.quantization, task_of(base).processor
+    can_batch = processor.can_batch and not (int8 and int8.rows_singly) and not workload.calls
+    return processor.batch_sizes[1:] if can_batch and goal.name != "latency" else ()
+
+
+def inputs_folder(folder: Path, batch: int, cascade: int) -> Path:
+    return folder / f"batch-{batch}-cascade-{cascade}"
+
+
+def write_inputs(
+    folder: Path, workload: Workload, base: Bundle, batch: int, cascade: int
+) -> Path | None:
+    """Write the inputs to time on into `folder`, unless they are there, and return their path."""
+    # A table's rows are made up as it runs, since a tree is too fast on rows that repeat.
+    if task_of(base).processor.varies_timed_inputs:
+        return None
+    inputs = inputs_folder(folder, batch, cascade)
+    return inputs if inputs.exists() else workload.write(inputs, base, batch)

@@ -13,7 +13,8 @@ from toolkit.cli.output import (
 )
 from toolkit.cli.parameter_types import CommaList, Duration
 from toolkit.cli.task_options import task_flags
-from toolkit.errors import GateError
+from toolkit.cli.tuned_nodes_table import print_nodes
+from toolkit.errors import GateError, SystemFault, flag_for
 
 if TYPE_CHECKING:
     from toolkit.results.records import TuneResult, TuneRow
@@ -77,6 +78,7 @@ _HEADINGS = (
 )
 @click.option("--output", metavar="PATH", help="Write the Bundle to a folder or a .zip.")
 @click.option("--force", is_flag=True, help="Replace an --output that exists.")
+@options.tune_kube_options
 @options.model_options
 @options.data_options
 @options.search_options
@@ -102,13 +104,25 @@ def command(
         print_result_json(result)
     else:
         _print_result(result)
+        if result.nodes:
+            print_nodes(result, arguments["image"], _build_flags(arguments))
+    if result.nodes and all(node.error for node in result.nodes):
+        raise SystemFault(f"Every Job failed. {result.nodes[0].node}: {result.nodes[0].error}")
     if not result.passed:
-        latency = result.chosen.latency_ms
+        slow = next((node for node in result.nodes if node.chosen and not node.passed), None)
+        latency = (slow.chosen if slow and slow.chosen else result.chosen).latency_ms
         best = f"the best reached is {latency.p99:.3g} ms" if latency else "nothing was timed"
+        best += f" on {slow.node}" if slow else ""
         raise GateError(
             f"No candidate within --max-drop meets --max-p99-ms {result.max_p99_ms:g}: {best}.",
             "The nearest was saved. Raise the limit, --max-drop or --budget, or use more cores.",
         )
+
+
+def _build_flags(arguments: dict[str, Any]) -> list[str]:
+    """Return the options of this command that `build` needs too."""
+    flags = [flag_for(name) for name in ("trust_pickle", "trust_code") if arguments.get(name)]
+    return [*flags, "--base-image", base] if (base := arguments.get("base_image")) else flags
 
 
 def _print_result(result: "TuneResult") -> None:

@@ -1,0 +1,1 @@
+"""`tune --kube`: timing the accurate candidates on each kind of node in a cluster."""
