@@ -32,7 +32,10 @@ def cluster(monkeypatch):
         def kinds(self):
             return [NodeKind(name, {TYPE_LABEL: name}) for name in self.outcomes]
 
-        def run(self, jobs, timeout):
+        def is_shared(self, claim):
+            return True
+
+        def run(self, jobs, timeout, in_turn):
             for job in jobs.values():
                 Cluster.arguments = job["spec"]["template"]["spec"]["containers"][0]["args"]
             return dict(zip(jobs, self.outcomes.values(), strict=True))

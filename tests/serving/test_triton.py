@@ -45,7 +45,10 @@ MODELS = {
         "max_batch_size: 3 model_warmup # it's skipped [\n [{name: 'a[0]'}]\n"
         "input [{name: \"args[0]\" dims [2]}, {name: 'args[1]' dims: [2]}] output [{name: 'y[0]'}]",
     ),
-    "free": (one_node("Neg", {"x": ["batch", "a", "b"]}, {"y": ["batch", "a", "b"]}), ""),
+    "free": (
+        one_node("Neg", {"x": ["batch", "a", "b"]}, {"y": ["batch", "a", "b"]}),
+        'max_batch_size: 2 input [{name: "x" dims: [-1, -1]}]',
+    ),
     "plain": (tiny.dense(WEIGHTS), ""),
 }
 
@@ -143,7 +146,7 @@ def test_an_impossible_reshape_is_refused_when_it_is_read(tmp_path, text):
         read_config(tmp_path)
 
 
-def test_numbered_names_go_by_their_numbers_and_a_layout_is_cut_to_fit(tmp_path):
+def test_numbered_names_go_by_their_numbers_and_a_layout_is_cut_to_fit(tmp_path, caplog):
     (tmp_path / "net/1").mkdir(parents=True)
     shapes = {"a": ["batch", 2], "b": ["batch", 2]}
     tiny.save(one_node("Sub", shapes, {"y": ["batch", 2]}), tmp_path / "net/1/model.onnx")
@@ -152,14 +155,12 @@ def test_numbered_names_go_by_their_numbers_and_a_layout_is_cut_to_fit(tmp_path)
         "instance_group [{count: 5000}, {count: 3 kind: KIND_GPU gpus: [0]}]\n"
         'parameters [{key: "intra_op_thread_count" value: {string_value: "5000"}}]'
     )
-    with (
-        pytest.warns(match="asks for more than"),
-        toolkit.Server(repository=tmp_path, **ANY_PORTS) as server,
-    ):
+    with toolkit.Server(repository=tmp_path, **ANY_PORTS) as server:
         inputs = {"INPUT__0": 3 * counting(1, 2), "INPUT__1": counting(1, 2)}
         assert answer(server.url, "net", **inputs) == [[0, 2]]
         config = ask(server.url, "/v2/models/net/config")[1]
     assert config["instance_group"][0]["count"] == 1
+    assert "asks for more than" in caplog.text
     assert config["parameters"]["threads"]["string_value"] == str(detect().usable_cpus)
 
 
@@ -224,7 +225,7 @@ print(json.dumps(plain))
 """
 
 
-def test_tritons_own_schema_takes_the_configuration(in_clients, colour_bundle, tmp_path):
+def test_tritons_own_schema_takes_the_configuration(in_clients, colour_bundle, tmp_path, caplog):
     name = 'é "y"[0]\\'
     sums = one_node("ReduceMax", {"x": ["batch", 2]}, {name: ["batch"]}, axes=[1], keepdims=0)
     toolkit.get(tiny.save(sums, tmp_path / "sums.onnx"), format="triton", output=tmp_path / "a")
@@ -232,8 +233,8 @@ def test_tritons_own_schema_takes_the_configuration(in_clients, colour_bundle, t
     tuned = tuned_copy(colour_bundle, tmp_path / "tuned", **layout)
     toolkit.get(tuned.path, format="triton", output=tmp_path / "b")
     tuned = tuned_copy(colour_bundle, tmp_path / "other", backend="openvino", **layout)
-    with pytest.warns(match="may compute in bf16"):
-        toolkit.get(tuned.path, format="triton", output=tmp_path / "c")
+    toolkit.get(tuned.path, format="triton", output=tmp_path / "c")
+    assert "may compute in bf16" in caplog.text
 
     files = sorted(tmp_path.glob("*/*/config.pbtxt"))
     untuned, runtime, openvino = json.loads(in_clients(PARSE, *files))

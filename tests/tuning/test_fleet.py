@@ -2,20 +2,24 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 from pydantic import TypeAdapter
-from toolkit.deploy.planning import ImageOptions, image_specs
 
 import toolkit
+from tests import vision
 from tests.tuning.timings import (
     AMPLE_BUDGET,
+    brief_timings,
     only_plain_int8,
     scripted_timings,
+    without_search,
 )
 from toolkit.bundle import open_bundle, write_info
+from toolkit.deploy.planning import ImageOptions, image_specs
 from toolkit.errors import InputError
 from toolkit.execution.cluster import ARCH_LABEL, NodeKind
 from toolkit.hardware import detect
@@ -94,8 +98,10 @@ def test_each_node_gets_its_own_winner(fleet, topic_project, topic_bundle, tmp_p
 
 
 def test_a_candidate_that_fails_on_unseen_samples_reaches_no_node(
-    fleet, topic_project, topic_bundle
+    fleet, topic_project, topic_bundle, caplog
 ):
+    caplog.set_level("INFO")
+
     def failing(scorer, trial, backend):
         trial.refusal = "It lost too much."
 
@@ -107,8 +113,28 @@ def test_a_candidate_that_fails_on_unseen_samples_reaches_no_node(
         patch("toolkit.tuning.trials.Scorer.confirm", failing),
     ):
         result = toolkit.tune(topic_bundle.path, topic_project.data, max_drop=10, **fleet)
-    assert {row.variant for row in result.candidates if not row.reason} == {"float", "int8"}
+    assert {row.variant for row in result.candidates if row.speedup} == {"float", "int8"}
+    assert "int8 plain on onnxruntime is not timed on the nodes" in caplog.text
     assert {row.variant for own in result.nodes for row in own.candidates} == {"float"}
+
+
+@pytest.mark.slow
+def test_photos_to_time_on_travel_in_the_image(fleet, tmp_path, monkeypatch):
+    data = vision.write_coco(
+        tmp_path / "val.json", vision.coco_document(vision.squares(tmp_path / "val"))
+    )
+    pushed = images.pushed
+
+    def push_and_lose_the_photos(spec, name):
+        if spec.models:
+            shutil.rmtree(tmp_path / "val")
+        return pushed(spec, name)
+
+    monkeypatch.setattr(images, "pushed", push_and_lose_the_photos)
+    monkeypatch.setattr(Timer, "explore", lambda *_: None)
+    with brief_timings(), without_search():
+        result = toolkit.tune(vision.cell_detector(tmp_path / "net.onnx"), data, **fleet)
+    assert [own.chosen.throughput > 0 for own in result.nodes] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,19 @@ from pathlib import Path
 from toolkit import progress
 from toolkit.backends import Backend, default_backend
 from toolkit.bundle import INFO_FILE, LIBRARY_NAMES, Bundle, TensorSpec
+from toolkit.errors import InputError
 from toolkit.hardware import detect
 from toolkit.models.prepare import prepare_for
 from toolkit.models.recipes import Recipe
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelSpec
-from toolkit.protocol.shapes import DeclaredShape
+from toolkit.protocol.shapes import FREE, DeclaredShape
 from toolkit.serving.errors import Forbidden, NotFound
 from toolkit.serving.model_config import ModelConfig, read_config
 from toolkit.serving.plans import MODEL_NAME, Plan, Sizing, plan_model
+
+# A size that most models take for an image's side, or for the length of a sequence.
+_USUAL_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,13 @@ class Repository:
         if config.default_model_filename and not (path / INFO_FILE).is_file():
             path /= config.default_model_filename
             self._check_inside(path)
-        bundle, backend = self._build_bundle(path, config)
+        try:
+            bundle, backend = self._build_bundle(path, config, sizes_free_axes=False)
+        except InputError:
+            # Reference outputs need a size for every axis, and a repository has no --shape.
+            if not any(FREE in own.for_model[1:] for own in config.input_shapes().values()):
+                raise
+            bundle, backend = self._build_bundle(path, config, sizes_free_axes=True)
         info, inputs, outputs = bundle.info, config.input_shapes(), config.output_shapes()
         aliases = _aliases(list(inputs), info.inputs) | _aliases(list(outputs), info.outputs)
         sizing = _with_settings(self.sizing, config, name)
@@ -62,13 +72,15 @@ class Repository:
             output_shapes=_with_scalars(outputs, info.outputs, aliases),
         )
 
-    def _build_bundle(self, path: Path, config: ModelConfig) -> tuple[Bundle, Backend]:
+    def _build_bundle(
+        self, path: Path, config: ModelConfig, *, sizes_free_axes: bool
+    ) -> tuple[Bundle, Backend]:
         spec = ModelSpec(model=path, trust_pickle=self.trust_pickle, trust_code=self.trust_code)
         origin = resolve(spec)
         if origin.info:
             backend = origin.backend(None, [])
         else:
-            origin = resolve(_with_config(spec, config, origin.native))
+            origin = resolve(_with_config(spec, config, origin.native, sizes_free_axes))
             backend = default_backend(origin.native or "onnx")
         if self.backend and self.backend.format in (backend.format, "onnx"):
             backend = self.backend
@@ -87,13 +99,17 @@ def _numbered_versions(path: Path) -> dict[str, Path]:
     return {str(int(sub.name)): sub for sub in sorted(folders, key=lambda sub: int(sub.name))}
 
 
-def _with_config(spec: ModelSpec, config: ModelConfig, model_format: str | None) -> ModelSpec:
+def _with_config(
+    spec: ModelSpec, config: ModelConfig, model_format: str | None, sizes_free_axes: bool
+) -> ModelSpec:
     """Add the input shapes and the output name that a configuration gives for a bare model file."""
     # In these cases the configuration's names need not be the model's own.
     by_position = model_format == "torch" or (model_format == "onnx" and config.inputs)
     declared, shapes = config.input_shapes(), {}
     for index, name in _positions(list(declared)).items():
         shape = declared[name].for_model
+        if sizes_free_axes:
+            shape = (*shape[:1], *(_USUAL_SIZE if size == FREE else size for size in shape[1:]))
         # An ONNX file has its own shapes, and one axis may be a scalar's or that of one sample.
         has_use = len(shape) > (1 if model_format == "onnx" else 0)
         if has_use and min(shape[1:], default=1) > 0 and model_format not in LIBRARY_NAMES:
