@@ -115,8 +115,8 @@ def tune(
     if kube:
         fleet = fleet_request(on_cluster, base_image, timeout, target, output)
     else:
-        unused = on_cluster | {"timeout": timeout, "base_image": base_image}
-        refuse_given(unused, "is for a cluster.", "Add --kube.")
+        needless = on_cluster | {"timeout": timeout, "base_image": base_image}
+        refuse_given(needless, "is for a cluster.", "Add --kube.")
     task_options = with_query_options(task_options, split, qrels, candidates, depth)
     dataset, cpu = DatasetSpec.of(data, columns, task_options, label_map), detect(target)
     recipe = Recipe(machine=cpu, calibration=calibration_data(calibration, columns))

@@ -153,5 +153,5 @@ def _tensor(spec: TensorSpec, rank: int, max_batch_size: int) -> dict[str, Any]:
     dims = [spec.fixed(axis) or FREE for axis in range(rank)][1 if max_batch_size else 0 :]
     data_type = f"TYPE_{DATATYPES[spec.dtype].replace('BYTES', 'STRING')}"
     # Triton has no empty dims. One value for each row needs a reshape, and a scalar must have none.
-    reshape = {"reshape": {}} if max_batch_size and not dims else {}
+    reshape: dict[str, Any] = {"reshape": {}} if max_batch_size and not dims else {}
     return {"name": spec.name, "data_type": data_type, "dims": dims or [1], **reshape}

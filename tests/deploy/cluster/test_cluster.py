@@ -155,11 +155,11 @@ def test_jobs_with_sidecars_end_and_take_turns_on_a_volume_for_one_node(
     cluster.add_claim("sets", "ReadWriteOnce")
     shutil.copytree(colours.data, cluster.data / "colours")
     options = {"kube": True, "image": image.image, "namespace": cluster.namespace, "cpus": 1}
-    rows = toolkit.evaluate(data_volume="sets:colours", **options).rows
+    rows = toolkit.evaluate(None, data_volume="sets:colours", **options).rows
     assert [(row.node, row.value) for row in rows] == [("large", 90), ("small", 90)]
     assert (cluster.most_jobs, cluster.jobs()) == (1, [])
     with pytest.raises(InputError, match='"other" not found'):
-        toolkit.evaluate(data_volume="other:colours", **options)
+        toolkit.evaluate(None, data_volume="other:colours", **options)
 
 
 def test_tune_gives_each_kind_of_node_a_bundle_that_the_image_chooses_there(
