@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit import progress
 from toolkit.bundle import LIBRARY_NAMES, MODEL_FILES, TORCHSCRIPT, Accuracy, Bundle, OutputKind
 from toolkit.convert.engines.converters import CONVERTERS
 from toolkit.errors import InputError, suggest
@@ -126,6 +127,11 @@ def get(
 
     path, model_file, size = bundle.path, bundle.model_path, bundle.size_bytes
     if format == TRITON:
+        if origin.info and origin.info.tuning and not bundle.info.tuning and opset is None:
+            progress.warn(
+                f"{origin.name} was tuned in another format or variant, so Triton does not get "
+                "those settings. Tune this one, with --backend onnxruntime."
+            )
         folder = triton_repository.write_model(bundle, repository, force, paths)
         path, model_file = repository, folder / triton_repository.VERSION / bundle.info.model_file
     elif destination:

@@ -52,7 +52,12 @@ def _worth_testing(run: TuningRun) -> list[Trial]:
     fastest = {trial.variant: trial for trial in reversed([*confirmed, *others])}
     others.sort(key=lambda trial: fastest[trial.variant] is not trial)
     tests_left = MAX_CONFIRMATIONS - sum(bool(trial.confirmed) for trial in run.trials[1:])
-    return [*confirmed, *others[: max(tests_left, 0)]]
+    if left_out := others[max(tests_left, 0) :]:
+        progress.note(
+            f"At most {MAX_CONFIRMATIONS} candidates are scored on the unseen samples, so the "
+            f"nodes do not time {'; '.join(map(str, left_out))}."
+        )
+    return [*confirmed, *(trial for trial in others if trial not in left_out)]
 
 
 def _confirmed(trial: Trial, scorer: Scorer, run: TuningRun) -> Iterator[tuple[Backend, Trial]]:
