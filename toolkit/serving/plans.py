@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Literal
 
@@ -21,6 +21,7 @@ from toolkit.models.recipes import Recipes
 from toolkit.models.resolve import resolve
 from toolkit.models.spec import ModelName, ModelSpec
 from toolkit.models.tuned import TunedSettings, tuned_settings
+from toolkit.protocol.shapes import DeclaredShape
 from toolkit.tasks import task_type_of
 from toolkit.tasks.common.retrieval import SearchTask
 
@@ -79,6 +80,9 @@ class Plan:
     sizing: Sizing
     # The names that clients use for inputs and outputs, where they differ from the model's.
     aliases: Mapping[str, str]
+    # The shapes that a repository's configuration declares, by the names that clients use.
+    input_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
+    output_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
 
 
 def plan_model(
