@@ -133,6 +133,8 @@ def test_the_tutorial(run, engine, tmp_path):  # noqa: F811
         for left in engine.client.containers.list(all=True, filters={"name": "^/?net$"}):
             left.remove(force=True)
     engine.client.images.remove("net:1")
+    engine.client.images.remove("net:2")
+    assert (tmp_path / "toolkit.lock").is_file()
     assert '{"predictions":[[{"label":"green"' in out
     assert "Speed against accuracy" in (tmp_path / "report.html").read_text()
     assert next(yaml.safe_load_all((tmp_path / "net.yaml").read_text()))["spec"]["replicas"] == 2
