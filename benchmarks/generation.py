@@ -81,7 +81,8 @@ def compare(title: str, case: GenerationCase, work: Path) -> bool:
             measures = {own: partial(seconds, own, iter(case.rounds)) for own in names}
             return interleave(measures, len(case.rounds))
 
-        # Loading ends with the first call. transformers is slow, and is timed in one pass only.
+        # Loading ends with the first call. transformers is slow, so it gets at most one short input
+        # for that, and is timed in one pass only.
         for name in sides:
             timed(started[name], case.rounds[-1], work)
         timed(started["transformers"], case.rounds[-1][: len(case.rounds) > 1], work)

@@ -211,9 +211,13 @@ def with_transformers(
     def transcribe(paths: list[str]) -> list[str]:
         sounds = [np.load(f"{decoded}/{Path(own).stem}.npy") for own in paths]
         # A recording of over 30 seconds can only be transcribed with timestamps.
-        options = {"return_timestamps": max(map(len, sounds)) > 30 * 16_000, "batch_size": batch}
+        options = {
+            "return_timestamps": max(map(len, sounds), default=0) > 30 * 16_000,
+            "batch_size": batch,
+        }
         asked = {"language": "en", "num_beams": 1}
-        return [own["text"] for own in pipeline(sounds, generate_kwargs=asked, **options)]
+        found = pipeline(sounds, generate_kwargs=asked, **options) if sounds else []
+        return [own["text"] for own in found]
 
     return transcribe
 
