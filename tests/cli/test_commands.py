@@ -55,7 +55,7 @@ def test_shared_options_come_under_headings(cli):
     ("typed", "offered"),
     [
         ("bench resnet5", "resnet50"),
-        ("bench resnet50 --backend torch,op", "torch,openvino"),
+        ("bench resnet50 --backend torch,lit", "torch,litert"),
         ("serve resnet50 --variant fl", "float"),
     ],
 )

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 import toolkit
 from tests.reference import checkpoint_of
@@ -30,7 +31,8 @@ def test_a_gguf_file_is_a_model_with_its_own_tokenizer_and_template(cli, tmp_pat
     own = toolkit.get(file).bundle
     assert (own.info.variant, own.info.max_length) == ("int4", 8192)
     assert own.info.quantization.recipe.startswith("IQ4_NL")
-    assert task_of(own).processor.ids_of(TEXT) == task_of(made).processor.ids_of(TEXT)
+    original = Tokenizer.from_file(str(checkpoint_of("smollm2-135m") / "tokenizer.json"))
+    assert task_of(own).processor.ids_of(TEXT) == original.encode(TEXT).ids
     asked = "Name a colour.", "--max-new-tokens", "8"
     assert cli("run", tmp_path, *asked).out == cli("run", made.path, *asked).out != ""
 

@@ -74,7 +74,8 @@ def gather_wheels(
     wanted += [_PARQUET_PACKAGE] if with_parquet else []
     markers = _markers(base.python, arch)
     packages = [own for own in packages if _applies(own.requirement, markers)]
-    wanted = list(dict.fromkeys([*wanted, *more, *map(str, compiled), *map(_for_pip, packages)]))
+    # pip must meet a compiled wheel before the requirement that it satisfies.
+    wanted = list(dict.fromkeys([*map(str, compiled), *wanted, *more, *map(_for_pip, packages)]))
     checksums = [file_digest(own.file) if own.file else own.hashes for own in packages]
     key = [wanted, base.python, base.glibc, arch, *filter(None, checksums)]
     name = f"{build.name}-{value_digest(key)[:16]}"

@@ -17,7 +17,7 @@ RATE, WINDOW_SECONDS = 16_000, 30
 DETECTOR_SAMPLES = 512
 # Speech is looked for so many samples at a time, so that the search ends soon where there is some.
 _SEARCH_SAMPLES = 64 * DETECTOR_SAMPLES
-_SPEECH_PROBABILITY = 0.3
+_SPEECH_PROBABILITY = 0.5
 # The detector can miss the quiet start of a word, so this much is kept before what it finds.
 _LEAD_SAMPLES = round(0.9 * RATE)
 # Whisper's own limit on how well a text may compress before it counts as stuck in a loop.

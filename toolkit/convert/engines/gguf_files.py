@@ -84,14 +84,16 @@ def check_file(file: Path) -> None:
         )
 
 
-def import_file(file: Path, folder: Path, source: Source, tokenizer: Path | str | None) -> Bundle:
-    """Import a file, with a tokenizer's file or its JSON. This runs in the llama.cpp build."""
+def import_file(
+    file: Path, folder: Path, source: Source, beside: Path | None, rebuilt: str | None
+) -> Bundle:
+    """Import a file, with the tokenizer beside it or the rebuilt one, in llama.cpp's build."""
     llama, header = import_llama_cpp(), read_header(file)
     metadata = header.metadata()
     kind: ModelKind = (
         "encoder-decoder" if llama.llama_model_has_encoder(header.model) else "decoder"
     )
-    checked = _checked_tokenizer(file, header, tokenizer)
+    checked = _checked_tokenizer(file, header, beside or rebuilt)
     checked.save(str(folder / TOKENIZER_FILE))
     (own := folder / ENGINE_FOLDER).mkdir()
     shutil.copyfile(file, own / GGUF_FILE)

@@ -85,10 +85,9 @@ def from_gguf(path: Path, source: Source) -> Bundle:
 
         run_job(f"Checking {file.name}", engine, check_file, file)
         title = f"Reading the tokenizer in {file.name}"
-        tokenizer = beside or run_job(title, BACKENDS["torch"], tokenizer_in, file)
-        return run_job(
-            f"Importing {file.name}", engine, import_file, file, folder, source, tokenizer
-        )
+        rebuilt = None if beside else run_job(title, BACKENDS["torch"], tokenizer_in, file)
+        job = file, folder, source, beside, rebuilt
+        return run_job(f"Importing {file.name}", engine, import_file, *job)
 
     checksums = [file_digest(file), beside and file_digest(beside)]
     key = ["gguf file", ENGINE_VERSION, file.stem, source.model_dump(), checksums]
