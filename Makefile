@@ -54,7 +54,7 @@ benchmarks: dev $(VENV)/has-benchmarks
 		$(BIN)/python benchmarks/$$name.py "$(DATA)" $(VENV)/benchmarks || failed=1; done; \
 		$(BIN)/python benchmarks/vision.py "$(DATA)/.." $(VENV)/benchmarks || failed=1; \
 		$(BIN)/python benchmarks/serving.py $(VENV)/benchmarks || failed=1; \
-		for name in backends estimators eval_memory soak gate loadgen; do \
+		for name in apply fleet_image backends estimators eval_memory soak gate loadgen; do \
 		$(BIN)/python benchmarks/$$name.py || failed=1; done; \
 		exit $$failed
 
