@@ -194,8 +194,9 @@ def print_result(result: "BenchResult") -> None:
             name = _describe(row, varied)
             print_text(f"\nRow {index}, {name}: the time for one item, on {profile.data}\n")
             _print_shares("stage", profile.stages)
-            print_text()
-            _print_shares("operator", profile.operators)
+            if profile.operators:
+                print_text()
+                _print_shares("operator", profile.operators)
 
 
 def _print_tables(result: "BenchResult", varied: list[str]) -> None:
